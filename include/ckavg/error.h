@@ -1,0 +1,34 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace ckavg {
+
+enum class ErrorKind {
+  usage,        ///< The options are wrong, whatever the files hold.
+  io,           ///< A file could not be read, written or replaced.
+  corrupt,      ///< An input is damaged, incomplete or not a checkpoint.
+  unsupported,  ///< An input is sound, but ckavg cannot do this with it.
+  mismatch,     ///< The inputs do not hold the same model.
+  selection,    ///< The checkpoints or weights that were asked for are not there.
+  command,      ///< A command of the user's failed.
+  interrupted,  ///< The caller asked to stop.
+};
+
+/// The name that stands in the "kind" field of a JSON error.
+std::string_view to_string(ErrorKind kind);
+
+/// The one exception that ckavg throws on purpose. Its message is fit to show to a user.
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+
+  [[nodiscard]] ErrorKind kind() const noexcept { return kind_; }
+
+ private:
+  ErrorKind kind_;
+};
+
+}  // namespace ckavg

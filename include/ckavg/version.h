@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string_view>
+
+namespace ckavg {
+
+/// The library's version, such as "1.2.3".
+std::string_view version();
+
+}  // namespace ckavg

@@ -1,0 +1,61 @@
+#include "base/fail.h"
+
+#include <limits>
+#include <system_error>
+
+#include "base/text.h"
+
+namespace ckavg {
+namespace {
+
+// File offsets are signed, so no size may pass this.
+constexpr uint64_t kLargestSize = std::numeric_limits<int64_t>::max();
+
+}  // namespace
+
+std::string_view to_string(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::usage: return "usage";
+    case ErrorKind::io: return "io";
+    case ErrorKind::corrupt: return "corrupt";
+    case ErrorKind::unsupported: return "unsupported";
+    case ErrorKind::mismatch: return "mismatch";
+    case ErrorKind::selection: return "selection";
+    case ErrorKind::command: return "command";
+    case ErrorKind::interrupted: return "interrupted";
+  }
+  return "unknown";
+}
+
+void vfail(ErrorKind kind, fmt::string_view format, fmt::format_args args) {
+  throw Error(kind, fmt::vformat(format, args));
+}
+
+void fail_system(std::string_view action, std::string_view path, int error_number) {
+  fail(ErrorKind::io, "cannot {} {}: {}", action, quote(path),
+       std::generic_category().message(error_number));
+}
+
+void rethrow_in_file(const Error& error, std::string_view path) {
+  const std::string name = quote(path);
+  if (std::string_view(error.what()).find(name) != std::string_view::npos) throw Error(error);
+  fail(error.kind(), "{}: {}", name, error.what());
+}
+
+uint64_t checked_add(uint64_t a, uint64_t b) {
+  uint64_t sum = 0;
+  if (__builtin_add_overflow(a, b, &sum) || sum > kLargestSize) {
+    fail(ErrorKind::corrupt, "a size of {} plus {} is impossibly large", a, b);
+  }
+  return sum;
+}
+
+uint64_t checked_multiply(uint64_t a, uint64_t b) {
+  uint64_t product = 0;
+  if (__builtin_mul_overflow(a, b, &product) || product > kLargestSize) {
+    fail(ErrorKind::corrupt, "a size of {} times {} is impossibly large", a, b);
+  }
+  return product;
+}
+
+}  // namespace ckavg

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <string_view>
+
+#include "ckavg/error.h"
+
+namespace ckavg {
+
+[[noreturn]] void vfail(ErrorKind kind, fmt::string_view format, fmt::format_args args);
+
+/// Throws an Error. Text that comes from a user or a file goes through `quote` first.
+template <typename... Args>
+[[noreturn]] void fail(ErrorKind kind, fmt::format_string<const Args&...> format,
+                       const Args&... args) {
+  vfail(kind, format, fmt::make_format_args(args...));
+}
+
+/// Throws "cannot <action> '<path>': <the system's reason>".
+[[noreturn]] void fail_system(std::string_view action, std::string_view path, int error_number);
+
+[[noreturn]] void rethrow_in_file(const Error& error, std::string_view path);
+
+/// Parsers see bytes and not names, so this puts the file's name in front of their errors.
+template <typename Parse>
+auto in_file(std::string_view path, const Parse& parse) {
+  try {
+    return parse();
+  } catch (const Error& error) {
+    rethrow_in_file(error, path);
+  }
+}
+
+/// Arithmetic on sizes that a file states. Overflow means that the file is damaged.
+uint64_t checked_add(uint64_t a, uint64_t b);
+uint64_t checked_multiply(uint64_t a, uint64_t b);
+
+}  // namespace ckavg

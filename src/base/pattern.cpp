@@ -1,0 +1,54 @@
+#include "base/pattern.h"
+
+#include <regex>
+
+#include "base/fail.h"
+#include "base/text.h"
+
+namespace ckavg {
+namespace {
+
+std::string bounded(std::string_view text) {
+  if (text.size() > Pattern::kLongestText) {
+    fail(ErrorKind::unsupported, "{} is too long to match against a pattern: the limit is {} bytes",
+         quote(text), Pattern::kLongestText);
+  }
+  return std::string(text);
+}
+
+Pattern::Groups groups_of(const std::smatch& match) { return {match.begin() + 1, match.end()}; }
+
+}  // namespace
+
+struct Pattern::Compiled {
+  std::regex regex;
+};
+
+Pattern::Pattern(const std::string& expression) {
+  try {
+    compiled_ = std::make_shared<Compiled>(Compiled{std::regex(expression)});
+  } catch (const std::regex_error& error) {
+    fail(ErrorKind::usage, "{} is not a regular expression: {}", quote(expression), error.what());
+  }
+}
+
+size_t Pattern::group_count() const { return compiled_->regex.mark_count(); }
+
+std::optional<Pattern::Groups> Pattern::match(std::string_view text) const {
+  const std::string subject = bounded(text);
+  std::smatch match;
+  if (!std::regex_match(subject, match, compiled_->regex)) return std::nullopt;
+  return groups_of(match);
+}
+
+std::vector<Pattern::Groups> Pattern::find_all(std::string_view text) const {
+  const std::string subject = bounded(text);
+  std::vector<Groups> found;
+  for (std::sregex_iterator match(subject.begin(), subject.end(), compiled_->regex), end;
+       match != end; ++match) {
+    found.push_back(groups_of(*match));
+  }
+  return found;
+}
+
+}  // namespace ckavg

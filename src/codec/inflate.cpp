@@ -1,0 +1,119 @@
+#include "codec/inflate.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+#include <zlib.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <mutex>
+#include <optional>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "io/descriptor.h"
+#include "io/positional.h"
+
+namespace ckavg {
+
+class Inflater::Scratch {
+ public:
+  Scratch() {
+    const char* chosen = std::getenv("TMPDIR");
+    folder_ = chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";
+  }
+
+  uint64_t reserve(uint64_t size) {
+    const std::scoped_lock lock(mutex_);
+    if (!file_) {
+      std::string name = folder_ + "/ckavg-XXXXXX";
+      file_ = Descriptor(::mkostemp(name.data(), O_CLOEXEC));
+      if (!file_) fail_system("make scratch space in", folder_, errno);
+      ::unlink(name.c_str());
+    }
+    return std::exchange(size_, checked_add(size_, size));
+  }
+
+  void read(uint64_t offset, std::span<char> out) const {
+    read_fully(file_.get(), offset, out, folder_);
+  }
+
+  void write(uint64_t offset, std::string_view bytes) const {
+    write_fully(file_.get(), offset, bytes, folder_);
+  }
+
+ private:
+  std::string folder_;
+  std::mutex mutex_;
+  Descriptor file_;
+  uint64_t size_ = 0;
+};
+
+namespace {
+
+class InflatedSource final : public Source {
+ public:
+  InflatedSource(const Record& deflated, uint64_t size, std::shared_ptr<Inflater::Scratch> scratch)
+      : Source(deflated.source->label(), size), deflated_(deflated), scratch_(std::move(scratch)) {}
+
+  void check_unchanged() const override { deflated_.source->check_unchanged(); }
+
+ private:
+  void read_within_bounds(uint64_t offset, std::span<char> out) const override {
+    std::unique_lock lock(mutex_);
+    if (!start_) start_ = inflate_to_scratch();
+    const uint64_t start = *start_;
+    lock.unlock();
+    scratch_->read(start + offset, out);
+  }
+
+  [[nodiscard]] uint64_t inflate_to_scratch() const {
+    constexpr uint64_t kBufferSize = uint64_t{128} << 10U;
+    z_stream stream{};
+    if (inflateInit2(&stream, -MAX_WBITS) != Z_OK) throw std::bad_alloc();
+    const std::unique_ptr<z_stream, int (*)(z_streamp)> cleanup(&stream, inflateEnd);
+
+    const uint64_t start = scratch_->reserve(size());
+    std::string in;
+    std::string out(std::min(kBufferSize, size() + 1), '\0');
+    for (int status = Z_OK; status != Z_STREAM_END;) {
+      if (stream.avail_in == 0) {
+        in = deflated_.source->read(deflated_.offset + stream.total_in,
+                                    std::min(kBufferSize, deflated_.size - stream.total_in));
+        stream.next_in = reinterpret_cast<Bytef*>(in.data());
+        stream.avail_in = static_cast<uInt>(in.size());
+      }
+      const uint64_t before = stream.total_out;
+      stream.next_out = reinterpret_cast<Bytef*>(out.data());
+      stream.avail_out = static_cast<uInt>(out.size());
+      status = ::inflate(&stream, Z_NO_FLUSH);
+      if (status == Z_STREAM_END ? stream.total_out != size()
+                                 : status != Z_OK || stream.total_out > size()) {
+        fail(ErrorKind::corrupt, "{} is damaged: record {} does not inflate to its {}",
+             quote(label()), quote(deflated_.name), count_of(size(), "byte"));
+      }
+      scratch_->write(start + before, std::string_view(out).substr(0, stream.total_out - before));
+    }
+    return start;
+  }
+
+  Record deflated_;
+  std::shared_ptr<Inflater::Scratch> scratch_;
+  mutable std::mutex mutex_;
+  mutable std::optional<uint64_t> start_;
+};
+
+}  // namespace
+
+SourcePtr Inflater::inflate_lazily(const Record& deflated, uint64_t size) {
+  // Deflate cannot do better than 1032 to 1, so a larger claim is false.
+  if (size / 1032 > deflated.size) {
+    fail(ErrorKind::corrupt, "record {} claims that {} inflate to {}", quote(deflated.name),
+         count_of(deflated.size, "byte"), size);
+  }
+  if (!scratch_) scratch_ = std::make_shared<Scratch>();
+  return std::make_shared<InflatedSource>(deflated, size, scratch_);
+}
+
+}  // namespace ckavg

@@ -1,0 +1,172 @@
+#include "codec/json.h"
+
+#include <nlohmann/json.hpp>
+
+#include <cmath>
+#include <set>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "codec/bytes.h"
+#include "io/input_file.h"
+
+namespace ckavg {
+namespace {
+
+constexpr size_t kMaxDepth = 200;
+constexpr std::string_view kSpace = " \t\r\n";
+
+// Windows PowerShell redirects to UTF-16. Escapes spell any unit of it, surrogates too.
+std::string without_byte_order_mark(std::string_view text) {
+  if (text.starts_with("\xef\xbb\xbf")) return std::string(text.substr(3));
+  const bool big_endian = text.starts_with("\xfe\xff");
+  if (!big_endian && !text.starts_with("\xff\xfe")) return std::string(text);
+  std::string narrow;
+  for (ByteReader in(text.substr(2), "the UTF-16 text"); in.remaining() > 0;) {
+    const auto stored = in.read<uint16_t>();
+    const uint16_t unit = big_endian ? __builtin_bswap16(stored) : stored;
+    narrow +=
+        unit < 0x80 ? std::string(1, static_cast<char>(unit)) : fmt::format("\\u{:04x}", unit);
+  }
+  return narrow;
+}
+
+// The string, bare word, run of space or punctuation mark that starts `text`.
+std::string_view first_token(std::string_view text) {
+  if (text.front() == '"') {
+    size_t end = 1;
+    while (end < text.size() && text[end] != '"') end += text[end] == '\\' ? 2U : 1U;
+    return text.substr(0, end + 1);
+  }
+  const size_t end = contains(kSpace, text.substr(0, 1)) ? text.find_first_not_of(kSpace)
+                                                         : text.find_first_of(" \t\r\n\"{}[]:,");
+  return text.substr(0, std::max<size_t>(end, 1));
+}
+
+// Rewrites `text` token by token. Space is copied.
+template <typename Rewrite>
+std::string map_tokens(std::string_view text, Rewrite rewrite) {
+  std::string out;
+  while (!text.empty()) {
+    const std::string_view token = first_token(text);
+    out += contains(kSpace, token.substr(0, 1)) ? token : rewrite(token);
+    text.remove_prefix(token.size());
+  }
+  return out;
+}
+
+// Checks what the library's own parser lets pass. Its callback could too, but in quadratic time.
+class Validator final : public nlohmann::json_sax<Json> {
+ public:
+  bool start_object(size_t /*size*/) override { return enter(); }
+  bool start_array(size_t /*size*/) override { return enter(); }
+  bool end_object() override { return leave(); }
+  bool end_array() override { return leave(); }
+  bool key(std::string& name) override {
+    if (!keys_.back().insert(name).second) {
+      fail(ErrorKind::corrupt, "the JSON has the key {} twice", quote(name));
+    }
+    return true;
+  }
+  bool parse_error(size_t /*position*/, const std::string& /*token*/,
+                   const Json::exception& error) override {
+    std::string_view reason = error.what();
+    reason.remove_prefix(reason.find("] ") + 2);
+    fail(ErrorKind::corrupt, "it is not valid JSON: {}", printable(reason.substr(0, 200)));
+  }
+
+  bool null() override { return true; }
+  bool boolean(bool /*value*/) override { return true; }
+  bool number_integer(int64_t /*value*/) override { return true; }
+  bool number_unsigned(uint64_t /*value*/) override { return true; }
+  bool number_float(double /*value*/, const std::string& /*text*/) override { return true; }
+  bool string(std::string& /*value*/) override { return true; }
+  bool binary(binary_t& /*value*/) override { return true; }
+
+ private:
+  bool enter() {
+    if (keys_.size() == kMaxDepth) {
+      fail(ErrorKind::unsupported, "the JSON nests deeper than the limit of {}", kMaxDepth);
+    }
+    keys_.emplace_back();
+    return true;
+  }
+  bool leave() {
+    keys_.pop_back();
+    return true;
+  }
+
+  std::vector<std::set<std::string>> keys_;
+};
+
+}  // namespace
+
+Json parse_json(std::string_view text) {
+  const std::string strict = map_tokens(without_byte_order_mark(text), [](std::string_view token) {
+    return is_one_of(token, {"NaN", "Infinity", "-Infinity"}) ? "null" : token;
+  });
+  Validator validator;
+  Json::sax_parse(strict, &validator);
+  return Json::parse(strict);
+}
+
+Json read_json_object(const std::filesystem::path& path) {
+  return in_file(path.native(), [&] {
+    Json value = parse_json(read_small_file(path));
+    if (!value.is_object()) fail(ErrorKind::corrupt, "it should hold a JSON object");
+    return value;
+  });
+}
+
+std::string to_text(const OrderedJson& value, int indent) {
+  return value.dump(indent, ' ', true, OrderedJson::error_handler_t::replace);
+}
+
+std::string replace_json_values(std::string_view text, std::string_view key,
+                                std::string_view value) {
+  const std::string quoted_key = fmt::format("\"{}\"", key);
+  std::string_view last;
+  std::string_view before_last;
+  return map_tokens(without_byte_order_mark(text), [&](std::string_view token) {
+    const bool replace =
+        before_last == quoted_key && last == ":" && !is_one_of(token, {"{", "[", "null"});
+    before_last = std::exchange(last, token);
+    return replace ? value : token;
+  });
+}
+
+const Json& at_path(const Json& root, std::string_view path) {
+  static const Json missing;
+  const Json* value = &root;
+  for (const std::string& step : path.empty() ? std::vector<std::string>() : split(path, '/')) {
+    if (value->is_array() && !value->empty() && step == "-1") {
+      value = &value->back();
+    } else if (value->is_object() && value->contains(step)) {
+      value = &value->at(step);
+    } else {
+      return missing;
+    }
+  }
+  return *value;
+}
+
+std::optional<double> number_at(const Json& root, std::string_view path) {
+  const Json& value = at_path(root, path);
+  if (!value.is_number() || !std::isfinite(value.get<double>())) return std::nullopt;
+  return value.get<double>();
+}
+
+std::optional<int64_t> integer_at(const Json& root, std::string_view path) {
+  const Json& value = at_path(root, path);
+  if (value.is_number_integer()) return value.get<int64_t>();
+  const std::optional<double> number = number_at(value, "");
+  if (!number || *number != std::trunc(*number) || std::abs(*number) > 0x1p53) return std::nullopt;
+  return static_cast<int64_t>(*number);
+}
+
+std::optional<std::string> text_at(const Json& root, std::string_view path) {
+  const Json& value = at_path(root, path);
+  return value.is_string() ? std::optional(value.get<std::string>()) : std::nullopt;
+}
+
+}  // namespace ckavg

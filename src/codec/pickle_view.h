@@ -1,0 +1,47 @@
+// Python's containers and numbers as they appear in a pickle graph, whichever way they were built.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "codec/pickle.h"
+
+namespace ckavg::pickle {
+
+/// One reference from a node to a child.
+struct Edge {
+  Id from;
+  uint32_t index;
+  bool is_update;  ///< Whether `index` counts the node's updates or its parts.
+};
+
+Id& target(Graph& graph, Edge edge);
+
+/// A named child of a container.
+struct Member {
+  std::string name;
+  Id value;
+  std::vector<Edge> route;  ///< From the container to the value.
+};
+
+/// The items of a dict or any other mapping, or the elements of a list or tuple under their
+/// positions. Keys that are neither text nor integers are named by their position too.
+std::vector<Member> items(const Graph& graph, Id container);
+
+/// The attributes of an instance.
+std::vector<Member> attributes(const Graph& graph, Id object);
+
+/// The item or attribute called `name`.
+std::optional<Id> find_member(const Graph& graph, Id container, std::string_view name);
+
+bool is_sequence(const Graph& graph, Id id);
+
+/// The value of a Python or NumPy number.
+std::optional<double> as_number(const Graph& graph, Id id);
+
+/// The value of an integer that is not negative. Anything else is damage; `what` names it.
+uint64_t as_size(const Graph& graph, Id id, std::string_view what);
+
+}  // namespace ckavg::pickle

@@ -1,0 +1,184 @@
+#include <algorithm>
+#include <span>
+#include <unordered_map>
+#include <utility>
+
+#include "base/fail.h"
+#include "codec/bytes.h"
+#include "codec/pickle.h"
+#include "codec/pickle_opcodes.h"
+
+namespace ckavg::pickle {
+namespace {
+
+class Writer {
+ public:
+  explicit Writer(const Graph& graph)
+      : graph_(graph), references_(graph.count_references(graph.root)) {}
+
+  std::string run() && {
+    emit<uint8_t>(Opcode::proto, graph_.protocol);
+    write(graph_.root, 0);
+    emit(Opcode::stop);
+    return std::move(out_);
+  }
+
+ private:
+  void write(Id id, size_t depth) {
+    if (recall(id)) return;
+    if (depth > kMaxDepth) {
+      fail(ErrorKind::unsupported, "the pickle nests deeper than the limit of {}", kMaxDepth);
+    }
+    const Node& node = graph_[id];
+    const bool marked = node.kind == Kind::frozen_set || node.kind == Kind::old_instance ||
+                        (node.kind == Kind::tuple && node.parts.size() > 3);
+    if (marked) emit(Opcode::mark);
+    for (const Id part : node.parts) write(part, depth + 1);
+
+    // A cycle through its own parts has already built it. Use that one, and drop the parts.
+    if (memo_.contains(id)) {
+      const Opcode drop = marked ? Opcode::pop_mark : Opcode::pop;
+      out_.append(marked ? 1 : node.parts.size(), static_cast<char>(drop));
+      recall(id);
+      return;
+    }
+    construct(node);
+    // One that has updates can be met again within them, through a parent that is not yet built.
+    if (references_[id] > 1 || !node.updates.empty()) remember(id);
+    write_updates(node.updates, depth + 1);
+  }
+
+  void construct(const Node& node) {
+    switch (node.kind) {
+      case Kind::none: emit(Opcode::none); break;
+      case Kind::boolean: emit(node.number != 0 ? Opcode::newtrue : Opcode::newfalse); break;
+      case Kind::integer: write_integer(node.number); break;
+      case Kind::real:
+        emit<uint64_t>(Opcode::binfloat, __builtin_bswap64(static_cast<uint64_t>(node.number)));
+        break;
+      case Kind::text: write_counted<uint32_t>(Opcode::binunicode, node.text); break;
+      case Kind::python2_text: write_python2_text(node.text); break;
+      case Kind::bytes: write_counted<uint32_t>(Opcode::binbytes, node.text); break;
+      case Kind::verbatim: out_ += node.text; break;
+      case Kind::global:
+        emit(Opcode::global);
+        out_ += node.text + '\n';
+        break;
+      case Kind::tuple: emit(tuple_opcode(node.parts.size())); break;
+      case Kind::frozen_set: emit(Opcode::frozenset); break;
+      case Kind::list: emit(Opcode::empty_list); break;
+      case Kind::dict: emit(Opcode::empty_dict); break;
+      case Kind::set: emit(Opcode::empty_set); break;
+      case Kind::call: emit(Opcode::reduce); break;
+      case Kind::new_object:
+        emit(node.parts.size() == 2 ? Opcode::newobj : Opcode::newobj_ex);
+        break;
+      case Kind::old_instance: emit(Opcode::obj); break;
+      case Kind::persistent_id: emit(Opcode::binpersid); break;
+    }
+  }
+
+  void write_updates(std::span<const Update> updates, size_t depth) {
+    while (!updates.empty()) {
+      const Update::Op op = updates.front().op;
+      const bool batched = op != Update::Op::set_state && op != Update::Op::call_setter;
+      size_t count = 1;
+      while (batched && count < updates.size() && updates[count].op == op) ++count;
+      if (batched) emit(Opcode::mark);
+      for (const Update& update : updates.first(count)) {
+        if (op == Update::Op::set_item) write(update.key, depth);
+        write(update.value, depth);
+      }
+      emit(update_opcode(op));
+      updates = updates.subspan(count);
+    }
+  }
+
+  static Opcode update_opcode(Update::Op op) {
+    switch (op) {
+      case Update::Op::append: return Opcode::appends;
+      case Update::Op::set_item: return Opcode::setitems;
+      case Update::Op::add: return Opcode::additems;
+      case Update::Op::set_state: return Opcode::build;
+      case Update::Op::call_setter: break;
+    }
+    return Opcode::pop;
+  }
+
+  static Opcode tuple_opcode(size_t size) {
+    switch (size) {
+      case 0: return Opcode::empty_tuple;
+      case 1: return Opcode::tuple1;
+      case 2: return Opcode::tuple2;
+      case 3: return Opcode::tuple3;
+      default: return Opcode::tuple;
+    }
+  }
+
+  void write_integer(int64_t value) {
+    if (std::in_range<uint8_t>(value)) {
+      emit<uint8_t>(Opcode::binint1, value);
+    } else if (std::in_range<uint16_t>(value)) {
+      emit<uint16_t>(Opcode::binint2, value);
+    } else if (std::in_range<int32_t>(value)) {
+      emit<int32_t>(Opcode::binint, value);
+    } else {
+      emit<uint8_t>(Opcode::long1, sizeof value);
+      put<int64_t>(out_, value);
+    }
+  }
+
+  void write_python2_text(std::string_view text) {
+    if (std::in_range<uint8_t>(text.size())) {
+      write_counted<uint8_t>(Opcode::short_binstring, text);
+    } else {
+      write_counted<uint32_t>(Opcode::binstring, text);
+    }
+  }
+
+  template <typename Length>
+  void write_counted(Opcode opcode, std::string_view text) {
+    emit<Length>(opcode, text.size());
+    out_ += text;
+  }
+
+  void remember(Id id) {
+    const auto key = static_cast<uint32_t>(memo_.size());
+    memo_.emplace(id, key);
+    write_memo_key(key, Opcode::binput, Opcode::long_binput);
+  }
+
+  bool recall(Id id) {
+    const auto found = memo_.find(id);
+    if (found == memo_.end()) return false;
+    write_memo_key(found->second, Opcode::binget, Opcode::long_binget);
+    return true;
+  }
+
+  void write_memo_key(uint32_t key, Opcode short_form, Opcode long_form) {
+    if (std::in_range<uint8_t>(key)) {
+      emit<uint8_t>(short_form, key);
+    } else {
+      emit<uint32_t>(long_form, key);
+    }
+  }
+
+  void emit(Opcode opcode) { out_ += static_cast<char>(opcode); }
+
+  template <typename Field>
+  void emit(Opcode opcode, auto argument) {
+    emit(opcode);
+    put<Field>(out_, argument);
+  }
+
+  const Graph& graph_;
+  std::vector<uint32_t> references_;
+  std::unordered_map<Id, uint32_t> memo_;
+  std::string out_;
+};
+
+}  // namespace
+
+std::string write(const Graph& graph) { return Writer(graph).run(); }
+
+}  // namespace ckavg::pickle

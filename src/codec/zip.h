@@ -1,0 +1,65 @@
+// Zip archives, with zip64:
+//
+//   for each member   local header: 30 bytes, name, extra fields
+//                     data
+//   for each member   directory entry: 46 bytes, name, extra fields, comment
+//   perhaps           zip64 end record (56 bytes) and its locator (20 bytes)
+//                     end record: 22 bytes, comment
+//
+// A 16- or 32-bit field that is all ones stands for a 64-bit one in the zip64 extra field or end
+// record. Only the directory is trusted for sizes and checksums: PyTorch zeroes the local ones.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "codec/bytes.h"
+#include "io/record.h"
+
+namespace ckavg::zip {
+
+constexpr std::string_view kLocalHeader = "PK\x03\x04";
+constexpr std::string_view kDirectoryEntry = "PK\x01\x02";
+constexpr std::string_view kEndRecord = "PK\x05\x06";
+constexpr std::string_view kZip64EndRecord = "PK\x06\x06";
+constexpr std::string_view kZip64Locator = "PK\x06\x07";
+constexpr uint16_t kZip64Field = 1;
+constexpr uint32_t kSeeZip64 = 0xffffffff;
+
+/// The members of the archive that takes `size` bytes of `source` from `start`, without folders.
+/// A deflated member is inflated to scratch space when it is first read. A checksum of 0 counts as
+/// absent, since PyTorch stores that when checksums are switched off.
+std::vector<RecordPtr> read(const SourcePtr& source, uint64_t start, uint64_t size);
+
+/// Plans an archive of stored members, so that their data can be written in any order.
+class Builder {
+ public:
+  /// Each member's data starts at a multiple of this, as PyTorch's memory-mapped loading expects.
+  static constexpr uint64_t kAlignment = 64;
+
+  /// Reserves room for a member, and gives the offset of its data.
+  uint64_t add(std::string name, uint64_t size);
+
+  [[nodiscard]] uint64_t size() const;
+
+  /// All but the members' data, given their checksums in the order that they were added.
+  [[nodiscard]] std::vector<Patch> frame(std::span<const uint32_t> checksums) const;
+
+ private:
+  struct Member {
+    std::string name;
+    uint64_t size;
+    uint64_t header_offset;
+  };
+
+  static std::string local_header(const Member& member, uint32_t checksum);
+  [[nodiscard]] std::string directory(std::span<const uint32_t> checksums) const;
+
+  std::vector<Member> members_;
+  uint64_t data_end_ = 0;
+};
+
+}  // namespace ckavg::zip

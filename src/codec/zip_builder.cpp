@@ -1,0 +1,128 @@
+#include <algorithm>
+
+#include "base/fail.h"
+#include "codec/zip.h"
+
+namespace ckavg::zip {
+namespace {
+
+constexpr uint16_t kVersion = 20;
+constexpr uint16_t kZip64Version = 45;
+
+uint32_t narrowed(uint64_t value) {
+  return static_cast<uint32_t>(std::min<uint64_t>(value, kSeeZip64));
+}
+
+// The extra field for those of `values` that do not fit their 32-bit fields.
+std::string zip64_field(std::initializer_list<uint64_t> values) {
+  std::string wide;
+  for (const uint64_t value : values) {
+    if (value >= kSeeZip64) put<uint64_t>(wide, value);
+  }
+  if (wide.empty()) return {};
+  std::string field;
+  put<uint16_t>(field, kZip64Field);
+  put<uint16_t>(field, wide.size());
+  return field + wide;
+}
+
+// The fields that a local header and a directory entry share. The date is fixed, so that the same
+// inputs give the same bytes.
+void put_description(std::string& out, std::string_view name, uint64_t size, uint32_t checksum,
+                     bool zip64) {
+  constexpr uint16_t kUtf8Names = 0x0800;
+  constexpr uint16_t kFirstOfJanuary1980 = 0x21;
+  put<uint16_t>(out, zip64 ? kZip64Version : kVersion);
+  put<uint16_t>(out, kUtf8Names);
+  put<uint16_t>(out, 0);  // Stored.
+  put<uint16_t>(out, 0);  // Midnight.
+  put<uint16_t>(out, kFirstOfJanuary1980);
+  put<uint32_t>(out, checksum);
+  put<uint32_t>(out, narrowed(size));
+  put<uint32_t>(out, narrowed(size));
+  put<uint16_t>(out, name.size());
+}
+
+void put_end_records(std::string& out, uint64_t count, uint64_t directory_offset) {
+  const uint64_t directory_size = out.size();
+  out += kZip64EndRecord;
+  put<uint64_t>(out, 44);  // The size of the rest.
+  put<uint16_t>(out, kZip64Version);
+  put<uint16_t>(out, kZip64Version);
+  put<uint64_t>(out, 0);  // Disk numbers.
+  for (const uint64_t value : {count, count, directory_size, directory_offset}) {
+    put<uint64_t>(out, value);
+  }
+
+  out += kZip64Locator;
+  put<uint32_t>(out, 0);  // Its disk.
+  put<uint64_t>(out, directory_offset + directory_size);
+  put<uint32_t>(out, 1);  // The number of disks.
+
+  out += kEndRecord;
+  put<uint32_t>(out, 0);  // Disk numbers.
+  put<uint16_t>(out, std::min<uint64_t>(count, 0xffff));
+  put<uint16_t>(out, std::min<uint64_t>(count, 0xffff));
+  put<uint32_t>(out, narrowed(directory_size));
+  put<uint32_t>(out, narrowed(directory_offset));
+  put<uint16_t>(out, 0);  // No comment.
+}
+
+}  // namespace
+
+uint64_t Builder::add(std::string name, uint64_t size) {
+  if (name.size() > 0xffff) fail(ErrorKind::unsupported, "a zip member's name is too long");
+  members_.push_back({std::move(name), size, data_end_});
+  const uint64_t offset = data_end_ + local_header(members_.back(), 0).size();
+  data_end_ = checked_add(offset, size);
+  return offset;
+}
+
+uint64_t Builder::size() const {
+  return data_end_ + directory(std::vector<uint32_t>(members_.size())).size();
+}
+
+std::vector<Patch> Builder::frame(std::span<const uint32_t> checksums) const {
+  std::vector<Patch> patches;
+  patches.reserve(members_.size() + 1);
+  for (size_t i = 0; i < members_.size(); ++i) {
+    patches.push_back({members_[i].header_offset, local_header(members_[i], checksums[i])});
+  }
+  patches.push_back({data_end_, directory(checksums)});
+  return patches;
+}
+
+std::string Builder::local_header(const Member& member, uint32_t checksum) {
+  std::string extra = zip64_field({member.size, member.size});
+  std::string header(kLocalHeader);
+  put_description(header, member.name, member.size, checksum, !extra.empty());
+
+  // The padding is an extra field too, under the id that PyTorch uses.
+  const uint64_t unpadded =
+      member.header_offset + header.size() + 2 + member.name.size() + extra.size() + 4;
+  const uint64_t padding = (kAlignment - (unpadded % kAlignment)) % kAlignment;
+  extra += "FB";
+  put<uint16_t>(extra, padding);
+  extra.append(padding, 'Z');
+  put<uint16_t>(header, extra.size());
+  return header + member.name + extra;
+}
+
+std::string Builder::directory(std::span<const uint32_t> checksums) const {
+  std::string out;
+  for (size_t i = 0; i < members_.size(); ++i) {
+    const Member& member = members_[i];
+    const std::string extra = zip64_field({member.size, member.size, member.header_offset});
+    out += kDirectoryEntry;
+    put<uint16_t>(out, kZip64Version);
+    put_description(out, member.name, member.size, checksums[i], !extra.empty());
+    put<uint16_t>(out, extra.size());
+    out.append(10, '\0');  // No comment, the first disk, no attributes.
+    put<uint32_t>(out, narrowed(member.header_offset));
+    out += member.name + extra;
+  }
+  put_end_records(out, members_.size(), data_end_);
+  return out;
+}
+
+}  // namespace ckavg::zip

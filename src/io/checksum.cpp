@@ -1,0 +1,107 @@
+#include "io/checksum.h"
+
+#include <isa-l/crc.h>
+
+#include <algorithm>
+#include <array>
+
+namespace ckavg {
+namespace {
+
+// Polynomials over GF(2) modulo a CRC's generator, bit-reversed: the top bit is x^0.
+// Appending n bytes multiplies a checksum by x^(8n). No library here does so for both CRCs.
+class CrcField {
+ public:
+  explicit constexpr CrcField(uint32_t generator) : generator_(generator) {
+    uint32_t power = kOne >> 8U;
+    for (uint32_t& entry : byte_shifts_) {
+      entry = power;
+      power = multiply(power, power);
+    }
+  }
+
+  [[nodiscard]] constexpr uint32_t shift(uint32_t value, uint64_t bytes) const {
+    for (size_t bit = 0; bytes != 0; ++bit, bytes >>= 1U) {
+      if ((bytes & 1U) != 0) value = multiply(value, byte_shifts_.at(bit));
+    }
+    return value;
+  }
+
+ private:
+  static constexpr uint32_t kOne = 0x80000000;
+
+  [[nodiscard]] constexpr uint32_t multiply(uint32_t a, uint32_t b) const {
+    uint32_t product = 0;
+    for (; a != 0; a <<= 1U) {
+      product ^= (a >> 31U) * b;
+      b = (b >> 1U) ^ ((b & 1U) * generator_);
+    }
+    return product;
+  }
+
+  uint32_t generator_;
+  std::array<uint32_t, 64> byte_shifts_{};  // Entry k is x^(8 * 2^k).
+};
+
+constexpr CrcField kCrc32(0xedb88320);
+constexpr CrcField kCrc32c(0x82f63b78);
+
+}  // namespace
+
+uint32_t checksum(Crc kind, std::string_view bytes, uint32_t before) {
+  // ISA-L's CRC32C takes a mutable pointer and an int, and leaves the inversions to its caller.
+  auto* data = reinterpret_cast<unsigned char*>(const_cast<char*>(bytes.data()));
+  if (kind == Crc::crc32) return crc32_gzip_refl(before, data, bytes.size());
+  constexpr size_t kStep = size_t{1} << 30U;
+  for (size_t done = 0; done < bytes.size(); done += kStep) {
+    const auto count = static_cast<int>(std::min(kStep, bytes.size() - done));
+    before = ~crc32_iscsi(data + done, count, ~before);
+  }
+  return before;
+}
+
+uint32_t concatenate(Crc kind, uint32_t first, uint32_t second, uint64_t second_size) {
+  return (kind == Crc::crc32 ? kCrc32 : kCrc32c).shift(first, second_size) ^ second;
+}
+
+void ChecksumLedger::add(uint64_t offset, std::string_view bytes) {
+  if (bytes.empty()) return;
+  const Run run{offset + bytes.size(), checksum(kind_, bytes)};
+  const std::scoped_lock lock(mutex_);
+  const auto next = runs_.lower_bound(offset);
+  if (next != runs_.end() && next->first < run.end) return;
+  if (next != runs_.begin() && std::prev(next)->second.end > offset) return;
+  const auto added = runs_.emplace_hint(next, offset, run);
+  merge_with_next(added);
+  if (added != runs_.begin()) merge_with_next(std::prev(added));
+}
+
+void ChecksumLedger::merge_with_next(Runs::iterator run) {
+  const auto next = std::next(run);
+  if (next == runs_.end() || next->first != run->second.end) return;
+  run->second = {next->second.end, concatenate(kind_, run->second.checksum, next->second.checksum,
+                                               next->second.end - next->first)};
+  runs_.erase(next);
+}
+
+std::optional<uint32_t> ChecksumLedger::total() const {
+  if (size_ == 0) return 0;
+  const std::scoped_lock lock(mutex_);
+  const auto first = runs_.find(0);
+  if (first == runs_.end() || first->second.end != size_) return std::nullopt;
+  return first->second.checksum;
+}
+
+std::vector<ChecksumLedger::Gap> ChecksumLedger::gaps() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Gap> found;
+  uint64_t covered = 0;
+  for (const auto& [start, run] : runs_) {
+    if (start > covered) found.push_back({covered, start - covered});
+    covered = run.end;
+  }
+  if (covered < size_) found.push_back({covered, size_ - covered});
+  return found;
+}
+
+}  // namespace ckavg

@@ -1,0 +1,55 @@
+#include "io/source.h"
+
+#include "base/fail.h"
+#include "base/text.h"
+
+namespace ckavg {
+namespace {
+
+class MemorySource final : public Source {
+ public:
+  MemorySource(std::string label, std::string_view bytes, std::shared_ptr<const void> owner)
+      : Source(std::move(label), bytes.size()), bytes_(bytes), owner_(std::move(owner)) {}
+
+ private:
+  void read_within_bounds(uint64_t offset, std::span<char> out) const override {
+    bytes_.copy(out.data(), out.size(), offset);
+  }
+
+  std::string_view bytes_;
+  std::shared_ptr<const void> owner_;
+};
+
+}  // namespace
+
+void Source::check_range(uint64_t offset, uint64_t count) const {
+  if (offset <= size_ && count <= size_ - offset) return;
+  fail(ErrorKind::corrupt,
+       "{} is truncated or damaged: it has {}, but {} more should start at byte {}. Was its save "
+       "or download cut short?",
+       quote(label_), count_of(size_, "byte"), count, offset);
+}
+
+void Source::read(uint64_t offset, std::span<char> out) const {
+  check_range(offset, out.size());
+  if (!out.empty()) read_within_bounds(offset, out);
+}
+
+std::string Source::read(uint64_t offset, uint64_t count) const {
+  check_range(offset, count);
+  std::string bytes(count, '\0');
+  read(offset, bytes);
+  return bytes;
+}
+
+SourcePtr source_from_bytes(std::string label, std::string bytes) {
+  const auto owner = std::make_shared<const std::string>(std::move(bytes));
+  return source_from_memory(std::move(label), *owner, owner);
+}
+
+SourcePtr source_from_memory(std::string label, std::string_view bytes,
+                             std::shared_ptr<const void> owner) {
+  return std::make_shared<MemorySource>(std::move(label), bytes, std::move(owner));
+}
+
+}  // namespace ckavg

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace ckavg {
+
+/// Bytes that are read by position, from any number of threads.
+class Source {
+ public:
+  Source(std::string label, uint64_t size) : label_(std::move(label)), size_(size) {}
+  Source(const Source&) = delete;
+  Source& operator=(const Source&) = delete;
+  virtual ~Source() = default;
+
+  /// What messages call it: for a file, its path as the user gave it.
+  [[nodiscard]] const std::string& label() const { return label_; }
+  [[nodiscard]] uint64_t size() const { return size_; }
+
+  /// Fills all of `out`, or throws.
+  void read(uint64_t offset, std::span<char> out) const;
+  [[nodiscard]] std::string read(uint64_t offset, uint64_t count) const;
+
+  /// Throws unless the source has these bytes.
+  void check_range(uint64_t offset, uint64_t count) const;
+
+  /// Throws if the bytes may have changed since the source was opened.
+  virtual void check_unchanged() const {}
+
+ private:
+  virtual void read_within_bounds(uint64_t offset, std::span<char> out) const = 0;
+
+  std::string label_;
+  uint64_t size_;
+};
+
+using SourcePtr = std::shared_ptr<const Source>;
+
+/// A source that owns its bytes.
+SourcePtr source_from_bytes(std::string label, std::string bytes);
+
+/// A source over memory that `owner` keeps alive.
+SourcePtr source_from_memory(std::string label, std::string_view bytes,
+                             std::shared_ptr<const void> owner);
+
+}  // namespace ckavg
