@@ -1,0 +1,23 @@
+// A safetensors file, which has no magic number and no checksums:
+//
+//   8 bytes   the header's length
+//   header    JSON: {name: {"dtype", "shape", "data_offsets": [begin, end]}, "__metadata__": {...}}
+//   data      the tensors in row-major order, with no gaps
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "model/checkpoint.h"
+
+namespace ckavg::safetensors {
+
+bool recognises(std::string_view head);
+
+CheckpointPtr open(const SourcePtr& file);
+
+/// The format has no ties, so a value with two names is written twice.
+OutputFile lay_out_weights(std::span<const NamedValue> weights, const std::string& provenance);
+
+}  // namespace ckavg::safetensors

@@ -1,0 +1,188 @@
+#include "formats/torch/catalog.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "formats/torch/tensor_nodes.h"
+#include "model/weight_keys.h"
+
+namespace ckavg::pytorch {
+namespace {
+
+using pickle::Graph;
+using pickle::Id;
+using pickle::Member;
+
+// Shared containers multiply the paths through a graph, so a small file could name no end of them.
+// A step is a byte of a name or an edge of a route; real files take a few hundred for each tensor.
+constexpr uint64_t kMaxSteps = 200'000'000;
+constexpr uint64_t kStepsPerVisit = 100;
+
+bool is_numpy_array(const Graph& graph, Id id) {
+  const std::string maker = graph.maker_name(id);
+  return maker.ends_with("multiarray._reconstruct") || maker.ends_with("numeric._frombuffer");
+}
+
+// Marks the nodes from which an array can be reached. The walk need not enter the others, which
+// spares it the cycles of a config.
+std::vector<bool> find_holders(const Graph& graph) {
+  std::vector<std::pair<Id, Id>> parents;  // Child, then parent.
+  std::vector<Id> pending;
+  for (Id id = 0; id < graph.size(); ++id) {
+    if (is_tensor_node(graph, id) || is_numpy_array(graph, id)) {
+      pending.push_back(id);
+      continue;
+    }
+    for (const Id child : graph.children(id)) {
+      if (!graph[child].parts.empty() || !graph[child].updates.empty()) {
+        parents.emplace_back(child, id);
+      }
+    }
+  }
+  std::ranges::sort(parents);
+  std::vector<bool> holds(graph.size());
+  while (!pending.empty()) {
+    const Id id = pending.back();
+    pending.pop_back();
+    if (holds[id]) continue;
+    holds[id] = true;
+    for (const auto& link : std::ranges::equal_range(parents, id, {}, &std::pair<Id, Id>::first)) {
+      pending.push_back(link.second);
+    }
+  }
+  return holds;
+}
+
+Member behind(const Member& outer, Member inner) {
+  inner.route.insert(inner.route.begin(), outer.route.begin(), outer.route.end());
+  return inner;
+}
+
+// A pickled nn.Module's members under the names that its state_dict() gives them.
+std::vector<Member> module_members(const Graph& graph, const std::vector<Member>& attributes) {
+  std::vector<Member> members;
+  std::unordered_set<Id> own;
+  for (const Member& attribute : attributes) {
+    if (!is_one_of(attribute.name, {"_parameters", "_buffers", "_modules"})) continue;
+    for (const Member& item : pickle::items(graph, attribute.value)) {
+      members.push_back(behind(attribute, item));
+      own.insert(item.value);
+    }
+  }
+  // An RNN lists its parameters again in _flat_weights, and computes with that list.
+  for (const Member& attribute : attributes) {
+    if (!pickle::is_sequence(graph, attribute.value)) continue;
+    for (Member& item : pickle::items(graph, attribute.value)) {
+      item.name = attribute.name + '.' + item.name;
+      if (own.contains(item.value)) members.push_back(behind(attribute, item));
+    }
+  }
+  return members;
+}
+
+class Walker {
+ public:
+  Walker(const Graph& graph, const Archive& archive)
+      : graph_(graph), archive_(archive), holds_(find_holders(graph)), open_(graph.size()) {}
+
+  Catalog run() && {
+    visit(graph_.root, {});
+    return std::move(catalog_);
+  }
+
+ private:
+  struct Place {
+    std::string name;
+    Route route;
+    Role role = Role::weight;
+    size_t parent_size = 0;
+    size_t fence = 0;
+
+    void fence_off(Role new_role) {
+      role = new_role;
+      fence = std::max<size_t>(name.size(), 1);
+    }
+  };
+
+  void visit(Id id, Place place) {
+    steps_ += kStepsPerVisit + place.name.size() + place.route.size();
+    if (steps_ > kMaxSteps || place.route.size() > pickle::kMaxDepth) {
+      fail(ErrorKind::unsupported, "its containers are nested or repeated beyond the limits");
+    }
+    if (is_tensor_node(graph_, id)) {
+      catalog_.entries.push_back({place.name, decode_tensor(graph_, archive_, id, place.name),
+                                  place.role, place.parent_size, place.fence});
+      catalog_.routes.push_back(std::move(place.route));
+    } else if (is_numpy_array(graph_, id)) {
+      if (place.role == Role::weight) catalog_.numpy_arrays.push_back(place.name);
+    } else if (!open_[id]) {
+      open_[id] = true;
+      visit_container(id, std::move(place));
+      open_[id] = false;
+    }
+  }
+
+  void visit_container(Id id, Place place) {
+    if (place.role == Role::weight && is_optimizer(id, place)) {
+      place.fence_off(Role::optimizer);
+      catalog_.optimizers.push_back(place.route);
+    }
+    if (!holds_[id]) return;
+    if (!pickle::is_sequence(graph_, id)) {
+      // Beside a bare state dict's own tensors, a nested mapping is something else.
+      if (place.parent_size == 0) place.fence = std::max(place.fence, place.name.size());
+      place.parent_size = place.name.size();
+    }
+
+    std::vector<Member> members = pickle::items(graph_, id);
+    if (members.empty()) {
+      members = pickle::attributes(graph_, id);
+      if (std::ranges::count(members, "_modules", &Member::name) > 0) {
+        members = module_members(graph_, members);
+      } else {
+        place.fence_off(place.role);
+      }
+    }
+    for (const Member& member : members) {
+      // An optimizer with no state yet holds no tensor, but is dropped all the same.
+      if (!holds_[member.value] && !(id == graph_.root && is_optimizer_key(member.name))) continue;
+      Place inner = place;
+      inner.name += (place.route.empty() ? "" : ".") + member.name;
+      inner.route.insert(inner.route.end(), member.route.begin(), member.route.end());
+      if (member.name.ends_with("_extra_state") && !is_tensor_node(graph_, member.value)) {
+        inner.fence_off(Role::bookkeeping);
+      }
+      visit(member.value, std::move(inner));
+    }
+  }
+
+  [[nodiscard]] bool is_optimizer(Id id, const Place& place) const {
+    // Some scripts save the optimizer's name under such a key, and need it to load.
+    return (is_optimizer_key(place.name) && !graph_[id].is_text()) ||
+           is_optimizer_state(graph_, id);
+  }
+
+  const Graph& graph_;
+  const Archive& archive_;
+  std::vector<bool> holds_;
+  std::vector<bool> open_;  // The containers that the walk is within.
+  uint64_t steps_ = 0;
+  Catalog catalog_;
+};
+
+}  // namespace
+
+Catalog make_catalog(const Graph& graph, const Archive& archive) {
+  return Walker(graph, archive).run();
+}
+
+bool is_optimizer_state(const Graph& graph, Id id) {
+  const bool is_mapping = std::ranges::any_of(graph[id].updates, [&](const pickle::Update& update) {
+    return update.op == pickle::Update::Op::set_item && graph[update.key].text == "param_groups";
+  });
+  return is_mapping || graph.maker_name(id).starts_with("torch.optim.");
+}
+
+}  // namespace ckavg::pytorch

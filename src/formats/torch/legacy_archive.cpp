@@ -1,0 +1,107 @@
+// torch.save before 1.6, with no alignment and no checksums:
+//
+//   five pickles       a magic number, 1001, system facts, the object, the list of storage keys
+//   for each key       an 8-byte count of elements, then their raw bytes
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "codec/pickle_view.h"
+#include "formats/torch/archive.h"
+#include "formats/torch/tensor_nodes.h"
+
+namespace ckavg::pytorch {
+namespace {
+
+constexpr std::string_view kMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+constexpr const char* kPreamble = "preamble";
+
+// Nothing states a pickle's length, so this reads more until it ends.
+pickle::Graph read_pickle(const Source& source, uint64_t& position) {
+  const uint64_t available = std::min(source.size() - position, pickle::kMaxBytes);
+  for (uint64_t window = uint64_t{64} << 10U;; window *= 4) {
+    try {
+      pickle::Parsed parsed = pickle::read(source.read(position, std::min(window, available)));
+      position += parsed.size;
+      return std::move(parsed.graph);
+    } catch (const EndOfBytes&) {
+      if (window >= available) throw;
+    }
+  }
+}
+
+RecordPtr record_between(const SourcePtr& source, std::string name, uint64_t start, uint64_t end) {
+  source->check_range(start, end - start);
+  return std::make_shared<Record>(Record{source, std::move(name), start, end - start});
+}
+
+}  // namespace
+
+bool is_legacy(std::string_view head) {
+  // Protocols 4 and 5 put a frame header before the magic number.
+  return head.starts_with('\x80') && contains(head.substr(0, 11 + kMagic.size()), kMagic);
+}
+
+Archive read_legacy(const SourcePtr& source) {
+  Archive archive{.legacy = true};
+  uint64_t position = 0;
+  for (int i = 0; i < 3; ++i) read_pickle(*source, position);
+  archive.extras[kPreamble] = record_between(source, kPreamble, 0, position);
+
+  const uint64_t pickle_start = position;
+  const pickle::Graph graph = read_pickle(*source, position);
+  archive.pickle = record_between(source, "pickle", pickle_start, position);
+  std::map<std::string, uint64_t> element_sizes;
+  for (const StorageId& storage : reachable_storages(graph)) {
+    element_sizes.emplace(storage.key, size_of(storage.dtype));
+  }
+
+  const pickle::Graph keys = read_pickle(*source, position);
+  for (const pickle::Member& item : pickle::items(keys, keys.root)) {
+    const std::string& key = keys[item.value].text;
+    const auto element_size = element_sizes.find(key);
+    if (element_size == element_sizes.end()) {
+      fail(ErrorKind::corrupt, "it lists the storage {}, which nothing uses", quote(key));
+    }
+    const auto count = ByteReader(source->read(position, 8), "a count").read<uint64_t>();
+    const uint64_t start = position + 8;
+    position = checked_add(start, checked_multiply(count, element_size->second));
+    archive.storages[key] = record_between(source, key, start, position);
+  }
+  return archive;
+}
+
+OutputFile lay_out_legacy(const Archive& donor, const RecordPtr& pickle,
+                          std::vector<OutputStorage> storages) {
+  std::ranges::sort(storages, {}, &OutputStorage::key);
+  pickle::Graph keys;
+  keys.root = keys.add({.kind = pickle::Kind::list});
+  for (const OutputStorage& storage : storages) {
+    keys[keys.root].updates.push_back({pickle::Update::Op::append, 0, keys.add_text(storage.key)});
+  }
+
+  OutputFile file;
+  std::vector<Patch> patches;
+  const auto add_range = [&](const Content& content) {
+    file.ranges.push_back({file.size, content});
+    file.size = checked_add(file.size, size_of(content));
+  };
+  const auto add_bytes = [&](const std::string& bytes) {
+    patches.push_back({file.size, bytes});
+    file.size += bytes.size();
+  };
+  add_range(donor.extras.at(kPreamble));
+  add_range(pickle);
+  add_bytes(pickle::write(keys));
+  for (const OutputStorage& storage : storages) {
+    std::string count;
+    put<uint64_t>(count, size_of(storage.content) / storage.element_size);
+    add_bytes(count);
+    add_range(storage.content);
+  }
+  file.frame = [patches = std::move(patches)](const OutputFile&, const Layout&) { return patches; };
+  return file;
+}
+
+}  // namespace ckavg::pytorch

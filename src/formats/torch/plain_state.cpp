@@ -1,0 +1,86 @@
+#include "formats/torch/plain_state.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "codec/pickle_view.h"
+#include "formats/torch/catalog.h"
+#include "formats/torch/tensor_nodes.h"
+
+namespace ckavg::pytorch {
+namespace {
+
+using pickle::Id;
+using pickle::Kind;
+
+class Converter {
+ public:
+  Converter(const pickle::Graph& graph, const Archive& archive)
+      : graph_(graph), archive_(archive) {}
+
+  Json convert(Id id, size_t depth) {
+    const pickle::Node& node = graph_[id];
+    if (node.kind == Kind::boolean) return node.number != 0;
+    if (node.kind == Kind::integer) return node.number;
+    if (node.is_text()) return node.text.substr(0, kLongestText);
+    if (const std::optional<double> number = pickle::as_number(graph_, id)) return *number;
+    if (is_tensor_node(graph_, id)) return scalar_value(id);
+    if (depth == kDeepest || is_optimizer_state(graph_, id)) return {};
+
+    std::vector<pickle::Member> members = pickle::items(graph_, id);
+    if (members.empty()) members = pickle::attributes(graph_, id);
+    if (members.size() > budget_) return {};
+    budget_ -= members.size();
+
+    Json converted;
+    for (const pickle::Member& member : members) {
+      // omegaconf keeps a container's items in _content and a leaf's value in _val.
+      if (is_one_of(member.name, {"_content", "_val"})) return convert(member.value, depth + 1);
+    }
+    for (const pickle::Member& member : members) {
+      if (depth == 0 && is_one_of(member.name, {"model", "state_dict"})) continue;
+      Json value = convert(member.value, depth + 1);
+      if (pickle::is_sequence(graph_, id)) {
+        converted.push_back(std::move(value));
+      } else if (!value.is_null()) {
+        converted[member.name.substr(0, kLongestText)] = std::move(value);
+      }
+    }
+    return converted;
+  }
+
+ private:
+  static constexpr size_t kDeepest = 8;
+  static constexpr size_t kLongestText = 500;
+
+  [[nodiscard]] Json scalar_value(Id id) const {
+    const auto data = decode_tensor(graph_, archive_, id, "a scalar");
+    const Tensor* tensor = std::get_if<Tensor>(&data);
+    if (tensor == nullptr || volume(tensor->shape()) != 1 || tensor->negated) return {};
+    const Piece& piece = tensor->pieces().front();
+    if (piece.record->size > 4096) return {};
+    const std::string bytes =
+        piece.record->source->read(piece.record->offset + piece.offset, tensor->bytes());
+    ByteReader in(bytes, "a scalar");
+    switch (tensor->dtype()) {
+      case DType::float64: return in.read<double>();
+      case DType::float32: return in.read<float>();
+      case DType::bfloat16: return std::bit_cast<float>(uint32_t{in.read<uint16_t>()} << 16U);
+      case DType::int64: return in.read<int64_t>();
+      case DType::int32: return in.read<int32_t>();
+      default: return {};
+    }
+  }
+
+  const pickle::Graph& graph_;
+  const Archive& archive_;
+  size_t budget_ = 200'000;  // Members yet to be converted.
+};
+
+}  // namespace
+
+std::shared_ptr<const Json> plain_state(const pickle::Graph& graph, const Archive& archive) {
+  return std::make_shared<const Json>(Converter(graph, archive).convert(graph.root, 0));
+}
+
+}  // namespace ckavg::pytorch

@@ -1,0 +1,185 @@
+#include "formats/torch/rewrite.h"
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+
+#include "formats/torch/catalog.h"
+#include "formats/torch/tensor_nodes.h"
+
+namespace ckavg::pytorch {
+namespace {
+
+using pickle::Edge;
+using pickle::Id;
+
+class Rewriter {
+ public:
+  Rewriter(const Archive& donor, const Changes& changes)
+      : donor_(donor),
+        changes_(changes),
+        graph_(pickle::read(donor.pickle->read(pickle::kMaxBytes)).graph),
+        catalog_(make_catalog(graph_, donor)),
+        references_(graph_.count_references(graph_.root)) {
+    for (const auto& [key, record] : donor.storages) keys_.emplace(record.get(), key);
+  }
+
+  OutputFile run() && {
+    detach_averaged_tensors();
+    std::vector<Edge> dropped = detach_optimizers();
+    attach_averaged_tensors();
+    erase_items(std::move(dropped));
+    make_model_ordered();
+
+    std::vector<OutputStorage> storages;
+    for (const StorageId& storage : reachable_storages(graph_)) {
+      const auto computed = computed_.find(storage.key);
+      storages.push_back({storage.key,
+                          computed != computed_.end() ? Content(computed->second)
+                                                      : Content(storage_record(donor_, storage)),
+                          size_of(storage.dtype)});
+    }
+    const RecordPtr pickle =
+        edited_ ? whole_record(source_from_bytes("the output", pickle::write(graph_)))
+                : donor_.pickle;
+    return donor_.legacy ? lay_out_legacy(donor_, pickle, std::move(storages))
+                         : lay_out_zip(donor_, pickle, storages, changes_.provenance);
+  }
+
+ private:
+  struct Detached {
+    size_t entry;
+    Id* slot;
+    Id node;
+  };
+
+  // Follows a route, copying each container on it that something else refers to as well. Thus an
+  // EMA that is the very same dict as the model keeps its values. Gives the last edge.
+  Edge claim(const Route& route) {
+    Id current = graph_.root;
+    for (size_t i = 0; i + 1 < route.size(); ++i) {
+      Id& child = pickle::target(graph_, {current, route[i].index, route[i].is_update});
+      if (references_[child] > 1) {
+        --references_[child];
+        child = graph_.add(graph_[child]);
+        references_.resize(graph_.size(), 1);
+        for (const Id grandchild : graph_.children(child)) ++references_[grandchild];
+      }
+      current = child;
+    }
+    return {current, route.back().index, route.back().is_update};
+  }
+
+  // With these gone, what the root still reaches is what must keep the donor's values.
+  void detach_averaged_tensors() {
+    for (size_t i = 0; i < catalog_.entries.size(); ++i) {
+      if (!changes_.values[i]) continue;
+      const Route& route = catalog_.routes[i];
+      Id& slot = route.empty() ? graph_.root : pickle::target(graph_, claim(route));
+      detached_.push_back({i, &slot, slot});
+    }
+    const Id none = graph_.add_none();
+    for (const Detached& tensor : detached_) *tensor.slot = none;
+  }
+
+  std::vector<Edge> detach_optimizers() {
+    std::vector<Edge> edges;
+    for (const Route& route : catalog_.optimizers) {
+      if (!changes_.drop_optimizer || route.empty()) continue;
+      edges.push_back(claim(route));
+      pickle::target(graph_, edges.back()) = graph_.add_none();
+      edited_ = true;
+    }
+    return edges;
+  }
+
+  void attach_averaged_tensors() {
+    // For each storage, the values that would overwrite it. Null stands for the donor's own.
+    std::unordered_map<std::string, std::set<const Value*>> claims;
+    for (const StorageId& storage : reachable_storages(graph_)) claims[storage.key].insert(nullptr);
+    for (const Detached& tensor : detached_) {
+      claims[storage_key(tensor)].insert(changes_.values[tensor.entry].get());
+    }
+    for (const Detached& tensor : detached_) {
+      const Tensor& old = *catalog_.entries[tensor.entry].tensor();
+      const Piece& piece = old.pieces().front();
+      const ValuePtr& value = changes_.values[tensor.entry];
+      const std::optional<AxisOrder> packing = piece.packing();
+      Elements elements = Elements::whole(value);
+      if (packing) elements.order = *packing;  // Channels-last weights stay so.
+
+      if (packing && old.bytes() == piece.record->size && old.dtype() == value->dtype &&
+          !old.conjugated && !old.negated && claims[storage_key(tensor)].size() == 1) {
+        computed_.emplace(storage_key(tensor), std::move(elements));
+        *tensor.slot = tensor.node;
+      } else {
+        *tensor.slot = tensor_on_own_storage(tensor.node, elements);
+      }
+    }
+  }
+
+  [[nodiscard]] const std::string& storage_key(const Detached& tensor) const {
+    return keys_.at(catalog_.entries[tensor.entry].tensor()->pieces().front().record.get());
+  }
+
+  Id tensor_on_own_storage(Id old, const Elements& elements) {
+    edited_ = true;
+    const Value& value = *elements.value;
+    std::string& key = new_keys_[&value];
+    if (key.empty()) {
+      while (donor_.storages.contains(std::to_string(next_key_))) ++next_key_;
+      key = std::to_string(next_key_++);
+      computed_.emplace(key, elements);
+    }
+    // One object under two names, such as a shared Parameter, stays one object.
+    const auto [node, is_new] = new_nodes_.try_emplace({old, &value});
+    if (is_new) {
+      node->second = add_tensor_like(graph_, old,
+                                     {key, value.dtype, value.shape(),
+                                      packed_strides(value.shape(), computed_.at(key).order)});
+    }
+    return node->second;
+  }
+
+  // A dict loses the item. A list or an object keeps the None that is there now.
+  void erase_items(std::vector<Edge> edges) {
+    std::ranges::sort(edges, std::greater(), &Edge::index);
+    for (const Edge& edge : edges) {
+      std::vector<pickle::Update>& updates = graph_[edge.from].updates;
+      if (edge.is_update && updates[edge.index].op == pickle::Update::Op::set_item) {
+        updates.erase(updates.begin() + edge.index);
+      }
+    }
+  }
+
+  // As fairseq's script does, whatever mapping the input had.
+  void make_model_ordered() {
+    if (std::ranges::count(changes_.keys, "model") == 0) return;
+    const std::optional<Id> model = pickle::find_member(graph_, graph_.root, "model");
+    if (!model || graph_[*model].kind != pickle::Kind::dict) return;
+    graph_[*model].kind = pickle::Kind::call;
+    graph_[*model].parts = graph_[graph_.add_ordered_dict()].parts;
+    edited_ = true;
+  }
+
+  const Archive& donor_;
+  const Changes& changes_;
+  pickle::Graph graph_;
+  Catalog catalog_;
+  std::vector<uint32_t> references_;
+  std::unordered_map<const Record*, std::string> keys_;
+  std::vector<Detached> detached_;
+  std::unordered_map<std::string, Elements> computed_;  // By storage key.
+  std::unordered_map<const Value*, std::string> new_keys_;
+  std::map<std::pair<Id, const Value*>, Id> new_nodes_;
+  uint64_t next_key_ = 0;
+  bool edited_ = false;
+};
+
+}  // namespace
+
+OutputFile rewrite(const Archive& donor, const Changes& changes) {
+  return Rewriter(donor, changes).run();
+}
+
+}  // namespace ckavg::pytorch

@@ -1,0 +1,265 @@
+#include "formats/torch/tensor_nodes.h"
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "codec/pickle_view.h"
+
+namespace ckavg::pytorch {
+namespace {
+
+using pickle::Graph;
+using pickle::Id;
+using pickle::Kind;
+using pickle::Node;
+
+// Not a node: _rebuild_from_type is passed the inner function and its arguments uncalled.
+struct Call {
+  Id function;
+  Id arguments;
+};
+
+constexpr std::string_view kFromCpu = "_rebuild_device_tensor_from_cpu_tensor";
+
+// Modules have moved between versions, so only the last part of a name counts.
+std::string short_name(const Graph& graph, Id global) {
+  const std::string name = graph.global_name(global);
+  return name.starts_with("torch.") ? name.substr(name.rfind('.') + 1) : std::string();
+}
+
+Call call_of(const Graph& graph, Id id) { return {graph[id].parts[0], graph[id].parts[1]}; }
+
+Id argument(const Graph& graph, Call call, size_t index) {
+  const Node& arguments = graph[call.arguments];
+  if (arguments.kind != Kind::tuple || index >= arguments.parts.size()) {
+    fail(ErrorKind::corrupt, "the pickle is damaged: {} lacks arguments",
+         quote(graph.global_name(call.function)));
+  }
+  return arguments.parts[index];
+}
+
+// The call `id` and those that it wraps, outermost first.
+std::vector<Call> unwrap(const Graph& graph, Id id) {
+  std::vector<Call> calls = {call_of(graph, id)};
+  while (calls.size() < 8) {
+    const Call call = calls.back();
+    const std::string name = short_name(graph, call.function);
+    if (name.starts_with("_rebuild_from_type")) {
+      calls.push_back({argument(graph, call, 0), argument(graph, call, 2)});
+    } else if ((name.starts_with("_rebuild_parameter") || name == kFromCpu) &&
+               graph[argument(graph, call, 0)].kind == Kind::call) {
+      calls.push_back(call_of(graph, argument(graph, call, 0)));
+    } else {
+      break;
+    }
+  }
+  return calls;
+}
+
+std::optional<StorageId> decode_storage(const Graph& graph, Id id) {
+  if (graph[id].kind != Kind::persistent_id) return std::nullopt;
+  const std::vector<Id>& fields = graph[graph[id].parts[0]].parts;
+  // A legacy save of a whole model stores each module's class this way, with its source code.
+  if (!fields.empty() && graph[fields[0]].text == "module") return std::nullopt;
+  if (fields.size() < 5 || graph[fields[0]].text != "storage" || !graph[fields[2]].is_text()) {
+    fail(ErrorKind::unsupported, "the pickle refers to outside data that is not a storage");
+  }
+  const std::string type = short_name(graph, fields[1]);
+  const std::optional<DType> dtype =
+      type == "UntypedStorage" ? DType::uint8 : find_dtype(&DTypeInfo::torch_storage, type);
+  if (!dtype) {
+    fail(ErrorKind::unsupported, "it has a storage of the unknown type {}",
+         quote(graph.global_name(fields[1])));
+  }
+  StorageId storage{graph[fields[2]].text, *dtype,
+                    pickle::as_size(graph, fields[4], "a storage's size")};
+  if (fields.size() > 5 && graph[fields[5]].parts.size() == 3) {
+    storage.view_offset = pickle::as_size(graph, graph[fields[5]].parts[1], "a view's offset");
+  }
+  return storage;
+}
+
+Shape decode_sizes(const Graph& graph, Id tuple) {
+  if (graph[tuple].kind != Kind::tuple) {
+    fail(ErrorKind::corrupt, "the pickle is damaged: a shape or its strides are not a tuple");
+  }
+  Shape sizes;
+  for (const Id size : graph[tuple].parts) sizes.push_back(pickle::as_size(graph, size, "a size"));
+  return sizes;
+}
+
+bool has_flag(const Graph& graph, Id flags, std::string_view name) {
+  const std::optional<Id> value = pickle::find_member(graph, flags, name);
+  return value && graph[*value].number != 0;
+}
+
+std::optional<Tensor> decode_dense(const Graph& graph, const Archive& archive, Id id,
+                                   std::string_view name) {
+  const Call call = unwrap(graph, id).back();
+  const std::string function = short_name(graph, call.function);
+  const bool untyped = function == "_rebuild_tensor_v3";
+  if (!untyped && !is_one_of(function, {"_rebuild_tensor", "_rebuild_tensor_v2"})) return {};
+  const std::optional<StorageId> storage = decode_storage(graph, argument(graph, call, 0));
+  if (!storage) return {};
+  const std::optional<DType> dtype =
+      untyped ? find_dtype(&DTypeInfo::name, short_name(graph, argument(graph, call, 6)))
+              : storage->dtype;
+  if (!dtype) return {};
+
+  const uint64_t offset = checked_add(
+      storage->view_offset, pickle::as_size(graph, argument(graph, call, 1), "an offset"));
+  const Shape shape = decode_sizes(graph, argument(graph, call, 2));
+  Tensor tensor(name, *dtype, shape,
+                {{storage_record(archive, *storage), checked_multiply(offset, size_of(*dtype)),
+                  Box::whole(shape), decode_sizes(graph, argument(graph, call, 3))}});
+  if (const size_t flags = untyped ? 7 : 6; graph[call.arguments].parts.size() > flags) {
+    tensor.conjugated = has_flag(graph, argument(graph, call, flags), "conj");
+    tensor.negated = has_flag(graph, argument(graph, call, flags), "neg");
+  }
+  return tensor;
+}
+
+std::string kind_of_opaque(const std::string& function) {
+  if (contains(function, "qtensor")) return "a quantised tensor";
+  if (contains(function, "sparse")) return "a sparse tensor";
+  if (contains(function, "meta")) return "a tensor with no data";
+  if (contains(function, "subclass")) return "a tensor subclass, such as a DTensor's shard";
+  return fmt::format("a tensor made by {}", quote(function));
+}
+
+// Describes all that a node reaches, in a way that does not depend on memo numbers or storage keys.
+Opaque decode_opaque(const Graph& graph, const Archive& archive, Id id, std::string_view name) {
+  Opaque opaque{.what = kind_of_opaque(short_name(graph, unwrap(graph, id).back().function))};
+  std::unordered_map<Id, size_t> order;
+  for (std::vector<Id> pending = {id}; !pending.empty();) {
+    const Id next = pending.back();
+    pending.pop_back();
+    const Node& node = graph[next];
+    const std::vector<Id> children = graph.children(next);
+    if (!children.empty() && !order.emplace(next, order.size()).second) {
+      opaque.description += fmt::format("@{} ", order[next]);
+    } else if (const std::optional<StorageId> storage = decode_storage(graph, next)) {
+      opaque.description += fmt::format("{} ", name_of(storage->dtype));
+      opaque.parts.push_back(Tensor::bytes_of(storage_record(archive, *storage)));
+    } else if (auto dense = is_tensor_node(graph, next) ? decode_dense(graph, archive, next, name)
+                                                        : std::nullopt) {
+      opaque.parts.push_back(std::move(*dense));
+    } else {
+      opaque.description += fmt::format("{}:{}:{}:{} ", static_cast<int>(node.kind), node.number,
+                                        std::hash<std::string>()(node.text), children.size());
+      pending.insert(pending.end(), children.begin(), children.end());
+    }
+  }
+  return opaque;
+}
+
+Id add_sizes(Graph& graph, const Shape& sizes) {
+  std::vector<Id> elements;
+  for (const uint64_t size : sizes)
+    elements.push_back(graph.add_integer(static_cast<int64_t>(size)));
+  return graph.add_tuple(std::move(elements));
+}
+
+Call add_dense_call(Graph& graph, const PackedTensor& tensor, Id device, bool legacy,
+                    Id requires_grad) {
+  const std::string_view type = info(tensor.dtype).torch_storage;
+  const bool untyped = type.empty();
+  if (untyped && legacy) {
+    fail(ErrorKind::unsupported,
+         "torch cannot load {} from a legacy file. Add --format torch to write a zip",
+         name_of(tensor.dtype));
+  }
+  const uint64_t count = volume(tensor.shape) * (untyped ? size_of(tensor.dtype) : 1);
+  std::vector<Id> fields = {graph.add_text("storage"),
+                            untyped ? graph.add_global("torch.storage", "UntypedStorage")
+                                    : graph.add_global("torch", type),
+                            graph.add_text(tensor.key), device,
+                            graph.add_integer(static_cast<int64_t>(count))};
+  if (legacy) fields.push_back(graph.add_none());
+
+  std::vector<Id> arguments = {
+      graph.add({.kind = Kind::persistent_id, .parts = {graph.add_tuple(std::move(fields))}}),
+      graph.add_integer(0),
+      add_sizes(graph, tensor.shape),
+      add_sizes(graph, tensor.strides),
+      requires_grad,
+      graph.add_ordered_dict()};
+  if (untyped) arguments.push_back(graph.add_global("torch", name_of(tensor.dtype)));
+  return {graph.add_global("torch._utils", untyped ? "_rebuild_tensor_v3" : "_rebuild_tensor_v2"),
+          graph.add_tuple(std::move(arguments))};
+}
+
+}  // namespace
+
+std::vector<StorageId> reachable_storages(const Graph& graph) {
+  const std::vector<uint32_t> references = graph.count_references(graph.root);
+  std::vector<StorageId> storages;
+  std::unordered_set<std::string> seen;
+  for (Id id = 0; id < graph.size(); ++id) {
+    if (references[id] == 0) continue;
+    std::optional<StorageId> storage = decode_storage(graph, id);
+    if (storage && seen.insert(storage->key).second) storages.push_back(std::move(*storage));
+  }
+  return storages;
+}
+
+RecordPtr storage_record(const Archive& archive, const StorageId& storage) {
+  const auto found = archive.storages.find(storage.key);
+  if (found == archive.storages.end()) {
+    fail(ErrorKind::corrupt, "the pickle refers to the storage {}, which is missing",
+         quote(storage.key));
+  }
+  const uint64_t expected = checked_multiply(storage.count, size_of(storage.dtype));
+  if (found->second->size != expected) {
+    fail(ErrorKind::corrupt, "record {} should have {}, but has {}", quote(found->second->name),
+         count_of(expected, "byte"), found->second->size);
+  }
+  return found->second;
+}
+
+bool is_tensor_node(const Graph& graph, Id id) {
+  return graph[id].kind == Kind::call &&
+         short_name(graph, graph[id].parts[0]).starts_with("_rebuild_");
+}
+
+std::variant<Tensor, Opaque> decode_tensor(const Graph& graph, const Archive& archive, Id id,
+                                           std::string_view name) {
+  if (std::optional<Tensor> dense = decode_dense(graph, archive, id, name))
+    return std::move(*dense);
+  return decode_opaque(graph, archive, id, name);
+}
+
+Id add_tensor(Graph& graph, const PackedTensor& tensor) {
+  const Id device = graph.add_text("cpu");
+  const Call call = add_dense_call(graph, tensor, device, false, graph.add_boolean(false));
+  return graph.add_call(call.function, call.arguments);
+}
+
+Id add_tensor_like(Graph& graph, Id model, const PackedTensor& tensor) {
+  std::vector<Call> calls = unwrap(graph, model);
+  const std::vector<Id>& old = graph[calls.back().arguments].parts;
+  const std::vector<Id>& old_storage = graph[graph[old[0]].parts[0]].parts;
+  Call inner = add_dense_call(graph, tensor, old_storage[3], old_storage.size() > 5,
+                              old.size() > 4 ? old[4] : graph.add_boolean(false));
+  for (calls.pop_back(); !calls.empty(); calls.pop_back()) {
+    const std::string name = short_name(graph, calls.back().function);
+    std::vector<Id> arguments = graph[calls.back().arguments].parts;
+    if (name.starts_with("_rebuild_from_type")) {
+      arguments[0] = inner.function;
+      arguments[2] = inner.arguments;
+    } else {
+      arguments[0] = graph.add_call(inner.function, inner.arguments);
+    }
+    // This wrapper converts to a dtype of its own on loading, which would undo a cast.
+    if (name == kFromCpu && arguments.size() > 1 &&
+        short_name(graph, old_storage[1]) != info(tensor.dtype).torch_storage) {
+      arguments[1] = graph.add_global("torch", name_of(tensor.dtype));
+    }
+    inner = {calls.back().function, graph.add_tuple(std::move(arguments))};
+  }
+  return graph.add_call(inner.function, inner.arguments);
+}
+
+}  // namespace ckavg::pytorch

@@ -1,0 +1,55 @@
+// How PyTorch spells storages and tensors in a pickle:
+//
+//   storage   the persistent id ("storage", class, key, device, count), and a view in legacy files
+//   tensor    _rebuild_tensor_v2(storage, offset, shape, strides, requires_grad, hooks[, flags])
+//             _rebuild_tensor_v3, for untyped storages, which has the dtype before the flags
+//
+// Parameters and subclasses are further calls around these.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "codec/pickle.h"
+#include "formats/torch/archive.h"
+#include "model/checkpoint.h"
+
+namespace ckavg::pytorch {
+
+struct StorageId {
+  std::string key;
+  DType dtype;  ///< uint8 if it is untyped.
+  uint64_t count;
+  uint64_t view_offset = 0;  ///< In elements.
+};
+
+/// The storages that the root reaches, each once, in the order of their first mention.
+std::vector<StorageId> reachable_storages(const pickle::Graph& graph);
+
+/// The bytes of a storage. They must be there, and of the stated size.
+RecordPtr storage_record(const Archive& archive, const StorageId& storage);
+
+/// Whether a node builds a tensor of any kind.
+bool is_tensor_node(const pickle::Graph& graph, pickle::Id id);
+
+/// Where the data of a tensor node is. `name` is for the errors.
+std::variant<Tensor, Opaque> decode_tensor(const pickle::Graph& graph, const Archive& archive,
+                                           pickle::Id id, std::string_view name);
+
+/// A tensor that fills a storage of its own.
+struct PackedTensor {
+  std::string key;
+  DType dtype;
+  Shape shape;
+  Shape strides;
+};
+
+/// Adds a plain tensor on the CPU.
+pickle::Id add_tensor(pickle::Graph& graph, const PackedTensor& tensor);
+
+/// Adds a tensor with the class, attributes and device of the dense tensor `model`.
+pickle::Id add_tensor_like(pickle::Graph& graph, pickle::Id model, const PackedTensor& tensor);
+
+}  // namespace ckavg::pytorch

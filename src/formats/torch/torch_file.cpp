@@ -1,0 +1,111 @@
+#include "formats/torch/torch_file.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "formats/torch/catalog.h"
+#include "formats/torch/plain_state.h"
+#include "formats/torch/rewrite.h"
+#include "formats/torch/tensor_nodes.h"
+
+namespace ckavg::pytorch {
+namespace {
+
+// torch.serialization.skip_data leaves holes for the storages, and no checksums on them alone.
+bool has_placeholder_data(const Archive& archive) {
+  const auto filled = [](const auto& storage) { return storage.second->size > 0; };
+  const auto checked = [](const auto& storage) { return storage.second->crc != Crc::none; };
+  return archive.pickle->crc != Crc::none && std::ranges::any_of(archive.storages, filled) &&
+         std::ranges::none_of(archive.storages, checked);
+}
+
+// The pickle's graph is large and only the donor's is needed again, so it is not kept.
+class TorchFile final : public Checkpoint {
+ public:
+  TorchFile(const Source& file, Archive archive)
+      : Checkpoint(file.label(), archive.legacy ? Format::torch_legacy : Format::torch),
+        archive_(std::move(archive)) {
+    const pickle::Graph graph = pickle::read(archive_.pickle->read(pickle::kMaxBytes)).graph;
+    Catalog catalog = make_catalog(graph, archive_);
+    entries = std::move(catalog.entries);
+    numpy_arrays_ = std::move(catalog.numpy_arrays);
+    metadata.state = plain_state(graph, archive_);
+    if (archive_.provenance) metadata.provenance = archive_.provenance->read(pickle::kMaxBytes);
+    files = {path};
+    if (has_placeholder_data(archive_)) {
+      warnings.push_back(fmt::format(
+          "{} looks as if it was saved with skip_data, so its weights may be placeholders",
+          quote(file.label())));
+    }
+  }
+
+  [[nodiscard]] Layout lay_out(const Changes& changes) const override {
+    Layout layout =
+        Layout::single(in_file(path.native(), [&] { return rewrite(archive_, changes); }));
+    std::vector<std::string> arrays;
+    std::ranges::copy_if(numpy_arrays_, std::back_inserter(arrays), [&](const std::string& name) {
+      return std::ranges::any_of(changes.keys, [&](const std::string& key) {
+        return key.empty() ? !contains(name, "rng") : name.starts_with(key + '.');
+      });
+    });
+    if (!arrays.empty()) {
+      layout.warnings.push_back(fmt::format(
+          "NumPy arrays are not averaged, and keep the donor's values: {}", quote_some(arrays)));
+    }
+    return layout;
+  }
+
+ private:
+  Archive archive_;
+  std::vector<std::string> numpy_arrays_;
+};
+
+DType stated_dtype(const Value& value, Loader loader) {
+  if (loader == Loader::python || !info(value.dtype).torch_storage.empty()) return value.dtype;
+  for (const DType raw : {DType::int8, DType::int16, DType::int32, DType::int64}) {
+    if (loader == Loader::libtorch_raw && size_of(raw) == size_of(value.dtype)) return raw;
+  }
+  fail(ErrorKind::unsupported, "{} is {}, which torch::pickle_load cannot read", quote(value.name),
+       name_of(value.dtype));
+}
+
+}  // namespace
+
+bool recognises(std::string_view head) { return is_zip(head) || is_legacy(head); }
+
+CheckpointPtr open(const SourcePtr& file) {
+  return in_file(file->label(), [&] {
+    const bool zip = is_zip(file->read(0, 4));
+    return std::make_shared<TorchFile>(*file,
+                                       zip ? read_zip(file, 0, file->size()) : read_legacy(file));
+  });
+}
+
+OutputFile lay_out_weights(std::span<const NamedValue> weights, Loader loader,
+                           const std::string& provenance) {
+  pickle::Graph graph;
+  graph.root = graph.add({.kind = pickle::Kind::dict});
+  const pickle::Id model =
+      loader == Loader::python ? graph.add_ordered_dict() : graph.add({.kind = pickle::Kind::dict});
+  graph.set_item(graph.root, "model", model);
+
+  std::vector<OutputStorage> storages;
+  std::unordered_map<const Value*, pickle::Id> nodes;
+  for (const auto& [name, value] : weights) {
+    const auto [node, is_new] = nodes.try_emplace(value.get());
+    if (is_new) {
+      const Elements elements = Elements::whole(value);
+      storages.push_back({std::to_string(storages.size()), elements, size_of(value->dtype)});
+      node->second =
+          add_tensor(graph, {storages.back().key, stated_dtype(*value, loader), value->shape(),
+                             packed_strides(value->shape(), elements.order)});
+    }
+    graph.set_item(model, name, node->second);
+  }
+  const RecordPtr pickle = whole_record(source_from_bytes("the output", pickle::write(graph)));
+  return lay_out_zip({}, pickle, storages, provenance);
+}
+
+}  // namespace ckavg::pytorch

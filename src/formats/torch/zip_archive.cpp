@@ -1,0 +1,109 @@
+// torch.save's zip. All records are in one folder, of any name:
+//
+//   data.pkl      the pickle
+//   byteorder     "little" or "big"
+//   data/KEY      a storage's raw bytes
+//   version       "3\n"
+//   ckavg.json    ours, which torch.load ignores
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "codec/zip.h"
+#include "formats/torch/archive.h"
+
+namespace ckavg::pytorch {
+namespace {
+
+constexpr std::string_view kPickleName = "data.pkl";
+constexpr std::string_view kStorageFolder = "data/";
+constexpr std::string_view kProvenanceName = "ckavg.json";
+
+// These describe the donor's own bytes. With .format_version, a loader may work out the storages'
+// offsets without looking, and would read garbage from any layout but torch's own.
+bool is_stale_when_copied(std::string_view name) {
+  return is_one_of(name, {".format_version", ".storage_alignment", ".data/serialization_id"});
+}
+
+RecordPtr text_record(std::string text) {
+  return whole_record(source_from_bytes("the output", std::move(text)));
+}
+
+void check_supported(const Archive& archive) {
+  if (archive.extras.contains("constants.pkl")) {
+    fail(ErrorKind::unsupported,
+         "it is a TorchScript archive. Save the model's state_dict() with torch.save");
+  }
+  const auto order = archive.extras.find("byteorder");
+  if (order != archive.extras.end() && order->second->read(16) != "little") {
+    fail(ErrorKind::unsupported,
+         "it was saved on a big-endian machine. Load it with torch and save it again here");
+  }
+}
+
+}  // namespace
+
+bool is_zip(std::string_view head) { return head.starts_with(zip::kLocalHeader); }
+
+Archive read_zip(const SourcePtr& source, uint64_t start, uint64_t size) {
+  const std::vector<RecordPtr> records = zip::read(source, start, size);
+  const std::string first = records.empty() ? std::string() : records.front()->name;
+  const std::string folder = first.substr(0, first.find('/') + 1);
+  Archive archive;
+  std::map<std::string, RecordPtr> named;
+  for (const RecordPtr& record : records) {
+    if (!record->name.starts_with(folder)) continue;
+    if (!named.emplace(record->name.substr(folder.size()), record).second) {
+      fail(ErrorKind::corrupt, "the zip archive has two records called {}", quote(record->name));
+    }
+  }
+  for (const auto& [name, record] : named) {
+    if (name == kPickleName) {
+      archive.pickle = record;
+    } else if (name == kProvenanceName) {
+      archive.provenance = record;
+    } else if (name.starts_with(kStorageFolder)) {
+      archive.storages.emplace(name.substr(kStorageFolder.size()), record);
+    } else if (!is_stale_when_copied(name)) {
+      archive.extras.emplace(name, record);
+    }
+  }
+  if (!archive.pickle) {
+    fail(ErrorKind::corrupt,
+         "it is a zip archive, but not a PyTorch checkpoint: it holds {} and no data.pkl",
+         quote(first));
+  }
+  check_supported(archive);
+  return archive;
+}
+
+OutputFile lay_out_zip(const Archive& donor, const RecordPtr& pickle,
+                       const std::vector<OutputStorage>& storages, const std::string& provenance) {
+  std::map<std::string, RecordPtr> extras = donor.extras;
+  if (!extras.contains(".data/version")) extras.emplace("version", text_record("3\n"));
+  extras.emplace("byteorder", text_record("little"));
+  if (!provenance.empty()) extras.emplace(kProvenanceName, text_record(provenance));
+
+  OutputFile file;
+  zip::Builder builder;
+  // The folder's name is fixed, so that the bytes do not depend on the output's name.
+  const auto add = [&](std::string_view name, const Content& content) {
+    const uint64_t offset = builder.add(fmt::format("archive/{}", name), size_of(content));
+    file.ranges.push_back({offset, content, Crc::crc32});
+  };
+  add(kPickleName, pickle);
+  for (const OutputStorage& storage : storages) {
+    add(std::string(kStorageFolder) + storage.key, storage.content);
+  }
+  for (const auto& [name, record] : extras) add(name, record);
+
+  file.size = builder.size();
+  file.frame = [builder = std::move(builder)](const OutputFile& self, const Layout& /*all*/) {
+    std::vector<uint32_t> checksums;
+    checksums.reserve(self.ranges.size());
+    for (const Range& range : self.ranges) checksums.push_back(range.checksum);
+    return builder.frame(checksums);
+  };
+  return file;
+}
+
+}  // namespace ckavg::pytorch

@@ -1,0 +1,89 @@
+#include "model/box.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/fail.h"
+#include "base/text.h"
+
+namespace ckavg {
+namespace {
+
+uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
+
+}  // namespace
+
+uint64_t volume(const Shape& shape) {
+  if (std::ranges::find(shape, 0) != shape.end()) return 0;
+  return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, checked_multiply);
+}
+
+std::string to_string(const Shape& shape) {
+  std::vector<std::string> sizes;
+  for (const uint64_t size : shape) sizes.push_back(std::to_string(size));
+  return fmt::format("[{}]", join(sizes, ", "));
+}
+
+AxisOrder row_major(size_t rank) {
+  AxisOrder order(rank);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+Shape packed_strides(const Shape& shape, const AxisOrder& order) {
+  Shape strides(shape.size());
+  uint64_t stride = 1;
+  for (size_t i = order.size(); i-- > 0;) {
+    strides[order[i]] = stride;
+    stride = checked_multiply(stride, std::max<uint64_t>(shape[order[i]], 1));
+  }
+  return strides;
+}
+
+std::optional<Box> intersection(const Box& a, const Box& b) {
+  Box both = a;
+  for (size_t axis = 0; axis < a.origin.size(); ++axis) {
+    const uint64_t start = std::max(a.origin[axis], b.origin[axis]);
+    const uint64_t end = std::min(a.origin[axis] + a.extent[axis], b.origin[axis] + b.extent[axis]);
+    if (end <= start) return std::nullopt;
+    both.origin[axis] = start;
+    both.extent[axis] = end - start;
+  }
+  return both;
+}
+
+BoxCutter::BoxCutter(Box box, AxisOrder order, uint64_t most_elements)
+    : box_(std::move(box)), order_(std::move(order)), steps_(order_.size(), 1) {
+  if (volume(box_.extent) == 0) {
+    count_ = 0;
+    return;
+  }
+  // Inner axes are taken whole while they fit. One is then cut evenly, and the rest one by one.
+  uint64_t room = std::max<uint64_t>(most_elements, 1);
+  for (size_t i = order_.size(); i-- > 0;) {
+    const uint64_t extent = box_.extent[order_[i]];
+    const uint64_t step = divide_up(extent, divide_up(extent, room));
+    steps_[order_[i]] = step;
+    count_ *= divide_up(extent, step);
+    room = std::max<uint64_t>(room / extent, 1);
+  }
+}
+
+BoxCutter::Cut BoxCutter::cut(uint64_t index) const {
+  Cut cut{box_, 0};
+  uint64_t stride = 1;
+  for (size_t i = order_.size(); i-- > 0;) {
+    const size_t axis = order_[i];
+    const uint64_t extent = box_.extent[axis];
+    const uint64_t cuts = divide_up(extent, steps_[axis]);
+    const uint64_t start = index % cuts * steps_[axis];
+    cut.box.origin[axis] += start;
+    cut.box.extent[axis] = std::min(steps_[axis], extent - start);
+    cut.start += start * stride;
+    stride *= extent;
+    index /= cuts;
+  }
+  return cut;
+}
+
+}  // namespace ckavg

@@ -1,0 +1,61 @@
+// Shapes, and rectangular parts of them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace ckavg {
+
+using Shape = std::vector<uint64_t>;
+
+/// An order of the axes, outermost first. Row-major order is 0, 1, 2...
+using AxisOrder = std::vector<size_t>;
+
+/// As in PyTorch. It bounds the recursion over axes.
+constexpr size_t kMaxRank = 64;
+
+struct Box {
+  Shape origin;
+  Shape extent;
+
+  static Box whole(const Shape& shape) { return {Shape(shape.size()), shape}; }
+  bool operator==(const Box&) const = default;
+};
+
+/// The number of elements. Overflow is an error.
+uint64_t volume(const Shape& shape);
+
+/// "[2, 3]".
+std::string to_string(const Shape& shape);
+
+AxisOrder row_major(size_t rank);
+
+/// The strides of `shape` when it is packed in the given order.
+Shape packed_strides(const Shape& shape, const AxisOrder& order);
+
+/// The elements that both have, if there are any.
+std::optional<Box> intersection(const Box& a, const Box& b);
+
+/// Cuts a box into smaller ones that follow each other when it is packed in a given order.
+class BoxCutter {
+ public:
+  struct Cut {
+    Box box;
+    uint64_t start;  ///< How many elements come before it.
+  };
+
+  BoxCutter(Box box, AxisOrder order, uint64_t most_elements);
+
+  [[nodiscard]] uint64_t count() const { return count_; }
+  [[nodiscard]] Cut cut(uint64_t index) const;
+
+ private:
+  Box box_;
+  AxisOrder order_;
+  Shape steps_;  // The extent of a cut along each axis.
+  uint64_t count_ = 1;
+};
+
+}  // namespace ckavg

@@ -1,0 +1,61 @@
+#include "model/checkpoint.h"
+
+#include <unordered_map>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "model/weight_keys.h"
+
+namespace ckavg {
+
+std::string_view name_of(Format format) {
+  switch (format) {
+    case Format::torch: return "torch";
+    case Format::torch_legacy: return "torch-legacy";
+    case Format::safetensors: return "safetensors";
+    case Format::model_folder: return "model-folder";
+    case Format::tensorflow: return "tensorflow";
+    case Format::distributed: return "distributed";
+  }
+  return "unknown";
+}
+
+std::span<const Tensor> Entry::parts() const {
+  if (const Tensor* dense = tensor()) return {dense, 1};
+  return std::get<Opaque>(data).parts;
+}
+
+uint64_t Entry::bytes() const {
+  uint64_t total = 0;
+  for (const Tensor& part : parts()) total += part.bytes();
+  return total;
+}
+
+Weights Checkpoint::weights(const std::vector<std::string>& keys) const {
+  return in_file(path.native(),
+                 [&] { return weights_under(entries, keys.empty() ? model_keys(entries) : keys); });
+}
+
+std::vector<NamedValue> named_values(const Checkpoint& checkpoint, const Weights& weights,
+                                     std::span<const ValuePtr> values) {
+  std::vector<NamedValue> named;
+  std::unordered_map<std::string, ValuePtr> copies;  // By identity, so that ties stay.
+  for (const auto& [name, index] : weights.items) {
+    if (index < values.size() && values[index]) {
+      named.push_back({name, values[index]});
+      continue;
+    }
+    const Entry& entry = checkpoint.entries[index];
+    const Tensor* tensor = entry.tensor();
+    if (tensor == nullptr) {
+      fail(ErrorKind::unsupported, "{}: {} is {}, which can only be written in its own format",
+           quote(checkpoint.path.native()), quote(name), std::get<Opaque>(entry.data).what);
+    }
+    ValuePtr& copy = copies[tensor->identity()];
+    if (!copy) copy = std::make_shared<Value>(Value{name, tensor->dtype(), {tensor}, false});
+    named.push_back({name, copy});
+  }
+  return named;
+}
+
+}  // namespace ckavg

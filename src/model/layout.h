@@ -1,0 +1,76 @@
+// An output, described before a byte of it exists. Formats build these and the engine fills them.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "codec/bytes.h"
+#include "model/tensor.h"
+
+namespace ckavg {
+
+/// The contents of an output tensor. Names that are tied in every input share one Value.
+struct Value {
+  std::string name;
+  DType dtype;
+  /// One for each input, in the order of the sum. If it is not `averaged`, the one to copy.
+  std::vector<const Tensor*> sources;
+  bool averaged = true;
+
+  [[nodiscard]] const Shape& shape() const { return sources.front()->shape(); }
+  [[nodiscard]] uint64_t bytes() const { return volume(shape()) * size_of(dtype); }
+};
+
+using ValuePtr = std::shared_ptr<const Value>;
+
+/// A box of a value, packed in the given order.
+struct Elements {
+  ValuePtr value;
+  Box box;
+  AxisOrder order;
+
+  /// All of a value in row-major order.
+  static Elements whole(const ValuePtr& value);
+};
+
+/// A record to copy, or elements to compute.
+using Content = std::variant<RecordPtr, Elements>;
+
+uint64_t size_of(const Content& content);
+
+struct Range {
+  uint64_t offset = 0;
+  Content content;
+  Crc crc = Crc::none;
+  uint32_t checksum = 0;  ///< The engine fills this in.
+};
+
+struct Layout;
+
+struct OutputFile {
+  std::string name;  ///< Within the output folder. Empty if the output is this one file.
+  uint64_t size = 0;
+  std::vector<Range> ranges;
+
+  /// Gives the bytes around the ranges, once their checksums are known. A file with no ranges is
+  /// framed last, so it may use the checksums of the whole layout.
+  std::function<std::vector<Patch>(const OutputFile&, const Layout&)> frame;
+
+  static OutputFile of_bytes(std::string name, std::string bytes);
+  static OutputFile copy_of(std::string name, const SourcePtr& source);
+};
+
+struct Layout {
+  std::vector<OutputFile> files;
+  std::vector<std::string> warnings;
+
+  static Layout single(OutputFile file);
+
+  [[nodiscard]] bool is_folder() const { return !files.front().name.empty(); }
+  [[nodiscard]] uint64_t size() const;
+};
+
+}  // namespace ckavg

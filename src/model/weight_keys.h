@@ -1,0 +1,28 @@
+// Finding the weights among a checkpoint's entries. A key is the start of an entry's dotted name.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "model/checkpoint.h"
+
+namespace ckavg {
+
+/// The keys that hold the model. It is an error if there are none, or no telling which.
+std::vector<std::string> model_keys(std::span<const Entry> entries);
+
+/// Under one key, names are relative to it. Under several, they keep their keys.
+Weights weights_under(std::span<const Entry> entries, const std::vector<std::string>& keys);
+
+/// The keys of what looks like weights, other than those that are `taken`.
+std::vector<std::string> other_weight_keys(std::span<const Entry> entries,
+                                           const Weights& taken = {});
+
+/// "--key ema, --key disc".
+std::string key_options(const std::vector<std::string>& keys);
+
+/// Whether frameworks save an optimizer under `name`, at the top of a checkpoint.
+bool is_optimizer_key(std::string_view name);
+
+}  // namespace ckavg
