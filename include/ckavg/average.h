@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckavg/error.h"
+#include "ckavg/options.h"
+
+namespace ckavg {
+
+struct AveragedInput {
+  std::filesystem::path path;
+  std::optional<int64_t> step;
+  double weight = 0;
+};
+
+struct TensorCounts {
+  uint64_t averaged = 0;
+  uint64_t kept = 0;  ///< With the donor's values.
+  uint64_t dropped = 0;
+};
+
+struct AverageResult {
+  std::filesystem::path output;
+  uint64_t output_bytes = 0;
+  std::vector<AveragedInput> inputs;  ///< In the order of the sum.
+  size_t donor = 0;                   ///< The input that supplied all that was not averaged.
+  TensorCounts tensors;
+  std::vector<std::string> keys;        ///< Where the averaged weights are.
+  std::vector<std::string> other_keys;  ///< Where there are weights that were not averaged.
+  std::vector<std::string> notes;       ///< What was passed over, and why.
+  std::vector<std::string> warnings;
+};
+
+/// Averages checkpoints, or those that `options.selection` chooses from a run, into `output`.
+///
+/// The output appears whole or not at all. On any failure this throws an Error, and leaves an
+/// earlier output as it was. Several threads may call it at once.
+AverageResult average(const std::vector<std::filesystem::path>& inputs,
+                      const std::filesystem::path& output, const AverageOptions& options = {});
+
+}  // namespace ckavg

@@ -1,0 +1,75 @@
+// What to average and how. Each field is the command-line option of the same name.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace ckavg {
+
+enum class Direction { minimize, maximize };
+
+/// Chooses checkpoints from a run. With nothing set, the inputs are taken as they are listed.
+struct Selection {
+  /// Which files count, and what their steps are.
+  enum class Series {
+    detected,
+    fairseq_epochs,   ///< checkpoint<epoch>.pt
+    fairseq_updates,  ///< checkpoint_<epoch>_<updates>.pt
+    fairseq_best,     ///< <anything>_<score>.pt
+  };
+
+  std::optional<int64_t> last;
+  std::optional<int64_t> best;
+  std::string metric;                  ///< Empty for the run's own.
+  std::optional<Direction> direction;  ///< Empty to infer it.
+  std::optional<int64_t> until;
+  bool until_best = false;
+  int64_t min_gap = 0;
+  std::string pattern;
+  bool allow_fewer = false;
+  Series series = Series::detected;
+};
+
+struct RunOptions {
+  unsigned threads = 0;  ///< 0 for one a core, up to 8.
+  bool verify = true;    ///< Check the inputs' checksums.
+  bool fsync = true;     ///< Return only when the output is on the disk.
+
+  /// Both are called on the calling thread, about ten times a second. `progress` counts bytes read.
+  /// When `should_stop` returns true, the work is undone and an `interrupted` Error is thrown.
+  std::function<void(uint64_t done, uint64_t total)> progress;
+  std::function<bool()> should_stop;
+};
+
+enum class Donor { first, last };
+enum class Integers { mean, keep };
+enum class OutputFormat { same, torch, libtorch, safetensors };
+
+struct AverageOptions {
+  Selection selection;
+
+  std::vector<double> weights;  ///< One for each listed input.
+  bool normalize = true;
+  std::string weighting;  ///< "uniform", "ramp", "ema:DECAY" or "wsm".
+
+  std::vector<std::string> keys;     ///< Empty to detect where the weights are.
+  std::vector<std::string> include;  ///< Regular expressions, searched for in tensor names.
+  std::vector<std::string> exclude;
+  std::optional<Donor> metadata_from;
+  std::optional<Integers> integers;
+  bool accumulate_float64 = false;
+
+  std::string dtype;  ///< Such as "bfloat16". Empty to keep each tensor's own.
+  bool drop_optimizer = false;
+  OutputFormat format = OutputFormat::same;
+  uint64_t max_shard_size = 5'000'000'000;  ///< In bytes, when a folder becomes safetensors.
+  bool overwrite = false;
+
+  bool dry_run = false;
+  RunOptions run;
+};
+
+}  // namespace ckavg

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace ckavg {
+
+/// What the threads notice in the values, gathered into a few warnings in a fixed order.
+class Findings {
+ public:
+  enum class Kind : uint8_t { not_a_number, partly_infinite, clamped };
+
+  /// `input` names the file, where one is to blame.
+  void add(Kind kind, const std::string& tensor, const std::string& input = {});
+
+  [[nodiscard]] std::vector<std::string> warnings() const;
+
+ private:
+  std::mutex mutex_;
+  std::map<std::pair<Kind, std::string>, std::set<std::string>> tensors_;
+};
+
+}  // namespace ckavg

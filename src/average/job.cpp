@@ -1,0 +1,204 @@
+#include "average/job.h"
+
+#include <algorithm>
+#include <map>
+
+#include "average/destination.h"
+#include "average/kernels.h"
+#include "average/parallel.h"
+#include "base/fail.h"
+#include "base/pattern.h"
+#include "base/text.h"
+#include "formats/huggingface/model_folder.h"
+#include "formats/open.h"
+#include "formats/safetensors/safetensors_file.h"
+#include "formats/torch/torch_file.h"
+#include "io/input_file.h"
+#include "io/staging.h"
+#include "model/provenance.h"
+#include "model/weight_keys.h"
+#include "select/facts.h"
+
+namespace ckavg {
+namespace {
+
+namespace fs = std::filesystem;
+
+void append(std::vector<std::string>& to, const std::vector<std::string>& more) {
+  for (const std::string& line : more) {
+    if (std::ranges::find(to, line) == to.end()) to.push_back(line);
+  }
+}
+
+}  // namespace
+
+void check_options(const AverageOptions& options) {
+  check_selection(options.selection);
+  if (!options.weights.empty() && !options.weighting.empty()) {
+    fail(ErrorKind::usage, "give either --weights or --weighting");
+  }
+  if (options.weights.empty() && !options.normalize) {
+    fail(ErrorKind::usage, "--no-normalize goes with --weights");
+  }
+  if (selects(options.selection) && !options.weights.empty()) {
+    fail(ErrorKind::usage, "--weights is for listed inputs. To weigh a selection, use --weighting");
+  }
+  if (selects(options.selection) && options.metadata_from) {
+    fail(ErrorKind::usage,
+         "--metadata-from is for listed inputs. A selection's donor is its newest or its best");
+  }
+  if (options.run.threads > 1024) fail(ErrorKind::usage, "--threads takes at most 1024");
+  // Each of these throws if its value is malformed.
+  if (!options.weights.empty()) Arithmetic::weighted(options.weights, options.normalize);
+  if (!options.weighting.empty()) scheduled_weights(options.weighting, 1);
+  if (!options.dtype.empty()) parse_floating_dtype(options.dtype);
+  for (const std::string& expression : options.include) const Pattern pattern(expression);
+  for (const std::string& expression : options.exclude) const Pattern pattern(expression);
+  chosen_kernels();
+}
+
+Job::Job(const Choice& choice, const AverageOptions& options) : options_(options) {
+  result_.notes = choice.notes;
+  result_.warnings = choice.warnings;
+  weigh(choice);
+  open_inputs(choice);
+  plan_ = make_plan(inputs_, result_.donor, options);
+  append(result_.warnings, plan_.warnings);
+  result_.keys = plan_.weights.keys;
+  result_.other_keys = other_weight_keys(donor().entries, plan_.weights);
+}
+
+void Job::weigh(const Choice& choice) {
+  const size_t count = choice.inputs.size();
+  std::vector<double> weights = options_.weights;
+  if (weights.empty()) {
+    const std::vector<double> by_age =
+        scheduled_weights(options_.weighting.empty() ? "uniform" : options_.weighting, count);
+    for (const Choice::Input& input : choice.inputs) weights.push_back(by_age[input.rank]);
+  } else if (weights.size() != count) {
+    fail(ErrorKind::usage, "--weights gives {} for {}", count_of(weights.size(), "weight"),
+         count_of(count, "input"));
+  }
+  arithmetic_ = Arithmetic::weighted(weights, options_.normalize);
+  arithmetic_.sum_in_float64 = options_.accumulate_float64;
+}
+
+void Job::open_inputs(const Choice& choice) {
+  inputs_.resize(choice.inputs.size());
+  parallel_for(
+      inputs_.size(), thread_count(options_.run.threads),
+      [&](uint64_t i, unsigned /*thread*/) { inputs_[i] = open_checkpoint(choice.inputs[i].path); },
+      [&] { check_interrupt(options_.run); });
+
+  std::map<FileId, size_t> seen;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const Choice::Input& input = choice.inputs[i];
+    result_.inputs.push_back({input.path,
+                              input.step ? input.step : step_of(input.path, inputs_[i]->metadata),
+                              arithmetic_.share(i)});
+    append(result_.warnings, inputs_[i]->warnings);
+    // Folders of a hub's cache share their unchanged files, so a folder counts as itself.
+    const auto [first, is_new] =
+        seen.emplace(file_id(is_folder(input.path) ? input.path : inputs_[i]->files.front()), i);
+    if (!is_new) {
+      result_.warnings.push_back(fmt::format("{} is the same file as {}, and is counted twice",
+                                             quote(input.path.native()),
+                                             quote(choice.inputs[first->second].path.native())));
+    }
+  }
+  if (options_.metadata_from == Donor::last) result_.donor = inputs_.size() - 1;
+}
+
+Layout Job::lay_out(const fs::path& output) {
+  const std::string provenance = make_provenance(result_.inputs);
+  const bool named_safetensors = output.extension() == ".safetensors";
+  OutputFormat format = options_.format;
+  if (named_safetensors && (format == OutputFormat::torch || format == OutputFormat::libtorch)) {
+    fail(ErrorKind::usage, "torch.load takes {} for safetensors. Choose another name or format",
+         quote(output.native()));
+  }
+  if (named_safetensors && donor().format != Format::safetensors)
+    format = OutputFormat::safetensors;
+
+  Layout layout;
+  if (format == OutputFormat::same) {
+    layout = donor().lay_out(
+        {plan_.values, plan_.weights.keys, options_.drop_optimizer, plan_.cast, provenance});
+  } else if (format != OutputFormat::safetensors) {
+    const auto reader =
+        format == OutputFormat::torch ? pytorch::Loader::python : pytorch::Loader::libtorch;
+    layout = Layout::single(pytorch::lay_out_weights(weights_alone(), reader, provenance));
+  } else if (is_folder(donor().path) && !named_safetensors) {
+    layout = huggingface::lay_out_weights(weights_alone(), options_.max_shard_size, provenance);
+  } else {
+    layout = Layout::single(safetensors::lay_out_weights(weights_alone(), provenance));
+  }
+
+  if (layout.is_folder()) {
+    std::vector<std::string> names;
+    for (const OutputFile& file : layout.files) names.push_back(file.name);
+    layout.files.push_back(
+        OutputFile::of_bytes(kProvenanceFile, with_file_list(provenance, names)));
+  } else if (format == OutputFormat::same && donor().format == Format::safetensors &&
+             is_one_of(output.extension().native(), {".pt", ".pth", ".bin", ".ckpt"})) {
+    layout.warnings.push_back(
+        fmt::format("{} is safetensors, as the donor is. For torch.load, add --format torch",
+                    quote(output.native())));
+  }
+  append(result_.warnings, layout.warnings);
+  result_.output = output;
+  result_.output_bytes = layout.size();
+  count_tensors(format == OutputFormat::same);
+  return layout;
+}
+
+std::vector<NamedValue> Job::weights_alone() const {
+  return named_values(donor(), plan_.weights, plan_.values);
+}
+
+std::string_view Job::suffix() const {
+  const OutputFormat format = options_.format;
+  if (format == OutputFormat::torch || format == OutputFormat::libtorch) return ".pt";
+  if (format == OutputFormat::safetensors) return is_folder(donor().path) ? "" : ".safetensors";
+  if (donor().format == Format::safetensors) return ".safetensors";
+  return donor().format == Format::torch || donor().format == Format::torch_legacy ? ".pt" : "";
+}
+
+void Job::count_tensors(bool whole_donor) {
+  const std::vector<Entry>& entries = donor().entries;
+  TensorCounts& counts = result_.tensors;
+  counts.averaged = entries.size() - static_cast<size_t>(std::ranges::count(plan_.values, nullptr));
+  if (!whole_donor) {
+    counts.dropped = entries.size() - plan_.weights.items.size();
+  } else if (options_.drop_optimizer) {
+    counts.dropped =
+        static_cast<size_t>(std::ranges::count(entries, Role::optimizer, &Entry::role));
+  }
+  counts.kept = entries.size() - counts.averaged - counts.dropped;
+}
+
+AverageResult Job::publish(const fs::path& output) {
+  Layout layout = lay_out(output);
+  const Destination destination(output, layout, inputs_, options_.overwrite);
+  append(result_.warnings, destination.warnings());
+  if (options_.dry_run) return result_;
+
+  Staging staging(destination.path(), options_.run.fsync);
+  write(layout, [&](const OutputFile& file) { return staging.create(file.name, file.size); });
+  destination.carry_over(staging.path());
+  staging.publish();
+  return result_;
+}
+
+void Job::write(Layout& layout, const OpenSink& open_sink) {
+  append(result_.warnings, run_engine(layout, arithmetic_, open_sink, options_.run));
+}
+
+AverageResult average(const std::vector<fs::path>& inputs, const fs::path& output,
+                      const AverageOptions& options) {
+  check_options(options);
+  if (output.empty()) fail(ErrorKind::usage, "no output is named: give -o OUTPUT");
+  return Job(choose(inputs, options.selection), options).publish(output);
+}
+
+}  // namespace ckavg

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "model/checkpoint.h"
+
+namespace ckavg {
+
+/// An input's weights, less those that the user's patterns leave out.
+struct Candidates {
+  const Checkpoint* checkpoint;
+  std::vector<Weights::Item> items;
+};
+
+/// For each item of `from`, the entry of that name in `to`, or null. Where the format of `to`
+/// leaves tied names out, a name finds what its twin finds.
+std::vector<const Entry*> look_up(const Candidates& from, const Candidates& to);
+
+/// The names for which `look_up` found nothing.
+std::vector<std::string> unmatched(const Candidates& from, const std::vector<const Entry*>& found);
+
+/// `look_up`, where a name that only one of them has is an error.
+std::vector<const Entry*> match_names(const Candidates& donor, const Candidates& other);
+
+/// Whether two entries have the same dtypes, shapes and bits.
+bool same_contents(const Entry& a, const Entry& b);
+
+}  // namespace ckavg

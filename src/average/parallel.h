@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace ckavg {
+
+/// The number of threads to use when the caller asks for `requested`, or for 0 to have it chosen.
+unsigned thread_count(unsigned requested);
+
+/// Calls `task(index, thread)` for each index below `count`, starting them in order.
+///
+/// Meanwhile the calling thread calls `poll` about ten times a second. If that or a task throws, no
+/// more tasks start, and the exception of the lowest index is thrown again here.
+void parallel_for(uint64_t count, unsigned threads,
+                  const std::function<void(uint64_t index, unsigned thread)>& task,
+                  const std::function<void()>& poll = {});
+
+}  // namespace ckavg

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckavg/options.h"
+#include "select/run.h"
+
+namespace ckavg {
+
+/// The inputs of one average, in the order of the sum.
+struct Choice {
+  struct Input {
+    std::filesystem::path path;
+    size_t rank;                  ///< By age: 0 for the oldest.
+    std::optional<int64_t> step;  ///< Empty to take it from the checkpoint.
+  };
+  std::vector<Input> inputs;
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+
+  /// The paths as they are, the first counting as the oldest.
+  static Choice listed(const std::vector<std::filesystem::path>& paths);
+
+  /// The same, but summed from the last, which thereby is the donor.
+  static Choice newest_first(const std::vector<std::filesystem::path>& paths);
+};
+
+/// Whether any option is set that chooses from a run.
+bool selects(const Selection& selection);
+
+/// Throws if the options contradict themselves.
+void check_selection(const Selection& selection);
+
+/// A selection comes newest first or, for `best`, best first.
+Choice choose(const std::vector<std::filesystem::path>& inputs, const Selection& selection);
+Choice choose_from(const Run& run, const Selection& selection);
+
+}  // namespace ckavg
