@@ -1,0 +1,14 @@
+// What `ckavg inspect` reports, in the form of its JSON. docs/cli.md lists the fields.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "codec/json.h"
+
+namespace ckavg {
+
+/// A checkpoint's contents or, if `path` is a folder of checkpoints, a list of them.
+OrderedJson describe(const std::filesystem::path& path, const std::string& pattern);
+
+}  // namespace ckavg

@@ -1,0 +1,52 @@
+#include "runs/score_store.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "codec/json.h"
+#include "io/input_file.h"
+#include "io/staging.h"
+
+namespace ckavg {
+
+// Keys are made printable, since JSON could not hold every byte of a path.
+ScoreStore::ScoreStore(std::filesystem::path file, const std::string& scorer)
+    : file_(scorer.empty() ? std::filesystem::path() : std::move(file)),
+      scorer_(printable(scorer)) {
+  load();
+}
+
+ScoreStore::Scores ScoreStore::parse(std::string_view text) {
+  const Json stored = parse_json(text);
+  if (integer_at(stored, "version") > 1) {
+    fail(ErrorKind::unsupported,
+         "a newer ckavg wrote these scores. Name another file with --scores");
+  }
+  try {
+    if (integer_at(stored, "version") == 1) return stored.at("scores").get<Scores>();
+  } catch (const Json::exception&) {  // NOLINT(bugprone-empty-catch): it is reported below.
+  }
+  fail(ErrorKind::corrupt, "it is not a file of ckavg's scores. Name another with --scores");
+}
+
+void ScoreStore::load() {
+  if (file_.empty() || !std::filesystem::exists(file_)) return;
+  scores_ = in_file(file_.native(), [&] { return parse(read_small_file(file_)); });
+}
+
+std::optional<double> ScoreStore::find(const std::string& candidate) const {
+  const auto scorer = scores_.find(scorer_);
+  if (scorer == scores_.end()) return std::nullopt;
+  const auto score = scorer->second.find(printable(candidate));
+  return score == scorer->second.end() ? std::nullopt : std::optional(score->second);
+}
+
+void ScoreStore::add(const std::string& candidate, double score) {
+  if (file_.empty()) return;
+  load();  // Another search may have added its own meanwhile.
+  scores_[scorer_][printable(candidate)] = score;
+  write_atomically(file_, to_text({{"version", 1}, {"scores", scores_}}, 1) + '\n');
+}
+
+}  // namespace ckavg

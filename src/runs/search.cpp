@@ -1,0 +1,190 @@
+#include "ckavg/search.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "average/job.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "io/input_file.h"
+#include "io/staging.h"
+#include "runs/on_disk.h"
+#include "runs/score_store.h"
+#include "runs/strategies.h"
+
+namespace ckavg {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A run's checkpoints, newest or best first. Listed ones count as oldest first, as everywhere.
+Choice choose_pool(const std::vector<fs::path>& run, const SearchOptions& options) {
+  Selection selection = options.average.selection;
+  if (run.empty()) fail(ErrorKind::usage, "no run is named");
+  if (!selects(selection) && (run.size() > 1 || !is_folder(run.front())))
+    return Choice::newest_first(run);
+  if (!selects(selection)) return choose_from(scan_run(run, ""), selection);
+  try {
+    return choose(run, selection);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::usage || selection.direction) throw;
+    selection.direction = options.direction;  // The run's metric has no direction of its own.
+    return choose(run, selection);
+  }
+}
+
+// All the options that change a candidate's contents.
+std::string describe_options(const AverageOptions& options, const fs::path& output) {
+  std::string text =
+      fmt::format("{} {} {} {} {} {} {}", options.weighting,
+                  options.integers ? static_cast<int>(*options.integers) : -1,
+                  options.accumulate_float64, options.dtype, options.drop_optimizer,
+                  static_cast<int>(options.format), output.extension() == ".safetensors");
+  for (const auto* list : {&options.keys, &options.include, &options.exclude}) {
+    text += " /";
+    for (const std::string& item : *list) text += ' ' + shell_word(item);
+  }
+  return text;
+}
+
+std::string version_of(const fs::path& checkpoint) {
+  return fmt::format("{}@{}", fingerprint_of(checkpoint),
+                     stamp_of(checkpoint).value_or(Stamp()).modified);
+}
+
+class Search {
+ public:
+  Search(Choice pool, const fs::path& output, const Scorer& scorer, const SearchOptions& options)
+      : pool_(std::move(pool)),
+        output_(output),
+        scorer_(scorer),
+        options_(options),
+        store_(options.scores_file, options.scorer_name) {
+    for (const Choice::Input& input : pool_.inputs) versions_.push_back(version_of(input.path));
+  }
+
+  SearchResult run() && {
+    // A mismatch, or an output that cannot be replaced, should not wait for hours of scoring.
+    AverageOptions rehearsal = options_.average;
+    rehearsal.dry_run = true;
+    Job(pool_, rehearsal).publish(output_);
+
+    const auto strategy = options_.strategy == Strategy::window ? try_windows : try_greedy_soup;
+    strategy(pool_.inputs.size(),
+             static_cast<size_t>(options_.max_evals.value_or(std::numeric_limits<int64_t>::max())),
+             [&](const Subset& subset) { return evaluate(subset); });
+    publish_winner();
+    return std::move(result_);
+  }
+
+ private:
+  [[nodiscard]] Choice choice_of(const Subset& subset) const {
+    Choice choice{.notes = pool_.notes, .warnings = pool_.warnings};
+    for (const size_t member : subset) {
+      const Choice::Input& input = pool_.inputs[member];
+      const auto is_older = [&](size_t other) { return pool_.inputs[other].rank < input.rank; };
+      choice.inputs.push_back(
+          {input.path, static_cast<size_t>(std::ranges::count_if(subset, is_older)), {}});
+    }
+    return choice;
+  }
+
+  [[nodiscard]] std::optional<double> merit_of(const Trial& trial) const {
+    if (!trial.score.value) return std::nullopt;
+    return options_.direction == Direction::maximize ? *trial.score.value : -*trial.score.value;
+  }
+
+  std::optional<double> evaluate(const Subset& subset) {
+    const Choice choice = choice_of(subset);
+    Trial trial;
+    std::string key = describe_options(options_.average, output_);
+    for (size_t i = 0; i < subset.size(); ++i) {
+      trial.inputs.push_back(choice.inputs[i].path);
+      key += fmt::format(" {}#{}", versions_[subset[i]], choice.inputs[i].rank);
+    }
+    trial.score.value = store_.find(key);
+    trial.cached = trial.score.value.has_value();
+    if (!trial.cached) {
+      trial.score = write_and_score(subset);
+      if (trial.score.value) store_.add(key, *trial.score.value);
+    }
+    if (options_.on_trial) options_.on_trial(trial);
+    subsets_.push_back(subset);
+    result_.trials.push_back(std::move(trial));
+    return merit_of(result_.trials.back());
+  }
+
+  // The candidate has the output's own name, since loaders go by the suffix.
+  Score write_and_score(const Subset& subset) {
+    AverageOptions scratch_options = options_.average;
+    scratch_options.run.fsync = false;
+    const Staging scratch(output_, false);
+    const fs::path candidate = fs::absolute(scratch.path() / base_name(output_));
+    open_unchanged(subset, scratch_options).publish(candidate);
+    Score score = scorer_(candidate);
+    check_interrupt(options_.average.run);
+    if (score.value && !std::isfinite(*score.value)) {
+      return {.failure = fmt::format("the score {} is not finite", *score.value)};
+    }
+    return score;
+  }
+
+  // Once the inputs are open, the engine notices any change. This covers the time before.
+  [[nodiscard]] Job open_unchanged(const Subset& subset, const AverageOptions& options) const {
+    Job job(choice_of(subset), options);
+    for (const size_t member : subset) {
+      if (version_of(pool_.inputs[member].path) == versions_[member]) continue;
+      fail(ErrorKind::io, "{} changed during the search. Run it again: the other scores are kept",
+           quote(pool_.inputs[member].path.native()));
+    }
+    return job;
+  }
+
+  void publish_winner() {
+    const std::vector<Trial>& trials = result_.trials;
+    const auto winner = std::ranges::max_element(trials, {}, [&](const Trial& trial) {
+      return std::pair(merit_of(trial), -std::ssize(trial.inputs));
+    });
+    if (!winner->score.value) {
+      fail(ErrorKind::command, "no candidate got a score, so there is no output. The last: {}",
+           trials.back().score.failure);
+    }
+    result_.winner = static_cast<size_t>(winner - trials.begin());
+    const Subset& subset = subsets_[result_.winner];
+    result_.average = open_unchanged(subset, options_.average).publish(output_);
+    if (options_.average.weighting.empty()) return;
+    const std::vector<double> by_age = scheduled_weights(options_.average.weighting, subset.size());
+    for (const Choice::Input& input : choice_of(subset).inputs)
+      result_.weights.push_back(by_age[input.rank]);
+  }
+
+  Choice pool_;
+  const fs::path& output_;
+  const Scorer& scorer_;
+  const SearchOptions& options_;
+  ScoreStore store_;
+  std::vector<std::string> versions_;  // One for each of the pool.
+  std::vector<Subset> subsets_;        // One for each trial.
+  SearchResult result_;
+};
+
+}  // namespace
+
+SearchResult search(const std::vector<fs::path>& run, const fs::path& output, const Scorer& scorer,
+                    const SearchOptions& options) {
+  const AverageOptions& average = options.average;
+  check_options(average);
+  if (output.empty()) fail(ErrorKind::usage, "no output is named: give -o OUTPUT");
+  if (options.max_evals && *options.max_evals < 1)
+    fail(ErrorKind::usage, "--max-evals must be 1 or more");
+  if (!average.weights.empty() || average.metadata_from || average.dry_run) {
+    fail(ErrorKind::usage, "weights, metadata_from and dry_run do not apply to a search");
+  }
+  if (!options.scores_file.empty() && is_within(options.scores_file, output)) {
+    fail(ErrorKind::usage, "the scores cannot be kept in the output, which is replaced");
+  }
+  return Search(choose_pool(run, options), output, scorer, options).run();
+}
+
+}  // namespace ckavg

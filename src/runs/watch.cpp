@@ -1,0 +1,211 @@
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <set>
+#include <thread>
+
+#include "average/engine.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "ckavg/ring.h"
+#include "formats/open.h"
+#include "io/input_file.h"
+#include "runs/on_disk.h"
+#include "runs/save_folder.h"
+
+namespace ckavg {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+// It polls, since a network filesystem tells no one of another machine's writes.
+class Watcher {
+ public:
+  Watcher(fs::path run, const WatchOptions& options, const RingOptions& ring)
+      : run_(std::move(run)), options_(options), ring_(ring), folder_(ring, "watch", [&] {
+          fail(ErrorKind::io, "another ckavg is using {}", quote(ring.save_dir.native()));
+        }) {}
+
+  void run() {
+    for (const Tracked& average : std::vector(folder_.state().averages)) {
+      if (average.status != Tracked::Status::unannounced) continue;
+      announce({.output = ring_.save_dir / average.path.filename()});
+    }
+    for (auto last_change = Clock::now();; sleep()) {
+      changed_ = false;
+      if (is_folder(run_)) poll();
+      if (changed_) {
+        last_change = Clock::now();
+      } else if (options_.idle_exit_seconds &&
+                 Seconds(Clock::now() - last_change).count() >= *options_.idle_exit_seconds) {
+        break;
+      }
+    }
+    if (!is_folder(run_)) fail(ErrorKind::io, "the run {} is not a folder", quote(run_.native()));
+    for (const auto& [path, file] : files_) {
+      if (!file.problem.empty() && stamp_of(path)) warn("left out: " + file.problem);
+    }
+  }
+
+ private:
+  // What is known of one name in the run, for as long as its stamp stays the same.
+  struct File {
+    std::optional<Stamp> stamp;
+    std::optional<Facts> facts;
+    std::string fingerprint;
+    std::string problem;
+    bool done = false;
+  };
+
+  // A checkpoint counts once it has stood still for one poll, and opens.
+  std::optional<Facts> facts_if_complete(const fs::path& path) {
+    File& file = files_[path];
+    if (const std::optional<Stamp> stamp = stamp_of(path); stamp != file.stamp) {
+      file = {.stamp = stamp};
+      changed_ = true;
+    } else if (stamp && !file.facts && file.problem.empty()) {
+      try {
+        const CheckpointPtr checkpoint = open_checkpoint(path);
+        if (!is_unfinished_trainer_save(path)) {
+          file.fingerprint = fingerprint_of(path);
+          file.facts = read_facts(checkpoint->metadata);
+        }
+      } catch (const Error& error) {
+        file.problem = error.what();
+      }
+    }
+    return file.facts;
+  }
+
+  // Trainer writes the weights first and its state last, with the optimizer between.
+  static bool is_unfinished_trainer_save(const fs::path& path) {
+    return is_file(path / "training_args.bin") && !is_file(path / "trainer_state.json");
+  }
+
+  void poll() {
+    const Run run = scan_run({run_}, ring_.average.selection.pattern,
+                             [&](const fs::path& path) { return facts_if_complete(path); });
+    for (const Member& member : run.members) {
+      File& file = files_[member.path];
+      if (file.done || !file.facts) continue;
+      if (!was_averaged(member) && !average_at(run, member)) return;
+      file.done = true;
+    }
+  }
+
+  [[nodiscard]] static Position position_of(const Member& member) {
+    return {member.step, member.name.offset};
+  }
+
+  // A "best" or "last" copy stands in for a numbered file that is gone, and is then nothing new.
+  [[nodiscard]] bool was_averaged(const Member& member) const {
+    const Position position = position_of(member);
+    const RingState& state = folder_.state();
+    const auto at_or_after = [&](const Tracked& average) {
+      return average.status != Tracked::Status::abandoned && average.position >= position;
+    };
+    const Tracked* record = record_of(member);
+    if (record != nullptr && record->status != Tracked::Status::current) return true;
+    return (record != nullptr || member.name.kind == Name::Kind::copy) &&
+           std::ranges::any_of(state.averages, at_or_after);
+  }
+
+  [[nodiscard]] const Tracked* record_of(const Member& member) const {
+    const auto& checkpoints = folder_.state().checkpoints;
+    const auto found = std::ranges::find_if(checkpoints, [&](const Tracked& item) {
+      return item.fingerprint == files_.at(member.path).fingerprint &&
+             item.position == position_of(member);
+    });
+    return found == checkpoints.end() ? nullptr : &*found;
+  }
+
+  // False if the run changed under it, so that it has to be scanned again.
+  bool average_at(const Run& run, const Member& newest) {
+    const Selection& selection = ring_.average.selection;
+    if (selection.until && newest.step > *selection.until) return true;
+    changed_ = true;
+    Run so_far{.label = run.label};
+    try {
+      folder_.append({newest.path}, position_of(newest));
+      for (const Member& member : run.members) {
+        const Tracked* record = record_of(member);
+        const bool abandoned = record != nullptr && record->status != Tracked::Status::current;
+        if (&member <= &newest && !abandoned) so_far.members.push_back(member);
+      }
+      const std::string stem = fmt::format(
+          "averaged_checkpoint{}_{}", newest.name.epoch.value_or(newest.facts.epoch.value_or(0)),
+          newest.name.offset == Name::kEndOfEpoch ? newest.step : newest.name.offset);
+      announce(folder_.save_average(choose_from(so_far, selection), position_of(newest), stem,
+                                    Tracked::Status::unannounced));
+      return true;
+    } catch (const Error& error) {
+      folder_.roll_back();
+      if (error.kind() == ErrorKind::interrupted) throw;
+      if (explain_failure(so_far, newest, error)) return false;
+      // The first checkpoints of a run often have no metric yet.
+      if (error.kind() != ErrorKind::selection || !(selection.best || selection.until_best)) throw;
+      warn(error.what());
+      return true;
+    }
+  }
+
+  // Whether a checkpoint that is gone, rewritten or damaged accounts for the failure.
+  bool explain_failure(const Run& run, const Member& newest, const Error& error) {
+    const auto has_changed = [&](const Member& member) {
+      return stamp_of(member.path) != files_.at(member.path).stamp;
+    };
+    if (has_changed(newest) || std::ranges::any_of(run.members, has_changed)) return true;
+    if (error.kind() != ErrorKind::corrupt) return false;
+    for (auto member = run.members.rbegin(); member != run.members.rend(); ++member) {
+      if (const std::optional<std::string> damage = find_damage(member->path, ring_.average.run)) {
+        File& file = files_.at(member->path);
+        file = {.stamp = file.stamp, .problem = *damage};
+        warn("left out: " + *damage);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  void announce(const AverageResult& result) {
+    if (options_.on_average) options_.on_average(result);
+    folder_.mark_announced(result.output);
+  }
+
+  void warn(const std::string& warning) {
+    if (options_.on_warning && warned_.insert(warning).second) options_.on_warning(warning);
+  }
+
+  void sleep() const {
+    const auto start = Clock::now();
+    do {
+      check_interrupt(ring_.average.run);
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    } while (Seconds(Clock::now() - start).count() < options_.poll_seconds);
+  }
+
+  fs::path run_;
+  const WatchOptions& options_;
+  const RingOptions& ring_;
+  SaveFolder folder_;
+  std::map<fs::path, File> files_;
+  std::set<std::string> warned_;
+  bool changed_ = false;
+};
+
+}  // namespace
+
+void watch(const fs::path& run, const WatchOptions& options) {
+  RingOptions ring = options.ring;
+  Selection& selection = ring.average.selection;
+  if (!selection.best) selection.last = ring.window;
+  selection.allow_fewer = true;
+  if (ring.window < 1) selection.last.reset();  // So that the error names --window.
+  check_options(ring);
+  if (ring.prune_inputs) fail(ErrorKind::usage, "watch never deletes a trainer's checkpoints");
+  Watcher(run, options, ring).run();
+}
+
+}  // namespace ckavg
