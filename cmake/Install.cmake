@@ -1,0 +1,26 @@
+# The command takes along the libraries that it needs and the system lacks, so that it depends on
+# neither the checkout nor any torch. In a wheel, that is all there is.
+set(bundle "${CMAKE_INSTALL_LIBDIR}/ckavg")
+file(RELATIVE_PATH bundle_from_bin "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}/ckavg")
+set_target_properties(ckavg PROPERTIES INSTALL_RPATH "$ORIGIN/${bundle_from_bin}")
+install(TARGETS ckavg RUNTIME_DEPENDENCY_SET needed)
+install(RUNTIME_DEPENDENCY_SET needed DESTINATION "${bundle}"
+  PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread)\\.so"
+  POST_EXCLUDE_REGEXES "^/lib" "^/usr/lib")
+
+if(SKBUILD)
+  return()
+endif()
+
+include(CMakePackageConfigHelpers)
+set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/ckavg")
+install(DIRECTORY include/ckavg TYPE INCLUDE)
+install(TARGETS ckavg_core EXPORT core)
+install(EXPORT core NAMESPACE ckavg:: DESTINATION "${package_folder}")
+if(CKAVG_LIBTORCH)
+  install(TARGETS ckavg_libtorch EXPORT libtorch)
+  install(EXPORT libtorch NAMESPACE ckavg:: DESTINATION "${package_folder}")
+endif()
+write_basic_package_version_file(ckavgConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/ckavgConfig.cmake cmake/FindISAL.cmake cmake/FindLibTorch.cmake
+  "${PROJECT_BINARY_DIR}/ckavgConfigVersion.cmake" DESTINATION "${package_folder}")

@@ -1,0 +1,119 @@
+"""Times commands against each other, in turns, so that a noisy machine treats them alike."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parents[2] / "build" / "bin"
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    command: Sequence[str | Path]
+    output: Path
+    flushes: bool = False
+    is_limit: bool = False
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    seconds: float
+    fastest: float
+    slowest: float
+    mebibytes: float
+    over_limit: float | None
+
+
+def files_in(paths: Iterable[Path]) -> list[Path]:
+    return [f for path in paths for f in (path, *sorted(path.rglob("*"))) if f.is_file()]
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def evict(paths: Iterable[Path]) -> None:
+    for path in files_in(paths):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def run_once(contender: Contender) -> tuple[float, float]:
+    remove(contender.output)
+    if contender.is_limit:
+        contender.output.mkdir()
+    os.sync()
+    done = subprocess.run([TOOLS / "measure", *contender.command], capture_output=True, text=True)
+    if done.returncode != 0:
+        raise SystemExit(f"{contender.name} failed:\n{done.stderr[-3000:]}")
+    seconds, kibibytes = done.stdout.split()
+    return float(seconds), int(kibibytes) / 1024
+
+
+def race(contenders: Sequence[Contender], runs: int, cold: Sequence[Path] = ()) -> list[Figure]:
+    """Medians, each over that of the limit that flushes as it does. `cold` is evicted each time."""
+    samples: dict[str, list[tuple[float, float]]] = {c.name: [] for c in contenders}
+    for turn in range(runs):
+        start = turn % len(contenders)
+        for contender in (*contenders[start:], *contenders[:start]):
+            evict(cold)
+            samples[contender.name].append(run_once(contender))
+            remove(contender.output)
+
+    times = {name: [seconds for seconds, _ in taken] for name, taken in samples.items()}
+    limits = {c.flushes: statistics.median(times[c.name]) for c in contenders if c.is_limit}
+    return [
+        Figure(
+            c.name,
+            statistics.median(times[c.name]),
+            min(times[c.name]),
+            max(times[c.name]),
+            statistics.median(memory for _, memory in samples[c.name]),
+            statistics.median(times[c.name]) / limits[c.flushes] if c.flushes in limits else None,
+        )
+        for c in contenders
+    ]
+
+
+def print_table(title: str, figures: Sequence[Figure]) -> None:
+    print(f"\n| {title} | Seconds | Range | Over the limit | Peak MiB |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    for f in figures:
+        ratio = "" if f.over_limit is None else f"{f.over_limit:.2f}"
+        spread = f"{f.fastest:.3f} to {f.slowest:.3f}"
+        print(
+            f"| {f.name} | {f.seconds:.3f} | {spread} | {ratio} | {f.mebibytes:.0f} |", flush=True
+        )
+
+
+def write_limit_plan(runs_file: Path, output: Path) -> Path:
+    """Turns a workload's runs of bytes, each [size, output's name, [[input, offset]...]], into the
+    plan that limit.cpp reads."""
+    numbers: dict[Path, int] = {}
+    ends: dict[str, int] = {}
+    lines = []
+    for size, name, inputs in json.loads(runs_file.read_text()):
+        fields = [
+            size,
+            numbers.setdefault(output / name, len(numbers)),
+            ends.get(name, 0),
+            len(inputs),
+        ]
+        ends[name] = ends.get(name, 0) + size
+        for path, offset in inputs:
+            fields += [numbers.setdefault(runs_file.parent / path, len(numbers)), offset]
+        lines.append(" ".join(map(str, fields)))
+    plan = runs_file.with_name("limit-plan.txt")
+    plan.write_text("\n".join([str(len(numbers)), *map(str, numbers), *lines]))
+    return plan

@@ -1,0 +1,106 @@
+# shellcheck shell=bash
+# Installs dependencies into .deps/ and builds into build/. The other scripts source this.
+#
+#   CKAVG_DEPS=DIR       keep the environments elsewhere
+#   CKAVG_SETUP=system   use the system's packages and pip, even where conda is there
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+deps=${CKAVG_DEPS:-$root/.deps}
+build=$root/build
+
+system_libraries=(g++ libfmt-dev libcxxopts-dev nlohmann-json3-dev libisal-dev zlib1g-dev)
+torch_requirement='torch==2.14.*'
+
+say() { echo "ckavg: $*" >&2; }
+
+die() {
+  say "$*"
+  exit 1
+}
+
+# Runs a command, and shows its output only if it fails.
+quietly() {
+  local output
+  output=$("$@" 2>&1) || {
+    tail -n 60 <<<"$output" >&2
+    die "$1 failed"
+  }
+}
+
+conda_tool() {
+  [[ ${CKAVG_SETUP:-} != system ]] || return 1
+  type -P micromamba || type -P mamba || type -P conda
+}
+
+# Makes .deps/NAME from the given lists in scripts/environments, unless it has them already.
+conda_environment() {
+  local prefix=$deps/$1 tool list specs=()
+  shift
+  tool=$(conda_tool) || die "this needs micromamba, mamba or conda"
+  for list in "$@"; do
+    mapfile -t -O "${#specs[@]}" specs < <(grep -v '^#' "$root/scripts/environments/$list.txt")
+  done
+  [[ $(uname -m) == x86_64 ]] || specs=("${specs[@]/linux-64/linux-$(uname -m)}")
+  [[ $(cat "$prefix/.specs" 2>/dev/null) != "${specs[*]}" ]] || return 0
+  say "installing $* from conda-forge into $prefix"
+  rm -rf "$prefix"
+  quietly "$tool" create --yes --quiet --prefix "$prefix" --override-channels \
+    --channel conda-forge "${specs[@]}"
+  echo "${specs[*]}" >"$prefix/.specs"
+}
+
+system_packages() {
+  local missing=() package sudo=()
+  if ! type -P apt-get >/dev/null; then
+    say "no apt-get here, so assuming that you have the equivalents of: $*"
+    return 0
+  fi
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  say "installing ${missing[*]} with apt-get"
+  quietly "${sudo[@]}" apt-get update
+  quietly "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install --yes "${missing[@]}"
+}
+
+virtual_environment() {
+  local prefix=$deps/$1
+  shift
+  [[ $(cat "$prefix/.specs" 2>/dev/null) != "$*" ]] || return 0
+  say "installing $* with pip into $prefix"
+  quietly python3 -m venv --clear "$prefix"
+  quietly "$prefix/bin/python" -m pip install "$@"
+  echo "$*" >"$prefix/.specs"
+}
+
+# Sets `dev` to the development environment, and `toolchain` to what CMake needs to use it.
+install_dependencies() {
+  if conda_tool >/dev/null; then
+    dev=$deps/dev
+    conda_environment dev build dev
+    toolchain=("-DCMAKE_CXX_COMPILER=$dev/bin/g++" "-DCMAKE_PREFIX_PATH=$dev")
+  else
+    dev=$deps/venv
+    system_packages "${system_libraries[@]}" cmake ninja-build python3-venv libgtest-dev libgmock-dev
+    virtual_environment venv "$torch_requirement" numpy safetensors omegaconf pytest pytest-xdist
+    toolchain=("-DCMAKE_PREFIX_PATH=$(echo "$dev"/lib/python3*/site-packages/torch)")
+  fi
+  PATH=$dev/bin:$PATH
+}
+
+# Builds the given targets. Only errors are shown, so that the command's own output stays clean.
+build_targets() {
+  install_dependencies
+  local stamp
+  stamp="${toolchain[*]} $(cat "$dev/.specs")"
+  if [[ $(cat "$build/.toolchain" 2>/dev/null) != "$stamp" ]]; then
+    say "building in $build, which takes a few minutes the first time"
+    quietly cmake --fresh -S "$root" -B "$build" -G Ninja -DCKAVG_TESTS=ON \
+      "-DCKAVG_WERROR=${CI:-OFF}" "${toolchain[@]}"
+    echo "$stamp" >"$build/.toolchain"
+  fi
+  quietly cmake --build "$build" --parallel "$(nproc)" --target "$@"
+}

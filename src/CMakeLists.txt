@@ -1,0 +1,62 @@
+# What every target of ours needs in order to include the private headers.
+add_library(ckavg_internal INTERFACE)
+target_include_directories(ckavg_internal INTERFACE . ../include)
+target_link_libraries(ckavg_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
+  base/*.cpp io/*.cpp codec/*.cpp model/*.cpp formats/*.cpp select/*.cpp average/*.cpp inspect/*.cpp runs/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/(kernels_vec|convert)\\.cpp$")
+add_library(ckavg_core STATIC ${core_sources})
+add_library(ckavg::ckavg ALIAS ckavg_core)
+set_target_properties(ckavg_core PROPERTIES OUTPUT_NAME ckavg EXPORT_NAME ckavg)
+target_compile_features(ckavg_core PUBLIC cxx_std_20)
+target_include_directories(ckavg_core PUBLIC
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+target_link_libraries(ckavg_core PRIVATE
+  $<BUILD_INTERFACE:ckavg_internal> fmt::fmt ISAL::ISAL ZLIB::ZLIB Threads::Threads)
+set_source_files_properties(base/version.cpp PROPERTIES
+  COMPILE_DEFINITIONS CKAVG_VERSION="${PROJECT_VERSION}" SKIP_PRECOMPILE_HEADERS ON)
+target_precompile_headers(ckavg_core PRIVATE
+  <algorithm> <filesystem> <functional> <map> <memory> <mutex> <optional> <set> <span> <string>
+  <unordered_map> <unordered_set> <variant> <vector> <fmt/format.h> <nlohmann/json.hpp>)
+
+# The only parts of the engine that see LibTorch's headers. They are always optimised: see the
+# note on flattening in kernels_vec.cpp.
+function(add_torch_objects name source)
+  add_library(${name} OBJECT ${source})
+  target_include_directories(${name} PRIVATE . ../include)
+  target_link_libraries(${name} PRIVATE LibTorch::headers)
+  target_compile_definitions(${name} PRIVATE NDEBUG)
+  target_compile_options(${name} PRIVATE -O3 ${ARGN})
+  target_sources(ckavg_core PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+function(add_kernels name table)
+  string(TOUPPER ${name} capability)
+  add_torch_objects(ckavg_kernels_${name} average/kernels_vec.cpp ${ARGN})
+  target_compile_definitions(ckavg_kernels_${name} PRIVATE CPU_CAPABILITY=${capability}
+    CPU_CAPABILITY_${capability} CKAVG_KERNELS=${table} CKAVG_KERNELS_NAME="${name}")
+endfunction()
+
+add_torch_objects(ckavg_convert average/convert.cpp)
+add_kernels(default kDefaultKernels)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 kAvx2Kernels -mavx2 -mfma -mf16c)
+  add_kernels(avx512 kAvx512Kernels -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
+endif()
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(ckavg ${cli_sources})
+target_link_libraries(ckavg PRIVATE ckavg_core ckavg_internal cxxopts::cxxopts)
+target_precompile_headers(ckavg PRIVATE <filesystem> <functional> <fmt/format.h> <nlohmann/json.hpp>)
+
+if(CKAVG_LIBTORCH)
+  if(NOT TARGET LibTorch::cpu)
+    message(FATAL_ERROR "LibTorch's libraries were not found. -DCKAVG_LIBTORCH=OFF builds without them.")
+  endif()
+  add_library(ckavg_libtorch STATIC libtorch/state_dict.cpp libtorch/running_average.cpp)
+  add_library(ckavg::libtorch ALIAS ckavg_libtorch)
+  set_target_properties(ckavg_libtorch PROPERTIES EXPORT_NAME libtorch)
+  target_link_libraries(ckavg_libtorch
+    PUBLIC ckavg_core LibTorch::cpu PRIVATE $<BUILD_INTERFACE:ckavg_internal>)
+endif()

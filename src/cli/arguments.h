@@ -1,0 +1,73 @@
+// The command line, parsed against a command's table of options. Only this unit sees cxxopts.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace ckavg::cli {
+
+struct Option {
+  std::string_view name;   ///< "output", or "o,output" with a short form.
+  std::string_view value;  ///< What the help calls its value. Empty for a flag.
+  std::string_view help;
+  bool abbreviates = false;  ///< Any prefix that no other such option has will do, as in argparse.
+};
+
+struct OptionGroup {
+  std::string_view title;
+  std::vector<Option> options;
+};
+
+struct Syntax {
+  std::string_view name;
+  std::string_view usage;
+  std::string_view summary;
+  std::vector<OptionGroup> groups;
+  std::string_view examples;
+  bool takes_command = false;  ///< Whether "--" starts a command of the user's, or more paths.
+
+  [[nodiscard]] std::string help() const;
+};
+
+/// Every getter throws a usage error for a value of the wrong kind.
+class Arguments {
+ public:
+  Arguments(const Syntax& syntax, const std::vector<std::string>& words);
+
+  [[nodiscard]] bool has(std::string_view name) const { return !all(name).empty(); }
+  [[nodiscard]] std::vector<std::string> all(std::string_view name) const;
+
+  /// Where an option is repeated, the last counts.
+  [[nodiscard]] std::optional<std::string> text(std::string_view name) const;
+  [[nodiscard]] std::optional<int64_t> integer(std::string_view name) const;
+  [[nodiscard]] std::optional<double> seconds(std::string_view name) const;
+  [[nodiscard]] std::string required(std::string_view name) const;
+  [[nodiscard]] int64_t required_integer(std::string_view name) const;
+
+  /// The value's place among `choices`, as an enum that is declared in the same order.
+  template <typename Enum>
+  [[nodiscard]] std::optional<Enum> choice(std::string_view name,
+                                           const std::vector<std::string>& choices) const {
+    if (!has(name)) return std::nullopt;
+    return static_cast<Enum>(position(name, choices));
+  }
+
+  /// Throws if more than one of `names` is given.
+  void at_most_one(const std::vector<std::string_view>& names) const;
+
+  std::vector<std::filesystem::path> paths;
+  std::vector<std::string> command;
+
+ private:
+  [[nodiscard]] size_t position(std::string_view name,
+                                const std::vector<std::string>& choices) const;
+
+  std::vector<std::pair<std::string, std::string>> given_;
+};
+
+}  // namespace ckavg::cli

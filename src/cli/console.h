@@ -1,0 +1,50 @@
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "codec/json.h"
+
+namespace ckavg::cli {
+
+/// All that the program prints. Standard output carries the result, and standard error the rest.
+class Console {
+ public:
+  bool json = false;
+  bool quiet = false;
+
+  void print(std::string_view text);
+  void print_json(const OrderedJson& value);
+
+  /// The path as it is for a script, and with its control characters spelled out for a terminal.
+  void print_path(const std::filesystem::path& path);
+
+  void note(std::string_view line);
+  void warn(const std::vector<std::string>& warnings);
+  void error(std::string_view kind, std::string_view message);
+
+  /// Draws a bar, on a terminal and once the work has lasted long enough to need one.
+  void progress(uint64_t done, uint64_t total);
+
+  /// Whether standard output failed, so that the result did not arrive.
+  [[nodiscard]] bool lost_output() const { return lost_output_; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void say(std::string_view line);
+  void clear_bar();
+
+  Clock::time_point start_;
+  bool working_ = false;
+  bool bar_shown_ = false;
+  bool lost_output_ = false;
+};
+
+/// Rows of cells as lines, each column as wide as its widest cell.
+std::string table(const std::vector<std::vector<std::string>>& rows);
+
+}  // namespace ckavg::cli

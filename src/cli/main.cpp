@@ -1,0 +1,72 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "ckavg/version.h"
+#include "cli/commands.h"
+#include "cli/signals.h"
+
+namespace ckavg::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kWrongUsage = 2;
+
+std::string list_commands(const std::vector<Command>& commands) {
+  std::vector<std::vector<std::string>> rows;
+  rows.reserve(commands.size());
+  for (const Command& command : commands) {
+    rows.push_back({"", std::string(command.syntax.name), std::string(command.syntax.summary)});
+  }
+  return "\nCommands, each with its own --help:\n" + table(rows);
+}
+
+void dispatch(std::vector<std::string> words, Console& console) {
+  const std::vector<Command> commands = {average_command(), inspect_command(), diff_command(),
+                                         ring_command(),    watch_command(),   search_command()};
+  if (words.empty()) fail(ErrorKind::usage, "no inputs are named. 'ckavg --help' shows how");
+  const auto named = std::ranges::find(commands, words.front(),
+                                       [](const Command& command) { return command.syntax.name; });
+  const Command& command = named == commands.end() ? commands.front() : *named;
+  if (named != commands.end()) words.erase(words.begin());
+
+  const Arguments arguments(command.syntax, words);
+  console.quiet = arguments.has("quiet");
+  if (arguments.has("help")) {
+    console.print(command.syntax.help() + (named == commands.end() ? list_commands(commands) : ""));
+  } else if (arguments.has("version")) {
+    console.print(fmt::format("ckavg {}\n", version()));
+  } else {
+    command.run(arguments, console);
+  }
+  if (console.lost_output()) fail(ErrorKind::io, "cannot write the result to standard output");
+}
+
+int run(const std::vector<std::string>& words) {
+  Console console;
+  // Known before parsing, so that a wrong command line is reported as JSON too.
+  const auto own_end = std::ranges::find(words, "--");
+  console.json = std::find(words.begin(), own_end, "--json") != own_end;
+  catch_signals();
+  try {
+    dispatch(words, console);
+    return 0;
+  } catch (const Error& error) {
+    console.error(to_string(error.kind()), error.what());
+    resend_caught_signal();
+    return error.kind() == ErrorKind::usage ? kWrongUsage : kFailed;
+  } catch (const std::filesystem::filesystem_error& error) {
+    console.error(to_string(ErrorKind::io), error.what());
+  } catch (const std::bad_alloc&) {
+    console.error(to_string(ErrorKind::io), "out of memory");
+  } catch (const std::exception& error) {
+    console.error("internal", error.what());
+  }
+  return kFailed;
+}
+
+}  // namespace
+}  // namespace ckavg::cli
+
+int main(int argc, char** argv) { return ckavg::cli::run({argv + std::min(argc, 1), argv + argc}); }

@@ -1,0 +1,65 @@
+#include "cli/report.h"
+
+#include <fmt/core.h>
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "model/weight_keys.h"
+
+namespace ckavg::cli {
+
+OrderedJson to_json(const AverageResult& result) {
+  OrderedJson inputs = OrderedJson::array();
+  for (const AveragedInput& input : result.inputs) {
+    inputs.push_back({{"path", input.path.native()},
+                      {"step", input.step ? OrderedJson(*input.step) : OrderedJson()},
+                      {"weight", input.weight}});
+  }
+  const auto [averaged, kept, dropped] = result.tensors;
+  return {{"output", result.output.native()},
+          {"inputs", inputs},
+          {"tensors", {{"averaged", averaged}, {"kept", kept}, {"dropped", dropped}}},
+          {"warnings", result.warnings},
+          {"donor", result.inputs[result.donor].path.native()},
+          {"keys", result.keys},
+          {"other_keys", result.other_keys},
+          {"notes", result.notes},
+          {"bytes", result.output_bytes}};
+}
+
+void summarise(const AverageResult& result, bool written, Console& console) {
+  for (const std::string& note : result.notes) console.note("note: " + note);
+  const bool at_top = result.keys == std::vector<std::string>{""};
+  console.note(fmt::format("{} {}{} from {}:", written ? "Averaged" : "Would average",
+                           count_of(result.tensors.averaged, "tensor"),
+                           at_top ? "" : " under " + quote_some(result.keys),
+                           count_of(result.inputs.size(), "checkpoint")));
+  std::vector<std::vector<std::string>> rows;
+  for (const AveragedInput& input : result.inputs) {
+    rows.push_back({"", input.path.string(), input.step ? fmt::format("step {}", *input.step) : "",
+                    fmt::format("weight {:.4g}", input.weight),
+                    rows.size() == result.donor ? "donor" : ""});
+  }
+  std::string lines = table(rows);
+  lines.pop_back();
+  console.note(lines);
+  console.note(fmt::format("Kept {} from the donor and dropped {}. The output {} {}.",
+                           count_of(result.tensors.kept, "tensor"), result.tensors.dropped,
+                           written ? "has" : "would have", byte_count(result.output_bytes)));
+  if (!result.other_keys.empty()) {
+    console.note("Other weights were not averaged. To select them: " +
+                 key_options(result.other_keys));
+  }
+  console.warn(result.warnings);
+}
+
+void report(const AverageResult& result, bool written, Console& console) {
+  summarise(result, written, console);
+  if (console.json) {
+    console.print_json(to_json(result));
+  } else {
+    console.print_path(result.output);
+  }
+}
+
+}  // namespace ckavg::cli

@@ -1,0 +1,153 @@
+#include "cli/shared_options.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "cli/signals.h"
+
+namespace ckavg::cli {
+namespace {
+
+OptionGroup group(std::string_view title, std::vector<Option> first, std::vector<Option> second) {
+  std::ranges::move(second, std::back_inserter(first));
+  return {title, std::move(first)};
+}
+
+std::vector<double> read_weights(const std::string& list) {
+  std::vector<double> weights;
+  for (std::string item : split(list, ',')) {
+    std::erase(item, ' ');
+    const std::optional<double> weight = parse_number(item);
+    if (!weight) fail(ErrorKind::usage, "--weights takes numbers and commas, not {}", quote(list));
+    weights.push_back(*weight);
+  }
+  return weights;
+}
+
+uint64_t read_size(const std::string& text) {
+  const size_t unit = std::min(text.find_first_not_of("0123456789."), text.size());
+  const std::optional<double> number = parse_number(text.substr(0, unit));
+  double scale = 1;
+  for (const char* name : {"", "kb", "mb", "gb", "tb"}) {
+    if (number && *number * scale >= 1 && *number * scale < 1e18 &&
+        lowercase(text.substr(unit)) == name) {
+      return static_cast<uint64_t>(*number * scale);
+    }
+    scale *= 1000;
+  }
+  fail(ErrorKind::usage, "--max-shard-size takes a size such as 500MB or 5GB, not {}", quote(text));
+}
+
+}  // namespace
+
+OptionGroup selection_group() {
+  return {"Selection",
+          {{"last", "N", "The newest N checkpoints of a run"},
+           {"best", "N", "The best N, by a metric that the run recorded"},
+           {"metric", "NAME", "The metric for --best and --until best (default: the run's own)"},
+           {"maximize", "", "Higher is better"},
+           {"minimize", "", "Lower is better"},
+           {"until", "STEP|best", "Take none after this step, or after the best checkpoint"},
+           {"min-gap", "STEPS", "Keep the chosen checkpoints at least this far apart"},
+           {"pattern", "REGEX", "Your own naming scheme. Its one group is the step"},
+           {"allow-fewer", "", "Go on if the run has fewer than N"}}};
+}
+
+OptionGroup content_group() {
+  return {"Content",
+          {{"weighting", "NAME", "uniform (default), ramp, ema:DECAY or wsm, oldest input first"},
+           {"key", "PATH",
+            "Where the weights are, as in extra_state.ema. Repeatable (default: detected)"},
+           {"include", "REGEX", "Average only the tensors whose names match. Repeatable"},
+           {"exclude", "REGEX", "Keep the donor's values for these tensors. Repeatable"},
+           {"integers", "mean|keep",
+            "What becomes of integer tensors (default: mean, but keep for TensorFlow)"},
+           {"accumulate", "float64", "Sum in float64"}}};
+}
+
+OptionGroup output_group(std::vector<Option> own) {
+  return group(
+      "Output", std::move(own),
+      {{"dtype", "NAME", "Cast the averaged floating tensors, as in float32 or bfloat16"},
+       {"drop-optimizer", "", "Leave out the optimizer's state"},
+       {"format", "NAME", "same (default), or the weights alone as torch, libtorch or safetensors"},
+       {"max-shard-size", "SIZE", "For a folder that becomes safetensors (default: 5GB)"},
+       {"overwrite", "", "Replace a folder that ckavg did not write"}});
+}
+
+OptionGroup ring_group(std::vector<Option> own) {
+  return group("Ring",
+               {{"save-dir", "DIR", "Where the averages and the ring's state go"},
+                {"window", "N", "How many of the newest checkpoints to average"},
+                {"max-checkpoints-kept", "K", "How many averages to keep (default: -1, for all)"}},
+               std::move(own));
+}
+
+OptionGroup run_group(std::vector<Option> own) {
+  return report_group(group("", std::move(own),
+                            {{"q,quiet", "", "Print only the result, warnings and errors"},
+                             {"threads", "N", "How many threads (default: one a core, up to 8)"},
+                             {"no-fsync", "", "Do not wait for the output to reach the disk"},
+                             {"no-verify", "", "Do not check the inputs' checksums"}})
+                          .options);
+}
+
+OptionGroup report_group(std::vector<Option> own) {
+  return group(
+      "Run", std::move(own),
+      {{"json", "", "Print the result, or the error, as JSON"}, {"h,help", "", "Print this help"}});
+}
+
+Selection read_selection(const Arguments& arguments) {
+  arguments.at_most_one({"maximize", "minimize"});
+  Selection selection{.last = arguments.integer("last"),
+                      .best = arguments.integer("best"),
+                      .metric = arguments.text("metric").value_or(""),
+                      .until_best = arguments.text("until") == "best",
+                      .min_gap = arguments.integer("min-gap").value_or(0),
+                      .pattern = arguments.text("pattern").value_or(""),
+                      .allow_fewer = arguments.has("allow-fewer")};
+  if (!selection.until_best) selection.until = arguments.integer("until");
+  if (arguments.has("maximize")) selection.direction = Direction::maximize;
+  if (arguments.has("minimize")) selection.direction = Direction::minimize;
+  return selection;
+}
+
+RunOptions read_run_options(const Arguments& arguments, Console& console) {
+  const std::optional<int64_t> threads = arguments.integer("threads");
+  if (threads && (*threads < 1 || *threads > 1024)) {
+    fail(ErrorKind::usage, "--threads takes 1 to 1024, not {}", *threads);
+  }
+  return {.threads = static_cast<unsigned>(threads.value_or(0)),
+          .verify = !arguments.has("no-verify"),
+          .fsync = !arguments.has("no-fsync"),
+          .progress = [&console](uint64_t done, uint64_t total) { console.progress(done, total); },
+          .should_stop = stop_requested};
+}
+
+AverageOptions read_average_options(const Arguments& arguments, Console& console) {
+  AverageOptions options{
+      .selection = read_selection(arguments),
+      .normalize = !arguments.has("no-normalize"),
+      .weighting = arguments.text("weighting").value_or(""),
+      .keys = arguments.all("key"),
+      .include = arguments.all("include"),
+      .exclude = arguments.all("exclude"),
+      .metadata_from = arguments.choice<Donor>("metadata-from", {"first", "last"}),
+      .integers = arguments.choice<Integers>("integers", {"mean", "keep"}),
+      .accumulate_float64 = arguments.choice<int>("accumulate", {"float64"}).has_value(),
+      .dtype = arguments.text("dtype").value_or(""),
+      .drop_optimizer = arguments.has("drop-optimizer"),
+      .format =
+          arguments.choice<OutputFormat>("format", {"same", "torch", "libtorch", "safetensors"})
+              .value_or(OutputFormat::same),
+      .overwrite = arguments.has("overwrite"),
+      .dry_run = arguments.has("dry-run"),
+      .run = read_run_options(arguments, console)};
+  if (const auto weights = arguments.text("weights")) options.weights = read_weights(*weights);
+  if (const auto size = arguments.text("max-shard-size")) options.max_shard_size = read_size(*size);
+  return options;
+}
+
+}  // namespace ckavg::cli

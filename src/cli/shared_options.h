@@ -1,0 +1,25 @@
+// The options that several commands share.
+#pragma once
+
+#include "ckavg/options.h"
+#include "cli/arguments.h"
+#include "cli/console.h"
+
+namespace ckavg::cli {
+
+OptionGroup selection_group();
+OptionGroup content_group();
+
+/// These take the options that only the one command has.
+OptionGroup output_group(std::vector<Option> own);
+OptionGroup ring_group(std::vector<Option> own);
+OptionGroup run_group(std::vector<Option> own);
+
+/// --json and --help alone, for the commands that write nothing.
+OptionGroup report_group(std::vector<Option> own);
+
+Selection read_selection(const Arguments& arguments);
+RunOptions read_run_options(const Arguments& arguments, Console& console);
+AverageOptions read_average_options(const Arguments& arguments, Console& console);
+
+}  // namespace ckavg::cli

@@ -1,0 +1,39 @@
+#include "cli/signals.h"
+
+#include <atomic>
+#include <csignal>
+
+namespace ckavg::cli {
+namespace {
+
+std::atomic<int> caught = 0;
+
+void set_handler(int number, void (*handler)(int)) {
+  struct sigaction action{};
+  action.sa_handler = handler;
+  action.sa_flags = SA_RESTART;
+  ::sigaction(number, &action, nullptr);
+}
+
+}  // namespace
+
+void catch_signals() {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    struct sigaction inherited{};
+    ::sigaction(number, nullptr, &inherited);
+    if (inherited.sa_handler == SIG_IGN) continue;  // As under nohup.
+    set_handler(number, [](int signal) { caught = signal; });
+  }
+  // A handler that does nothing, unlike SIG_IGN, is not inherited by the user's commands.
+  for (const int number : {SIGXFSZ, SIGPIPE}) set_handler(number, [](int /*signal*/) {});
+}
+
+bool stop_requested() { return caught != 0; }
+
+void resend_caught_signal() {
+  if (caught == 0) return;
+  set_handler(caught, SIG_DFL);
+  (void)std::raise(caught);
+}
+
+}  // namespace ckavg::cli

@@ -1,0 +1,70 @@
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "ckavg/ring.h"
+#include "cli/commands.h"
+#include "cli/report.h"
+#include "cli/shared_options.h"
+#include "cli/signals.h"
+#include "io/process.h"
+
+namespace ckavg::cli {
+namespace {
+
+WatchOptions read_options(const Arguments& arguments, Console& console) {
+  arguments.at_most_one({"window", "last", "best"});
+  const char* count = arguments.has("best") ? "best" : arguments.has("last") ? "last" : "window";
+  return {.ring = {.save_dir = arguments.required("save-dir"),
+                   .window = arguments.required_integer(count),
+                   .max_checkpoints_kept = arguments.integer("max-checkpoints-kept").value_or(-1),
+                   .average = read_average_options(arguments, console)},
+          .poll_seconds = arguments.seconds("poll").value_or(2),
+          .idle_exit_seconds = arguments.seconds("idle-exit")};
+}
+
+void run(const Arguments& arguments, Console& console) {
+  if (arguments.paths.size() != 1) fail(ErrorKind::usage, "watch takes one run's folder");
+  WatchOptions options = read_options(arguments, console);
+  OrderedJson averages = OrderedJson::array();
+  std::vector<std::string> warnings;
+  options.on_warning = [&](const std::string& warning) {
+    console.warn({warning});
+    warnings.push_back(warning);
+  };
+  options.on_average = [&](const AverageResult& result) {
+    if (!result.inputs.empty()) {
+      summarise(result, true, console);
+      if (console.json) averages.push_back(to_json(result));
+      if (!console.json) console.print_path(result.output);
+    }
+    if (arguments.command.empty()) return;
+    const ProcessResult done =
+        run_process(with_path(arguments.command, result.output), {.should_stop = stop_requested});
+    if (!done.failure.empty()) {
+      options.on_warning(
+          fmt::format("the command {} on {}", done.failure, quote(result.output.native())));
+    }
+  };
+  watch(arguments.paths.front(), options);
+  if (console.json) console.print_json({{"averages", averages}, {"warnings", warnings}});
+}
+
+}  // namespace
+
+Command watch_command() {
+  return {{.name = "watch",
+           .usage = "watch RUN --save-dir DIR --window N [OPTION...] [-- CMD {}]",
+           .summary = "Save an average at each new checkpoint, beside a trainer.",
+           .groups = {ring_group({{"idle-exit", "SECONDS",
+                                   "Stop once the run has not changed for this long"},
+                                  {"poll", "SECONDS", "How often to look (default: 2)"}}),
+                      selection_group(), content_group(), output_group({}), run_group({})},
+           .examples =
+               "  ckavg watch checkpoints --save-dir averages --window 5 --max-checkpoints-kept 2\n"
+               "  ckavg watch checkpoints --save-dir averages --window 5 -- ./evaluate.sh {}\n",
+           .takes_command = true},
+          run};
+}
+
+}  // namespace ckavg::cli

@@ -1,0 +1,27 @@
+"""Averages neural network checkpoints, by way of the ckavg executable that it ships."""
+
+from ckavg._average import Input, Result, TensorCounts, average, average_checkpoints, ring
+from ckavg._command import CkavgError, executable
+from ckavg._search import SearchResult, Trial, search
+from ckavg._translate import (
+    ManagedCheckpoints,
+    save_averaged_checkpoint,
+    save_averaged_checkpoint_async,
+)
+
+__all__ = [
+    "CkavgError",
+    "Input",
+    "ManagedCheckpoints",
+    "Result",
+    "SearchResult",
+    "TensorCounts",
+    "Trial",
+    "average",
+    "average_checkpoints",
+    "executable",
+    "ring",
+    "save_averaged_checkpoint",
+    "save_averaged_checkpoint_async",
+    "search",
+]

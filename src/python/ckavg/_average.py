@@ -1,0 +1,96 @@
+"""The commands that write one average."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ckavg._command import PathLike, call, option_words, path_words
+
+
+@dataclass(frozen=True)
+class Input:
+    path: str
+    step: int | None
+    weight: float
+
+
+@dataclass(frozen=True)
+class TensorCounts:
+    averaged: int
+    kept: int
+    dropped: int
+
+
+@dataclass(frozen=True)
+class Result:
+    """The command's JSON result, field for field."""
+
+    output: str
+    inputs: list[Input]
+    tensors: TensorCounts
+    warnings: list[str]
+    donor: str
+    keys: list[str]
+    other_keys: list[str]
+    notes: list[str]
+    bytes: int
+
+
+def to_result(fields: dict[str, Any]) -> Result:
+    """Also raises the result's warnings as Python's, since a caller may never look at it."""
+    for warning in fields["warnings"]:
+        warnings.warn(f"ckavg: {warning}", stacklevel=3)
+    own = {name: fields[name] for name in Result.__dataclass_fields__}
+    own["inputs"] = [Input(**item) for item in fields["inputs"]]
+    own["tensors"] = TensorCounts(**fields["tensors"])
+    return Result(**own)
+
+
+def average(inputs: PathLike | Iterable[PathLike], output: PathLike, **options: Any) -> Result:
+    """Runs `ckavg average`. Options are its flags: last=5, drop_optimizer=True, key=["a", "b"]."""
+    words = path_words(inputs) + option_words({"output": output, **options})
+    return to_result(call("average", words))
+
+
+def ring(
+    checkpoints: PathLike | Iterable[PathLike],
+    *,
+    save_dir: PathLike,
+    window: int,
+    epoch: int,
+    offset: int | None,
+    **options: Any,
+) -> Result:
+    """Runs `ckavg ring`. An `offset` of None is the end of the epoch."""
+    flags = {"save_dir": save_dir, "window": window, "epoch": epoch, "offset": str(offset)}
+    return to_result(call("ring", path_words(checkpoints) + option_words({**flags, **options})))
+
+
+def average_checkpoints(
+    inputs: Iterable[PathLike], *, weights_only: bool = False, **options: Any
+) -> dict[str, Any]:
+    """The first input's state with the averaged weights under "model", as fairseq's function gives.
+
+    Inputs that have no "model" give the weights alone. Unlike the rest of ckavg this unpickles the
+    result, which runs what the first input names unless `weights_only` is set.
+    """
+    import torch
+
+    paths = path_words(inputs)
+    # Not /tmp, which is often in memory.
+    with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR") or "/var/tmp") as folder:
+        output = os.path.join(folder, "average.pt")
+        plan = call("average", paths + option_words({"output": output, "dry_run": True, **options}))
+        whole = "model" in plan["keys"] and call("inspect", path_words(plan["donor"]))[
+            "format"
+        ].startswith("torch")
+        average(
+            paths, output, **{"format": "same" if whole else "torch", "no_fsync": True, **options}
+        )
+        state: dict[str, Any] = torch.load(output, map_location="cpu", weights_only=weights_only)
+        return state

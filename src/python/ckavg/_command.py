@@ -1,0 +1,104 @@
+"""Runs the executable, and turns its JSON into values and exceptions."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Union
+
+PathLike = Union[str, "os.PathLike[str]"]
+
+# These keep their underscores, as in the tool that they come from.
+_UNDERSCORED = {"model_dir", "output_dir", "max_count"}
+
+
+class CkavgError(Exception):
+    """`kind` is one of the kinds of the command's JSON errors, such as "mismatch"."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind = kind
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def executable() -> str:
+    """The program that the package ships, or the one that $CKAVG_EXECUTABLE names."""
+    return os.environ.get("CKAVG_EXECUTABLE") or str(Path(__file__).parent / "bin" / "ckavg")
+
+
+def path_words(paths: PathLike | Iterable[PathLike]) -> list[str]:
+    listed = [paths] if isinstance(paths, (str, os.PathLike)) else paths
+    return ["./" + word if word.startswith("-") else word for word in map(os.fspath, listed)]
+
+
+def option_words(options: Mapping[str, Any]) -> list[str]:
+    """drop_optimizer=True gives --drop-optimizer, and key=["a", "b"] gives --key twice."""
+    words = []
+    for name, value in options.items():
+        flag = "--" + (name if name in _UNDERSCORED else name.replace("_", "-"))
+        if value is True:
+            words.append(flag)
+        elif value is None or value is False:
+            continue
+        elif name == "weights" and not isinstance(value, str):
+            words.append(f"{flag}={','.join(repr(float(weight)) for weight in value)}")
+        else:
+            values = value if isinstance(value, (list, tuple)) else [value]
+            words += [f"{flag}={os.fspath(v) if isinstance(v, os.PathLike) else v}" for v in values]
+    return words
+
+
+class Conversation:
+    """The lines of JSON that a running command prints, and the answers that it reads."""
+
+    def __init__(self, process: subprocess.Popen[bytes], errors: Any) -> None:
+        self._process = process
+        self._errors = errors
+
+    def read(self) -> dict[str, Any]:
+        assert self._process.stdout is not None
+        line = self._process.stdout.readline()
+        if not line:
+            status = self._process.wait()
+            self._errors.seek(0)
+            said = self._errors.read().decode(errors="replace")[-1000:]
+            raise CkavgError("internal", f"ckavg ended with status {status}. {said}".strip())
+        message: dict[str, Any] = json.loads(line)
+        if "error" in message:
+            raise CkavgError(message["error"]["kind"], message["error"]["message"])
+        return message
+
+    def answer(self, line: str) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.write(" ".join(line.split()).encode(errors="replace") + b"\n")
+        self._process.stdin.flush()
+
+
+@contextmanager
+def start(command: str, words: Iterable[str]) -> Iterator[Conversation]:
+    argv = [executable(), command, "--json", *words]
+    pipe = subprocess.PIPE
+    with (
+        tempfile.TemporaryFile() as errors,
+        subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=errors) as process,
+    ):
+        try:
+            yield Conversation(process, errors)
+        except BaseException:
+            # Not a kill, so that it removes its unfinished work.
+            process.terminate()
+            process.wait()
+            raise
+
+
+def call(command: str, words: Iterable[str]) -> dict[str, Any]:
+    with start(command, words) as conversation:
+        return conversation.read()

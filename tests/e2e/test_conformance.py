@@ -1,0 +1,158 @@
+"""What holds for every format."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from checkpoints import assert_mean, assert_same, sequential_mean
+from command import WRITES, ckavg, fault_env, refused, run, snapshot, with_each_fault
+from formats import FORMATS
+
+pytestmark = pytest.mark.parametrize("form", FORMATS)
+
+
+def model(seed):
+    torch.manual_seed(seed)
+    return {
+        "a.weight": torch.randn(300, 301),
+        "a.bias": torch.randn(5).bfloat16(),
+        "b.half": torch.randn(2, 3).half(),
+        "b.double": torch.randn(()).double(),
+        "count": torch.tensor([seed, -seed]),
+        "empty": torch.empty(0, 2),
+        "mask": torch.tensor([seed == 1]),
+    }
+
+
+MODELS = [model(seed) for seed in (1, 2, 4)]
+
+
+def write(form, models=MODELS):
+    for i, state in enumerate(models):
+        FORMATS[form][0](state, f"in{i}")
+    return [f"in{i}" for i in range(len(models))]
+
+
+def read(form, path="out"):
+    return FORMATS[form][1](path)
+
+
+def check(found):
+    assert_mean(found, MODELS)
+    assert found["count"].tolist() == [2, -2] and found["mask"].item()
+
+
+def test_the_mean(form):
+    ckavg(*write(form), "-o", "out")
+    check(read(form))
+
+
+def test_inputs_of_every_other_format(form):
+    write(form)
+    for other, (write_other, _) in FORMATS.items():
+        write_other(MODELS[1], other)
+        ckavg("in0", other, "in2", "-o", "out", "--no-fsync")
+        check(read(form))
+
+
+def test_conversions(form):
+    paths = write(form)
+    ckavg(*paths, "-o", "out.safetensors")
+    check(load_file("out.safetensors"))
+    for name in ("torch", "libtorch"):
+        ckavg(*paths, "-o", "out.pt", "--format", name)
+        check(torch.load("out.pt")["model"])
+
+
+def test_content_options(form):
+    ckavg(*write(form), "-o", "out", "--dtype", "float16", "--exclude", "bias")
+    found = read(form)
+    assert_same(found["a.weight"], sequential_mean([m["a.weight"] for m in MODELS]).half())
+    assert_same(found["a.bias"], MODELS[0]["a.bias"])
+
+
+def test_the_bytes_depend_only_on_the_inputs(form):
+    paths = write(form)
+    ckavg(*paths, "-o", "first", "--threads", 1)
+    ckavg(*map(os.path.abspath, paths), "-o", "second", "--threads", 4, env=fault_env("short"))
+    assert snapshot("first") == snapshot("second")
+
+
+def test_mismatches(form):
+    paths = write(form, [MODELS[0], {**MODELS[1], "a.bias": torch.ones(1, 5)}])
+    assert "a.bias" in refused(*paths, "-o", "out", kind="mismatch")
+    refused("in0", "-o", "in0", "--overwrite", kind="usage")
+
+
+def test_truncation(form):
+    write(form)
+    largest = max([Path("in1"), *Path("in1").rglob("*")], key=lambda p: p.stat().st_size)
+    os.truncate(largest, largest.stat().st_size - 1)
+    assert str(largest) in refused("in0", "in1", "-o", "out", kind="corrupt")
+
+
+def test_inspect(form):
+    ckavg(*write(form), "-o", "out", "--weights", "2,1,1")
+    described = ckavg("inspect", "out")
+    found = {
+        t["name"].removeprefix("model."): (t["dtype"], t["shape"]) for t in described["tensors"]
+    }
+    assert found == {
+        n: (str(t.dtype).removeprefix("torch."), [*t.shape]) for n, t in MODELS[0].items()
+    }
+    assert described["bytes"]["weights"] == sum(t.nbytes for t in MODELS[0].values())
+    if form != "legacy":  # It has no room for a record.
+        assert described["record"]["inputs"][0] == {"name": "in0", "step": 0, "weight": 0.5}
+        assert os.getcwd() not in json.dumps(described["record"])
+    assert "a.weight" in run("inspect", "out").stdout
+
+
+def test_diff(form):
+    write(form)
+    torch.save(MODELS[1], "other.pt")
+    assert ckavg("diff", "in1", "other.pt")["changed"] == 0
+    a, b = (
+        torch.cat([t.double().flatten() for t in m.values() if t.is_floating_point()])
+        for m in MODELS[:2]
+    )
+    result = ckavg("diff", "in0", "other.pt")
+    assert result["relative_distance"] == pytest.approx(
+        ((b - a).norm() / a.norm()).item(), rel=1e-12
+    )
+    assert result["largest_difference"] == (b - a).abs().max().item()
+
+
+@pytest.mark.parametrize(
+    ("fault", "calls"),
+    [
+        ("errno:5", "pread"),
+        ("errno:28", WRITES),
+        ("signal:9", WRITES),
+        ("signal:15", "pread,pwrite,fsync"),
+    ],
+    ids=["read_fails", "write_fails", "killed", "terminated"],
+)
+def test_any_fault_leaves_the_old_output_or_the_new(form, fault, calls):
+    paths = write(
+        form,
+        [
+            {name: t[:1] for name, t in m.items() if "a." in name or name == "count"}
+            for m in MODELS[:2]
+        ],
+    )
+    ckavg(*paths, "-o", "new")
+    command = [*paths, "-o", "out", "--threads", 1]
+
+    def restore():
+        ckavg("in0", "-o", "out", "--no-fsync")
+        assert not list(Path().glob(".ckavg-staging-*"))
+
+    restore()
+    old, new = snapshot("out"), snapshot("new")
+    for done in with_each_fault(command, fault, calls, restore):
+        assert snapshot("out") in ([new] if done.returncode == 0 else [old, new]), done.stderr
+        assert done.returncode in (0, 1, -9, -15)

@@ -1,0 +1,207 @@
+"""Choosing from runs. The frameworks that CI installs have tests of their own, on real runs."""
+
+import argparse
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from checkpoints import fairseq_state, load, save
+from command import chosen, ckavg, refused, run
+
+
+def weights(value=0):
+    return {"w": torch.full((2,), float(value))}
+
+
+def trainer_run(**history):
+    steps = [500, 1000, 1500, 2000]
+    log = [{"step": s, **{k: v[i] for k, v in history.items()}} for i, s in enumerate(steps)]
+    for i, step in enumerate(steps):
+        os.makedirs(folder := f"run/checkpoint-{step}")
+        save_file(weights(step), f"{folder}/model.safetensors")
+        state = {"global_step": step, "log_history": log[: i + 1]}
+        Path(folder, "trainer_state.json").write_text(json.dumps(state, indent=2))
+
+
+def steps(*args):
+    return [int(name.split("-")[1]) for name in chosen("run", *args)]
+
+
+def test_epoch_and_update_files_are_merged_by_step():
+    for name, updates in [
+        ("_1_100", 100),
+        ("1", 200),
+        ("_2_300", 300),
+        ("_last", 300),
+        ("_best", 200),
+    ]:
+        save(f"run/checkpoint{name}.pt", fairseq_state(updates, updates))
+    expected = ["checkpoint_2_300.pt", "checkpoint1.pt", "checkpoint_1_100.pt"]
+    assert chosen("run", "--last", 3) == chosen(*Path("run").iterdir(), "--last", 3) == expected
+    assert "there are 3" in refused("run", "--last", 4, "-o", "x", kind="selection")
+    assert chosen("run", "--last", 4, "--allow-fewer") == expected
+
+    save("run/checkpoint_last.pt", fairseq_state(0, 350))
+    assert chosen("run", "--last", 2) == ["checkpoint_last.pt", "checkpoint_2_300.pt"]
+
+
+def test_the_window():
+    trainer_run(
+        eval_loss=[3, 1, 2, float("nan")],
+        eval_accuracy=[0.9, 0.1, 0.10001, 0.8],
+        eval_zeta=[1, 2, 3, 4],
+    )
+    assert steps("--last", 3) == [2000, 1500, 1000]
+    assert steps("--last", 2, "--until", 1999) == [1500, 1000]
+    assert steps("--last", 2, "--until", "best") == [1000, 500]
+    assert steps("--last", 2, "--min-gap", 501) == [2000, 1000]
+    assert steps("--best", 3) == [1000, 1500, 500]
+    assert steps("--best", 2, "--min-gap", 1000, "--metric", "accuracy") == [500, 2000]
+    assert steps("--best", 1, "--metric", "zeta", "--maximize") == [2000]
+    assert "--maximize" in refused("run", "--best", 1, "--metric", "zeta", "-o", "x", kind="usage")
+    assert "eval_zeta" in refused(
+        "run", "--best", 1, "--metric", "bleu", "-o", "x", kind="selection"
+    )
+    assert "no usable 'eval_loss': 'checkpoint-2000'" in run("run", "--best", 1, "-o", "x").stderr
+
+
+def test_weighting_goes_by_age_and_the_best_is_the_donor():
+    trainer_run(eval_loss=[2, 1, 3, 9])
+    result = ckavg("run", "--best", 3, "--weighting", "ramp", "-o", "out")
+    assert [(i["step"], round(6 * i["weight"])) for i in result["inputs"]] == [
+        (1000, 2),
+        (500, 1),
+        (1500, 3),
+    ]
+    assert json.loads(Path("out/trainer_state.json").read_text())["global_step"] == 1000
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: b"\xef\xbb\xbf" + text.encode(),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.encode("utf-16"),
+    ],
+    ids=["bom", "crlf", "utf16"],
+)
+def test_json_as_people_save_it(resave):
+    trainer_run(eval_loss=[3, 1, float("inf"), float("nan")])
+    for path in Path("run").glob("*/trainer_state.json"):
+        path.write_bytes(resave(path.read_text()))
+    assert steps("--best", 2) == [1000, 500]
+
+
+RUNS = {
+    "translate": (
+        ["checkpoint1_900.pt", "checkpoint1_1000.pt", "checkpoint1.pt", "checkpoint2_5.pt"],
+        lambda i: {"model": weights(), "extra_state": {"tune_eval": {"loss": abs(i - 1)}}},
+    ),
+    "opennmt": (
+        [f"my_model_step_{n}.pt" for n in (8, 9, 10, 100)],
+        lambda i: {"model": weights(), "generator": weights(), "opt": argparse.Namespace()},
+    ),
+    "icefall": (
+        ["epoch-9.pt", "checkpoint-150.pt", "epoch-10.pt", "checkpoint-250.pt"],
+        lambda i: {"model": weights(), "model_avg": weights(), "batch_idx_train": 100 + 50 * i},
+    ),
+    "espnet2": ([f"{n}epoch.pth" for n in (1, 2, 10, 11)], lambda i: weights()),
+    "espnet1": ([f"snapshot.ep.{n}" for n in (1, 2, 10, 11)], lambda i: {"model": weights()}),
+    "other": ([f"net-{n}.bin" for n in (1, 2, 10, 11)], lambda i: weights()),
+    "labelled": ([f"v2_iter{n}_loss{9 - n}.5.pt" for n in (1, 2, 3, 4)], lambda i: weights()),
+}
+
+
+def make_run(name):
+    names, state = RUNS[name]
+    for i, file in enumerate(names):
+        save(f"run/{file}", state(i))
+    return names
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_naming_schemes(name):
+    names = make_run(name)
+    assert chosen("run", "--last", 4) == names[::-1]
+
+
+def test_stored_metrics():
+    assert make_run("translate")[1:2] == chosen("run", "--best", 1)
+    shutil.rmtree("run")
+
+    make_run("espnet2")
+    stats = {
+        e: {"valid": {"acc": numpy.float64(acc), "loss": 1.0}}
+        for e, acc in [(1, 0.1), (2, 0.9), (10, 0.5)]
+    }
+    save("run/checkpoint.pth", {"model": weights(), "reporter": {"stats": stats, "epoch": 11}})
+    os.symlink("2epoch.pth", "run/valid.acc.best.pth")
+    save("run/valid.acc.ave_2best.pth", weights())
+    assert chosen("run", "--best", 2, "--metric", "acc") == ["2epoch.pth", "10epoch.pth"]
+    shutil.rmtree("run")
+
+    make_run("espnet1")
+    Path("run/log").write_text(
+        json.dumps([{"epoch": e, "validation/main/loss": abs(e - 9)} for e in (2, 10, 11)])
+    )
+    assert chosen("run", "--best", 1) == ["snapshot.ep.10"]
+
+
+def test_strays_and_averages_are_passed_over():
+    for epoch in (1, 2):
+        save(f"run/checkpoint{epoch}.pt", fairseq_state(epoch, epoch))
+    save("run/pretrained_v9.pt", weights())
+    save("run/checkpoint.avg5.pt", fairseq_state(0, 9))
+    Path("run/train3.log").write_text("text")
+    ckavg("run", "--last", 2, "-o", "run/checkpoint99.pt")
+    result = ckavg("run", "--last", 2, "-o", "out.pt")
+    assert load("out.pt")["model"]["w"][0] == 1.5
+    for name in ("pretrained_v9.pt", "checkpoint.avg5.pt", "train3.log", "checkpoint99.pt"):
+        assert name in " ".join(result["notes"])
+
+
+def test_a_half_written_checkpoint_is_not_passed_over():
+    for epoch in (1, 2, 3):
+        save(f"run/checkpoint{epoch}.pt", fairseq_state(epoch, epoch, val_loss=1.0))
+    os.truncate("run/checkpoint2.pt", 100)
+    for flags in (["--last", 2], ["--best", 1]):
+        assert "checkpoint2.pt" in refused("run", *flags, "-o", "x", kind="corrupt")
+    assert chosen("run", "--last", 1) == ["checkpoint3.pt"]
+
+
+def test_two_series_are_an_error_that_a_pattern_settles():
+    for name in ("a_step_1", "b_step_2", "a_step_3", "b_step_4"):
+        save(f"run/{name}.pt", weights())
+    message = refused("run", "--last", 2, "-o", "x", kind="selection")
+    assert "a_step_1.pt" in message and "b_step_2.pt" in message
+    assert chosen("run", "--last", 2, "--pattern", r"a_step_(\d+)\.pt") == [
+        "a_step_3.pt",
+        "a_step_1.pt",
+    ]
+
+
+def test_a_restarted_run_is_two_series():
+    for epoch, updates in [(1, 300), (2, 600), (3, 450)]:
+        save(f"run/checkpoint{epoch}.pt", fairseq_state(0, updates))
+    assert "interleaved" in refused("run", "--last", 2, "-o", "x", kind="selection")
+
+
+def test_inspecting_a_run():
+    trainer_run(eval_loss=[3, 1, 2, 4])
+    listed = ckavg("inspect", "run")["checkpoints"]
+    assert [(c["step"], c["metrics"]) for c in listed][:2] == [
+        (500, {"eval_loss": 3}),
+        (1000, {"eval_loss": 1}),
+    ]
+    assert run("inspect", "run").stdout.splitlines()[2].split() == [
+        "run/checkpoint-1000",
+        "1000",
+        "eval_loss",
+        "1",
+    ]

@@ -1,0 +1,93 @@
+// Preloaded into ckavg by the tests, to disturb one of its calls to the filesystem.
+//
+//   FAULT_CALLS   the calls to count, such as "pwrite,fsync"
+//   FAULT_AT      which of them to disturb, from 1
+//   FAULT         "errno:N" fails it, and "signal:N" raises that signal before it. "short" cuts
+//                 every read and write short, and interrupts some.
+//   FAULT_MARK    a file that is created when the fault happens
+//   FAULT_NO_SWAP makes renameat2 refuse, as on a network filesystem
+
+#undef _FORTIFY_SOURCE
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <string_view>
+
+namespace {
+
+std::string_view setting(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+int number_in(std::string_view text) {
+  return std::stoi(std::string(text.substr(text.find(':') + 1)));
+}
+
+// True if this call is to fail, with errno set.
+bool disturbed(const std::string& call) {
+  static std::atomic<int> count = 0;
+  const std::string counted = ',' + std::string(setting("FAULT_CALLS")) + ',';
+  if (counted.find(',' + call + ',') == std::string::npos) return false;
+  if (++count != number_in(setting("FAULT_AT"))) return false;
+  ::close(::creat(std::string(setting("FAULT_MARK")).c_str(), 0666));
+  const std::string_view fault = setting("FAULT");
+  if (fault.starts_with("signal:")) return std::raise(number_in(fault)) != 0;
+  errno = number_in(fault);
+  return true;
+}
+
+template <typename Result, typename... Args>
+Result forward(const char* name, Args... args) {
+  if (disturbed(name)) return -1;
+  return reinterpret_cast<Result (*)(Args...)>(::dlsym(RTLD_NEXT, name))(args...);
+}
+
+template <typename Data>
+ssize_t transfer(const char* name, int descriptor, Data* data, size_t size, off_t offset) {
+  static std::atomic<int> count = 0;
+  if (setting("FAULT") == "short") {
+    errno = EINTR;
+    if (++count % 3 == 0) return -1;
+    size = (size + 2) / 3;
+  }
+  return forward<ssize_t>(name, descriptor, data, size, offset);
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's names are reserved.
+extern "C" {
+
+ssize_t pread(int descriptor, void* data, size_t size, off_t offset) {
+  return transfer("pread", descriptor, data, size, offset);
+}
+ssize_t pwrite(int descriptor, const void* data, size_t size, off_t offset) {
+  return transfer("pwrite", descriptor, data, size, offset);
+}
+int fallocate(int descriptor, int mode, off_t offset, off_t size) {
+  return forward<int>("fallocate", descriptor, mode, offset, size);
+}
+int fsync(int descriptor) { return forward<int>("fsync", descriptor); }
+int mkdir(const char* path, mode_t mode) noexcept { return forward<int>("mkdir", path, mode); }
+int remove(const char* path) noexcept { return forward<int>("remove", path); }
+int unlinkat(int folder, const char* path, int flags) noexcept {
+  return forward<int>("unlinkat", folder, path, flags);
+}
+int rename(const char* from, const char* to) noexcept { return forward<int>("rename", from, to); }
+int renameat2(int from_folder, const char* from, int to_folder, const char* to,
+              unsigned flags) noexcept {
+  errno = EINVAL;
+  if (!setting("FAULT_NO_SWAP").empty()) return -1;
+  return forward<int>("renameat2", from_folder, from, to_folder, to, flags);
+}
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

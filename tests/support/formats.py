@@ -1,0 +1,45 @@
+"""For each format, the real library's way to write a state dict and to read one back."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from checkpoints import load
+
+
+def write_shards(model, path, count=2, stem="model", suffix="safetensors", index=True):
+    Path(path).mkdir(parents=True)
+    weight_map = {}
+    for i in range(count):
+        shard = dict(list(model.items())[i::count])
+        name = f"{stem}-{i + 1:05}-of-{count:05}.{suffix}"
+        if suffix == "bin":
+            torch.save(shard, Path(path, name))
+        else:
+            save_file(shard, Path(path, name), {"format": "pt"})
+        weight_map.update(dict.fromkeys(shard, name))
+    if index:
+        sizes = {"total_parameters": 1, "total_size": sum(t.nbytes for t in model.values())}
+        content = {"metadata": sizes, "weight_map": weight_map}
+        Path(path, f"{stem}.{suffix}.index.json").write_text(json.dumps(content, indent=2))
+    return path
+
+
+def read_shards(path):
+    shards = [
+        *map(load_file, Path(path).glob("*.safetensors")),
+        *map(load, Path(path).glob("*.bin")),
+    ]
+    return {name: tensor for shard in shards for name, tensor in shard.items()}
+
+
+FORMATS = {
+    "torch": (lambda m, p: torch.save({"model": m}, p), lambda p: load(p)["model"]),
+    "legacy": (lambda m, p: torch.save(m, p, _use_new_zipfile_serialization=False), load),
+    "safetensors": (save_file, load_file),
+    "shards": (write_shards, read_shards),
+    "plain_shards": (lambda m, p: write_shards(m, p, 3, index=False), read_shards),
+    "pickled_shards": (lambda m, p: write_shards(m, p, 2, "pytorch_model", "bin"), read_shards),
+}
