@@ -4,8 +4,10 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "formats/dcp/distributed_folder.h"
 #include "formats/huggingface/model_folder.h"
 #include "formats/safetensors/safetensors_file.h"
+#include "formats/tensorflow/bundle.h"
 #include "formats/torch/torch_file.h"
 #include "io/input_file.h"
 
@@ -60,8 +62,12 @@ CheckpointPtr open_checkpoint_file(const SourcePtr& file) {
 }
 
 CheckpointPtr open_checkpoint(const fs::path& path) {
+  if (is_folder(path) && dcp::recognises(path)) return dcp::open(path);
+  if (is_folder(path) && huggingface::recognises(path))
+    return huggingface::open(path, open_checkpoint_file);
+  if (const std::optional<fs::path> prefix = tensorflow::find_prefix(path))
+    return tensorflow::open(path, *prefix);
   if (!is_folder(path)) return open_checkpoint_file(open_input(path));
-  if (huggingface::recognises(path)) return huggingface::open(path, open_checkpoint_file);
   fail(ErrorKind::selection,
        "{} is a folder, but not a checkpoint. If it is a run, choose from it with --last N or "
        "--best N",
@@ -70,7 +76,8 @@ CheckpointPtr open_checkpoint(const fs::path& path) {
 
 bool looks_like_checkpoint(const fs::path& path) {
   try {
-    if (is_folder(path)) return huggingface::recognises(path);
+    if (tensorflow::find_prefix(path)) return true;
+    if (is_folder(path)) return dcp::recognises(path) || huggingface::recognises(path);
     const std::string head = head_of(*open_input(path));
     return pytorch::recognises(head) || safetensors::recognises(head);
   } catch (const Error&) {
@@ -80,12 +87,16 @@ bool looks_like_checkpoint(const fs::path& path) {
 }
 
 std::vector<fs::path> paths_of_checkpoint(const fs::path& path) {
+  if (is_folder(path)) return {path};
+  if (const std::optional<fs::path> prefix = tensorflow::find_prefix(path))
+    return tensorflow::files_of(*prefix);
   std::error_code ignored;
   if (fs::exists(fs::symlink_status(path, ignored))) return {path};
-  return {};
+  return tensorflow::files_of(path);  // What is left of a bundle that was being deleted.
 }
 
 Metadata read_metadata(const fs::path& path) {
+  if (is_folder(path) && dcp::recognises(path)) return dcp::read_metadata(path);
   if (is_folder(path) && huggingface::recognises(path)) return huggingface::read_metadata(path);
   return open_checkpoint(path)->metadata;
 }

@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "formats/huggingface/folder_survey.h"
 #include "formats/safetensors/safetensors_file.h"
+#include "formats/side_files.h"
 #include "io/input_file.h"
 #include "model/provenance.h"
 
@@ -98,11 +99,7 @@ class ModelFolder final : public Checkpoint {
                                  ? lay_out_config(name, *changes.cast)
                                  : OutputFile::copy_of(name, open_input(path / name)));
     }
-    if (!side_files_.stale.empty()) {
-      layout.warnings.push_back(
-          fmt::format("left out of the output, as they hold weights that were not averaged: {}",
-                      quote_some(side_files_.stale, 5)));
-    }
+    layout.warnings = side_files_.warnings();
     return layout;
   }
 

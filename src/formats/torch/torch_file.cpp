@@ -84,9 +84,12 @@ CheckpointPtr open(const SourcePtr& file) {
 }
 
 OutputFile lay_out_weights(std::span<const NamedValue> weights, Loader loader,
-                           const std::string& provenance) {
+                           const std::string& provenance,
+                           const std::vector<std::string>& counters) {
   pickle::Graph graph;
   graph.root = graph.add({.kind = pickle::Kind::dict});
+  for (const std::string& counter : counters)
+    graph.set_item(graph.root, counter, graph.add_integer(0));
   const pickle::Id model =
       loader == Loader::python ? graph.add_ordered_dict() : graph.add({.kind = pickle::Kind::dict});
   graph.set_item(graph.root, "model", model);

@@ -23,8 +23,9 @@ enum class Loader : uint8_t {
   libtorch_raw,
 };
 
-/// A zip that holds {"model": the weights} and nothing else.
+/// A zip that holds {"model": the weights} and nothing else, but for `counters`, which are 0.
 OutputFile lay_out_weights(std::span<const NamedValue> weights, Loader loader,
-                           const std::string& provenance);
+                           const std::string& provenance,
+                           const std::vector<std::string>& counters = {});
 
 }  // namespace ckavg::pytorch

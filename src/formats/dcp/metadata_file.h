@@ -1,0 +1,47 @@
+// A distributed checkpoint's .metadata is a plain pickle of an object with:
+//
+//   state_dict_metadata   name -> properties (dtype first), size and chunks; or nothing, for bytes
+//   storage_data          (fqn, offset) -> relative_path, offset and length
+//   planner_data          name -> its path in the nested state, if that was flattened
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "model/box.h"
+#include "model/dtype.h"
+
+namespace ckavg::dcp {
+
+/// A chunk of a tensor, or a value that is not one. Either is a whole torch.save in a data file.
+struct Blob {
+  size_t item = 0;
+  Box box;
+  size_t file = 0;
+  uint64_t offset = 0;
+  uint64_t size = 0;
+};
+
+struct Item {
+  std::string name;
+  std::vector<std::string> path;
+  std::optional<DType> dtype;  ///< Empty if it is not a tensor.
+  Shape shape;
+};
+
+struct Index {
+  std::vector<Item> items;
+  std::vector<Blob> blobs;
+  std::vector<std::string> files;
+};
+
+Index read_index(std::string_view metadata);
+
+/// `metadata`, from which `index` came, with the blobs' places and the items' dtypes as they now
+/// are there, and without the items that are `dropped`.
+std::string write_index(std::string_view metadata, const Index& index,
+                        const std::vector<bool>& dropped);
+
+}  // namespace ckavg::dcp

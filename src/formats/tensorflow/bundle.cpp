@@ -1,0 +1,331 @@
+#include "formats/tensorflow/bundle.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <set>
+
+#include "base/fail.h"
+#include "base/pattern.h"
+#include "base/text.h"
+#include "formats/tensorflow/bundle_index.h"
+#include "formats/tensorflow/object_graph.h"
+#include "formats/tensorflow/state_file.h"
+#include "io/input_file.h"
+#include "model/provenance.h"
+#include "model/weight_keys.h"
+
+namespace ckavg::tensorflow {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kGlobalStep = "global_step";
+
+fs::path with_suffix(const fs::path& prefix, std::string_view suffix) {
+  return prefix.native() + std::string(suffix);
+}
+
+fs::path folder_of(const fs::path& prefix) {
+  return prefix.has_parent_path() ? prefix.parent_path() : ".";
+}
+
+std::string shard_suffix(uint64_t shard, uint64_t count) {
+  return fmt::format(".data-{:05}-of-{:05}", shard, count);
+}
+
+// Some are floats, but their mean belongs to no step.
+bool is_counter(const std::string& name) {
+  static const Pattern counter(R"((.*/)?(global_step|save_counter|beta[12]_power(_\d+)?))");
+  return name.size() < Pattern::kLongestText && counter.match(name);
+}
+
+class Bundle final : public Checkpoint {
+ public:
+  Bundle(const fs::path& given, fs::path prefix)
+      : Checkpoint(given, Format::tensorflow), prefix_(std::move(prefix)) {
+    table_ = sstable::read(read_small_file(with_suffix(prefix_, ".index")));
+    variables_ = read_variables(table_, [&](uint64_t shard, uint64_t count) {
+      return open_input(with_suffix(prefix_, shard_suffix(shard, count)));
+    });
+    for (const Variable& variable : variables_) entries.push_back({variable.name, variable.data});
+    if (const std::optional<size_t> graph = find(ObjectGraph::kKey)) {
+      graph_.emplace(read_string(variables_[*graph]));
+      assign_roles_by_graph();
+    } else {
+      assign_roles_by_name();
+    }
+    for (Entry& entry : entries) {
+      const size_t slash = entry.name.find('/');
+      entry.parent_size = slash == std::string::npos ? 0 : slash;
+      if (entry.role == Role::weight && (entry.tensor() == nullptr || is_counter(entry.name)))
+        entry.role = Role::bookkeeping;
+    }
+    files = files_of(prefix_);
+    files.push_back(folder_of(prefix_) / kStateFile);
+    read_step_and_provenance();
+  }
+
+  [[nodiscard]] Weights weights(const std::vector<std::string>& keys) const override {
+    Weights chosen{.keys = keys};
+    if (keys.empty()) chosen.keys = {graph_ && !graph_->under("model").empty() ? "model" : ""};
+    std::set<size_t> seen;
+    const auto add = [&](const std::string& name, size_t entry) {
+      if (entries[entry].tensor() != nullptr && seen.insert(entry).second)
+        chosen.items.push_back({name, entry});
+    };
+    for (const std::string& key : chosen.keys) {
+      const std::vector<Weights::Item> items = items_under(key);
+      if (items.empty()) {
+        fail(ErrorKind::selection, "{} has no variables under {}. It has: {}", quote(path.native()),
+             quote(key), key_options(other_weight_keys(entries)));
+      }
+      for (const auto& [name, entry] : items)
+        add(chosen.keys.size() > 1 ? key + '/' + name : name, entry);
+    }
+    if (keys.empty()) {
+      for (const size_t entry : trained_only_) add(entries[entry].name, entry);
+    }
+    return chosen;
+  }
+
+  [[nodiscard]] Layout lay_out(const Changes& changes) const override {
+    if (changes.cast || changes.drop_optimizer) {
+      fail(ErrorKind::unsupported,
+           "{} does not apply to a TensorFlow bundle, which is restored only into the very "
+           "variables "
+           "that were saved. Add --format safetensors for the weights alone",
+           changes.cast ? "--dtype" : "--drop-optimizer");
+    }
+    const std::string name = changes.restart ? "average-0" : output_name();
+    Layout layout = lay_out_variables(name, changes);
+    layout.files.push_back(OutputFile::of_bytes(kStateFile, state_naming(name)));
+    const auto copy_if_there = [&](const fs::path& file, const std::string& as) {
+      if (is_file(file)) layout.files.push_back(OutputFile::copy_of(as, open_input(file)));
+    };
+    copy_if_there(with_suffix(prefix_, ".meta"), name + ".meta");
+    // OpenNMT-tf builds the model from this.
+    for (const char* file : {"model_description.py", "model_description.pkl"})
+      copy_if_there(folder_of(prefix_) / file, file);
+    if (!tables_.empty()) {
+      layout.warnings.push_back(
+          fmt::format("lookup tables are saved in no fixed order, so they are not averaged but are "
+                      "the donor's: {}",
+                      quote_some(tables_)));
+    }
+    return layout;
+  }
+
+ private:
+  [[nodiscard]] std::optional<size_t> find(std::string_view name) const {
+    const auto found = std::ranges::lower_bound(variables_, name, {}, &Variable::name);
+    if (found == variables_.end() || found->name != name) return std::nullopt;
+    return found - variables_.begin();
+  }
+
+  [[nodiscard]] size_t entry_of(const ObjectGraph::Found& found) const {
+    const std::optional<size_t> entry = find(found.key);
+    if (!entry)
+      fail(ErrorKind::corrupt, "{} lacks {}, which its object graph names", quote(path.native()),
+           quote(found.key));
+    return *entry;
+  }
+
+  // A lookup table is the pair NAME-keys and NAME-values.
+  void assign_roles_by_name() {
+    for (size_t i = 0; i < variables_.size(); ++i) {
+      const std::string& name = variables_[i].name;
+      if (!name.ends_with("-keys")) continue;
+      const std::string table = name.substr(0, name.size() - 5);
+      if (const std::optional<size_t> values = find(table + "-values")) {
+        entries[i].role = entries[*values].role = Role::bookkeeping;
+        tables_.push_back(table);
+      }
+    }
+  }
+
+  // Entries are renamed by their paths outside any optimizer. What has none is the optimizer's own.
+  void assign_roles_by_graph() {
+    for (Entry& entry : entries) {
+      entry.role = entry.tensor() == nullptr ? Role::bookkeeping : Role::optimizer;
+      entry.name = entry.name.substr(0, entry.name.rfind("/.ATTRIBUTES/VARIABLE_VALUE"));
+    }
+    assign_roles_by_name();
+    for (const ObjectGraph::Found& found : graph_->under("")) {
+      if (!found.is_variable) continue;
+      Entry& entry = entries[entry_of(found)];
+      entry.name = found.path;
+      entry.role = Role::weight;
+    }
+    for (const ObjectGraph::Found& found : graph_->trained()) {
+      if (!found.is_variable || entries[entry_of(found)].role == Role::weight) continue;
+      entries[entry_of(found)].role = Role::weight;
+      trained_only_.push_back(entry_of(found));
+    }
+  }
+
+  [[nodiscard]] std::vector<Weights::Item> items_under(const std::string& key) const {
+    std::vector<Weights::Item> items;
+    if (graph_ && !key.empty()) {
+      for (const ObjectGraph::Found& found : graph_->under(key)) {
+        if (found.is_variable) items.push_back({found.path, entry_of(found)});
+      }
+      return items;
+    }
+    for (size_t i = 0; i < entries.size(); ++i) {
+      const std::string& name = entries[i].name;
+      const bool selected = key.empty() ? entries[i].role != Role::optimizer
+                                        : name == key || name.starts_with(key + '/');
+      if (selected) items.push_back({name, i});
+    }
+    return items;
+  }
+
+  void read_step_and_provenance() {
+    const std::string name = prefix_.filename().string();
+    const size_t dash = name.rfind('-');
+    if (dash != std::string::npos) step_ = parse_integer(name.substr(dash + 1));
+    const std::optional<size_t> stored = find(kGlobalStep);
+    const Tensor* counter = stored ? entries[*stored].tensor() : nullptr;
+    if (!step_ && counter != nullptr && counter->shape().empty() &&
+        family_of(counter->dtype()) == Family::integer) {
+      int64_t step = 0;
+      counter->pieces()
+          .front()
+          .record->read(sizeof step)
+          .copy(reinterpret_cast<char*>(&step), sizeof step);
+      step_ = step;
+    }
+    metadata.state = std::make_shared<const Json>(step_ ? Json{{kGlobalStep, *step_}} : Json());
+    // Training may have gone on in an output folder, and those checkpoints are no averages.
+    const std::string record = read_folder_provenance(folder_of(prefix_));
+    if (!record.empty() && std::ranges::count(listed_files(record), name + ".index") > 0)
+      metadata.provenance = record;
+  }
+
+  // OpenNMT-tf 2 upgrades a name-based checkpoint only if its name starts with "model".
+  [[nodiscard]] std::string output_name() const {
+    if (graph_) return prefix_.filename().string();
+    return step_ ? fmt::format("model.ckpt-{}", *step_) : "model.ckpt";
+  }
+
+  struct Placement {
+    std::string key;
+    std::optional<uint32_t> checksum;  // Of a copy. The engine works out the others.
+  };
+
+  [[nodiscard]] Layout lay_out_variables(const std::string& name, const Changes& changes) const {
+    OutputFile data{.name = name + shard_suffix(0, 1)};
+    sstable::Table table = table_;
+    table[""] = header_for_one_shard(table[""]);
+    std::vector<Placement> placements;
+    const auto place = [&](const std::string& key, const Content& content,
+                           std::optional<uint32_t> checksum) {
+      data.ranges.push_back({data.size, content, checksum ? Crc::none : Crc::crc32c});
+      data.size += size_of(content);
+      placements.push_back({key, checksum});
+    };
+    const bool zero_step = changes.restart && !graph_;
+    for (const size_t i : in_stored_order()) {
+      if (zero_step && variables_[i].name == kGlobalStep) continue;
+      for (const Stored& part : variables_[i].stored) {
+        if (changes.values[i]) {
+          place(part.key, Elements{changes.values[i], part.box, row_major(part.box.extent.size())},
+                std::nullopt);
+        } else {
+          place(part.key, part.record, part.checksum);
+        }
+      }
+    }
+    if (zero_step) {
+      const std::optional<size_t> old = find(kGlobalStep);
+      const DType dtype =
+          old && entries[*old].tensor() != nullptr ? entries[*old].tensor()->dtype() : DType::int64;
+      table[kGlobalStep] = scalar_entry(dtype);
+      place(kGlobalStep,
+            whole_record(source_from_bytes(kGlobalStep, std::string(size_of(dtype), '\0'))),
+            std::nullopt);
+    }
+
+    // Checksums have a fixed width, so the index has its final size before they are known.
+    const auto write_index = [table = std::move(table),
+                              placements = std::move(placements)](const OutputFile& written) {
+      sstable::Table placed = table;
+      for (size_t i = 0; i < placements.size(); ++i) {
+        const Range& range = written.ranges[i];
+        std::string& entry = placed.at(placements[i].key);
+        entry = relocated(entry, range.offset, size_of(range.content),
+                          placements[i].checksum.value_or(range.checksum));
+      }
+      return sstable::write(placed);
+    };
+    OutputFile index{.name = name + ".index", .size = write_index(data).size()};
+    index.frame = [write_index](const OutputFile& /*self*/, const Layout& all) {
+      return std::vector<Patch>{{0, write_index(all.files.front())}};
+    };
+    Layout layout = Layout::single(std::move(data));
+    layout.files.push_back(std::move(index));
+    return layout;
+  }
+
+  // So that the inputs are read from start to end.
+  [[nodiscard]] std::vector<size_t> in_stored_order() const {
+    std::vector<size_t> order = row_major(variables_.size());
+    std::ranges::stable_sort(order, {}, [&](size_t i) {
+      const Record& record = *variables_[i].stored.front().record;
+      return std::pair<std::string_view, uint64_t>(record.source->label(), record.offset);
+    });
+    return order;
+  }
+
+  fs::path prefix_;
+  sstable::Table table_;
+  std::vector<Variable> variables_;  // One for each entry.
+  std::optional<ObjectGraph> graph_;
+  std::vector<size_t> trained_only_;  // Weights that nothing but an optimizer holds.
+  std::vector<std::string> tables_;
+  std::optional<int64_t> step_;
+};
+
+}  // namespace
+
+std::optional<std::string> prefix_of(std::string_view name) {
+  static const Pattern part(R"((.+)\.(?:index|meta|data-\d{5}-of-\d{5}))");
+  const std::optional<Pattern::Groups> groups = part.match(name);
+  return groups ? std::optional(groups->front()) : std::nullopt;
+}
+
+std::optional<fs::path> find_prefix(const fs::path& path) {
+  if (is_folder(path)) {
+    std::vector<std::string> names = list_folder(path);
+    std::erase_if(names, [](const std::string& name) { return !name.ends_with(".index"); });
+    return names.size() == 1 ? find_prefix(path / names.front()) : std::nullopt;
+  }
+  if (!is_file(path))
+    return is_file(with_suffix(path, ".index")) ? std::optional(path) : std::nullopt;
+  const std::optional<std::string> name = prefix_of(path.filename().native());
+  if (!name) return std::nullopt;
+  // Other programs call their files .index too, so it takes both an index and data.
+  const std::vector<fs::path> files = files_of(path.parent_path() / *name);
+  if (files.size() < 2 || files.front().extension() != ".index") return std::nullopt;
+  return path.parent_path() / *name;
+}
+
+std::vector<fs::path> files_of(const fs::path& prefix) {
+  std::vector<fs::path> files;
+  if (!is_folder(folder_of(prefix))) return files;
+  const std::string stem = prefix.filename().string();
+  for (const std::string& name : list_folder(folder_of(prefix))) {
+    if (!name.starts_with(stem) || prefix_of(name) != stem) continue;
+    files.insert(name.ends_with(".index") ? files.begin() : files.end(),
+                 prefix.parent_path() / name);
+  }
+  return files;
+}
+
+CheckpointPtr open(const fs::path& path, const fs::path& prefix) {
+  return in_file(with_suffix(prefix, ".index").native(),
+                 [&] { return std::make_shared<Bundle>(path, prefix); });
+}
+
+}  // namespace ckavg::tensorflow
