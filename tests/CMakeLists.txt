@@ -1,6 +1,26 @@
-add_executable(limit ../scripts/benchmark/limit.cpp)
-target_link_libraries(limit PRIVATE Threads::Threads)
-add_executable(measure ../scripts/benchmark/measure.cpp)
+find_package(GTest REQUIRED CONFIG)
+
+function(add_unit_tests name library)
+  add_executable(${name} ${ARGN})
+  target_include_directories(${name} PRIVATE support)
+  target_link_libraries(${name} PRIVATE ${library} ckavg_internal GTest::gmock GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+file(GLOB unit_sources CONFIGURE_DEPENDS */*_test.cpp)
+list(FILTER unit_sources EXCLUDE REGEX "/libtorch_test\\.cpp$")
+add_unit_tests(unit_tests ckavg::ckavg ${unit_sources})
+target_precompile_headers(unit_tests PRIVATE <gmock/gmock.h> <filesystem>)
+
+if(CKAVG_LIBTORCH)
+  add_unit_tests(libtorch_tests ckavg::libtorch libtorch/libtorch_test.cpp)
+  add_executable(print_state_dict support/print_state_dict.cpp)
+  target_link_libraries(print_state_dict PRIVATE ckavg::libtorch)
+endif()
 
 add_library(faults MODULE support/faults.cpp)
 target_link_libraries(faults PRIVATE ${CMAKE_DL_LIBS})
+
+add_executable(limit ../scripts/benchmark/limit.cpp)
+target_link_libraries(limit PRIVATE Threads::Threads)
+add_executable(measure ../scripts/benchmark/measure.cpp)

@@ -11,12 +11,6 @@
 
 namespace ckavg {
 
-struct AveragedInput {
-  std::filesystem::path path;
-  std::optional<int64_t> step;
-  double weight = 0;
-};
-
 struct TensorCounts {
   uint64_t averaged = 0;
   uint64_t kept = 0;  ///< With the donor's values.
@@ -41,5 +35,9 @@ struct AverageResult {
 /// earlier output as it was. Several threads may call it at once.
 AverageResult average(const std::vector<std::filesystem::path>& inputs,
                       const std::filesystem::path& output, const AverageOptions& options = {});
+
+/// Publishes `output` once every `Part` of it has been written, from one plan. Otherwise it throws,
+/// and names the parts that are missing or differ.
+AverageResult commit(const std::filesystem::path& output, const RunOptions& options = {});
 
 }  // namespace ckavg

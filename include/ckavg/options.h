@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <optional>
 #include <string>
@@ -16,9 +17,11 @@ struct Selection {
   /// Which files count, and what their steps are.
   enum class Series {
     detected,
-    fairseq_epochs,   ///< checkpoint<epoch>.pt
-    fairseq_updates,  ///< checkpoint_<epoch>_<updates>.pt
-    fairseq_best,     ///< <anything>_<score>.pt
+    fairseq_epochs,    ///< checkpoint<epoch>.pt
+    fairseq_updates,   ///< checkpoint_<epoch>_<updates>.pt
+    fairseq_best,      ///< <anything>_<score>.pt
+    tensorflow_state,  ///< As detected, but only those that TensorFlow's state file lists, if it
+                       ///< lists several.
   };
 
   std::optional<int64_t> last;
@@ -48,8 +51,25 @@ enum class Donor { first, last };
 enum class Integers { mean, keep };
 enum class OutputFormat { same, torch, libtorch, safetensors };
 
+/// One of an average's inputs.
+struct AveragedInput {
+  std::filesystem::path path;
+  std::optional<int64_t> step;
+  double weight = 0;
+  size_t rank = 0;  ///< By age: 0 for the oldest.
+};
+
+/// Share `index`, from 0, of `count`.
+struct Part {
+  int64_t index = 0;
+  int64_t count = 1;
+};
+
 struct AverageOptions {
   Selection selection;
+
+  /// The inputs of an earlier result, in place of selecting again from a run that may have grown.
+  std::vector<AveragedInput> fixed_inputs;
 
   std::vector<double> weights;  ///< One for each listed input.
   bool normalize = true;
@@ -67,6 +87,11 @@ struct AverageOptions {
   OutputFormat format = OutputFormat::same;
   uint64_t max_shard_size = 5'000'000'000;  ///< In bytes, when a folder becomes safetensors.
   bool overwrite = false;
+
+  /// Write THUMT's folder: average-0 or average-0.pt at step 0, and the run's *.json.
+  bool thumt_layout = false;
+
+  std::optional<Part> part;  ///< Write only this share of a folder, for `commit` to publish.
 
   bool dry_run = false;
   RunOptions run;

@@ -9,7 +9,7 @@ import os
 import shlex
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness import (
@@ -40,11 +40,12 @@ class Workload:
         return [python, HERE / self.script, *words]
 
     def make(self, folder: Path) -> list[Path]:
-        if not (folder / "runs.json").exists():
+        if not (folder / "made").exists():
             print(f"Writing the inputs to {folder}", file=sys.stderr)
             remove(folder)
             folder.mkdir(parents=True)
             subprocess.run(self.command("make", folder, self.shape, str(self.count)), check=True)
+            (folder / "made").touch()
         return [folder / name for name in json.loads((folder / "inputs.json").read_text())]
 
 
@@ -52,8 +53,29 @@ TORCH_PEERS = (("torch.load", "usual"), ("torch.load, mmap", "mmap"))
 WORKLOADS = {
     "fairseq": Workload("torch_workload.py", "transformer:512:6:37000", 10, TORCH_PEERS),
     "sharded": Workload("sharded_workload.py", "22", 5, (("safetensors script", "script"),)),
+    "tensorflow": Workload(
+        "tensorflow_workload.py", "60", 10, (("TensorFlow script", "script"),), "tensorflow"
+    ),
     "small": Workload("torch_workload.py", "transformer:128:2:1000", 5, TORCH_PEERS),
 }
+
+
+# Each of these is timed alone, to show how time and memory grow from row to row.
+SERIES = {
+    "scaling": {
+        "100 tensors of 100 kB, 4 inputs": Workload("torch_workload.py", "blocks:100:25000", 4),
+        "ten times the size": Workload("torch_workload.py", "blocks:100:250000", 4),
+        "ten times the inputs": Workload("torch_workload.py", "blocks:100:25000", 40),
+        "ten times the tensors": Workload("torch_workload.py", "blocks:1000:25000", 4),
+    },
+    "planning": {
+        f"2 inputs of {ranks * 400:,} chunks": Workload(
+            "distributed_workload.py", f"{ranks}:400:4", 2
+        )
+        for ranks in (25, 125, 250)
+    },
+}
+BALANCE = Workload("distributed_workload.py", "30:20:65536", 10)
 
 
 def ckavg(name: str, inputs: list[Path], output: Path, threads: int, flush: bool) -> Contender:
@@ -116,12 +138,37 @@ def run_workload(name: str, options: argparse.Namespace) -> None:
     ]
     print_table("From the page cache", race(contenders, options.runs))
     if options.cold_runs:
-        print_table("Cold", race(contenders, options.cold_runs, cold=inputs))
+        print_table("Cold", race(contenders, options.cold_runs, cold=[folder]))
+
+
+def run_series(name: str, options: argparse.Namespace) -> None:
+    contenders = []
+    for label, workload in SERIES[name].items():
+        folder = options.folder / f"{workload.shape}x{workload.count}".replace(":", "-")
+        timed = ckavg(label, workload.make(folder), folder / "out", options.threads, flush=False)
+        only_plan = ["--dry-run"] if name == "planning" else []
+        contenders.append(replace(timed, command=[*timed.command, *only_plan]))
+    print_table(name.capitalize(), race(contenders, options.runs))
+
+
+def run_balance(options: argparse.Namespace) -> None:
+    """The parts run one after another, as if each had this machine to itself."""
+    folder = options.folder / "balance"
+    whole = ckavg("one process", BALANCE.make(folder), folder / "out", options.threads, flush=False)
+    contenders = [whole]
+    for part in (f"--part={index}/4" for index in range(4)):
+        command = [*whole.command, part]
+        plan = json.loads(subprocess.check_output([*command, "--dry-run", "--json"]))
+        name = f"{part}, {plan['bytes'] / 1e6:.1f} MB"
+        contenders.append(Contender(name, command, folder / ".out.ckavg-parts"))
+    print_table("Balance", race(contenders, options.runs))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("workloads", nargs="*", choices=[*WORKLOADS], help="default: fairseq")
+    parser.add_argument(
+        "workloads", nargs="*", choices=[*WORKLOADS, *SERIES, "balance"], help="default: fairseq"
+    )
     parser.add_argument("--runs", type=int, default=5, help="from the page cache (default: 5)")
     parser.add_argument("--cold-runs", type=int, default=3, help="from the disk (default: 3)")
     parser.add_argument("--threads", type=int, default=min(len(os.sched_getaffinity(0)), 8))
@@ -138,7 +185,12 @@ def main() -> None:
     options = parser.parse_args()
     options.folder = options.folder.resolve()
     for name in options.workloads or ["fairseq"]:
-        run_workload(name, options)
+        if name in WORKLOADS:
+            run_workload(name, options)
+        elif name in SERIES:
+            run_series(name, options)
+        else:
+            run_balance(options)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "formats/huggingface/folder_survey.h"
+#include "formats/side_files.h"
 #include "io/input_file.h"
 #include "io/staging.h"
 #include "model/provenance.h"
@@ -14,31 +14,27 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void check_spares_inputs(const fs::path& output, std::span<const CheckpointPtr> inputs) {
+void check_spares_inputs(const fs::path& output, const std::vector<fs::path>& inputs) {
   const bool folder = is_folder(output);
-  for (const CheckpointPtr& input : inputs) {
-    std::vector<fs::path> paths = input->files;
-    paths.push_back(input->path);
-    for (const fs::path& path : paths) {
-      // A link in the folder would be lost with it, even if its target is elsewhere.
-      const bool held = folder && (is_within(path, output) ||
-                                   is_within((fs::current_path() / path).parent_path(), output));
-      if (!held && !same_file(path, output)) continue;
-      fail(ErrorKind::usage, "the output {} {} the input {}, which would be lost. Choose another",
-           quote(output.native()), same_file(path, output) ? "is" : "holds", quote(path.native()));
-    }
+  for (const fs::path& path : inputs) {
+    // A link in the folder would be lost with it, even if its target is elsewhere.
+    const bool held = folder && (is_within(path, output) ||
+                                 is_within((fs::current_path() / path).parent_path(), output));
+    if (!held && !same_file(path, output)) continue;
+    fail(ErrorKind::usage, "the output {} {} the input {}, which would be lost. Choose another",
+         quote(output.native()), same_file(path, output) ? "is" : "holds", quote(path.native()));
   }
 }
 
 }  // namespace
 
-Destination::Destination(const fs::path& output, const Layout& layout,
-                         std::span<const CheckpointPtr> inputs, bool overwrite)
+Destination::Destination(const fs::path& output, const std::vector<std::string>& names,
+                         const std::vector<fs::path>& inputs, bool overwrite)
     : path_(output) {
   std::error_code error;
   const fs::file_status status = fs::status(output, error);
   if (status.type() == fs::file_type::none) fail_system("write", output.native(), error.value());
-  if (!layout.is_folder() && (fs::is_directory(status) || !output.has_filename())) {
+  if (names.empty() && (fs::is_directory(status) || !output.has_filename())) {
     fail(ErrorKind::usage, "the output {} is a folder, but this average is one file. Name the file",
          quote(output.native()));
   }
@@ -48,10 +44,10 @@ Destination::Destination(const fs::path& output, const Layout& layout,
          quote(output.native()));
   }
   check_spares_inputs(output, inputs);
-  if (fs::is_directory(status)) check_folder(layout, overwrite);
+  if (fs::is_directory(status)) check_folder(names, overwrite);
 }
 
-void Destination::check_folder(const Layout& layout, bool overwrite) {
+void Destination::check_folder(const std::vector<std::string>& names, bool overwrite) {
   if (is_within(fs::current_path(), path_)) {
     fail(
         ErrorKind::usage,
@@ -75,16 +71,15 @@ void Destination::check_folder(const Layout& layout, bool overwrite) {
   ours.emplace(kProvenanceFile);
   std::set<fs::path> written;
   std::set<fs::path> written_folders;
-  for (const OutputFile& file : layout.files) {
-    written.emplace(file.name);
-    written_folders.insert(fs::path(file.name).parent_path());
+  for (const fs::path name : names) {
+    written.insert(name);
+    written_folders.insert(name.parent_path());
   }
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(path_)) {
     const fs::path name = entry.path().lexically_relative(path_);
     if ((entry.is_directory() && !entry.is_symlink()) || ours.contains(name)) continue;
-    const bool shadows =
-        written.contains(name) || (written_folders.contains(name.parent_path()) &&
-                                   huggingface::is_weight_file(name.filename().native()));
+    const bool shadows = written.contains(name) || (written_folders.contains(name.parent_path()) &&
+                                                    is_weight_file(name.filename().native()));
     (shadows ? replaced_ : added_).push_back(name.string());
   }
 }
@@ -96,13 +91,7 @@ std::vector<std::string> Destination::warnings() const {
 }
 
 void Destination::carry_over(const fs::path& staged) const {
-  for (const std::string& name : added_) {
-    create_folders((staged / name).parent_path(), false);
-    std::error_code error;
-    fs::create_hard_link(path_ / name, staged / name, error);
-    if (error) fs::copy(path_ / name, staged / name, fs::copy_options::copy_symlinks, error);
-    if (error) fail_system("keep", (path_ / name).native(), error.value());
-  }
+  for (const std::string& name : added_) link_or_copy(path_ / name, staged / name);
 }
 
 }  // namespace ckavg

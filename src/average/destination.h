@@ -1,20 +1,19 @@
 #pragma once
 
 #include <filesystem>
-#include <span>
+
 #include <string>
 #include <vector>
-
-#include "model/checkpoint.h"
 
 namespace ckavg {
 
 /// Where an output goes, checked so that publishing it loses nothing that it should not.
 class Destination {
  public:
-  /// Throws if `output` is or holds an input, or is a folder that may not be replaced.
-  Destination(const std::filesystem::path& output, const Layout& layout,
-              std::span<const CheckpointPtr> inputs, bool overwrite);
+  /// `names` are those of a folder's files, or none for an output that is one file. Throws if
+  /// `output` is or holds one of `inputs`, or is a folder that may not be replaced.
+  Destination(const std::filesystem::path& output, const std::vector<std::string>& names,
+              const std::vector<std::filesystem::path>& inputs, bool overwrite);
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::vector<std::string> warnings() const;
@@ -23,7 +22,7 @@ class Destination {
   void carry_over(const std::filesystem::path& staged) const;
 
  private:
-  void check_folder(const Layout& layout, bool overwrite);
+  void check_folder(const std::vector<std::string>& names, bool overwrite);
 
   std::filesystem::path path_;
   std::vector<std::string> added_;

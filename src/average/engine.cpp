@@ -36,14 +36,6 @@ BoxCutter cut_elements(const Elements& elements, uint64_t chunk_bytes) {
   return {elements.box, elements.order, chunk_bytes / width};
 }
 
-uint64_t bytes_to_read(const Content& content) {
-  const auto* elements = std::get_if<Elements>(&content);
-  if (elements == nullptr) return size_of(content);
-  uint64_t width = 0;
-  for (const Tensor* source : elements->value->sources) width += size_of(source->dtype());
-  return width * volume(elements->box.extent);
-}
-
 class Engine {
  public:
   Engine(Layout& layout, const Arithmetic& arithmetic, const OpenSink& open_sink,
@@ -68,6 +60,7 @@ class Engine {
       check_interrupt(options_);
       if (options_.progress) options_.progress(done_, total_);
     };
+    poll();
     parallel_for(
         chunks_.total(), static_cast<unsigned>(workers_.size()),
         [&](uint64_t chunk, unsigned thread) { run_chunk(chunk, workers_[thread]); }, poll);

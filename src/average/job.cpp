@@ -20,17 +20,8 @@
 #include "select/facts.h"
 
 namespace ckavg {
-namespace {
 
 namespace fs = std::filesystem;
-
-void append(std::vector<std::string>& to, const std::vector<std::string>& more) {
-  for (const std::string& line : more) {
-    if (std::ranges::find(to, line) == to.end()) to.push_back(line);
-  }
-}
-
-}  // namespace
 
 void check_options(const AverageOptions& options) {
   check_selection(options.selection);
@@ -47,6 +38,12 @@ void check_options(const AverageOptions& options) {
     fail(ErrorKind::usage,
          "--metadata-from is for listed inputs. A selection's donor is its newest or its best");
   }
+  if (options.part && (options.part->index < 0 || options.part->index >= options.part->count ||
+                       options.part->count > 100'000)) {
+    fail(ErrorKind::usage, "--part takes I/N, with I from 0 to N - 1");
+  }
+  if (options.thumt_layout && options.format != OutputFormat::same)
+    fail(ErrorKind::usage, "--format does not go with THUMT's flags");
   if (options.run.threads > 1024) fail(ErrorKind::usage, "--threads takes at most 1024");
   // Each of these throws if its value is malformed.
   if (!options.weights.empty()) Arithmetic::weighted(options.weights, options.normalize);
@@ -57,13 +54,37 @@ void check_options(const AverageOptions& options) {
   chosen_kernels();
 }
 
+std::string describe_options(const AverageOptions& options, const fs::path& output) {
+  std::string text =
+      fmt::format("{} {} {} {} {} {} {}", options.weighting,
+                  options.integers ? static_cast<int>(*options.integers) : -1,
+                  options.accumulate_float64, options.dtype, options.drop_optimizer,
+                  static_cast<int>(options.format), output.extension() == ".safetensors");
+  for (const auto* list : {&options.keys, &options.include, &options.exclude}) {
+    text += " /";
+    for (const std::string& item : *list) text += ' ' + shell_word(item);
+  }
+  return text;
+}
+
+Choice choose_inputs(const std::vector<fs::path>& inputs, const AverageOptions& options) {
+  if (options.fixed_inputs.empty()) return choose(inputs, options.selection);
+  Choice choice;
+  for (const AveragedInput& input : options.fixed_inputs) {
+    if (input.rank >= options.fixed_inputs.size())
+      fail(ErrorKind::usage, "an input's rank is beyond their count");
+    choice.inputs.push_back({input.path, input.rank, input.step});
+  }
+  return choice;
+}
+
 Job::Job(const Choice& choice, const AverageOptions& options) : options_(options) {
   result_.notes = choice.notes;
   result_.warnings = choice.warnings;
   weigh(choice);
   open_inputs(choice);
   plan_ = make_plan(inputs_, result_.donor, options);
-  append(result_.warnings, plan_.warnings);
+  add_new_lines(result_.warnings, plan_.warnings);
   result_.keys = plan_.weights.keys;
   result_.other_keys = other_weight_keys(donor().entries, plan_.weights);
 }
@@ -95,8 +116,8 @@ void Job::open_inputs(const Choice& choice) {
     const Choice::Input& input = choice.inputs[i];
     result_.inputs.push_back({input.path,
                               input.step ? input.step : step_of(input.path, inputs_[i]->metadata),
-                              arithmetic_.share(i)});
-    append(result_.warnings, inputs_[i]->warnings);
+                              arithmetic_.share(i), input.rank});
+    add_new_lines(result_.warnings, inputs_[i]->warnings);
     // Folders of a hub's cache share their unchanged files, so a folder counts as itself.
     const auto [first, is_new] =
         seen.emplace(file_id(is_folder(input.path) ? input.path : inputs_[i]->files.front()), i);
@@ -107,6 +128,13 @@ void Job::open_inputs(const Choice& choice) {
     }
   }
   if (options_.metadata_from == Donor::last) result_.donor = inputs_.size() - 1;
+  // A bundle is named by its step and resumed from, so its donor is the newest.
+  if (!options_.metadata_from && donor().format == Format::tensorflow) {
+    const auto newest = std::ranges::max_element(
+        result_.inputs, {},
+        [](const AveragedInput& input) { return std::pair(input.step, input.rank); });
+    result_.donor = static_cast<size_t>(newest - result_.inputs.begin());
+  }
 }
 
 Layout Job::lay_out(const fs::path& output) {
@@ -121,7 +149,9 @@ Layout Job::lay_out(const fs::path& output) {
     format = OutputFormat::safetensors;
 
   Layout layout;
-  if (format == OutputFormat::same) {
+  if (options_.thumt_layout) {
+    layout = lay_out_for_thumt(provenance);
+  } else if (format == OutputFormat::same) {
     layout = donor().lay_out(
         {plan_.values, plan_.weights.keys, options_.drop_optimizer, plan_.cast, provenance});
   } else if (format != OutputFormat::safetensors) {
@@ -135,20 +165,37 @@ Layout Job::lay_out(const fs::path& output) {
   }
 
   if (layout.is_folder()) {
-    std::vector<std::string> names;
-    for (const OutputFile& file : layout.files) names.push_back(file.name);
     layout.files.push_back(
-        OutputFile::of_bytes(kProvenanceFile, with_file_list(provenance, names)));
+        OutputFile::of_bytes(kProvenanceFile, with_file_list(provenance, layout.names())));
   } else if (format == OutputFormat::same && donor().format == Format::safetensors &&
              is_one_of(output.extension().native(), {".pt", ".pth", ".bin", ".ckpt"})) {
     layout.warnings.push_back(
         fmt::format("{} is safetensors, as the donor is. For torch.load, add --format torch",
                     quote(output.native())));
   }
-  append(result_.warnings, layout.warnings);
+  add_new_lines(result_.warnings, layout.warnings);
   result_.output = output;
   result_.output_bytes = layout.size();
-  count_tensors(format == OutputFormat::same);
+  count_tensors(options_.thumt_layout ? donor().format == Format::tensorflow
+                                      : format == OutputFormat::same);
+  return layout;
+}
+
+Layout Job::lay_out_for_thumt(const std::string& provenance) const {
+  Layout layout;
+  if (donor().format == Format::tensorflow) {
+    layout = donor().lay_out(
+        {plan_.values, plan_.weights.keys, options_.drop_optimizer, plan_.cast, provenance, true});
+  } else {
+    layout = Layout::single(pytorch::lay_out_weights(weights_alone(), pytorch::Loader::python,
+                                                     provenance, {"step", "epoch"}));
+    layout.files.front().name = "average-0.pt";
+  }
+  const fs::path run = fs::absolute(donor().path).parent_path();
+  for (const std::string& name : list_folder(run)) {
+    if (name.ends_with(".json") && !name.starts_with("ckavg"))
+      layout.files.push_back(OutputFile::copy_of(name, open_input(run / name)));
+  }
   return layout;
 }
 
@@ -179,8 +226,8 @@ void Job::count_tensors(bool whole_donor) {
 
 AverageResult Job::publish(const fs::path& output) {
   Layout layout = lay_out(output);
-  const Destination destination(output, layout, inputs_, options_.overwrite);
-  append(result_.warnings, destination.warnings());
+  const Destination destination(output, layout.names(), input_paths(), options_.overwrite);
+  add_new_lines(result_.warnings, destination.warnings());
   if (options_.dry_run) return result_;
 
   Staging staging(destination.path(), options_.run.fsync);
@@ -190,15 +237,17 @@ AverageResult Job::publish(const fs::path& output) {
   return result_;
 }
 
-void Job::write(Layout& layout, const OpenSink& open_sink) {
-  append(result_.warnings, run_engine(layout, arithmetic_, open_sink, options_.run));
+std::vector<fs::path> Job::input_paths() const {
+  std::vector<fs::path> paths;
+  for (const CheckpointPtr& input : inputs_) {
+    paths.push_back(input->path);
+    paths.insert(paths.end(), input->files.begin(), input->files.end());
+  }
+  return paths;
 }
 
-AverageResult average(const std::vector<fs::path>& inputs, const fs::path& output,
-                      const AverageOptions& options) {
-  check_options(options);
-  if (output.empty()) fail(ErrorKind::usage, "no output is named: give -o OUTPUT");
-  return Job(choose(inputs, options.selection), options).publish(output);
+void Job::write(Layout& layout, const OpenSink& open_sink) {
+  add_new_lines(result_.warnings, run_engine(layout, arithmetic_, open_sink, options_.run));
 }
 
 }  // namespace ckavg

@@ -14,6 +14,13 @@ namespace ckavg {
 /// Throws if the options contradict themselves, before any file is touched.
 void check_options(const AverageOptions& options);
 
+/// The options that change an output's bytes, as text that is equal when they are.
+std::string describe_options(const AverageOptions& options, const std::filesystem::path& output);
+
+/// The fixed inputs if there are any, and otherwise what the selection gives.
+Choice choose_inputs(const std::vector<std::filesystem::path>& inputs,
+                     const AverageOptions& options);
+
 /// One average. Constructing it opens the inputs and finds every mismatch, and writes nothing.
 class Job {
  public:
@@ -34,6 +41,9 @@ class Job {
   /// What an output's name should end in: ".pt", ".safetensors", or nothing for a folder.
   [[nodiscard]] std::string_view suffix() const;
 
+  /// Every file and folder that it reads.
+  [[nodiscard]] std::vector<std::filesystem::path> input_paths() const;
+
   [[nodiscard]] const std::vector<CheckpointPtr>& inputs() const { return inputs_; }
   [[nodiscard]] const AverageResult& result() const { return result_; }
 
@@ -41,6 +51,7 @@ class Job {
   [[nodiscard]] const Checkpoint& donor() const { return *inputs_[result_.donor]; }
   void open_inputs(const Choice& choice);
   void weigh(const Choice& choice);
+  [[nodiscard]] Layout lay_out_for_thumt(const std::string& provenance) const;
   void count_tensors(bool whole_donor);
 
   const AverageOptions& options_;

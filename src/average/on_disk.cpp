@@ -1,4 +1,4 @@
-#include "runs/on_disk.h"
+#include "average/on_disk.h"
 
 #include <sys/stat.h>
 

@@ -119,6 +119,12 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
   return joined;
 }
 
+void add_new_lines(std::vector<std::string>& lines, const std::vector<std::string>& more) {
+  for (const std::string& line : more) {
+    if (std::ranges::find(lines, line) == lines.end()) lines.push_back(line);
+  }
+}
+
 std::string lowercase(std::string_view text) {
   std::string lowered(text);
   for (char& c : lowered) {

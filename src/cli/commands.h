@@ -16,5 +16,6 @@ Command diff_command();
 Command ring_command();
 Command watch_command();
 Command search_command();
+Command commit_command();
 
 }  // namespace ckavg::cli

@@ -24,7 +24,8 @@ std::string list_commands(const std::vector<Command>& commands) {
 
 void dispatch(std::vector<std::string> words, Console& console) {
   const std::vector<Command> commands = {average_command(), inspect_command(), diff_command(),
-                                         ring_command(),    watch_command(),   search_command()};
+                                         ring_command(),    watch_command(),   search_command(),
+                                         commit_command()};
   if (words.empty()) fail(ErrorKind::usage, "no inputs are named. 'ckavg --help' shows how");
   const auto named = std::ranges::find(commands, words.front(),
                                        [](const Command& command) { return command.syntax.name; });

@@ -8,25 +8,6 @@
 
 namespace ckavg::cli {
 
-OrderedJson to_json(const AverageResult& result) {
-  OrderedJson inputs = OrderedJson::array();
-  for (const AveragedInput& input : result.inputs) {
-    inputs.push_back({{"path", input.path.native()},
-                      {"step", input.step ? OrderedJson(*input.step) : OrderedJson()},
-                      {"weight", input.weight}});
-  }
-  const auto [averaged, kept, dropped] = result.tensors;
-  return {{"output", result.output.native()},
-          {"inputs", inputs},
-          {"tensors", {{"averaged", averaged}, {"kept", kept}, {"dropped", dropped}}},
-          {"warnings", result.warnings},
-          {"donor", result.inputs[result.donor].path.native()},
-          {"keys", result.keys},
-          {"other_keys", result.other_keys},
-          {"notes", result.notes},
-          {"bytes", result.output_bytes}};
-}
-
 void summarise(const AverageResult& result, bool written, Console& console) {
   for (const std::string& note : result.notes) console.note("note: " + note);
   const bool at_top = result.keys == std::vector<std::string>{""};
@@ -55,6 +36,10 @@ void summarise(const AverageResult& result, bool written, Console& console) {
 
 void report(const AverageResult& result, bool written, Console& console) {
   summarise(result, written, console);
+  print_result(result, console);
+}
+
+void print_result(const AverageResult& result, Console& console) {
   if (console.json) {
     console.print_json(to_json(result));
   } else {

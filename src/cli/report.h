@@ -1,17 +1,18 @@
 // How the result of an average is shown.
 #pragma once
 
-#include "ckavg/average.h"
+#include "average/result_json.h"
 #include "cli/console.h"
 
 namespace ckavg::cli {
 
-OrderedJson to_json(const AverageResult& result);
-
 /// The warnings and the summary, on standard error.
 void summarise(const AverageResult& result, bool written, Console& console);
 
-/// The summary, and then the result on standard output.
+/// The path or the JSON, on standard output.
+void print_result(const AverageResult& result, Console& console);
+
+/// Both.
 void report(const AverageResult& result, bool written, Console& console);
 
 }  // namespace ckavg::cli

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "formats/huggingface/folder_survey.h"
 #include "formats/open.h"
+#include "formats/side_files.h"
 #include "io/input_file.h"
 #include "model/weight_keys.h"
 #include "select/run.h"
@@ -62,8 +62,7 @@ void add_tensors(const Checkpoint& checkpoint, const Weights& weights, OrderedJs
     if (is_new) bytes[roles[i]] += entry.bytes();
   }
   for (const fs::path& file : checkpoint.files) {
-    if (checkpoint.format == Format::model_folder &&
-        huggingface::is_optimizer_file(file.filename().native())) {
+    if (checkpoint.format == Format::model_folder && is_optimizer_file(file.filename().native())) {
       bytes["optimizer"] += fs::file_size(file);
     }
   }

@@ -161,6 +161,17 @@ void create_folders(const fs::path& folder, bool durable) {
   if (durable) flush_folder(parent);
 }
 
+void link_or_copy(const fs::path& from, const fs::path& to) {
+  create_folders(to.parent_path(), false);
+  std::error_code error;
+  fs::create_hard_link(from, to, error);
+  if (!error) return;
+  fs::copy(from, to, fs::copy_options::copy_symlinks, error);
+  if (error) fail_system("copy", from.native(), error.value());
+  const Descriptor copy = Descriptor::open(to, O_RDONLY | O_NOFOLLOW);
+  if (copy && ::fsync(copy.get()) != 0) fail_system("flush", to.native(), errno);
+}
+
 void flush_folder(const fs::path& folder) {
   const Descriptor descriptor = Descriptor::open(folder, O_RDONLY | O_DIRECTORY);
   if (!descriptor && errno == EACCES) return;  // A drop folder can be written but not opened.

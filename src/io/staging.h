@@ -48,6 +48,9 @@ void write_atomically(const std::filesystem::path& path, std::string_view bytes,
 /// Creates a folder and its parents. If `durable`, they survive a power cut.
 void create_folders(const std::filesystem::path& folder, bool durable);
 
+/// Gives a file a second name or, where the filesystem has no hard links, a copy.
+void link_or_copy(const std::filesystem::path& from, const std::filesystem::path& to);
+
 /// Puts a folder's list of names on the disk.
 void flush_folder(const std::filesystem::path& folder);
 

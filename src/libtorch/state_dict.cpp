@@ -129,7 +129,7 @@ StateDict load_state_dict(const fs::path& path, const std::vector<std::string>& 
 StateDict average_checkpoints(const std::vector<fs::path>& paths, const AverageOptions& options,
                               std::vector<std::string>* warnings) {
   check_options(options);
-  Job job(choose(paths, options.selection), options);
+  Job job(choose_inputs(paths, options), options);
   StateDict state = to_tensors(job.weights_alone(), [&](Layout& layout, const OpenSink& open_sink) {
     job.write(layout, open_sink);
   });
@@ -160,7 +160,7 @@ void save_state_dict(const StateDict& state, const fs::path& path) {
       Layout::single(path.extension() == ".safetensors"
                          ? safetensors::lay_out_weights(weights, "")
                          : pytorch::lay_out_weights(weights, pytorch::Loader::python, ""));
-  Staging staging(Destination(path, layout, {}, false).path(), true);
+  Staging staging(Destination(path, {}, {}, false).path(), true);
   copy_layout(layout, [&](const OutputFile& file) { return staging.create(file.name, file.size); });
   staging.publish();
 }

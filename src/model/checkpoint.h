@@ -75,6 +75,7 @@ struct Changes {
   bool drop_optimizer = false;
   std::optional<DType> cast;
   std::string provenance;  ///< JSON to store where the format has room.
+  bool restart = false;    ///< Call a bundle "average-0" and zero its step, as THUMT does.
 };
 
 /// What a checkpoint says of itself.

@@ -40,6 +40,7 @@ struct Elements {
 using Content = std::variant<RecordPtr, Elements>;
 
 uint64_t size_of(const Content& content);
+uint64_t bytes_to_read(const Content& content);
 
 struct Range {
   uint64_t offset = 0;
@@ -71,6 +72,9 @@ struct Layout {
 
   [[nodiscard]] bool is_folder() const { return !files.front().name.empty(); }
   [[nodiscard]] uint64_t size() const;
+
+  /// Those of a folder's files. Empty if the output is one file.
+  [[nodiscard]] std::vector<std::string> names() const;
 };
 
 }  // namespace ckavg

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <array>
 
+#include "average/on_disk.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "codec/json.h"
-#include "runs/on_disk.h"
 
 namespace ckavg {
 namespace {

@@ -4,13 +4,13 @@
 #include <set>
 
 #include "average/job.h"
+#include "average/on_disk.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "formats/open.h"
 #include "io/input_file.h"
 #include "io/lock.h"
 #include "io/staging.h"
-#include "runs/on_disk.h"
 
 namespace ckavg {
 namespace {
@@ -50,8 +50,8 @@ void check_options(const RingOptions& options) {
     fail(ErrorKind::usage, "--max-checkpoints-kept cannot be 0. Below 0 keeps every average");
   }
   const AverageOptions& average = options.average;
-  if (!average.weights.empty() || average.metadata_from || average.dry_run) {
-    fail(ErrorKind::usage, "weights, metadata_from and dry_run do not apply to a ring");
+  if (!average.weights.empty() || average.metadata_from || average.dry_run || average.part) {
+    fail(ErrorKind::usage, "weights, metadata_from, dry_run and part do not apply to a ring");
   }
   check_options(average);
 }

@@ -5,11 +5,11 @@
 #include <limits>
 
 #include "average/job.h"
+#include "average/on_disk.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "io/input_file.h"
 #include "io/staging.h"
-#include "runs/on_disk.h"
 #include "runs/score_store.h"
 #include "runs/strategies.h"
 
@@ -32,20 +32,6 @@ Choice choose_pool(const std::vector<fs::path>& run, const SearchOptions& option
     selection.direction = options.direction;  // The run's metric has no direction of its own.
     return choose(run, selection);
   }
-}
-
-// All the options that change a candidate's contents.
-std::string describe_options(const AverageOptions& options, const fs::path& output) {
-  std::string text =
-      fmt::format("{} {} {} {} {} {} {}", options.weighting,
-                  options.integers ? static_cast<int>(*options.integers) : -1,
-                  options.accumulate_float64, options.dtype, options.drop_optimizer,
-                  static_cast<int>(options.format), output.extension() == ".safetensors");
-  for (const auto* list : {&options.keys, &options.include, &options.exclude}) {
-    text += " /";
-    for (const std::string& item : *list) text += ' ' + shell_word(item);
-  }
-  return text;
 }
 
 std::string version_of(const fs::path& checkpoint) {
@@ -178,8 +164,8 @@ SearchResult search(const std::vector<fs::path>& run, const fs::path& output, co
   if (output.empty()) fail(ErrorKind::usage, "no output is named: give -o OUTPUT");
   if (options.max_evals && *options.max_evals < 1)
     fail(ErrorKind::usage, "--max-evals must be 1 or more");
-  if (!average.weights.empty() || average.metadata_from || average.dry_run) {
-    fail(ErrorKind::usage, "weights, metadata_from and dry_run do not apply to a search");
+  if (!average.weights.empty() || average.metadata_from || average.dry_run || average.part) {
+    fail(ErrorKind::usage, "weights, metadata_from, dry_run and part do not apply to a search");
   }
   if (!options.scores_file.empty() && is_within(options.scores_file, output)) {
     fail(ErrorKind::usage, "the scores cannot be kept in the output, which is replaced");

@@ -5,12 +5,12 @@
 #include <thread>
 
 #include "average/engine.h"
+#include "average/on_disk.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "ckavg/ring.h"
 #include "formats/open.h"
 #include "io/input_file.h"
-#include "runs/on_disk.h"
 #include "runs/save_folder.h"
 
 namespace ckavg {

@@ -183,7 +183,11 @@ Facts read_facts(const Metadata& metadata) {
 
 std::optional<int64_t> step_of(const fs::path& path, const Metadata& metadata) {
   if (const std::optional<int64_t> stored = read_facts(metadata).step) return stored;
+  // On its own, the number in "model_v2.pt" is no step.
+  static const Pattern counts("step|iter|epoch|update|checkpoint|ckpt");
   const Name name = parse_name(base_name(path));
+  if (name.kind == Name::Kind::guessed && !counts.occurs_in(lowercase(name.series)))
+    return std::nullopt;
   return name.step ? name.step : name.epoch;
 }
 

@@ -8,6 +8,8 @@
 #include "base/pattern.h"
 #include "base/text.h"
 #include "formats/open.h"
+#include "formats/tensorflow/bundle.h"
+#include "formats/tensorflow/state_file.h"
 #include "io/input_file.h"
 
 namespace ckavg {
@@ -24,11 +26,26 @@ bool is_candidate(const fs::path& path, const Name& name) {
   return name.kind != Kind::other && looks_like_checkpoint(path);
 }
 
+// The names in a folder, where a bundle's files count as the one name of their prefix.
+std::vector<std::string> checkpoint_names(const fs::path& folder) {
+  const std::vector<std::string> files = list_folder(folder);
+  std::vector<std::string> names;
+  for (const std::string& file : files) {
+    const std::optional<std::string> prefix = tensorflow::prefix_of(file);
+    if (!prefix || !std::ranges::binary_search(files, *prefix + ".index")) {
+      names.push_back(file);
+    } else if (file.ends_with(".index")) {
+      names.push_back(*prefix);
+    }
+  }
+  return names;
+}
+
 // Lightning and torchtitan keep the checkpoints a level or more below what users call the run.
 fs::path descend(const fs::path& folder) {
   static const Pattern inner(R"(checkpoints?|lightning_logs|version_\d+)");
   std::vector<fs::path> below;
-  for (const std::string& name : list_folder(folder)) {
+  for (const std::string& name : checkpoint_names(folder)) {
     if (inner.match(name) && is_folder(folder / name)) {
       below.push_back(folder / name);
     } else if (is_candidate(folder / name, parse_name(name))) {
@@ -75,13 +92,23 @@ class Scanner {
 
   void add_folder(const fs::path& folder) {
     run_.label = quote(folder.native());
-    for (const std::string& text : list_folder(folder)) {
+    for (const std::string& text : checkpoint_names(folder)) {
       const Name name = name_of(text);
       if (is_candidate(folder / text, name)) {
         add(folder / text, name);
-      } else if (!text.starts_with('.')) {
+      } else if (!text.starts_with('.') && text != tensorflow::kStateFile) {
         pass_over(pattern_ ? "what --pattern does not match" : "what is not a checkpoint", text);
       }
+    }
+    // TensorFlow's state file names the latest. Any later one is unfinished, or from before a
+    // restart.
+    const std::string latest = tensorflow::read_state(folder).latest;
+    if (const Name last = name_of(latest); last.step && is_file(folder / (latest + ".index"))) {
+      remove_if(
+          [&](const Member& member) {
+            return member.name.series == last.series && member.name.step > last.step;
+          },
+          "what is later than the latest in the file 'checkpoint'");
     }
     const auto by_epoch = read_epoch_metrics(folder);
     for (Member& member : run_.members) {
@@ -92,7 +119,8 @@ class Scanner {
   }
 
   void add_listed(const fs::path& path) {
-    const Name name = name_of(base_name(path));
+    const std::string text = base_name(path);
+    const Name name = name_of(tensorflow::prefix_of(text).value_or(text));
     if (name.kind == Kind::other) {
       pass_over("what is not one of the series", base_name(path));
       return;

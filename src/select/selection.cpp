@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "base/pattern.h"
 #include "base/text.h"
+#include "formats/tensorflow/state_file.h"
 #include "io/input_file.h"
 #include "select/fairseq_series.h"
 
@@ -120,6 +121,19 @@ void check_enough(const Run& run, const Selection& selection, size_t found, Choi
   }
 }
 
+// Checkpoint.save lists only its latest, which says nothing against the others.
+Run scan_listed(const fs::path& folder) {
+  if (!is_folder(folder)) fail(ErrorKind::io, "{} is not a folder", quote(folder.native()));
+  Run run = scan_run({folder}, "");
+  const std::vector<std::string> listed = tensorflow::read_state(folder).all;
+  const auto is_unlisted = [&](const Member& member) {
+    return std::ranges::count(listed, base_name(member.path)) == 0;
+  };
+  if (listed.size() > 1 && !std::ranges::all_of(run.members, is_unlisted))
+    std::erase_if(run.members, is_unlisted);
+  return run;
+}
+
 }  // namespace
 
 Choice Choice::listed(const std::vector<fs::path>& paths) {
@@ -152,7 +166,7 @@ void check_selection(const Selection& selection) {
   }
   if (selection.pattern.empty()) return;
   if (selection.series != Selection::Series::detected) {
-    fail(ErrorKind::usage, "--pattern goes with --last or --best, not with fairseq's flags");
+    fail(ErrorKind::usage, "--pattern goes with --last or --best, not with another tool's flags");
   }
   if (Pattern(selection.pattern).group_count() != 1) {
     fail(ErrorKind::usage,
@@ -166,6 +180,8 @@ Choice choose(const std::vector<fs::path>& inputs, const Selection& selection) {
   if (selection.series == Selection::Series::detected) {
     return choose_from(scan_run(inputs, selection.pattern), selection);
   }
+  if (selection.series == Selection::Series::tensorflow_state)
+    return choose_from(scan_listed(inputs.front()), selection);
   Choice choice = choose_from(scan_fairseq_series(inputs, selection), selection);
   for (Choice::Input& input : choice.inputs) input.step.reset();  // These were epochs, or unknown.
   return choice;

@@ -3,16 +3,14 @@
 import os
 import pty
 import re
-import signal
-import subprocess
 import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from checkpoints import fairseq_state, load, save, save_models
-from command import CKAVG, chosen, ckavg, fault_env, refused, run
+from checkpoints import assert_same, fairseq_state, load, save, save_models
+from command import chosen, ckavg, refused, run, stopped_midway
 
 
 @pytest.fixture
@@ -151,11 +149,25 @@ def test_help_and_version():
 def test_a_terminal_shows_progress():
     paths = save_models({"w": torch.ones(1_000_000)})
     screen, terminal = pty.openpty()
-    # Stopping it midway makes the work last long enough for a bar.
-    env = {**os.environ, **fault_env(f"signal:{signal.SIGSTOP:d}", "pwrite", at=3)}
-    process = subprocess.Popen([CKAVG, *paths, "-o", "out.pt"], stderr=terminal, env=env)
-    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
-    time.sleep(0.3)
-    process.send_signal(signal.SIGCONT)
-    assert process.wait() == 0
+    with stopped_midway(*paths, "-o", "out.pt", stderr=terminal):
+        time.sleep(0.3)  # So that the work lasts long enough for a bar.
     assert re.search(r"\[#*\.*\] +\d+% .* of 4.0 MB .*B/s .* left", os.read(screen, 9999).decode())
+
+
+def test_thumts_flags_on_its_pytorch_files():
+    for n in (1, 2, 9, 10):
+        save(
+            f"run/model-{n}.pt",
+            {
+                "step": 100 * n,
+                "epoch": 1,
+                "model": {"w": torch.full((2,), float(n))},
+                "optimizer": {},
+            },
+        )
+    Path("run/params.json").write_text("{}")
+    ckavg("--path", "run", "--checkpoints", 3, "--output", "out", "--gpu", 0)
+    assert sorted(os.listdir("out")) == ["average-0.pt", "ckavg.json", "params.json"]
+    assert_same(
+        load("out/average-0.pt"), {"step": 0, "epoch": 0, "model": {"w": torch.full((2,), 7.0)}}
+    )

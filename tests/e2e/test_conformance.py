@@ -106,7 +106,7 @@ def test_inspect(form):
     }
     assert described["bytes"]["weights"] == sum(t.nbytes for t in MODELS[0].values())
     if form != "legacy":  # It has no room for a record.
-        assert described["record"]["inputs"][0] == {"name": "in0", "step": 0, "weight": 0.5}
+        assert described["record"]["inputs"][0] == {"name": "in0", "step": None, "weight": 0.5}
         assert os.getcwd() not in json.dumps(described["record"])
     assert "a.weight" in run("inspect", "out").stdout
 

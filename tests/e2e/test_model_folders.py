@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import struct
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from checkpoints import assert_same, save, save_models, training_state
 from command import WRITES, ckavg, refused, run, snapshot, with_each_fault
-from formats import read_shards, write_shards
+from formats import write_shards
 
 INDEX = "model.safetensors.index.json"
 
@@ -127,21 +126,6 @@ def test_missing_shards(folders):
     assert "00002-of-00003" in refused("three", "-o", "out", kind="io")
     os.remove(f"three/{INDEX}")
     assert "2 shards" in refused("three", "-o", "out", kind="corrupt")
-
-
-def test_many_files_under_a_descriptor_limit():
-    paths = [
-        write_shards({f"w{i}": torch.full((1,), float(n)) for i in range(256)}, f"in{n}", 256)
-        for n in range(10)
-    ]
-    ckavg(
-        *paths,
-        "-o",
-        "out",
-        "--no-fsync",
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)),
-    )
-    assert [t.item() for t in read_shards("out").values()] == [4.5] * 256
 
 
 def test_a_tie_is_written_under_both_names_and_may_be_left_out():

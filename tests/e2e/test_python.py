@@ -32,7 +32,7 @@ def test_average_gives_a_dataclass():
         ["0.pt", Path("-1.pt")], Path("-out.pt"), weights=[3, 1], exclude=["b"], quiet=False
     )
     assert result.output == "-out.pt"
-    assert result.inputs[0] == ckavg.Input("0.pt", 0, 0.75)
+    assert result.inputs[0] == ckavg.Input("0.pt", None, 0.75)
     assert result.tensors == ckavg.TensorCounts(averaged=1, kept=1, dropped=0)
     assert load("-out.pt")["model"] == {"a": 0.75, "b": 1}
 

@@ -12,8 +12,8 @@ import numpy
 import pytest
 import torch
 
-from checkpoints import load, save_all, save_models
-from command import ckavg, fault_env, refused, run, snapshot
+from checkpoints import load, save, save_all, save_models
+from command import ckavg, fault_env, refused, run, snapshot, stopped_midway
 
 
 @pytest.fixture
@@ -151,3 +151,43 @@ def test_a_kill_leaves_the_earlier_output_and_the_next_run_cleans_up(inputs):
     assert len(os.listdir()) == 4
     ckavg(*inputs, "-o", "out.pt")
     assert sorted(os.listdir()) == ["0.pt", "1.pt", "out.pt"]
+
+
+def rewrite_in_place(path):
+    with open(path, "r+b") as file:
+        file.seek(500_000)
+        file.write(b"new!")
+
+
+@pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
+@pytest.mark.parametrize(
+    ("meddle", "said"),
+    [
+        (os.remove, None),
+        (lambda path: os.replace(save("new.pt", {}), path), None),
+        (lambda path: os.truncate(path, 300_000), "truncated while"),
+        (rewrite_in_place, "changed while"),
+    ],
+    ids=["deleted", "replaced", "truncated", "rewritten"],
+)
+def test_an_input_that_changes_midway(meddle, said, zipped):
+    models = [{"w": torch.full((200_000,), n)} for n in (1.0, 3.0)]
+    paths = save_models(*models, _use_new_zipfile_serialization=zipped)
+    os.utime("1.pt", (0, 0))
+    with stopped_midway(*paths, "-o", "out.pt", "--threads", "1") as process:
+        meddle("1.pt")
+    if said:
+        assert (
+            process.returncode == 1
+            and "'1.pt' " in (error := process.stderr.read())
+            and said in error
+        )
+        assert sorted(os.listdir()) == paths
+    else:
+        assert (load("out.pt")["model"]["w"] == 2).all()
+
+
+def test_a_live_runs_staging_is_left_alone(inputs):
+    with stopped_midway(*inputs, "-o", "out.pt") as process:
+        ckavg("0.pt", "-o", "out.pt")
+    assert process.returncode == 0 and load("out.pt")["model"]["w"][0] == 2

@@ -4,12 +4,16 @@ import os
 import random
 import re
 import subprocess
+import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
+import torch
 
 from checkpoints import assert_mean, assert_same, load
-from command import ckavg
+from command import BUILD, CKAVG, ROOT, ckavg, wait_until
+from manual import examples
 
 os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
 
@@ -97,3 +101,82 @@ def test_selection_by_what_is_stored(data, run):
     (best,) = ckavg(run, "--best", 1, "-o", "out.pt")["inputs"]
     losses = [load(path)["extra_state"]["val_loss"] for path in run.iterdir()]
     assert load(best["path"])["extra_state"]["val_loss"] == min(losses)
+
+
+def test_search_reproduces_its_score(data, run):
+    validate = [data, "--cpu", "--num-workers", 0, "--log-format", "simple", "--path"]
+    regex = r"\| loss (\S+)"
+    flags = ["-o", "best.pt", "--minimize", "--max-evals", 2, "--score-regex", regex]
+    result = ckavg("search", run, *flags, "--", "fairseq-validate", *validate, "{}")
+    assert (
+        float(re.findall(regex, fairseq("validate", *validate, "best.pt"))[-1]) == result["score"]
+    )
+
+
+def test_watch_follows_training(data):
+    command = [CKAVG, "watch", "run", "--save-dir", "out", "--window", "2", "--poll", "0.1"]
+    with subprocess.Popen(command) as watcher:
+        try:
+            fairseq("train", data, *TRAINING.split(), "--max-epoch", 3, "--save-dir", "run")
+            wait_until(Path("out/averaged_checkpoint3_150.pt").exists)
+        finally:
+            watcher.terminate()
+    assert len(list(Path("out").glob("averaged*"))) == 3
+    for epoch in (2, 3):
+        inputs = [f"run/checkpoint{n}.pt" for n in (epoch, epoch - 1)]
+        check_average(f"out/averaged_checkpoint{epoch}_{50 * epoch}.pt", inputs)
+
+
+def test_a_cmake_project_uses_the_installed_library(run):
+    cache = dict(re.findall(r"^(\w+):\w+=(.*)$", (BUILD / "CMakeCache.txt").read_text(), re.M))
+    cmake, prefix = cache["CMAKE_COMMAND"], Path("prefix").absolute()
+    Path("project").mkdir()
+    Path("project/CMakeLists.txt").write_text(examples("docs/cpp-api.md", "cmake")[0])
+    for name, source in zip(("files", "tensors"), examples("docs/cpp-api.md", "cpp")):
+        Path(f"project/{name}.cpp").write_text(source)
+    settings = [f"-D{name}={cache[name]}" for name in ("CMAKE_CXX_COMPILER", "CMAKE_MAKE_PROGRAM")]
+    search_path = f"-DCMAKE_PREFIX_PATH={prefix};{cache['CMAKE_PREFIX_PATH']}"
+    for step in (
+        [cmake, "--install", BUILD, "--prefix", prefix],
+        [cmake, "-S", "project", "-B", "built", "-G", "Ninja", *settings, search_path],
+        [cmake, "--build", "built"],
+        ["built/files", run],
+    ):
+        subprocess.run(step, check=True)
+    check_average(
+        "average.pt", [run / "checkpoint8.pt", run / "checkpoint_8_360.pt", run / "checkpoint7.pt"]
+    )
+
+    printed = subprocess.check_output(["built/tensors", run / "checkpoint8.pt"], text=True)
+    assert printed.split()[::2] == list(load(run / "checkpoint8.pt")["model"])
+    steps = [torch.load(f"step{n}.pt", weights_only=True)["model"] for n in range(5)]
+    found = torch.load("trained.pt", weights_only=True)["model"]
+    assert type(found) is OrderedDict and not torch.equal(steps[0]["weight"], steps[4]["weight"])
+    assert_mean(found, steps)
+    check_stands_alone(prefix / "bin" / "ckavg")
+
+
+def check_stands_alone(executable):
+    libraries = subprocess.check_output(["ldd", executable], text=True)
+    assert str(ROOT) not in libraries and "torch" not in libraries and "not found" not in libraries
+    subprocess.run([executable, "--version"], check=True)
+
+
+def test_a_wheel_averages_from_a_clean_environment(run):
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("PYTHONPATH", "CKAVG_EXECUTABLE")
+    }
+    script = f"import ckavg; ckavg.average({str(run)!r}, 'by-package.pt', last=1)"
+    for step in (
+        [sys.executable, "-m", "venv", "clean"],
+        ["clean/bin/pip", "wheel", "--quiet", "--wheel-dir", "wheels", ROOT],
+        ["clean/bin/pip", "install", "--no-index", "--find-links", "wheels", "ckavg"],
+        ["clean/bin/ckavg", "--inputs", run, "--num-epoch-checkpoints", "2", "--output", "out.pt"],
+        ["clean/bin/python", "-c", script],
+    ):
+        subprocess.run(step, check=True, env=env)
+    check_average("out.pt", [run / "checkpoint8.pt", run / "checkpoint7.pt"])
+    check_average("by-package.pt", [run / "checkpoint8.pt"])
+    check_stands_alone(next(Path("clean/lib").glob("*/site-packages/ckavg/bin/ckavg")))

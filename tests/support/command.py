@@ -3,9 +3,11 @@
 import itertools
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -100,3 +102,16 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "it did not happen"
         time.sleep(0.02)
+
+
+@contextmanager
+def stopped_midway(*args, stderr=subprocess.PIPE):
+    """Holds the command at its first write for the length of the block, then lets it finish."""
+    env = {**os.environ, **fault_env(f"signal:{signal.SIGSTOP:d}", "pwrite")}
+    process = subprocess.Popen([CKAVG, *args], stderr=stderr, text=True, env=env)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+    try:
+        yield process
+    finally:
+        process.send_signal(signal.SIGCONT)
+        process.wait()

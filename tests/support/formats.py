@@ -1,10 +1,13 @@
 """For each format, the real library's way to write a state dict and to read one back."""
 
 import json
+import tempfile
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from checkpoints import load
 
@@ -35,7 +38,18 @@ def read_shards(path):
     return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 
+def write_distributed(model, path):
+    dcp.save({"model": model}, storage_writer=dcp.FileSystemWriter(path, thread_count=2))
+
+
+def read_distributed(path):
+    with tempfile.NamedTemporaryFile() as whole:
+        dcp_to_torch_save(path, whole.name)
+        return load(whole.name)
+
+
 FORMATS = {
+    "distributed": (write_distributed, lambda p: read_distributed(p)["model"]),
     "torch": (lambda m, p: torch.save({"model": m}, p), lambda p: load(p)["model"]),
     "legacy": (lambda m, p: torch.save(m, p, _use_new_zipfile_serialization=False), load),
     "safetensors": (save_file, load_file),

@@ -35,6 +35,7 @@ class Result:
     tensors: TensorCounts
     warnings: list[str]
     donor: str
+    ranks: list[int]
     keys: list[str]
     other_keys: list[str]
     notes: list[str]

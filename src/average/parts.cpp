@@ -1,0 +1,250 @@
+// Parts wait in .NAME.ckavg-parts beside the output:
+//
+//   PLAN/...        the files, in a folder named by the digest of all that decides their bytes
+//   part-I.json     written once part I is whole:
+//                   {"version": 1, "plan", "count", "files": {name: size}, "overwrite", "result"}
+//   part-I.lock
+
+#include "average/parts.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "average/destination.h"
+#include "average/on_disk.h"
+#include "average/result_json.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "ckavg/version.h"
+#include "io/input_file.h"
+#include "io/lock.h"
+#include "io/staging.h"
+#include "model/provenance.h"
+
+namespace ckavg {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path parts_folder(const fs::path& output) {
+  // Where the output is a link to a folder, its parts belong on that disk.
+  const fs::path place = resolved(output);
+  return place.parent_path() / fmt::format(".{}.ckavg-parts", place.filename().native());
+}
+
+struct Receipt {
+  std::string plan;
+  int64_t count = 0;
+  std::map<std::string, uint64_t> files;
+  bool overwrite = false;
+  AverageResult result;
+
+  static fs::path path(const fs::path& folder, int64_t part) {
+    return folder / fmt::format("part-{}.json", part);
+  }
+
+  static std::optional<Receipt> read(const fs::path& file) {
+    if (!is_file(file)) return std::nullopt;
+    return in_file(file.native(), [&] {
+      const Json stored = read_json_object(file);
+      if (integer_at(stored, "version") != 1)
+        fail(ErrorKind::unsupported, "another version of ckavg wrote it");
+      try {
+        return Receipt{stored.at("plan"), stored.at("count"), stored.at("files"),
+                       stored.at("overwrite"), result_from_json(stored.at("result"))};
+      } catch (const Json::exception&) {
+        fail(ErrorKind::corrupt, "it is damaged. Delete it, and run that part again");
+      }
+    });
+  }
+
+  void write(const fs::path& file, bool durable) const {
+    write_atomically(file,
+                     to_text({{"version", 1},
+                              {"plan", plan},
+                              {"count", count},
+                              {"files", files},
+                              {"overwrite", overwrite},
+                              {"result", to_json(result)}}),
+                     durable);
+  }
+
+  [[nodiscard]] bool has_its_files(const fs::path& folder) const {
+    return std::ranges::all_of(files, [&](const auto& file) {
+      std::error_code missing;
+      return fs::file_size(folder / plan / file.first, missing) == file.second;
+    });
+  }
+};
+
+// Machines may mount the run at different paths, so only base names go in.
+std::string plan_digest(const Job& job, const Layout& layout, const fs::path& output,
+                        const AverageOptions& options) {
+  const AverageResult& result = job.result();
+  std::string plan = fmt::format("{} {} {} {} {}", version(), options.part->count, result.donor,
+                                 describe_options(options, output), make_provenance(result.inputs));
+  for (const AveragedInput& input : result.inputs) {
+    const Stamp stamp = stamp_of(input.path).value_or(Stamp());
+    plan += fmt::format(" {}@{}", stamp.size, stamp.modified);
+  }
+  for (const OutputFile& file : layout.files) plan += fmt::format(" {}={}", file.name, file.size);
+  return fmt::format("{:08x}{:08x}", checksum(Crc::crc32, plan), checksum(Crc::crc32c, plan));
+}
+
+// A file costs what is read for it. One of optimizer state alone is cheap for its size.
+uint64_t cost_of(const OutputFile& file) {
+  uint64_t cost = file.size;
+  for (const Range& range : file.ranges) cost += bytes_to_read(range.content);
+  return cost;
+}
+
+Layout share_of(Layout layout, Part part) {
+  std::vector<uint64_t> costs;
+  for (const OutputFile& file : layout.files) costs.push_back(cost_of(file));
+  const std::vector<size_t> owners = share_out(costs, static_cast<size_t>(part.count));
+  Layout share;
+  for (size_t i = 0; i < owners.size(); ++i) {
+    if (std::cmp_equal(owners[i], part.index)) share.files.push_back(std::move(layout.files[i]));
+  }
+  return share;
+}
+
+std::string list_parts(const std::vector<std::string>& numbers) {
+  constexpr size_t kMost = 30;
+  if (numbers.size() <= kMost) return join(numbers, ", ");
+  return fmt::format("{} and {} more", join({numbers.begin(), numbers.begin() + kMost}, ", "),
+                     numbers.size() - kMost);
+}
+
+// The plan that counts is that of the part that finished last.
+std::vector<Receipt> collect_receipts(const fs::path& folder, const fs::path& output) {
+  std::vector<std::string> names =
+      is_folder(folder) ? list_folder(folder) : std::vector<std::string>();
+  std::erase_if(names, [](const std::string& name) {
+    return !name.starts_with("part-") || !name.ends_with(".json");
+  });
+  if (names.empty())
+    fail(ErrorKind::selection, "no part of {} has been written. Run average with --part first",
+         quote(output.native()));
+  const std::string latest = std::ranges::max(
+      names, {}, [&](const std::string& name) { return fs::last_write_time(folder / name); });
+  const Receipt reference = Receipt::read(folder / latest).value_or(Receipt());
+
+  std::vector<Receipt> receipts;
+  std::vector<std::string> missing;
+  std::vector<std::string> foreign;
+  for (int64_t part = 0; part < std::clamp<int64_t>(reference.count, 1, 100'000); ++part) {
+    std::optional<Receipt> receipt = Receipt::read(Receipt::path(folder, part));
+    if (receipt && receipt->plan != reference.plan) {
+      foreign.push_back(std::to_string(part));
+    } else if (!receipt || !receipt->has_its_files(folder)) {
+      missing.push_back(std::to_string(part));
+    } else {
+      receipts.push_back(std::move(*receipt));
+    }
+  }
+  if (missing.empty() && foreign.empty()) return receipts;
+  fail(ErrorKind::selection,
+       "{} of the {} of {} are ready{}{}\n  Run those again, all with the same inputs and options",
+       receipts.size(), count_of(static_cast<uint64_t>(reference.count), "part"),
+       quote(output.native()), missing.empty() ? "" : "\n  missing: " + list_parts(missing),
+       foreign.empty() ? "" : "\n  from another plan than the latest: " + list_parts(foreign));
+}
+
+}  // namespace
+
+std::vector<size_t> share_out(const std::vector<uint64_t>& sizes, size_t parts) {
+  std::vector<size_t> order = row_major(sizes.size());
+  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return sizes[i]; });
+  std::set<std::pair<uint64_t, size_t>> loads;
+  for (size_t part = 0; part < parts; ++part) loads.emplace(0, part);
+  std::vector<size_t> owners(sizes.size());
+  for (const size_t i : order) {
+    const auto [load, part] = loads.extract(loads.begin()).value();
+    owners[i] = part;
+    loads.emplace(load + sizes[i], part);
+  }
+  return owners;
+}
+
+AverageResult write_part(Job& job, const fs::path& output, const AverageOptions& options) {
+  Layout layout = job.lay_out(output);
+  if (!layout.is_folder() || (options.format == OutputFormat::same &&
+                              job.inputs()[job.result().donor]->format == Format::tensorflow)) {
+    fail(ErrorKind::unsupported, "--part shares out the files of a folder, and this output is {}",
+         layout.is_folder() ? "a TensorFlow bundle" : "one file");
+  }
+  const Destination checked(output, layout.names(), job.input_paths(), options.overwrite);
+  const std::string plan = plan_digest(job, layout, output, options);
+  Layout share = share_of(std::move(layout), *options.part);
+  const auto as_share = [&](AverageResult result) {
+    result.output_bytes = share.size();
+    return result;
+  };
+  if (options.dry_run) return as_share(job.result());
+
+  const fs::path folder = parts_folder(output);
+  const bool durable = options.run.fsync;
+  create_folders(folder / plan, durable);
+  const fs::path receipt_file = Receipt::path(folder, options.part->index);
+  const Descriptor lock = lock_file(fs::path(receipt_file).replace_extension(".lock"),
+                                    [&] { check_interrupt(options.run); });
+  if (auto earlier = Receipt::read(receipt_file);
+      earlier && earlier->plan == plan && earlier->has_its_files(folder)) {
+    earlier->overwrite = options.overwrite;
+    earlier->write(receipt_file, durable);
+    earlier->result.notes.emplace_back("this part was already written");
+    return as_share(earlier->result);
+  }
+
+  fs::remove(receipt_file);
+  Receipt receipt{plan, options.part->count, {}, options.overwrite, {}};
+  std::set<fs::path> subfolders;
+  for (const OutputFile& file : share.files) {
+    const fs::path path = folder / plan / file.name;
+    create_folders(path.parent_path(), durable);
+    fs::remove(path);  // It may be linked into an output that a killed commit published.
+    subfolders.insert(path.parent_path());
+    receipt.files[file.name] = file.size;
+  }
+  job.write(share, [&](const OutputFile& file) {
+    return file_sink(folder / plan / file.name, (output / file.name).string(), file.size, durable);
+  });
+  if (durable) std::ranges::for_each(subfolders, flush_folder);
+  receipt.result = job.result();
+  receipt.write(receipt_file, durable);
+  return as_share(receipt.result);
+}
+
+AverageResult commit(const fs::path& output, const RunOptions& options) {
+  if (output.empty()) fail(ErrorKind::usage, "no output is named: give -o OUTPUT");
+  const fs::path folder = parts_folder(output);
+  const std::vector<Receipt> receipts = collect_receipts(folder, output);
+  AverageResult result = receipts.front().result;
+  result.output = output;
+  std::vector<std::string> names;
+  for (const Receipt& receipt : receipts) {
+    for (const auto& [name, size] : receipt.files) names.push_back(name);
+    add_new_lines(result.warnings, receipt.result.warnings);
+  }
+  std::vector<fs::path> inputs;
+  for (const AveragedInput& input : result.inputs) inputs.push_back(input.path);
+  const Destination destination(output, names, inputs,
+                                std::ranges::all_of(receipts, &Receipt::overwrite));
+  add_new_lines(result.warnings, destination.warnings());
+
+  // Linked and not moved, so that a commit that fails leaves the parts for the next.
+  Staging staging(destination.path(), options.fsync);
+  for (const std::string& name : names)
+    link_or_copy(folder / receipts.front().plan / name, staging.path() / name);
+  destination.carry_over(staging.path());
+  check_interrupt(options);
+  staging.publish();
+  remove_checkpoint(folder);
+  return result;
+}
+
+}  // namespace ckavg

@@ -1,0 +1,44 @@
+#include "model/tensor.h"
+
+#include "testing.h"
+
+namespace ckavg {
+namespace {
+
+Piece rows(uint64_t first, uint64_t count, uint64_t bytes = 64) {
+  return Piece::packed(whole_record(source_from_bytes("data", std::string(bytes, '\0'))),
+                       {{first, 0}, {count, 2}});
+}
+
+auto making(std::vector<Piece> pieces) {
+  return [pieces = std::move(pieces)] { return Tensor("w", DType::float32, {4, 2}, pieces); };
+}
+
+TEST(Tensor, PiecesMustMakeUpTheShapeExactly) {
+  EXPECT_EQ(making({rows(3, 1), rows(4, 0), rows(0, 3)})().bytes(), 32);
+  EXPECT_THAT(making({rows(0, 3)}), fails(ErrorKind::corrupt, "parts hold 6"));
+  EXPECT_THAT(making({rows(0, 2), rows(1, 2)}), fails(ErrorKind::corrupt, "overlap"));
+  EXPECT_THAT(making({rows(1, 4)}), fails(ErrorKind::corrupt, "a part of"));
+  EXPECT_THAT(making({rows(0, 4, 31)}), fails(ErrorKind::corrupt, "needs 32 bytes"));
+}
+
+TEST(BoxCutter, CutsFollowEachOtherAndRespectTheLimit) {
+  const Box box{{1, 2, 3}, {5, 7, 3}};
+  for (const AxisOrder& order : {AxisOrder{0, 1, 2}, AxisOrder{2, 0, 1}}) {
+    for (uint64_t most = 1; most <= 110; ++most) {
+      const BoxCutter cutter(box, order, most);
+      uint64_t position = 0;
+      for (uint64_t i = 0; i < cutter.count(); ++i) {
+        const auto [part, start] = cutter.cut(i);
+        EXPECT_EQ(start, position);
+        EXPECT_LE(volume(part.extent), most);
+        EXPECT_EQ(intersection(part, box), part);
+        position += volume(part.extent);
+      }
+      EXPECT_EQ(position, 105);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ckavg
