@@ -6,6 +6,9 @@
 namespace ckavg {
 namespace {
 
+// Inputs are added in groups of up to this size, which with the sum still fits a core's own cache.
+constexpr size_t kGroupBytes = size_t{640} << 10U;
+
 bool is_double(DType dtype) { return component_of(dtype) == DType::float64; }
 
 size_t component_count(const Elements& chunk) {
@@ -57,10 +60,19 @@ void Averager::average_floating(const Elements& chunk, FloatingSum<Sum>& adder,
   const Value& value = *chunk.value;
   const std::span<Sum> sum = sum_.take<Sum>(component_count(chunk));
   bool first = true;
-  for (size_t input = 0; input < value.sources.size(); ++input) {
-    if (arithmetic_.factors[input] == 0) continue;  // Or its infinities would turn into NaN.
-    adder.add(sum, read(chunk, input), component_of(value.sources[input]->dtype()),
-              arithmetic_.factors[input], std::exchange(first, false));
+  std::vector<Term<Sum>> terms;
+  for (size_t input = 0; input < value.sources.size();) {
+    const DType stored = component_of(value.sources[input]->dtype());
+    const size_t most =
+        std::clamp<size_t>(kGroupBytes / (sum.size() * size_of(stored)), 1, group_.size());
+    for (terms.clear(); input < value.sources.size() && terms.size() < most; ++input) {
+      const Tensor& source = *value.sources[input];
+      if (component_of(source.dtype()) != stored) break;
+      if (arithmetic_.factors[input] == 0) continue;  // Or its infinities would turn into NaN.
+      terms.push_back({reader_.read(source, chunk.box, chunk.order, group_.at(terms.size())).data(),
+                       static_cast<Sum>(arithmetic_.factors[input])});
+    }
+    if (!terms.empty()) adder.add(sum, terms, stored, std::exchange(first, false));
   }
   const DType dtype = component_of(value.dtype);
   if (adder.divide(sum, arithmetic_.divisor, dtype, out.data())) return;

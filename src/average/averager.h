@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <span>
 #include <string_view>
 
@@ -11,7 +12,7 @@
 
 namespace ckavg {
 
-/// Computes one chunk of a value at a time. Inputs are read one after another into the same buffer,
+/// Computes one chunk of a value at a time. Inputs are read a few at a time into the same buffers,
 /// so memory does not grow with their number. One thread uses each.
 class Averager {
  public:
@@ -38,6 +39,7 @@ class Averager {
   Findings& findings_;
   FloatingSum<float> narrow_;
   FloatingSum<double> wide_;
+  std::array<Buffer, 8> group_;
   Buffer sum_;
   Buffer terms_;
   Buffer out_;

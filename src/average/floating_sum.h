@@ -5,6 +5,7 @@
 #include <limits>
 #include <span>
 #include <type_traits>
+#include <utility>
 
 #include "average/buffer.h"
 #include "average/convert.h"
@@ -27,14 +28,17 @@ class FloatingSum {
     }
   }
 
-  void add(std::span<Sum> sum, const char* in, DType dtype, double factor, bool first) {
-    if (!is_direct(dtype)) {
-      const std::span<Sum> converted = converted_.take<Sum>(sum.size());
-      decode(dtype, in, converted);
-      in = reinterpret_cast<const char*>(converted.data());
-      dtype = kDType;
+  void add(std::span<Sum> sum, std::span<const Term<Sum>> terms, DType dtype, bool first) {
+    if (is_direct(dtype)) {
+      kernels_.add(sum.data(), terms, dtype, sum.size(), first);
+      return;
     }
-    kernels_.add(sum.data(), in, dtype, sum.size(), static_cast<Sum>(factor), first);
+    const std::span<Sum> converted = converted_.take<Sum>(sum.size());
+    for (const Term<Sum>& term : terms) {
+      decode(dtype, term.elements, converted);
+      const Term<Sum> direct{reinterpret_cast<const char*>(converted.data()), term.factor};
+      kernels_.add(sum.data(), {&direct, 1}, kDType, sum.size(), std::exchange(first, false));
+    }
   }
 
   /// False if a mean is NaN, or beyond the range of `dtype`.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -9,12 +10,20 @@
 
 namespace ckavg {
 
+/// One input's elements, and what to multiply them by.
+template <typename Sum>
+struct Term {
+  const char* elements;
+  Sum factor;
+};
+
 /// For a sum held as `Sum`. The other side may have the dtype of `Sum` or, if that is float,
 /// float16 or bfloat16. Every instruction set gives the same bits for every number.
 template <typename Sum>
 struct SumKernels {
-  /// sum += factor * in, or sum = factor * in if it is the `first`.
-  void (*add)(Sum* sum, const char* in, DType dtype, size_t count, Sum factor, bool first);
+  /// Adds the terms to `sum` one after another or, if they are the `first`, to nothing. Taking
+  /// several at once keeps the sum in registers between them.
+  void (*add)(Sum* sum, std::span<const Term<Sum>> terms, DType dtype, size_t count, bool first);
 
   /// out = sum / divisor, rounded to nearest even. False if one is NaN or larger than `limit`.
   bool (*divide)(char* out, const Sum* sum, DType dtype, size_t count, Sum divisor, Sum limit);

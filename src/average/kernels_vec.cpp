@@ -31,8 +31,11 @@ struct Pair {
     if constexpr (std::is_same_v<Stored, Sum>) {
       return {Vectorized<Sum>::loadu(from), Vectorized<Sum>::loadu(from + kHalf)};
     } else {
-      const auto [low, high] = at::vec::convert_to_float<Stored>(Vectorized<Stored>::loadu(from));
-      return {low, high};
+      // Each half by itself, since splitting one wide load costs more than a second load.
+      Pair pair;
+      at::vec::load_to_float(from, pair.low);
+      at::vec::load_to_float(from + kHalf, pair.high);
+      return pair;
     }
   }
 
@@ -47,22 +50,27 @@ struct Pair {
   }
 };
 
-template <bool kFirst, typename Sum, typename Stored>
-void add_loop(Sum* sum, const Stored* in, size_t count, Sum factor) {
-  const Vectorized<Sum> factors(factor);
+template <typename Stored, typename Sum>
+void add_loop(Sum* sum, std::span<const Term<Sum>> terms, size_t count, bool first) {
+  // Adding to -0 changes no number, where adding to 0 would turn -0 into 0.
+  constexpr Sum kNothing = -0.0;
+  const Pair<Sum> nothing{Vectorized<Sum>(kNothing), Vectorized<Sum>(kNothing)};
+  const auto elements = [](const Term<Sum>& term) {
+    return reinterpret_cast<const Stored*>(term.elements);
+  };
   size_t i = 0;
   for (; i + Pair<Sum>::kSize <= count; i += Pair<Sum>::kSize) {
-    const auto values = Pair<Sum>::load(in + i);
-    Pair<Sum> total{values.low * factors, values.high * factors};
-    if constexpr (!kFirst) {
-      const auto before = Pair<Sum>::load(sum + i);
-      total = {before.low + total.low, before.high + total.high};
+    Pair<Sum> total = first ? nothing : Pair<Sum>::load(sum + i);
+    for (const Term<Sum>& term : terms) {
+      const auto values = Pair<Sum>::load(elements(term) + i);
+      const Vectorized<Sum> factor(term.factor);
+      total = {total.low + (values.low * factor), total.high + (values.high * factor)};
     }
     total.store(sum + i);
   }
   for (; i < count; ++i) {
-    const Sum term = static_cast<Sum>(in[i]) * factor;
-    sum[i] = kFirst ? term : sum[i] + term;
+    if (first) sum[i] = kNothing;
+    for (const Term<Sum>& term : terms) sum[i] += static_cast<Sum>(elements(term)[i]) * term.factor;
   }
 }
 
@@ -98,15 +106,10 @@ auto with_stored_type(DType dtype, const Loop& loop) {
 }
 
 template <typename Sum>
-[[gnu::flatten]] void add(Sum* sum, const char* in, DType dtype, size_t count, Sum factor,
+[[gnu::flatten]] void add(Sum* sum, std::span<const Term<Sum>> terms, DType dtype, size_t count,
                           bool first) {
   with_stored_type<Sum>(dtype, [&]<typename Stored>(Stored* /*type*/) {
-    const auto* values = reinterpret_cast<const Stored*>(in);
-    if (first) {
-      add_loop<true>(sum, values, count, factor);
-    } else {
-      add_loop<false>(sum, values, count, factor);
-    }
+    add_loop<Stored>(sum, terms, count, first);
   });
 }
 

@@ -20,9 +20,10 @@ void copy_runs(const char* in, uint64_t in_stride, char* out, uint64_t out_strid
 
 }  // namespace
 
-std::span<char> TensorReader::read(const Tensor& tensor, const Box& box, const AxisOrder& order) {
+std::span<char> TensorReader::read(const Tensor& tensor, const Box& box, const AxisOrder& order,
+                                   Buffer& buffer) {
   const uint64_t size = size_of(tensor.dtype());
-  const std::span<char> out = packed_.take(volume(box.extent) * size);
+  const std::span<char> out = buffer.take(volume(box.extent) * size);
   const Shape out_strides = packed_strides(box.extent, order);
 
   for (const Piece& piece : tensor.pieces_near(box)) {

@@ -16,7 +16,13 @@ class TensorReader {
   explicit TensorReader(Verifier* verifier = nullptr) : verifier_(verifier) {}
 
   /// The values in `box`, packed in `order`. They are valid until the next call.
-  std::span<char> read(const Tensor& tensor, const Box& box, const AxisOrder& order);
+  std::span<char> read(const Tensor& tensor, const Box& box, const AxisOrder& order) {
+    return read(tensor, box, order, packed_);
+  }
+
+  /// The same, in a buffer of the caller's.
+  std::span<char> read(const Tensor& tensor, const Box& box, const AxisOrder& order,
+                       Buffer& buffer);
 
   /// A run of a record's bytes, valid until the next call.
   std::span<char> read(const Record& record, uint64_t offset, uint64_t size);

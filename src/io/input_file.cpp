@@ -84,6 +84,7 @@ OpenedFile open_regular(const fs::path& path, const std::string& label) {
     fail(ErrorKind::io, "cannot read {}: it is {}", quote(label),
          S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device, and a file is needed");
   }
+  ::posix_fadvise(descriptor.get(), 0, 0, POSIX_FADV_SEQUENTIAL);  // It widens the read-ahead.
   return {std::make_shared<Descriptor>(std::move(descriptor)), status};
 }
 

@@ -29,7 +29,8 @@ class FloatingTotal {
       const auto chunk = std::span(sum_).subspan(start, std::min(kChunk, count - start));
       const char* elements = in + (start * size_of(dtype));
       before.assign(chunk.begin(), chunk.end());
-      adder.add(chunk, elements, dtype, 1, first);
+      const Term<Number> term{elements, 1};
+      adder.add(chunk, {&term, 1}, dtype, first);
       if (adder.divide(chunk, 1, FloatingSum<Number>::kDType,
                        reinterpret_cast<char*>(terms.data())))
         continue;

@@ -34,7 +34,10 @@ TEST(Pickle, MalformedProgramsAreErrors) {
 }
 
 TEST(Pickle, DepthIsLimitedWhenWriting) {
-  const Graph graph = read("N" + std::string(kMaxDepth + 1, '\x85') + ".").graph;
+  std::string nested(kMaxDepth + 3, '\x85');  // TUPLE1, around a None.
+  nested.front() = 'N';
+  nested.back() = '.';
+  const Graph graph = read(nested).graph;
   EXPECT_THAT([&] { write(graph); }, fails(ErrorKind::unsupported, "limit"));
 }
 

@@ -24,9 +24,10 @@ struct Call {
 constexpr std::string_view kFromCpu = "_rebuild_device_tensor_from_cpu_tensor";
 
 // Modules have moved between versions, so only the last part of a name counts.
-std::string short_name(const Graph& graph, Id global) {
-  const std::string name = graph.global_name(global);
-  return name.starts_with("torch.") ? name.substr(name.rfind('.') + 1) : std::string();
+std::string_view short_name(const Graph& graph, Id global) {
+  const std::string_view name = graph[global].text;
+  const bool is_torchs = name.starts_with("torch\n") || name.starts_with("torch.");
+  return graph[global].kind == Kind::global && is_torchs ? name.substr(name.find('\n') + 1) : "";
 }
 
 Call call_of(const Graph& graph, Id id) { return {graph[id].parts[0], graph[id].parts[1]}; }
@@ -45,7 +46,7 @@ std::vector<Call> unwrap(const Graph& graph, Id id) {
   std::vector<Call> calls = {call_of(graph, id)};
   while (calls.size() < 8) {
     const Call call = calls.back();
-    const std::string name = short_name(graph, call.function);
+    const std::string_view name = short_name(graph, call.function);
     if (name.starts_with("_rebuild_from_type")) {
       calls.push_back({argument(graph, call, 0), argument(graph, call, 2)});
     } else if ((name.starts_with("_rebuild_parameter") || name == kFromCpu) &&
@@ -66,7 +67,7 @@ std::optional<StorageId> decode_storage(const Graph& graph, Id id) {
   if (fields.size() < 5 || graph[fields[0]].text != "storage" || !graph[fields[2]].is_text()) {
     fail(ErrorKind::unsupported, "the pickle refers to outside data that is not a storage");
   }
-  const std::string type = short_name(graph, fields[1]);
+  const std::string_view type = short_name(graph, fields[1]);
   const std::optional<DType> dtype =
       type == "UntypedStorage" ? DType::uint8 : find_dtype(&DTypeInfo::torch_storage, type);
   if (!dtype) {
@@ -98,7 +99,7 @@ bool has_flag(const Graph& graph, Id flags, std::string_view name) {
 std::optional<Tensor> decode_dense(const Graph& graph, const Archive& archive, Id id,
                                    std::string_view name) {
   const Call call = unwrap(graph, id).back();
-  const std::string function = short_name(graph, call.function);
+  const std::string_view function = short_name(graph, call.function);
   const bool untyped = function == "_rebuild_tensor_v3";
   if (!untyped && !is_one_of(function, {"_rebuild_tensor", "_rebuild_tensor_v2"})) return {};
   const std::optional<StorageId> storage = decode_storage(graph, argument(graph, call, 0));
@@ -121,7 +122,7 @@ std::optional<Tensor> decode_dense(const Graph& graph, const Archive& archive, I
   return tensor;
 }
 
-std::string kind_of_opaque(const std::string& function) {
+std::string kind_of_opaque(std::string_view function) {
   if (contains(function, "qtensor")) return "a quantised tensor";
   if (contains(function, "sparse")) return "a sparse tensor";
   if (contains(function, "meta")) return "a tensor with no data";
@@ -244,7 +245,7 @@ Id add_tensor_like(Graph& graph, Id model, const PackedTensor& tensor) {
   Call inner = add_dense_call(graph, tensor, old_storage[3], old_storage.size() > 5,
                               old.size() > 4 ? old[4] : graph.add_boolean(false));
   for (calls.pop_back(); !calls.empty(); calls.pop_back()) {
-    const std::string name = short_name(graph, calls.back().function);
+    const std::string_view name = short_name(graph, calls.back().function);
     std::vector<Id> arguments = graph[calls.back().arguments].parts;
     if (name.starts_with("_rebuild_from_type")) {
       arguments[0] = inner.function;
