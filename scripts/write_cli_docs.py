@@ -1,6 +1,6 @@
 """Puts each command's --help into docs/cli.md. A test fails when that is out of date.
 
-    python scripts/write_cli_docs.py build/bin/ckavg docs/cli.md
+python scripts/write_cli_docs.py build/bin/ckavg docs/cli.md
 """
 
 import subprocess

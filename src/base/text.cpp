@@ -90,7 +90,10 @@ std::string byte_count(uint64_t bytes) {
   if (bytes < 1000) return fmt::format("{} B", bytes);
   auto scaled = static_cast<double>(bytes) / 1000;
   std::string_view prefixes = "kMGTPE";
-  for (; scaled >= 999.95; scaled /= 1000) prefixes.remove_prefix(1);
+  while (scaled >= 999.95) {
+    scaled /= 1000;
+    prefixes.remove_prefix(1);
+  }
   return fmt::format("{:.1f} {}B", scaled, prefixes.front());
 }
 

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 
 #include "base/text.h"
@@ -63,7 +64,7 @@ void Console::progress(uint64_t done, uint64_t total) {
   if (elapsed < 0.15 || done == 0) return;
 
   const double share = static_cast<double>(done) / static_cast<double>(total);
-  const auto left = static_cast<uint64_t>((elapsed / share) - elapsed + 0.5);
+  const auto left = std::lround((elapsed / share) - elapsed);
   const std::string figures = fmt::format(
       " {:3.0f}%  {} of {}  {}/s  {}:{:02} left", 100 * share, byte_count(done), byte_count(total),
       byte_count(static_cast<uint64_t>(static_cast<double>(done) / elapsed)), left / 60, left % 60);

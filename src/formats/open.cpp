@@ -92,7 +92,14 @@ std::vector<fs::path> paths_of_checkpoint(const fs::path& path) {
     return tensorflow::files_of(*prefix);
   std::error_code ignored;
   if (fs::exists(fs::symlink_status(path, ignored))) return {path};
-  return tensorflow::files_of(path);  // What is left of a bundle that was being deleted.
+  return is_remnant(path) ? tensorflow::files_of(path) : std::vector<fs::path>();
+}
+
+bool is_remnant(const fs::path& path) {
+  const std::vector<fs::path> files = tensorflow::files_of(path);
+  return !is_file(path) && !is_folder(path) && !files.empty() &&
+         files.front().extension() != ".index" &&
+         files.back().extension().native().starts_with(".data");
 }
 
 Metadata read_metadata(const fs::path& path) {

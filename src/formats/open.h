@@ -20,6 +20,10 @@ bool looks_like_checkpoint(const std::filesystem::path& path);
 /// The files and folders that make up the checkpoint at `path`, if they exist.
 std::vector<std::filesystem::path> paths_of_checkpoint(const std::filesystem::path& path);
 
+/// Whether all that is left at `path` is a bundle's data without its index, as when deleting it was
+/// cut short.
+bool is_remnant(const std::filesystem::path& path);
+
 /// The metadata alone, which for a folder is much quicker than opening it.
 Metadata read_metadata(const std::filesystem::path& path);
 

@@ -75,7 +75,7 @@ void add_tensors(const Checkpoint& checkpoint, const Weights& weights, OrderedJs
 OrderedJson describe_checkpoint(const fs::path& path) {
   const CheckpointPtr checkpoint = open_checkpoint(path);
   const Metadata& metadata = checkpoint->metadata;
-  Facts facts = read_facts(metadata);
+  Facts facts = read_facts(path, metadata);
   facts.metrics.merge(parse_name(base_name(path)).metrics);
   const Weights weights = weights_if_clear(*checkpoint);
   OrderedJson description = {

@@ -163,7 +163,7 @@ void SaveFolder::delete_expired(std::vector<std::string>& warnings) {
   const auto deleted = [&](const Tracked& item) {
     if (item.status != Status::expired) return false;
     try {
-      if (item.is_intact()) {
+      if (item.is_intact() || is_remnant(item.path)) {
         remove_checkpoint(item.path);
       } else if (stamp_of(item.path)) {
         warnings.push_back(

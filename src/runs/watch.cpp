@@ -44,9 +44,7 @@ class Watcher {
       }
     }
     if (!is_folder(run_)) fail(ErrorKind::io, "the run {} is not a folder", quote(run_.native()));
-    for (const auto& [path, file] : files_) {
-      if (!file.problem.empty() && stamp_of(path)) warn("left out: " + file.problem);
-    }
+    warn_of_problems(std::numeric_limits<int64_t>::max());
   }
 
  private:
@@ -56,6 +54,7 @@ class Watcher {
     std::optional<Facts> facts;
     std::string fingerprint;
     std::string problem;
+    bool damaged = false;  // Or else the problem may pass, and it is tried again.
     bool done = false;
   };
 
@@ -65,15 +64,17 @@ class Watcher {
     if (const std::optional<Stamp> stamp = stamp_of(path); stamp != file.stamp) {
       file = {.stamp = stamp};
       changed_ = true;
-    } else if (stamp && !file.facts && file.problem.empty()) {
+    } else if (stamp && !file.facts && !file.damaged) {
       try {
         const CheckpointPtr checkpoint = open_checkpoint(path);
         if (!is_unfinished_trainer_save(path)) {
+          file.problem.clear();
           file.fingerprint = fingerprint_of(path);
-          file.facts = read_facts(checkpoint->metadata);
+          file.facts = read_facts(path, checkpoint->metadata);
         }
       } catch (const Error& error) {
         file.problem = error.what();
+        file.damaged = error.kind() != ErrorKind::io;
       }
     }
     return file.facts;
@@ -126,6 +127,7 @@ class Watcher {
     const Selection& selection = ring_.average.selection;
     if (selection.until && newest.step > *selection.until) return true;
     changed_ = true;
+    warn_of_problems(files_.at(newest.path).stamp.value_or(Stamp()).modified);
     Run so_far{.label = run.label};
     try {
       folder_.append({newest.path}, position_of(newest));
@@ -161,12 +163,20 @@ class Watcher {
     for (auto member = run.members.rbegin(); member != run.members.rend(); ++member) {
       if (const std::optional<std::string> damage = find_damage(member->path, ring_.average.run)) {
         File& file = files_.at(member->path);
-        file = {.stamp = file.stamp, .problem = *damage};
+        file = {.stamp = file.stamp, .problem = *damage, .damaged = true};
         warn("left out: " + *damage);
         return true;
       }
     }
     return false;
+  }
+
+  // A file that is older than a complete checkpoint is no longer being written.
+  void warn_of_problems(int64_t older_than) {
+    for (const auto& [path, file] : files_) {
+      const std::optional<Stamp> now = file.problem.empty() ? std::nullopt : stamp_of(path);
+      if (now && now->modified < older_than) warn("left out: " + file.problem);
+    }
   }
 
   void announce(const AverageResult& result) {

@@ -80,16 +80,18 @@ void read_icefall(const Json& state, Facts& facts) {
 }
 
 // A callback's state is under a key such as "ModelCheckpoint{'monitor': 'acc', 'mode': 'max'...}".
-void read_lightning(const Json& state, Facts& facts) {
+void read_lightning(const Json& state, const std::string& name, Facts& facts) {
   for (const auto& [key, callback] : at_path(state, "callbacks").items()) {
     const std::optional<std::string> metric = text_at(callback, "monitor");
     if (!metric || !callback.contains("best_model_path")) continue;
     monitor(facts, *metric, std::nullopt);
     if (contains(key, "'mode': 'max'")) facts.direction = Direction::maximize;
     if (contains(key, "'mode': 'min'")) facts.direction = Direction::minimize;
-    // The score is that of the callback's latest save, which in last.ckpt may be an older step's.
-    const std::optional<double> score = number_at(callback, "current_score");
-    if (score) facts.metrics[*metric] = *score;
+    // Not current_score, which in last.ckpt may be that of an older step.
+    for (const auto& [file, score] : at_path(callback, "best_k_models").items()) {
+      const bool is_own = file.substr(file.find_last_of("/\\") + 1) == name;
+      if (is_own && number_at(score, "")) facts.metrics[*metric] = score.get<double>();
+    }
   }
 }
 
@@ -165,24 +167,23 @@ EpochMetrics read_espnet_log(const fs::path& file) {
 
 }  // namespace
 
-Facts read_facts(const Metadata& metadata) {
+Facts read_facts(const fs::path& path, const Metadata& metadata) {
   Facts facts{.is_average = !metadata.provenance.empty()};
   if (!metadata.state || !metadata.state->is_object()) return facts;
   const Json& state = *metadata.state;
   facts.step = first_integer(state, kStepPaths);
   facts.epoch = first_integer(state, kEpochPaths);
-  for (const auto& [name, path] : kMetricPaths) {
-    if (const auto value = number_at(state, path)) facts.metrics[std::string(name)] = *value;
+  for (const auto& [name, place] : kMetricPaths) {
+    if (const auto value = number_at(state, place)) facts.metrics[std::string(name)] = *value;
   }
   if (facts.metrics.contains("tune_loss")) facts.monitored = "tune_loss";
-  for (const auto read : {read_fairseq, read_timm, read_icefall, read_lightning, read_trainer}) {
-    read(state, facts);
-  }
+  for (const auto read : {read_fairseq, read_timm, read_icefall, read_trainer}) read(state, facts);
+  read_lightning(state, base_name(path), facts);
   return facts;
 }
 
 std::optional<int64_t> step_of(const fs::path& path, const Metadata& metadata) {
-  if (const std::optional<int64_t> stored = read_facts(metadata).step) return stored;
+  if (const std::optional<int64_t> stored = read_facts(path, metadata).step) return stored;
   // On its own, the number in "model_v2.pt" is no step.
   static const Pattern counts("step|iter|epoch|update|checkpoint|ckpt");
   const Name name = parse_name(base_name(path));

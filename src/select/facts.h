@@ -21,7 +21,7 @@ struct Facts {
   bool is_average = false;
 };
 
-Facts read_facts(const Metadata& metadata);
+Facts read_facts(const std::filesystem::path& path, const Metadata& metadata);
 
 /// The stored step, or else the number in the name.
 std::optional<int64_t> step_of(const std::filesystem::path& path, const Metadata& metadata);

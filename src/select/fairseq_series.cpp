@@ -71,7 +71,7 @@ Member scored_member(const fs::path& path) {
          "checkpoint.best_bleu_27.3.pt, and {} does not",
          quote(path.native()));
   }
-  const Facts stored = read_facts(read_metadata(path));
+  const Facts stored = read_facts(path, read_metadata(path));
   Member member{.path = path, .step = stored.step.value_or(0)};
   const bool names_metric = contains(base_name(path), "best_");
   member.facts.monitored =

@@ -23,10 +23,6 @@ struct Scheme {
 // The first that matches counts. To teach ckavg a framework, add its rows here.
 const std::vector<Scheme>& schemes() {
   static const std::vector<Scheme> table = {
-      {"", Kind::average,
-       Pattern(
-           R"(.*(?:^|[-_.])(?:avg|ave|averaged?|soup)(?:[-_.\d].*)?\.(?:pt|pth|tar|ckpt|bin|safetensors))"),
-       ""},
       {"", Kind::other,
        Pattern(R"(\..*|tmp[-_.].*|recovery-.*|.*[._]te?mp(?:\..*)?|checkpoint\.pth)"), ""},
       // fairseq and pytorch/translate
@@ -51,6 +47,11 @@ const std::vector<Scheme>& schemes() {
       {"espnet", Kind::copy, Pattern(R"((?:latest|\w+\.\w+\.best)\.pth)"), ""},
       {"espnet", Kind::numbered, Pattern(R"(snapshot\.ep\.(\d+))"), "e"},
       {"espnet", Kind::numbered, Pattern(R"(snapshot\.iter\.(\d+))"), "s"},
+      // Other tools' averages
+      {"", Kind::average,
+       Pattern(R"((?:[^=]*[-_.])?(?:avg|ave|averaged?|soup)(?:[-_.\d][^=]*)?)"
+               R"(\.(?:pt|pth|tar|ckpt|bin|safetensors))"),
+       ""},
       // Lightning
       {"lightning", Kind::copy, Pattern(R"((?:(?:last|best)(?:-v\d+)?|\D*)\.ckpt)"), ""},
       {"lightning", Kind::numbered, Pattern(R"((.*)\.ckpt)"), "k"},

@@ -132,7 +132,7 @@ class Scanner {
   void add(const fs::path& path, const Name& name) {
     Member member{.path = path, .name = name};
     try {
-      std::optional<Facts> facts = read_ ? read_(path) : read_facts(read_metadata(path));
+      std::optional<Facts> facts = read_ ? read_(path) : read_facts(path, read_metadata(path));
       if (!facts) return;
       member.facts = std::move(*facts);
     } catch (const Error& error) {

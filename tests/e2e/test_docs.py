@@ -9,7 +9,9 @@ from command import CKAVG, ROOT
 
 def test_the_command_reference_is_the_help():
     shutil.copy(ROOT / "docs/cli.md", "cli.md")
-    subprocess.run([sys.executable, ROOT / "scripts/write_cli_docs.py", CKAVG, "cli.md"], check=True)
+    subprocess.run(
+        [sys.executable, ROOT / "scripts/write_cli_docs.py", CKAVG, "cli.md"], check=True
+    )
     assert Path("cli.md").read_text() == (ROOT / "docs/cli.md").read_text()
 
 

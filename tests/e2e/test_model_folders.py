@@ -25,7 +25,8 @@ def model(value):
 def folders():
     for name, value, count in [("one", 1, 2), ("three", 3, 3)]:
         write_shards(model(value), name, count)
-        config = '{\r\n "torch_dtype": "float32", "text": {"dtype": "float32"}, "x": NaN, "n": "\\"dtype\\": 1"}'
+        config = '{\r\n "torch_dtype": "float32", "text": {"dtype": "float32"},'
+        config += ' "x": NaN, "n": "\\"dtype\\": 1"}'
         Path(name, "config.json").write_bytes(config.encode())
     return ["one", "three"]
 

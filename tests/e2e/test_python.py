@@ -118,7 +118,8 @@ def test_save_averaged_checkpoint(single, value, capsys):
 def test_the_background_variant_returns_first_and_keeps_its_inputs(monkeypatch):
     gate = Path("gate.sh")
     gate.write_text(
-        f'#!/bin/sh\nuntil [ -e open ]; do sleep 0.02; done\nsleep 0.2\nexec "{ckavg.executable()}" "$@"\n'
+        f"#!/bin/sh\nuntil [ -e open ]; do sleep 0.02; done\nsleep 0.2\n"
+        f'exec "{ckavg.executable()}" "$@"\n'
     )
     gate.chmod(0o755)
     monkeypatch.setenv("CKAVG_EXECUTABLE", str(gate.absolute()))
@@ -143,7 +144,8 @@ def test_the_manuals_training_loop_survives_a_kill():
     killer = Path("killer.sh")
     variables = " ".join(f"{k}={v}" for k, v in fault_env("signal:9", "pwrite", at=3).items())
     killer.write_text(
-        f'#!/bin/sh\ncase "$*" in *epoch=11*) {variables} "{ckavg.executable()}" "$@"; kill -9 $PPID;;\n'
+        f'#!/bin/sh\ncase "$*" in *epoch=11*) {variables} "{ckavg.executable()}" "$@"\n'
+        f"kill -9 $PPID;;\n"
         f'*) exec "{ckavg.executable()}" "$@";; esac\n'
     )
     killer.chmod(0o755)

@@ -113,6 +113,10 @@ RUNS = {
     ),
     "espnet2": ([f"{n}epoch.pth" for n in (1, 2, 10, 11)], lambda i: weights()),
     "espnet1": ([f"snapshot.ep.{n}" for n in (1, 2, 10, 11)], lambda i: {"model": weights()}),
+    "lightning": (
+        [f"epoch={n}-avg_loss={9 - n}.50.ckpt" for n in (0, 1, 2, 3)],
+        lambda i: {"state_dict": weights(), "global_step": 10 * i},
+    ),
     "other": ([f"net-{n}.bin" for n in (1, 2, 10, 11)], lambda i: weights()),
     "labelled": ([f"v2_iter{n}_loss{9 - n}.5.pt" for n in (1, 2, 3, 4)], lambda i: weights()),
 }

@@ -104,7 +104,17 @@ def test_selection_by_what_is_stored(data, run):
 
 
 def test_search_reproduces_its_score(data, run):
-    validate = [data, "--cpu", "--num-workers", 0, "--log-format", "simple", "--path"]
+    validate = [
+        data,
+        "--task",
+        "translation",
+        "--cpu",
+        "--num-workers",
+        0,
+        "--log-format",
+        "simple",
+        "--path",
+    ]
     regex = r"\| loss (\S+)"
     flags = ["-o", "best.pt", "--minimize", "--max-evals", 2, "--score-regex", regex]
     result = ckavg("search", run, *flags, "--", "fairseq-validate", *validate, "{}")

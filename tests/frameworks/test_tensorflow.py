@@ -306,3 +306,22 @@ def test_any_fault_leaves_the_old_bundle_or_the_new(fault, calls):
         assert snapshot("out") == snapshot("new") or (
             done.returncode and snapshot("out") == snapshot("old")
         )
+
+
+def test_a_killed_ring_finishes_deleting_a_bundle():
+    paths = simple_run(1, 2, 3)
+
+    def step(number):
+        flags = ["--window", 1, "--max-checkpoints-kept", 1, "--prune-inputs", "--epoch", 0]
+        return ["ring", paths[number], "--save-dir", "run/ring", "--offset", number, *flags]
+
+    ckavg(*step(0))
+    shutil.copytree("run", "start")
+
+    def restore():
+        shutil.rmtree("run")
+        shutil.copytree("start", "run")
+
+    for _ in with_each_fault(step(1), "signal:9", "remove", restore):
+        ckavg(*step(2))
+        assert not list(Path("run").glob("model.ckpt-1*"))

@@ -97,7 +97,8 @@ def test_lora():
 SCORER = """
 import sys, torch, transformers
 tokens = torch.arange(64).view(8, 8) % 29
-print(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])(tokens, labels=tokens).loss.item())
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+print(model(tokens, labels=tokens).loss.item())
 """
 
 
@@ -190,3 +191,15 @@ def test_a_diffusers_pipeline():
     ckavg("a", "b", "-o", "avg")
     found = diffusers.DDPMPipeline.from_pretrained("avg").unet.state_dict()
     assert_mean(found, [p.unet.state_dict() for p in pipelines])
+
+
+def test_lightnings_last_does_not_borrow_the_score_of_the_best():
+    callbacks = lightning.pytorch.callbacks
+    savers = [
+        callbacks.ModelCheckpoint("run", monitor="zeta", mode="max"),
+        callbacks.ModelCheckpoint("run", "last"),
+    ]
+    batches = torch.utils.data.DataLoader(TOKENS.float(), 16)
+    lightning.Trainer(max_epochs=3, callbacks=savers).fit(Regressor(4), batches, batches)
+    assert chosen("run", "--last", 1) == ["last.ckpt"]
+    assert chosen("run", "--best", 2, "--allow-fewer") == ["epoch=1-step=8.ckpt"]

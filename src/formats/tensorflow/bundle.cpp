@@ -317,9 +317,10 @@ std::vector<fs::path> files_of(const fs::path& prefix) {
   const std::string stem = prefix.filename().string();
   for (const std::string& name : list_folder(folder_of(prefix))) {
     if (!name.starts_with(stem) || prefix_of(name) != stem) continue;
-    files.insert(name.ends_with(".index") ? files.begin() : files.end(),
-                 prefix.parent_path() / name);
+    files.push_back(prefix.parent_path() / name);
   }
+  std::ranges::stable_partition(
+      files, [](const fs::path& file) { return !file.extension().native().starts_with(".data"); });
   return files;
 }
 

@@ -18,7 +18,7 @@ std::optional<std::filesystem::path> find_prefix(const std::filesystem::path& pa
 /// The prefix that a file's name has, if it is an index, a data shard or a graph.
 std::optional<std::string> prefix_of(std::string_view name);
 
-/// Those of a bundle's files that exist, the index first.
+/// Those of a bundle's files that exist, the index first and the data last.
 std::vector<std::filesystem::path> files_of(const std::filesystem::path& prefix);
 
 /// `path` is how the user named it.

@@ -36,7 +36,8 @@ def executable() -> str:
 
 def path_words(paths: PathLike | Iterable[PathLike]) -> list[str]:
     listed = [paths] if isinstance(paths, (str, os.PathLike)) else paths
-    return ["./" + word if word.startswith("-") else word for word in map(os.fspath, listed)]
+    words = [os.fspath(path) for path in listed]
+    return ["./" + word if word.startswith("-") else word for word in words]
 
 
 def option_words(options: Mapping[str, Any]) -> list[str]:

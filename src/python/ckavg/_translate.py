@@ -48,7 +48,7 @@ class ManagedCheckpoints:
     def append(self, checkpoint_filename: PathLike) -> None:
         """A path that is already there moves to the newest place, and nothing is deleted."""
         path, kept = os.fspath(checkpoint_filename), self.kept_checkpoints
-        if not Path(path).name:
+        if Path(path).name in ("", ".."):
             raise ValueError(f"{path!r} does not name a checkpoint")
         for same in [old for old in kept if _place(old) == _place(path)]:
             kept.remove(same)
