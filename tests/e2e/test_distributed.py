@@ -201,9 +201,12 @@ exec "{ckavg}" "$@"
 """
 
 
-@pytest.mark.parametrize("form", ["distributed", "shards"])
-@pytest.mark.parametrize("kill", [False, True], ids=["whole", "killed"])
-def test_two_agents_under_torchrun(form, kill):
+@pytest.mark.parametrize(
+    ("form", "machines", "kill"),
+    [(form, 2, kill) for form in ("distributed", "shards") for kill in (False, True)]
+    + [("shards", 1, True)],
+)
+def test_under_torchrun(form, machines, kill):
     make_run(form)
     ckavg(*SELECTION, "-o", "single")
     env = dict(LOOPBACK)
@@ -214,8 +217,8 @@ def test_two_agents_under_torchrun(form, kill):
         env["CKAVG_EXECUTABLE"] = os.path.abspath("killer")
     agent = [
         *TORCHRUN,
-        "--nnodes=2",
-        "--nproc-per-node=1",
+        f"--nnodes={machines}",
+        f"--nproc-per-node={2 // machines}",
         "--max-restarts=3",
         "--local-addr=127.0.0.1",
         "--rdzv-backend=c10d",
@@ -228,9 +231,9 @@ def test_two_agents_under_torchrun(form, kill):
         "out",
     ]
     with open("log", "w") as log:
-        agents = [subprocess.Popen(agent, env=env, stderr=log) for _ in range(2)]
+        agents = [subprocess.Popen(agent, env=env, stderr=log) for _ in range(machines)]
     try:
-        assert [process.wait(150) for process in agents] == [0, 0], Path("log").read_text()
+        assert [process.wait(150) for process in agents] == [0] * machines, Path("log").read_text()
     finally:
         for process in agents:
             process.terminate()

@@ -5,12 +5,13 @@ Rank 0 chooses the inputs for all, each rank writes its part, and rank 0 publish
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
+import uuid
 from datetime import timedelta
 from pathlib import Path
 
@@ -27,27 +28,50 @@ def _ckavg(*words: str) -> str:
     return done.stdout
 
 
-def _selection_file(arguments: list[str]) -> Path:
-    """Where the choice outlives a restart of the workers, though not their agent."""
-    agent = os.getppid()
-    started = Path(f"/proc/{agent}/stat").read_text().rpartition(")")[2].split()[19]
-    job = json.dumps([agent, started, os.getcwd(), arguments]).encode()
-    return Path(tempfile.gettempdir(), f"ckavg-{hashlib.sha256(job).hexdigest()[:24]}.json")
+def _name_this_attempt(store: dist.Store, rank: int, count: int) -> str:
+    """A name that is new, and the same on every rank. Agents count their restarts differently."""
+    own = uuid.uuid4().hex
+    if rank != 0:
+        store.set(f"ckavg/asking/{rank}", own)
+        name: str = store.get(f"ckavg/answer/{own}").decode()
+        store.set(f"{name}/answered/{rank}", "")
+        return name
+    # At first a rank's question may be its dead predecessor's.
+    for other in range(1, count):
+        while not store.check([f"{own}/answered/{other}"]):
+            store.set(f"ckavg/answer/{store.get(f'ckavg/asking/{other}').decode()}", own)
+            time.sleep(0.01)
+    return own
 
 
-def _select(arguments: list[str]) -> str:
-    """The same after a restart, so that a new checkpoint does not undo the finished parts."""
-    kept = _selection_file(arguments)
-    if not kept.exists():
-        unfinished = kept.with_suffix(".new")
-        unfinished.write_text(_ckavg("average", "--dry-run", "--json", "--quiet", *arguments))
-        unfinished.replace(kept)
-    return kept.read_text()
-
-
-def _join() -> None:
+def _join_process_group() -> None:
+    """torchrun keeps its store across restarts, and gloo would dial the dead workers' addresses
+    in it and hang. So each attempt has keys of its own."""
+    store, rank, count = next(dist.rendezvous("env://"))
+    fresh = dist.PrefixStore(_name_this_attempt(store, rank, count), store)
     # A rank with a small share waits for the others for as long as they take.
-    dist.init_process_group("gloo", timeout=timedelta(days=7))
+    dist.init_process_group(
+        "gloo", store=fresh, rank=rank, world_size=count, timeout=timedelta(days=7)
+    )
+
+
+def _agree_on_inputs(arguments: list[str]) -> str:
+    """A dry run's JSON. It outlives a restart, so that a new checkpoint undoes no part."""
+    # The error file is AGENT/attempt_N/RANK/error.json, in a folder that lasts as the agent does.
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    kept = Path(error_file).parents[2] / "ckavg-inputs.json" if error_file else None
+    earlier = [""] * dist.get_world_size()
+    dist.all_gather_object(earlier, kept.read_text() if kept and kept.exists() else "")
+
+    shared = [next(filter(None, earlier), "")]
+    if dist.get_rank() == 0 and not shared[0]:
+        shared[0] = _ckavg("average", "--dry-run", "--json", "--quiet", *arguments)
+    dist.broadcast_object_list(shared)
+    if kept:
+        unfinished = kept.with_suffix(f".{dist.get_rank()}")
+        unfinished.write_text(shared[0])
+        unfinished.replace(kept)
+    return shared[0]
 
 
 def main(arguments: list[str]) -> None:
@@ -56,13 +80,12 @@ def main(arguments: list[str]) -> None:
         sys.exit(
             "ckavg: run this under torchrun: torchrun ... -m ckavg.distributed INPUT... -o OUT"
         )
-    _join()
+    _join_process_group()
     rank, count = dist.get_rank(), dist.get_world_size()
 
-    shared = [_select(arguments) if rank == 0 else ""]
-    dist.broadcast_object_list(shared)
+    plan = _agree_on_inputs(arguments)
     with tempfile.NamedTemporaryFile("w", suffix=".json") as selection:
-        selection.write(shared[0])
+        selection.write(plan)
         selection.flush()
         part = _ckavg(
             "average", f"--part={rank}/{count}", "--inputs-from", selection.name, *arguments
@@ -70,11 +93,10 @@ def main(arguments: list[str]) -> None:
     dist.barrier()
 
     if rank == 0:
-        output = json.loads(shared[0])["output"]
+        output = json.loads(plan)["output"]
         flags = [flag for flag in ("--json", "--quiet", "-q", "--no-fsync") if flag in arguments]
         dry = "--dry-run" in arguments
         print(part if dry else _ckavg("commit", f"--output={output}", *flags), end="", flush=True)
-        _selection_file(arguments).unlink()
     dist.barrier()
     dist.destroy_process_group()
 
