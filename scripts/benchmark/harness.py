@@ -7,7 +7,7 @@ import os
 import shutil
 import statistics
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +49,15 @@ def evict(paths: Iterable[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def warm(paths: Iterable[Path]) -> None:
+    """Some machines drop idle pages from the cache long before memory is short."""
+    buffer = bytearray(2**20)
+    for path in files_in(paths):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def run_once(contender: Contender) -> tuple[float, float]:
     remove(contender.output)
     if contender.is_limit:
@@ -61,13 +70,15 @@ def run_once(contender: Contender) -> tuple[float, float]:
     return float(seconds), int(kibibytes) / 1024
 
 
-def race(contenders: Sequence[Contender], runs: int, cold: Sequence[Path] = ()) -> list[Figure]:
-    """Medians, each over that of the limit that flushes as it does. `cold` is evicted each time."""
+def race(
+    contenders: Sequence[Contender], runs: int, prepare: Callable[[], None] = lambda: None
+) -> list[Figure]:
+    """Medians, each over that of the limit that flushes as it does. `prepare` precedes each run."""
     samples: dict[str, list[tuple[float, float]]] = {c.name: [] for c in contenders}
     for turn in range(runs):
         start = turn % len(contenders)
         for contender in (*contenders[start:], *contenders[:start]):
-            evict(cold)
+            prepare()
             samples[contender.name].append(run_once(contender))
             remove(contender.output)
 

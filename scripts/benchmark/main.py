@@ -15,11 +15,13 @@ from pathlib import Path
 from harness import (
     TOOLS,
     Contender,
+    evict,
     files_in,
     print_table,
     race,
     remove,
     run_once,
+    warm,
     write_limit_plan,
 )
 
@@ -136,9 +138,9 @@ def run_workload(name: str, options: argparse.Namespace) -> None:
         ckavg("ckavg, flushed", inputs, ours.output, threads, flush=True),
         *peers,
     ]
-    print_table("From the page cache", race(contenders, options.runs))
+    print_table("From the page cache", race(contenders, options.runs, lambda: warm([folder])))
     if options.cold_runs:
-        print_table("Cold", race(contenders, options.cold_runs, cold=[folder]))
+        print_table("Cold", race(contenders, options.cold_runs, lambda: evict([folder])))
 
 
 def run_series(name: str, options: argparse.Namespace) -> None:

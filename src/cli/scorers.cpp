@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "base/fail.h"
 #include "base/pattern.h"
@@ -47,9 +48,9 @@ std::optional<double> last_number(const std::string& line) {
 }
 
 std::optional<double> last_match(const std::vector<std::string>& lines, const Pattern& pattern) {
-  for (auto line = lines.rbegin(); line != lines.rend(); ++line) {
+  for (const std::string& line : std::views::reverse(lines)) {
     const std::vector<Pattern::Groups> found =
-        pattern.find_all(end_of(*line, Pattern::kLongestText));
+        pattern.find_all(end_of(line, Pattern::kLongestText));
     if (!found.empty()) return parse_number(found.back().front());
   }
   return std::nullopt;

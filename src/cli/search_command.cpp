@@ -181,7 +181,7 @@ Command search_command() {
        .examples =
            "  ckavg search runs/bert -o best --maximize -- python evaluate.py {}\n"
            "  ckavg search checkpoints -o best.pt --minimize --score-regex '\\| loss (\\S+)' \\\n"
-           "      -- fairseq-validate data-bin --task translation --path {}\n",
+           "      -- fairseq-validate data-bin --task translation --batch-size 64 --path {}\n",
        .takes_command = true},
       run};
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <chrono>
 #include <map>
+#include <ranges>
 #include <set>
 #include <thread>
 
@@ -160,9 +161,9 @@ class Watcher {
     };
     if (has_changed(newest) || std::ranges::any_of(run.members, has_changed)) return true;
     if (error.kind() != ErrorKind::corrupt) return false;
-    for (auto member = run.members.rbegin(); member != run.members.rend(); ++member) {
-      if (const std::optional<std::string> damage = find_damage(member->path, ring_.average.run)) {
-        File& file = files_.at(member->path);
+    for (const Member& member : std::views::reverse(run.members)) {
+      if (const std::optional<std::string> damage = find_damage(member.path, ring_.average.run)) {
+        File& file = files_.at(member.path);
         file = {.stamp = file.stamp, .problem = *damage, .damaged = true};
         warn("left out: " + *damage);
         return true;

@@ -108,6 +108,8 @@ def test_search_reproduces_its_score(data, run):
         data,
         "--task",
         "translation",
+        "--batch-size",
+        64,
         "--cpu",
         "--num-workers",
         0,
