@@ -233,11 +233,12 @@ def test_lookup_tables_are_the_newests():
     [
         lambda text: text,
         lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
         lambda text: text.replace(os.path.abspath("run") + "/", "C:\\\\runs\\\\\\303\\251\\\\"),
         lambda text: text.replace(os.path.abspath("run") + "/", ""),
         None,
     ],
-    ids=["absolute", "crlf", "windows", "relative", "missing"],
+    ids=["absolute", "crlf", "cr", "windows", "relative", "missing"],
 )
 def test_a_copied_run_uses_its_own_files(change):
     simple_run(2, 4, 10)

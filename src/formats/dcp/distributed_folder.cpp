@@ -233,11 +233,12 @@ class DistributedFolder final : public Checkpoint {
 }  // namespace
 
 bool recognises(const fs::path& folder) {
-  return std::ranges::any_of(list_folder(folder), [&](const std::string& name) {
-    return name.ends_with(".distcp") || (name == kMetadataFile && is_file(folder / name) &&
-                                         open_input(folder / name)->size() > 0 &&
-                                         open_input(folder / name)->read(0, 1) == "\x80");
-  });
+  const auto is_data = [](const std::string& name) { return name.ends_with(".distcp"); };
+  if (std::ranges::any_of(list_folder(folder), is_data)) return true;
+  if (!is_file(folder / kMetadataFile)) return false;
+  // Other programs use that name too, but not for a pickle.
+  const SourcePtr file = open_input(folder / kMetadataFile);
+  return file->size() > 0 && file->read(0, 1) == "\x80";
 }
 
 CheckpointPtr open(const fs::path& folder) { return std::make_shared<DistributedFolder>(folder); }

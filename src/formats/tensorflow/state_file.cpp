@@ -45,7 +45,9 @@ std::string base_name_in(std::string_view line) {
 RunState parse_state(std::string_view text) {
   if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
   RunState state;
-  for (const std::string& line : split(text, '\n')) {
+  std::string lines(text);
+  std::ranges::replace(lines, '\r', '\n');
+  for (const std::string& line : split(lines, '\n')) {
     std::string field = line.substr(0, line.find(':'));
     std::erase_if(field, [](char c) { return c == ' ' || c == '\t'; });
     if (field == "model_checkpoint_path") state.latest = base_name_in(line);
