@@ -2,18 +2,28 @@
 
 #include <atomic>
 #include <csignal>
+#include <ctime>
 #include <initializer_list>
 
 namespace ckavg::cli {
 namespace {
 
 std::atomic<int> caught = 0;
+std::atomic<std::time_t> caught_at = 0;
 
 void set_handler(int number, void (*handler)(int)) {
   struct sigaction action{};
   action.sa_handler = handler;
   action.sa_flags = SA_RESTART;
   ::sigaction(number, &action, nullptr);
+}
+
+// Opening a huge checkpoint cannot stop midway, so asking again a little later ends it at once.
+// Not sooner, since `timeout` sends its signal twice.
+void request_stop(int number) {
+  const std::time_t now = std::time(nullptr);
+  if (caught.exchange(number) == 0) caught_at = now;
+  if (caught_at != 0 && now > caught_at + 3) resend_caught_signal();
 }
 
 }  // namespace
@@ -23,7 +33,7 @@ void catch_signals() {
     struct sigaction inherited{};
     ::sigaction(number, nullptr, &inherited);
     if (inherited.sa_handler == SIG_IGN) continue;  // As under nohup.
-    set_handler(number, [](int signal) { caught = signal; });
+    set_handler(number, request_stop);
   }
   // A handler that does nothing, unlike SIG_IGN, is not inherited by the user's commands.
   for (const int number : {SIGXFSZ, SIGPIPE}) set_handler(number, [](int /*signal*/) {});

@@ -207,6 +207,7 @@ class Scanner {
     remove_if([&](const Member& member) { return !number(member); },
               "copies whose step is unknown");
     for (Member& member : run_.members) member.step = number(member).value_or(0);
+    if (by_step_) align_copies();
     std::ranges::stable_sort(run_.members, {}, [&](const Member& member) {
       return std::tuple(position(member), is_copy(member));
     });
@@ -224,6 +225,25 @@ class Scanner {
             member.step);
       }
       before = &member;
+    }
+  }
+
+  // A series may number its names by something other than the step that is stored inside, which is
+  // all that a copy has. Then a copy can be placed only through the checkpoint that it repeats.
+  void align_copies() {
+    std::map<std::optional<int64_t>, int64_t> numbers;
+    for (const Member& member : run_.members) {
+      if (!is_copy(member) && member.facts.step) numbers.emplace(member.facts.step, member.step);
+    }
+    if (std::ranges::all_of(numbers, [](const auto& pair) { return pair.first == pair.second; }))
+      return;
+    remove_if(
+        [&](const Member& member) {
+          return is_copy(member) && !numbers.contains(member.facts.step);
+        },
+        "copies whose step is unknown");
+    for (Member& member : run_.members) {
+      if (is_copy(member)) member.step = numbers.at(member.facts.step);
     }
   }
 

@@ -51,6 +51,12 @@ def test_epoch_and_update_files_are_merged_by_step():
     assert chosen("run", "--last", 2) == ["checkpoint_last.pt", "checkpoint_2_300.pt"]
 
 
+def test_a_copy_counts_once_where_the_names_do_not_count_steps():
+    for name, updates in [("net_1", 100), ("net_2", 200), ("checkpoint_last", 200)]:
+        save(f"run/{name}.pt", fairseq_state(updates, updates))
+    assert chosen("run", "--last", 2) == ["net_2.pt", "net_1.pt"]
+
+
 def test_the_window():
     trainer_run(
         eval_loss=[3, 1, 2, float("nan")],
