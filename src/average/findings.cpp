@@ -3,12 +3,12 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
+#include "model/weight_keys.h"
 
 namespace ckavg {
 
 void Findings::add(Kind kind, const std::string& tensor, const std::string& input) {
-  // fairseq registers this buffer only to track the device, and never initialises it.
-  if (tensor.ends_with("_float_tensor")) return;
+  if (is_placeholder(tensor)) return;
   const std::scoped_lock lock(mutex_);
   tensors_[{kind, input}].insert(tensor);
 }

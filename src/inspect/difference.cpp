@@ -12,6 +12,7 @@
 #include "average/parallel.h"
 #include "average/tensor_reader.h"
 #include "formats/open.h"
+#include "model/weight_keys.h"
 
 namespace ckavg {
 namespace {
@@ -36,8 +37,8 @@ Distance distance_between(std::span<const double> a, std::span<const double> b) 
       distance.not_finite += a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i])) ? 0U : 1U;
       continue;
     }
-    // A mask that both hold at a dtype's lowest value would drown every real weight.
-    if (a[i] == b[i] && std::abs(a[i]) > 1e30) continue;
+    // Masks hold -1e4, -1e9 or a dtype's lowest value, which would drown every real weight.
+    if (a[i] == b[i] && std::abs(a[i]) >= 1e4) continue;
     const long double change = static_cast<long double>(b[i]) - a[i];
     distance.squared_difference += change * change;
     distance.squared_a += static_cast<long double>(a[i]) * a[i];
@@ -134,7 +135,7 @@ Difference compare(const std::filesystem::path& a, const std::filesystem::path& 
   std::vector<Pair> pairs;
   std::set<std::string> seen;
   for (size_t i = 0; i < counterparts.size(); ++i) {
-    if (counterparts[i] == nullptr) continue;
+    if (counterparts[i] == nullptr || is_placeholder(in_a.items[i].name)) continue;
     const Entry& entry = first->entries[in_a.items[i].entry];
     const Pair pair{entry.tensor(), counterparts[i]->tensor()};
     if (!are_comparable(pair.a, pair.b)) {

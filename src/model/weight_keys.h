@@ -22,6 +22,9 @@ std::vector<std::string> other_weight_keys(std::span<const Entry> entries,
 /// "--key ema, --key disc".
 std::string key_options(const std::vector<std::string>& keys);
 
+/// fairseq registers a buffer of this name only to track the device, and never initialises it.
+inline bool is_placeholder(std::string_view name) { return name.ends_with("_float_tensor"); }
+
 /// Whether frameworks save an optimizer under `name`, at the top of a checkpoint.
 bool is_optimizer_key(std::string_view name);
 

@@ -247,3 +247,11 @@ def test_diff_ranks_the_changes_and_names_what_it_cannot_compare():
         ["s"],
     )
     assert "3 of 4 tensors differ" in run("diff", a, b).stdout
+
+
+def test_diff_is_not_drowned_by_masks_and_placeholders():
+    def state(value):
+        mask = torch.tensor([-1e4, -65504, -1e9, -torch.inf])
+        return {**model(value), "mask": mask, "pos._float_tensor": torch.tensor([value * 1e20])}
+
+    assert ckavg("diff", *save_models(state(2), state(3)))["relative_distance"] == 0.5

@@ -63,6 +63,9 @@ def run(data, tmp_path_factory):
 
 def check_average(path, inputs):
     found, states = load(path), [load(item) for item in inputs]
+    for state in (found, *states):
+        # These hold whatever was in memory, which may be NaN or overflow a plain sum.
+        state["model"] = {k: v for k, v in state["model"].items() if "_float_tensor" not in k}
     assert_mean(found["model"], [state["model"] for state in states])
     assert found["cfg"] == states[0]["cfg"]
     assert_same(found["last_optimizer_state"], states[0]["last_optimizer_state"])
