@@ -5,7 +5,6 @@
 #include <map>
 
 #include "average/floating_sum.h"
-#include "base/fail.h"
 #include "base/text.h"
 #include "libtorch/tensors.h"
 
@@ -65,8 +64,8 @@ class RunningAverage::Sum {
         dtype_(dtype_of(name_, first)),
         model_(at::empty(first.sizes(), first.options().device(at::kMeta))) {
     if (family_of(dtype_) == Family::codes) {
-      fail(ErrorKind::unsupported, "{} holds {} codes, which have no mean", quote(name_),
-           name_of(dtype_));
+      refuse(ErrorKind::unsupported, quote(name_), " holds ", name_of(dtype_),
+             " codes, which have no mean");
     }
     if (family_of(dtype_) == Family::boolean) model_ = packed_on_cpu(first).clone();
   }
@@ -127,7 +126,7 @@ void RunningAverage::add(const StateDict& state) {
     sums_.clear();
     for (const auto& item : state) sums_.emplace_back(item.key(), item.value());
     if (sums_.empty())
-      fail(ErrorKind::selection, "the state dict is empty, so there is nothing to average");
+      refuse(ErrorKind::selection, "the state dict is empty, so there is nothing to average");
   }
   StateDict expected;
   for (const Sum& sum : sums_) expected.insert(sum.name(), sum.model());
@@ -135,7 +134,8 @@ void RunningAverage::add(const StateDict& state) {
   for (const Sum& sum : sums_) {
     const DType own = dtype_of(sum.name(), state[sum.name()]);
     if (to_scalar_type(own) != sum.model().scalar_type()) {
-      fail(ErrorKind::mismatch, "{} is {}, but was not at first", quote(sum.name()), name_of(own));
+      refuse(ErrorKind::mismatch, quote(sum.name()), " is ", name_of(own),
+             ", but was not at first");
     }
   }
   for (Sum& sum : sums_) sum.add(state[sum.name()]);
@@ -143,7 +143,7 @@ void RunningAverage::add(const StateDict& state) {
 }
 
 StateDict RunningAverage::mean() const {
-  if (count_ == 0) fail(ErrorKind::usage, "nothing has been added, so there is no mean");
+  if (count_ == 0) refuse(ErrorKind::usage, "nothing has been added, so there is no mean");
   StateDict state;
   for (const Sum& sum : sums_) state.insert(sum.name(), sum.mean(count_));
   return state;

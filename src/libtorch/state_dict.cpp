@@ -7,7 +7,6 @@
 
 #include "average/destination.h"
 #include "average/job.h"
-#include "base/fail.h"
 #include "base/text.h"
 #include "formats/open.h"
 #include "formats/safetensors/safetensors_file.h"
@@ -87,7 +86,7 @@ at::ScalarType to_scalar_type(DType dtype) {
     const auto type = static_cast<at::ScalarType>(i);
     if (c10::getDtypeNames(type).first == name_of(dtype) && !c10::isQIntType(type)) return type;
   }
-  fail(ErrorKind::unsupported, "LibTorch has no plain tensors of {}", name_of(dtype));
+  refuse(ErrorKind::unsupported, "LibTorch has no plain tensors of ", name_of(dtype));
 }
 
 DType dtype_of(const std::string& name, const at::Tensor& tensor) {
@@ -96,7 +95,7 @@ DType dtype_of(const std::string& name, const at::Tensor& tensor) {
   const std::optional<DType> dtype =
       dense ? find_dtype(&DTypeInfo::name, c10::getDtypeNames(tensor.scalar_type()).first)
             : std::nullopt;
-  if (!dtype) fail(ErrorKind::unsupported, "{} is not a dense tensor with data", quote(name));
+  if (!dtype) refuse(ErrorKind::unsupported, quote(name), " is not a dense tensor with data");
   return *dtype;
 }
 
@@ -107,16 +106,17 @@ at::Tensor packed_on_cpu(const at::Tensor& tensor) {
 void check_same_layout(const StateDict& expected, const StateDict& given) {
   for (const auto& item : expected) {
     const at::Tensor* other = given.find(item.key());
-    if (other == nullptr) fail(ErrorKind::mismatch, "the state dict lacks {}", quote(item.key()));
+    if (other == nullptr) refuse(ErrorKind::mismatch, "the state dict lacks ", quote(item.key()));
     dtype_of(item.key(), *other);
     if (other->sizes() != item.value().sizes()) {
-      fail(ErrorKind::mismatch, "{} should be {}, but is {}", quote(item.key()),
-           c10::str(item.value().sizes()), c10::str(other->sizes()));
+      refuse(ErrorKind::mismatch, quote(item.key()), " should be ", item.value().sizes(),
+             ", but is ", other->sizes());
     }
   }
   for (const auto& item : given) {
     if (!expected.contains(item.key())) {
-      fail(ErrorKind::mismatch, "the state dict has {}, which was not expected", quote(item.key()));
+      refuse(ErrorKind::mismatch, "the state dict has ", quote(item.key()),
+             ", which was not expected");
     }
   }
 }

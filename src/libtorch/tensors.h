@@ -1,12 +1,21 @@
 // Between at::Tensor and the engine's view of a tensor.
 #pragma once
 
+#include <c10/util/StringUtil.h>
+
 #include <string>
 
 #include "ckavg/libtorch.h"
 #include "model/dtype.h"
 
 namespace ckavg {
+
+/// Stands in for `fail` here. LibTorch's include folder may hold an fmt of another version than the
+/// one that we link, so no file that sees it may use fmt.
+template <typename... Parts>
+[[noreturn]] void refuse(ErrorKind kind, const Parts&... parts) {
+  throw Error(kind, c10::str(parts...));
+}
 
 at::ScalarType to_scalar_type(DType dtype);
 

@@ -157,7 +157,7 @@ def test_a_sharded_partitioned_run():
             session.run(v1.global_variables_initializer())
             session.run(global_step.assign(step))
             v1.train.Saver(sharded=True).save(session, "run/model.ckpt", step)
-    assert Path("run/model.ckpt-3.data-00001-of-00002").exists()
+    assert len(list(Path("run").glob("model.ckpt-3.data-*"))) == 3
     newest, middle, oldest = (variables(f"run/model.ckpt-{step}")["table"] for step in (3, 2, 1))
     expected = (newest + middle + oldest) / np.float32(3)
     ckavg("run", "--last", 3, "-o", "out")

@@ -116,7 +116,10 @@ TEST(LibTorch, RandomCheckpointsAgreeWithPlainArithmetic) {
     }
     const StateDict live = running.mean();
     const StateDict in_memory = average_checkpoints(paths);
-    average(paths, folder / "weighted", {.weights = random.weights, .run = {.fsync = false}});
+    AverageOptions options;
+    options.weights = random.weights;
+    options.run.fsync = false;
+    average(paths, folder / "weighted", options);
     const StateDict weighted = load_state_dict(folder / "weighted");
     ASSERT_EQ(in_memory.keys(), random.states.front().keys());
     for (const std::string& name : in_memory.keys()) {
