@@ -3,6 +3,7 @@
 save FOLDER SEED | load FOLDER
 """
 
+import os
 import sys
 
 import torch
@@ -41,4 +42,5 @@ whole = {
 }
 if dist.get_rank() == 0:
     torch.save(whole, f"{folder}.whole.pt")
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # gloo's threads sometimes abort an interpreter that is shutting down.

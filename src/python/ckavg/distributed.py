@@ -103,3 +103,5 @@ def main(arguments: list[str]) -> None:
 
 if __name__ == "__main__":
     main(sys.argv[1:])
+    # gloo's threads can abort an interpreter that is shutting down, and torchrun would start over.
+    os._exit(0)
