@@ -4,7 +4,8 @@ target_include_directories(ckavg_internal INTERFACE . ../include)
 target_link_libraries(ckavg_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-  base/*.cpp io/*.cpp codec/*.cpp model/*.cpp formats/*.cpp select/*.cpp average/*.cpp inspect/*.cpp runs/*.cpp)
+  base/*.cpp io/*.cpp codec/*.cpp model/*.cpp formats/*.cpp select/*.cpp engine/*.cpp plan/*.cpp
+  publish/*.cpp average/*.cpp inspect/*.cpp runs/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/(kernels_vec|convert)\\.cpp$")
 add_library(ckavg_core STATIC ${core_sources})
 add_library(ckavg::ckavg ALIAS ckavg_core)
@@ -33,12 +34,12 @@ endfunction()
 
 function(add_kernels name table)
   string(TOUPPER ${name} capability)
-  add_torch_objects(ckavg_kernels_${name} average/kernels_vec.cpp ${ARGN})
+  add_torch_objects(ckavg_kernels_${name} engine/kernels_vec.cpp ${ARGN})
   target_compile_definitions(ckavg_kernels_${name} PRIVATE CPU_CAPABILITY=${capability}
     CPU_CAPABILITY_${capability} CKAVG_KERNELS=${table} CKAVG_KERNELS_NAME="${name}")
 endfunction()
 
-add_torch_objects(ckavg_convert average/convert.cpp)
+add_torch_objects(ckavg_convert engine/convert.cpp)
 add_kernels(default kDefaultKernels)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 kAvx2Kernels -mavx2 -mfma -mf16c)

@@ -8,18 +8,18 @@ function(add_unit_tests name library)
 endfunction()
 
 file(GLOB unit_sources CONFIGURE_DEPENDS */*_test.cpp)
-list(FILTER unit_sources EXCLUDE REGEX "/libtorch_test\\.cpp$")
+list(FILTER unit_sources EXCLUDE REGEX "/libtorch/[^/]*$")
 add_unit_tests(unit_tests ckavg::ckavg ${unit_sources} fuzz/parsers.cpp)
-target_compile_definitions(unit_tests PRIVATE CKAVG_SEEDS="${CMAKE_CURRENT_SOURCE_DIR}/fixtures/seeds")
+target_compile_definitions(unit_tests PRIVATE CKAVG_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_precompile_headers(unit_tests PRIVATE <gmock/gmock.h> <filesystem>)
 
 if(CKAVG_LIBTORCH)
-  add_unit_tests(libtorch_tests ckavg::libtorch libtorch/libtorch_test.cpp)
+  add_unit_tests(libtorch_tests ckavg::libtorch libtorch/libtorch_test.cpp libtorch/property_test.cpp)
   add_executable(print_state_dict support/print_state_dict.cpp)
   target_link_libraries(print_state_dict PRIVATE ckavg::libtorch)
 endif()
 
-# scripts/fuzz sets this, and the sanitizers.
+# It links only under clang, with the sanitizers that scripts/fuzz sets.
 if(CKAVG_FUZZER)
   add_executable(fuzzer fuzz/fuzzer.cpp fuzz/parsers.cpp)
   target_link_libraries(fuzzer PRIVATE ckavg::ckavg ckavg_internal)

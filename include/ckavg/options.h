@@ -14,16 +14,6 @@ enum class Direction { minimize, maximize };
 
 /// Chooses checkpoints from a run. With nothing set, the inputs are taken as they are listed.
 struct Selection {
-  /// Which files count, and what their steps are.
-  enum class Series {
-    detected,
-    fairseq_epochs,    ///< checkpoint<epoch>.pt
-    fairseq_updates,   ///< checkpoint_<epoch>_<updates>.pt
-    fairseq_best,      ///< <anything>_<score>.pt
-    tensorflow_state,  ///< As detected, but only those that TensorFlow's state file lists, if it
-                       ///< lists several.
-  };
-
   std::optional<int64_t> last;
   std::optional<int64_t> best;
   std::string metric;                  ///< Empty for the run's own.
@@ -33,7 +23,6 @@ struct Selection {
   int64_t min_gap = 0;
   std::string pattern;
   bool allow_fewer = false;
-  Series series = Series::detected;
 };
 
 struct RunOptions {
@@ -87,9 +76,6 @@ struct AverageOptions {
   OutputFormat format = OutputFormat::same;
   uint64_t max_shard_size = 5'000'000'000;  ///< In bytes, when a folder becomes safetensors.
   bool overwrite = false;
-
-  /// Write THUMT's folder: average-0 or average-0.pt at step 0, and the run's *.json.
-  bool thumt_layout = false;
 
   std::optional<Part> part;  ///< Write only this share of a folder, for `commit` to publish.
 

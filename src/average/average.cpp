@@ -1,6 +1,8 @@
 #include "ckavg/average.h"
 
+#include "average/imitation.h"
 #include "average/job.h"
+#include "average/option_checks.h"
 #include "average/parts.h"
 #include "base/fail.h"
 
@@ -8,9 +10,21 @@ namespace ckavg {
 
 AverageResult average(const std::vector<std::filesystem::path>& inputs,
                       const std::filesystem::path& output, const AverageOptions& options) {
+  return average(inputs, output, options, {});
+}
+
+AverageResult average(const std::vector<std::filesystem::path>& inputs,
+                      const std::filesystem::path& output, const AverageOptions& options,
+                      const Imitation& imitation) {
   check_options(options);
-  if (output.empty()) fail(ErrorKind::usage, "no output is named: give -o OUTPUT");
-  Job job(choose_inputs(inputs, options), options);
+  check_named(output);
+  if (imitation.thumt_layout && options.format != OutputFormat::same) {
+    fail(ErrorKind::usage, "--format does not go with THUMT's flags");
+  }
+  const bool in_series = imitation.series && options.fixed_inputs.empty();
+  Job job(in_series ? choose_in_series(inputs, options.selection, *imitation.series)
+                    : choose_inputs(inputs, options),
+          options, imitation.thumt_layout);
   return options.part ? write_part(job, output, options) : job.publish(output);
 }
 

@@ -3,12 +3,9 @@
 #include <algorithm>
 #include <map>
 
-#include "average/destination.h"
-#include "average/kernels.h"
-#include "average/parallel.h"
 #include "base/fail.h"
-#include "base/pattern.h"
 #include "base/text.h"
+#include "engine/parallel.h"
 #include "formats/huggingface/model_folder.h"
 #include "formats/open.h"
 #include "formats/safetensors/safetensors_file.h"
@@ -17,68 +14,27 @@
 #include "io/staging.h"
 #include "model/provenance.h"
 #include "model/weight_keys.h"
+#include "publish/destination.h"
 #include "select/facts.h"
 
 namespace ckavg {
 
 namespace fs = std::filesystem;
 
-void check_options(const AverageOptions& options) {
-  check_selection(options.selection);
-  if (!options.weights.empty() && !options.weighting.empty()) {
-    fail(ErrorKind::usage, "give either --weights or --weighting");
-  }
-  if (options.weights.empty() && !options.normalize) {
-    fail(ErrorKind::usage, "--no-normalize goes with --weights");
-  }
-  if (selects(options.selection) && !options.weights.empty()) {
-    fail(ErrorKind::usage, "--weights is for listed inputs. To weigh a selection, use --weighting");
-  }
-  if (selects(options.selection) && options.metadata_from) {
-    fail(ErrorKind::usage,
-         "--metadata-from is for listed inputs. A selection's donor is its newest or its best");
-  }
-  if (options.part && (options.part->index < 0 || options.part->index >= options.part->count ||
-                       options.part->count > 100'000)) {
-    fail(ErrorKind::usage, "--part takes I/N, with I from 0 to N - 1");
-  }
-  if (options.thumt_layout && options.format != OutputFormat::same)
-    fail(ErrorKind::usage, "--format does not go with THUMT's flags");
-  if (options.run.threads > 1024) fail(ErrorKind::usage, "--threads takes at most 1024");
-  // Each of these throws if its value is malformed.
-  if (!options.weights.empty()) Arithmetic::weighted(options.weights, options.normalize);
-  if (!options.weighting.empty()) scheduled_weights(options.weighting, 1);
-  if (!options.dtype.empty()) parse_floating_dtype(options.dtype);
-  for (const std::string& expression : options.include) const Pattern pattern(expression);
-  for (const std::string& expression : options.exclude) const Pattern pattern(expression);
-  chosen_kernels();
-}
-
-std::string describe_options(const AverageOptions& options, const fs::path& output) {
-  std::string text =
-      fmt::format("{} {} {} {} {} {} {}", options.weighting,
-                  options.integers ? static_cast<int>(*options.integers) : -1,
-                  options.accumulate_float64, options.dtype, options.drop_optimizer,
-                  static_cast<int>(options.format), output.extension() == ".safetensors");
-  for (const auto* list : {&options.keys, &options.include, &options.exclude}) {
-    text += " /";
-    for (const std::string& item : *list) text += ' ' + shell_word(item);
-  }
-  return text;
-}
-
 Choice choose_inputs(const std::vector<fs::path>& inputs, const AverageOptions& options) {
   if (options.fixed_inputs.empty()) return choose(inputs, options.selection);
   Choice choice;
   for (const AveragedInput& input : options.fixed_inputs) {
-    if (input.rank >= options.fixed_inputs.size())
+    if (input.rank >= options.fixed_inputs.size()) {
       fail(ErrorKind::usage, "an input's rank is beyond their count");
+    }
     choice.inputs.push_back({input.path, input.rank, input.step});
   }
   return choice;
 }
 
-Job::Job(const Choice& choice, const AverageOptions& options) : options_(options) {
+Job::Job(const Choice& choice, const AverageOptions& options, bool thumt_layout)
+    : options_(options), thumt_layout_(thumt_layout) {
   result_.notes = choice.notes;
   result_.warnings = choice.warnings;
   weigh(choice);
@@ -106,10 +62,14 @@ void Job::weigh(const Choice& choice) {
 
 void Job::open_inputs(const Choice& choice) {
   inputs_.resize(choice.inputs.size());
-  parallel_for(
-      inputs_.size(), thread_count(options_.run.threads),
-      [&](uint64_t i, unsigned /*thread*/) { inputs_[i] = open_checkpoint(choice.inputs[i].path); },
-      [&] { check_interrupt(options_.run); });
+  if (options_.metadata_from == Donor::last) result_.donor = inputs_.size() - 1;
+  // Only the donor's optimizer matters, unless a key leads into it.
+  const auto open = [&](uint64_t i, unsigned /*thread*/ = 0) {
+    const bool whole = i == result_.donor || !options_.keys.empty();
+    inputs_[i] = open_checkpoint(choice.inputs[i].path, whole ? Scope::whole : Scope::weights);
+  };
+  parallel_for(inputs_.size(), thread_count(options_.run.threads), open,
+               [&] { check_interrupt(options_.run); });
 
   std::map<FileId, size_t> seen;
   for (size_t i = 0; i < inputs_.size(); ++i) {
@@ -127,13 +87,13 @@ void Job::open_inputs(const Choice& choice) {
                                              quote(choice.inputs[first->second].path.native())));
     }
   }
-  if (options_.metadata_from == Donor::last) result_.donor = inputs_.size() - 1;
   // A bundle is named by its step and resumed from, so its donor is the newest.
   if (!options_.metadata_from && donor().format == Format::tensorflow) {
     const auto newest = std::ranges::max_element(
         result_.inputs, {},
         [](const AveragedInput& input) { return std::pair(input.step, input.rank); });
     result_.donor = static_cast<size_t>(newest - result_.inputs.begin());
+    if (donor().format != Format::tensorflow) open(result_.donor);
   }
 }
 
@@ -145,11 +105,12 @@ Layout Job::lay_out(const fs::path& output) {
     fail(ErrorKind::usage, "torch.load takes {} for safetensors. Choose another name or format",
          quote(output.native()));
   }
-  if (named_safetensors && donor().format != Format::safetensors)
+  if (named_safetensors && donor().format != Format::safetensors) {
     format = OutputFormat::safetensors;
+  }
 
   Layout layout;
-  if (options_.thumt_layout) {
+  if (thumt_layout_) {
     layout = lay_out_for_thumt(provenance);
   } else if (format == OutputFormat::same) {
     layout = donor().lay_out(
@@ -176,8 +137,8 @@ Layout Job::lay_out(const fs::path& output) {
   add_new_lines(result_.warnings, layout.warnings);
   result_.output = output;
   result_.output_bytes = layout.size();
-  count_tensors(options_.thumt_layout ? donor().format == Format::tensorflow
-                                      : format == OutputFormat::same);
+  count_tensors(thumt_layout_ ? donor().format == Format::tensorflow
+                              : format == OutputFormat::same);
   return layout;
 }
 
@@ -193,8 +154,9 @@ Layout Job::lay_out_for_thumt(const std::string& provenance) const {
   }
   const fs::path run = fs::absolute(donor().path).parent_path();
   for (const std::string& name : list_folder(run)) {
-    if (name.ends_with(".json") && !name.starts_with("ckavg"))
+    if (name.ends_with(".json") && !name.starts_with("ckavg")) {
       layout.files.push_back(OutputFile::copy_of(name, open_input(run / name)));
+    }
   }
   return layout;
 }

@@ -3,19 +3,13 @@
 #include <filesystem>
 #include <vector>
 
-#include "average/arithmetic.h"
-#include "average/engine.h"
-#include "average/plan.h"
 #include "ckavg/average.h"
+#include "engine/arithmetic.h"
+#include "engine/engine.h"
+#include "plan/plan.h"
 #include "select/selection.h"
 
 namespace ckavg {
-
-/// Throws if the options contradict themselves, before any file is touched.
-void check_options(const AverageOptions& options);
-
-/// The options that change an output's bytes, as text that is equal when they are.
-std::string describe_options(const AverageOptions& options, const std::filesystem::path& output);
 
 /// The fixed inputs if there are any, and otherwise what the selection gives.
 Choice choose_inputs(const std::vector<std::filesystem::path>& inputs,
@@ -25,7 +19,7 @@ Choice choose_inputs(const std::vector<std::filesystem::path>& inputs,
 class Job {
  public:
   /// `options` must outlive the job.
-  Job(const Choice& choice, const AverageOptions& options);
+  Job(const Choice& choice, const AverageOptions& options, bool thumt_layout = false);
 
   /// Lays out, checks the destination and then, unless this is a dry run, writes and publishes.
   AverageResult publish(const std::filesystem::path& output);
@@ -55,6 +49,7 @@ class Job {
   void count_tensors(bool whole_donor);
 
   const AverageOptions& options_;
+  bool thumt_layout_;
   std::vector<CheckpointPtr> inputs_;
   Arithmetic arithmetic_;
   Plan plan_;

@@ -13,16 +13,18 @@
 #include <map>
 #include <set>
 
-#include "average/destination.h"
-#include "average/on_disk.h"
+#include "average/option_checks.h"
 #include "average/result_json.h"
 #include "base/fail.h"
+#include "base/order.h"
 #include "base/text.h"
 #include "ckavg/version.h"
 #include "io/input_file.h"
 #include "io/lock.h"
 #include "io/staging.h"
 #include "model/provenance.h"
+#include "publish/destination.h"
+#include "publish/on_disk.h"
 
 namespace ckavg {
 namespace {
@@ -50,8 +52,9 @@ struct Receipt {
     if (!is_file(file)) return std::nullopt;
     return in_file(file.native(), [&] {
       const Json stored = read_json_object(file);
-      if (integer_at(stored, "version") != 1)
+      if (integer_at(stored, "version") != 1) {
         fail(ErrorKind::unsupported, "another version of ckavg wrote it");
+      }
       try {
         return Receipt{stored.at("plan"), stored.at("count"), stored.at("files"),
                        stored.at("overwrite"), result_from_json(stored.at("result"))};
@@ -126,9 +129,10 @@ std::vector<Receipt> collect_receipts(const fs::path& folder, const fs::path& ou
   std::erase_if(names, [](const std::string& name) {
     return !name.starts_with("part-") || !name.ends_with(".json");
   });
-  if (names.empty())
+  if (names.empty()) {
     fail(ErrorKind::selection, "no part of {} has been written. Run average with --part first",
          quote(output.native()));
+  }
   const std::string latest = std::ranges::max(
       names, {}, [&](const std::string& name) { return fs::last_write_time(folder / name); });
   const Receipt reference = Receipt::read(folder / latest).value_or(Receipt());
@@ -157,8 +161,7 @@ std::vector<Receipt> collect_receipts(const fs::path& folder, const fs::path& ou
 }  // namespace
 
 std::vector<size_t> share_out(const std::vector<uint64_t>& sizes, size_t parts) {
-  std::vector<size_t> order = row_major(sizes.size());
-  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return sizes[i]; });
+  const auto order = order_by(sizes.size(), [&](size_t i) { return sizes[i]; }, std::greater());
   std::set<std::pair<uint64_t, size_t>> loads;
   for (size_t part = 0; part < parts; ++part) loads.emplace(0, part);
   std::vector<size_t> owners(sizes.size());
@@ -220,7 +223,7 @@ AverageResult write_part(Job& job, const fs::path& output, const AverageOptions&
 }
 
 AverageResult commit(const fs::path& output, const RunOptions& options) {
-  if (output.empty()) fail(ErrorKind::usage, "no output is named: give -o OUTPUT");
+  check_named(output);
   const fs::path folder = parts_folder(output);
   const std::vector<Receipt> receipts = collect_receipts(folder, output);
   AverageResult result = receipts.front().result;
@@ -238,8 +241,9 @@ AverageResult commit(const fs::path& output, const RunOptions& options) {
 
   // Linked and not moved, so that a commit that fails leaves the parts for the next.
   Staging staging(destination.path(), options.fsync);
-  for (const std::string& name : names)
+  for (const std::string& name : names) {
     link_or_copy(folder / receipts.front().plan / name, staging.path() / name);
+  }
   destination.carry_over(staging.path());
   check_interrupt(options);
   staging.publish();

@@ -11,9 +11,8 @@ OrderedJson to_json(const AverageResult& result) {
   std::vector<size_t> ranks;
   for (const AveragedInput& input : result.inputs) {
     ranks.push_back(input.rank);
-    inputs.push_back({{"path", input.path.native()},
-                      {"step", input.step ? OrderedJson(*input.step) : OrderedJson()},
-                      {"weight", input.weight}});
+    inputs.push_back(
+        {{"path", input.path.native()}, {"step", or_null(input.step)}, {"weight", input.weight}});
   }
   const auto [averaged, kept, dropped] = result.tensors;
   return {{"output", result.output.native()},
@@ -39,8 +38,9 @@ AverageResult result_from_json(const Json& fields) try {
                        .warnings = fields.at("warnings")};
   for (const Json& input : fields.at("inputs")) {
     const size_t rank = fields.at("ranks").at(result.inputs.size());
-    if (rank >= fields.at("inputs").size())
+    if (rank >= fields.at("inputs").size()) {
       fail(ErrorKind::corrupt, "it has a rank beyond its inputs");
+    }
     if (input.at("path") == fields.at("donor")) result.donor = result.inputs.size();
     result.inputs.push_back(
         {input.at("path").get<std::string>(), integer_at(input, "step"), input.at("weight"), rank});

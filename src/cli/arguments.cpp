@@ -34,10 +34,12 @@ const Option& find_option(const Syntax& syntax, std::string_view word) {
     for (const Option& option : group.options) {
       const std::string name = "--" + long_name(option);
       const bool has_short = contains(option.name, ",");
-      if (word == name || (has_short && word == fmt::format("-{}", option.name.front())))
+      if (word == name || (has_short && word == fmt::format("-{}", option.name.front()))) {
         return option;
-      if (option.abbreviates && word.size() > 2 && name.starts_with(word))
+      }
+      if (option.abbreviates && word.size() > 2 && name.starts_with(word)) {
         extended.push_back(&option);
+      }
     }
   }
   if (extended.size() == 1) return *extended.front();
@@ -139,8 +141,9 @@ std::string Arguments::required(std::string_view name) const {
 
 int64_t Arguments::required_integer(std::string_view name) const {
   const std::optional<int64_t> value = parse_integer(required(name));
-  if (!value)
+  if (!value) {
     fail(ErrorKind::usage, "--{} takes a whole number, not {}", name, quote(required(name)));
+  }
   return *value;
 }
 

@@ -1,8 +1,8 @@
 #include <nlohmann/json.hpp>
 
+#include "average/imitation.h"
 #include "base/fail.h"
 #include "base/text.h"
-#include "ckavg/average.h"
 #include "cli/commands.h"
 #include "cli/report.h"
 #include "cli/shared_options.h"
@@ -19,21 +19,21 @@ OptionGroup fairseq_group() {
            {"checkpoint-upper-bound", "K", "Take none after this epoch or update", true}}};
 }
 
-void apply_fairseq_flags(const Arguments& arguments, Selection& selection) {
+void apply_fairseq_flags(const Arguments& arguments, Selection& selection, Imitation& imitation) {
   arguments.at_most_one(
       {"num-epoch-checkpoints", "num-update-checkpoints", "num-best-checkpoints", "last", "best"});
   arguments.at_most_one({"checkpoint-upper-bound", "until"});
   if (const auto epochs = arguments.integer("num-epoch-checkpoints")) {
-    selection.series = Selection::Series::fairseq_epochs;
+    imitation.series = Series::fairseq_epochs;
     selection.last = epochs;
   } else if (const auto updates = arguments.integer("num-update-checkpoints")) {
-    selection.series = Selection::Series::fairseq_updates;
+    imitation.series = Series::fairseq_updates;
     selection.last = updates;
   } else if (arguments.has("checkpoint-upper-bound")) {
     fail(ErrorKind::usage,
          "--checkpoint-upper-bound goes with --num-epoch-checkpoints or --num-update-checkpoints");
   } else if (const auto best = arguments.integer("num-best-checkpoints")) {
-    selection.series = Selection::Series::fairseq_best;
+    imitation.series = Series::fairseq_best;
     selection.best = best;
   }
   if (const auto bound = arguments.integer("checkpoint-upper-bound")) selection.until = bound;
@@ -41,7 +41,7 @@ void apply_fairseq_flags(const Arguments& arguments, Selection& selection) {
 
 // Both tools name a run's folder, and take the newest that there are, up to a count.
 void apply_tensorflow_flags(const Arguments& arguments, std::vector<std::filesystem::path>& inputs,
-                            AverageOptions& options) {
+                            AverageOptions& options, Imitation& imitation) {
   const bool thumt = arguments.has("path") || arguments.has("checkpoints");
   if (!thumt && !arguments.has("model_dir") && !arguments.has("max_count")) return;
   arguments.at_most_one({"path", "model_dir"});
@@ -51,11 +51,11 @@ void apply_tensorflow_flags(const Arguments& arguments, std::vector<std::filesys
          thumt ? "path" : "model_dir");
   }
   inputs = {arguments.required(thumt ? "path" : "model_dir")};
-  options.selection.series = Selection::Series::tensorflow_state;
+  imitation.series = Series::tensorflow_state;
   options.selection.last = thumt ? arguments.integer("checkpoints").value_or(5)
                                  : arguments.integer("max_count").value_or(8);
   options.selection.allow_fewer = true;
-  options.thumt_layout = thumt;
+  imitation.thumt_layout = thumt;
   options.accumulate_float64 = options.accumulate_float64 || thumt;
 }
 
@@ -68,8 +68,9 @@ Part read_part(const std::string& text) {
 void run(const Arguments& arguments, Console& console) {
   AverageOptions options = read_average_options(arguments, console);
   std::vector<std::filesystem::path> inputs = arguments.paths;
-  apply_fairseq_flags(arguments, options.selection);
-  apply_tensorflow_flags(arguments, inputs, options);
+  Imitation imitation;
+  apply_fairseq_flags(arguments, options.selection, imitation);
+  apply_tensorflow_flags(arguments, inputs, options, imitation);
   if (const auto part = arguments.text("part")) options.part = read_part(*part);
   if (const auto file = arguments.text("inputs-from")) {
     options.fixed_inputs =
@@ -77,9 +78,9 @@ void run(const Arguments& arguments, Console& console) {
   }
   arguments.at_most_one({"output", "output_dir"});
   const std::string output = arguments.text("output").value_or(
-      arguments.text("output_dir").value_or(options.thumt_layout ? "average" : ""));
+      arguments.text("output_dir").value_or(imitation.thumt_layout ? "average" : ""));
 
-  const AverageResult result = average(inputs, output, options);
+  const AverageResult result = average(inputs, output, options, imitation);
   if (!options.part || options.dry_run) {
     report(result, !options.dry_run, console);
     return;

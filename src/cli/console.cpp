@@ -92,8 +92,9 @@ std::string table(const std::vector<std::vector<std::string>>& rows) {
   std::string text;
   for (const auto& row : rows) {
     std::string line;
-    for (size_t i = 0; i < row.size(); ++i)
+    for (size_t i = 0; i < row.size(); ++i) {
       line += fmt::format("{:{}}  ", printable(row[i]), widths[i]);
+    }
     text += line.substr(0, line.find_last_not_of(' ') + 1) + '\n';
   }
   return text;

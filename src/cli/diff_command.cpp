@@ -59,8 +59,9 @@ void run(const Arguments& arguments, Console& console) {
   OrderedJson result =
       to_json(difference.overall, {{"compared", difference.tensors.size()}, {"changed", changed}});
   result["tensors"] = OrderedJson::array();
-  for (const auto& item : shown)
+  for (const auto& item : shown) {
     result["tensors"].push_back(to_json(item.distance, {{"name", item.name}}));
+  }
   result["only_in_a"] = difference.only_in_a;
   result["only_in_b"] = difference.only_in_b;
   result["incomparable"] = difference.incomparable;

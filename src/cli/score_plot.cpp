@@ -107,8 +107,9 @@ class Plot {
 
   void draw_trials() {
     const std::vector<Trial>& trials = result_.trials;
-    if (const auto baseline = trials.front().score.value)
+    if (const auto baseline = trials.front().score.value) {
       line(kLeft, y_of(*baseline), kRight, y_of(*baseline), kInk, true);
+    }
     for (size_t i = 1; options_.strategy == Strategy::window && i < trials.size(); ++i) {
       const auto before = trials[i - 1].score.value;
       const auto score = trials[i].score.value;

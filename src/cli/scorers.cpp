@@ -69,8 +69,9 @@ std::string read_answer() {
     pollfd input{STDIN_FILENO, POLLIN, 0};
     if (::poll(&input, 1, 50) <= 0) continue;
     char c = 0;
-    if (::read(STDIN_FILENO, &c, 1) != 1)
+    if (::read(STDIN_FILENO, &c, 1) != 1) {
       fail(ErrorKind::command, "standard input ended before a score came");
+    }
     if (c == '\n') return line;
     line += c;
   }

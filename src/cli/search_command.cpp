@@ -26,8 +26,9 @@ std::string shell_line(std::vector<std::string> words) {
 
 // Relative paths in a command mean other files in another folder, so the folder is part of it.
 std::string scorer_name(const Arguments& arguments) {
-  if (arguments.has("scorer-name") || arguments.has("ask"))
+  if (arguments.has("scorer-name") || arguments.has("ask")) {
     return arguments.text("scorer-name").value_or("");
+  }
   return fmt::format("{} # in {}, read by {}", shell_line(arguments.command),
                      fs::current_path().native(),
                      arguments.text("score-regex").value_or("its last number"));
@@ -46,8 +47,9 @@ SearchOptions read_options(const Arguments& arguments, const fs::path& output, C
   // The flags are about the scorer's numbers, and not about the run's own metric.
   const std::optional<Direction> direction =
       std::exchange(options.average.selection.direction, std::nullopt);
-  if (!direction)
+  if (!direction) {
     fail(ErrorKind::usage, "is a higher or a lower score better? Add --maximize or --minimize");
+  }
   options.direction = *direction;
   return options;
 }
@@ -76,8 +78,8 @@ std::vector<std::string> reproducing_command(const SearchResult& result,
   if (!weights.empty()) words.push_back("--weights=" + join(weights, ","));
   for (const OptionGroup& group : {content_group(), output_group({})}) {
     for (const Option& option : group.options) {
-      if (option.name == "weighting")
-        continue;  // It goes by age, and the list is not in that order.
+      // It goes by age, and the list is not in that order.
+      if (option.name == "weighting") continue;
       for (const std::string& value : arguments.all(option.name)) {
         words.push_back(
             fmt::format("--{}{}", option.name, option.value.empty() ? "" : '=' + value));
@@ -85,10 +87,6 @@ std::vector<std::string> reproducing_command(const SearchResult& result,
     }
   }
   return words;
-}
-
-OrderedJson score_json(const Trial& trial) {
-  return trial.score.value ? OrderedJson(*trial.score.value) : OrderedJson();
 }
 
 void report_search(const SearchResult& result, const Arguments& arguments, Console& console) {
@@ -111,14 +109,14 @@ void report_search(const SearchResult& result, const Arguments& arguments, Conso
   }
   OrderedJson json = to_json(result.average);
   json.update({{"score", score},
-               {"baseline", score_json(baseline)},
+               {"baseline", or_null(baseline.score.value)},
                {"gain", baseline.score.value ? OrderedJson(gain) : OrderedJson()},
                {"command", command},
                {"winner", result.winner}});
   for (const Trial& trial : result.trials) {
     json["trials"].push_back(
         {{"inputs", std::vector<std::string>(trial.inputs.begin(), trial.inputs.end())},
-         {"score", score_json(trial)},
+         {"score", or_null(trial.score.value)},
          {"cached", trial.cached},
          {"failure", trial.score.value ? OrderedJson() : OrderedJson(trial.score.failure)}});
   }
@@ -132,8 +130,9 @@ void run(const Arguments& arguments, Console& console) {
       (is_folder(*plot) || looks_like_checkpoint(*plot) || resolved(*plot) == resolved(output))) {
     fail(ErrorKind::usage, "--plot would replace {}. Name an SVG file", quote(*plot));
   }
-  if (arguments.has("ask") && !arguments.command.empty())
+  if (arguments.has("ask") && !arguments.command.empty()) {
     fail(ErrorKind::usage, "give either --ask or a scorer");
+  }
   SearchOptions options = read_options(arguments, output, console);
   const Scorer scorer =
       arguments.has("ask")

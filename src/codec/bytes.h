@@ -16,9 +16,11 @@ static_assert(std::endian::native == std::endian::little, "tensors are used as t
 /// The bytes ended in the middle of something.
 class EndOfBytes : public Error {
  public:
-  explicit EndOfBytes(std::string_view what)
-      : Error(ErrorKind::corrupt,
-              std::string(what) + " ends too soon: it is truncated or damaged") {}
+  explicit EndOfBytes(std::string_view what, uint64_t lacking = 1)
+      : Error(ErrorKind::corrupt, std::string(what) + " ends too soon: it is truncated or damaged"),
+        missing(lacking) {}
+
+  uint64_t missing;  ///< At least this many more are needed.
 };
 
 /// A bounds-checked cursor over bytes in memory.
@@ -34,7 +36,7 @@ class ByteReader {
   }
 
   std::string_view take(uint64_t count) {
-    if (count > remaining()) throw EndOfBytes(what_);
+    if (count > remaining()) throw EndOfBytes(what_, count - remaining());
     position_ += count;
     return bytes_.substr(position_ - count, count);
   }

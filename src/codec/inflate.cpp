@@ -107,11 +107,7 @@ class InflatedSource final : public Source {
 }  // namespace
 
 SourcePtr Inflater::inflate_lazily(const Record& deflated, uint64_t size) {
-  // Deflate cannot do better than 1032 to 1, so a larger claim is false.
-  if (size / 1032 > deflated.size) {
-    fail(ErrorKind::corrupt, "record {} claims that {} inflate to {}", quote(deflated.name),
-         count_of(deflated.size, "byte"), size);
-  }
+  limits::kInflation.check(size / std::max<uint64_t>(deflated.size, 1));
   if (!scratch_) scratch_ = std::make_shared<Scratch>();
   return std::make_shared<InflatedSource>(deflated, size, scratch_);
 }

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/fail.h"
+#include "base/limits.h"
 #include "base/text.h"
 #include "codec/bytes.h"
 #include "io/input_file.h"
@@ -13,7 +14,6 @@
 namespace ckavg {
 namespace {
 
-constexpr size_t kMaxDepth = 200;
 constexpr std::string_view kSpace = " \t\r\n";
 
 // Windows PowerShell redirects to UTF-16. Escapes spell any unit of it, surrogates too.
@@ -75,21 +75,23 @@ class Validator final : public nlohmann::json_sax<Json> {
     fail(ErrorKind::corrupt, "it is not valid JSON: {}", printable(reason.substr(0, 200)));
   }
 
-  bool null() override { return true; }
-  bool boolean(bool /*value*/) override { return true; }
-  bool number_integer(int64_t /*value*/) override { return true; }
-  bool number_unsigned(uint64_t /*value*/) override { return true; }
-  bool number_float(double /*value*/, const std::string& /*text*/) override { return true; }
-  bool string(std::string& /*value*/) override { return true; }
-  bool binary(binary_t& /*value*/) override { return true; }
+  bool null() override { return count(); }
+  bool boolean(bool /*value*/) override { return count(); }
+  bool number_integer(int64_t /*value*/) override { return count(); }
+  bool number_unsigned(uint64_t /*value*/) override { return count(); }
+  bool number_float(double /*value*/, const std::string& /*text*/) override { return count(); }
+  bool string(std::string& /*value*/) override { return count(); }
+  bool binary(binary_t& /*value*/) override { return count(); }
 
  private:
-  bool enter() {
-    if (keys_.size() == kMaxDepth) {
-      fail(ErrorKind::unsupported, "the JSON nests deeper than the limit of {}", kMaxDepth);
-    }
-    keys_.emplace_back();
+  bool count() {
+    values_.spend(1);
     return true;
+  }
+  bool enter() {
+    limits::kJsonDepth.check(keys_.size() + 1);
+    keys_.emplace_back();
+    return count();
   }
   bool leave() {
     keys_.pop_back();
@@ -97,6 +99,7 @@ class Validator final : public nlohmann::json_sax<Json> {
   }
 
   std::vector<std::set<std::string>> keys_;
+  Allowance values_{limits::kJsonValues};
 };
 
 }  // namespace

@@ -23,6 +23,11 @@ Json parse_json(std::string_view text);
 /// The object that a file holds. Errors name the file.
 Json read_json_object(const std::filesystem::path& path);
 
+template <typename Value, typename Out = OrderedJson>
+Out or_null(const std::optional<Value>& value) {
+  return value ? Out(*value) : Out();
+}
+
 /// Bytes that are not UTF-8 are replaced. A negative `indent` gives one line.
 std::string to_text(const OrderedJson& value, int indent = -1);
 

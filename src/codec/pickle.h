@@ -4,20 +4,20 @@
 
 #include <cstdint>
 #include <deque>
+#include <memory>
+#include <memory_resource>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "base/limits.h"
 
 namespace ckavg::pickle {
 
 using Id = uint32_t;
 
-/// How deeply objects may nest. Python's own pickler gives up long before.
-constexpr size_t kMaxDepth = 2000;
-/// How many objects a pickle may hold. A checkpoint has about twenty for each tensor.
-constexpr size_t kMaxNodes = 20'000'000;
-constexpr uint64_t kMaxBytes = uint64_t{1} << 31U;
-
+/// In three runs: those with a `number`, those with a `text`, and the containers.
 enum class Kind : uint8_t {
   none,
   boolean,        ///< `number`
@@ -27,7 +27,7 @@ enum class Kind : uint8_t {
   python2_text,   ///< `text`, which need not be UTF-8
   bytes,          ///< `text`
   verbatim,       ///< `text` is an opcode and its argument: a big integer, a bytearray...
-  global,         ///< `text` is the module, a newline and the name
+  global,         ///< `text` is the module, a dot and the name
   tuple,          ///< `parts`
   frozen_set,     ///< `parts`
   list,           ///< `updates`
@@ -53,51 +53,120 @@ struct Update {
   Id value;
 };
 
-struct Node {
-  Kind kind = Kind::none;
-  int64_t number = 0;
-  std::string text;
-  std::vector<Id> parts;
-  std::vector<Update> updates;
+/// One object. A distributed checkpoint's metadata has tens of millions, so it is kept small.
+/// What its kind does not have is 0 or empty.
+class Node {
+ public:
+  [[nodiscard]] Kind kind() const { return kind_; }
+  [[nodiscard]] bool is_text() const { return kind_ == Kind::text || kind_ == Kind::python2_text; }
+  [[nodiscard]] int64_t number() const { return kind_ < Kind::text ? number_ : 0; }
+  [[nodiscard]] std::string_view text() const {
+    return kind_ >= Kind::text && kind_ < Kind::tuple ? std::string_view(text_, size_) : "";
+  }
 
-  [[nodiscard]] bool is_text() const { return kind == Kind::text || kind == Kind::python2_text; }
+  /// The two halves of a global's text. Either may hold dots of its own.
+  [[nodiscard]] std::string_view module() const { return text().substr(0, module_size_); }
+  [[nodiscard]] std::string_view name() const { return text().substr(module_size_ + 1U); }
+
+  [[nodiscard]] std::span<const Id> parts() const { return const_cast<Node*>(this)->parts(); }
+  std::span<Id> parts() {
+    return kind_ >= Kind::tuple ? std::span(parts_, size_) : std::span<Id>();
+  }
+
+  [[nodiscard]] std::span<const Update> updates() const {
+    return const_cast<Node*>(this)->updates();
+  }
+  std::span<Update> updates() { return updates_ != nullptr ? *updates_ : std::span<Update>(); }
+
+  /// Calls `visit` with each node that this refers to, in the order that they are written.
+  template <typename Visit>
+  void for_each_child(const Visit& visit) const {
+    for (const Id part : parts()) visit(part);
+    for (const Update& update : updates()) {
+      if (update.op == Update::Op::set_item) visit(update.key);
+      visit(update.value);
+    }
+  }
+
+  [[nodiscard]] bool has_children() const { return !parts().empty() || !updates().empty(); }
+
+ private:
+  friend class Graph;
+
+  Kind kind_ = Kind::none;
+  uint16_t module_size_ = 0;
+  uint32_t size_ = 0;  // Of the text or the parts.
+  union {
+    int64_t number_ = 0;
+    const char* text_;
+    Id* parts_;
+  };
+  std::pmr::vector<Update>* updates_ = nullptr;
 };
 
-/// References to nodes stay valid when more are added.
+/// Owns its nodes and all that they point to. References to them stay valid when more are added.
 class Graph {
  public:
+  /// The longest module or name of a global.
+  static constexpr size_t kLongestName = 1000;
+
+  /// Text that lies within `source` is not copied. All else counts towards `limit`.
+  explicit Graph(std::string source = {}, const Limit& limit = limits::kPickleGraph);
+  Graph(Graph&&) noexcept;
+  Graph& operator=(Graph&&) = delete;
+  ~Graph();
+
   Id root = 0;
   int protocol = 2;
 
-  [[nodiscard]] size_t size() const { return nodes_.size(); }
-  const Node& operator[](Id id) const { return nodes_[id]; }
-  Node& operator[](Id id) { return nodes_[id]; }
+  [[nodiscard]] size_t size() const { return nodes_->size(); }
+  const Node& operator[](Id id) const { return (*nodes_)[id]; }
+  Node& operator[](Id id) { return (*nodes_)[id]; }
 
-  Id add(Node node);
-  Id add_none() { return add({}); }
-  Id add_boolean(bool value) { return add({.kind = Kind::boolean, .number = value ? 1 : 0}); }
-  Id add_integer(int64_t value) { return add({.kind = Kind::integer, .number = value}); }
-  Id add_text(std::string_view value);
+  [[nodiscard]] std::string_view source() const;
+
+  /// Memory that lasts as long as the graph, and counts towards the limit on its size.
+  [[nodiscard]] std::pmr::memory_resource* memory() const;
+
+  Id add_number(Kind kind, int64_t number);
+  Id add_string(Kind kind, std::string_view text);
+  Id add_object(Kind kind, std::span<const Id> parts = {});
   Id add_global(std::string_view module, std::string_view name);
-  Id add_tuple(std::vector<Id> elements);
+
+  Id add_none() { return add_number(Kind::none, 0); }
+  Id add_boolean(bool value) { return add_number(Kind::boolean, value ? 1 : 0); }
+  Id add_integer(int64_t value) { return add_number(Kind::integer, value); }
+  Id add_text(std::string_view value) { return add_string(Kind::text, value); }
+  Id add_tuple(std::span<const Id> elements) { return add_object(Kind::tuple, elements); }
   Id add_call(Id callable, Id arguments);
   Id add_ordered_dict();
+
+  /// A second object with the same children, which can be edited apart from the first.
+  Id add_copy(Id original);
+
+  /// For adding and removing updates, which may move them.
+  std::pmr::vector<Update>& edit_updates(Id id);
   void set_item(Id mapping, std::string_view key, Id value);
 
+  /// Turns a dict into an OrderedDict with the same items.
+  void make_ordered(Id dict);
+
   /// "module.name" for a global, and otherwise empty.
-  [[nodiscard]] std::string global_name(Id id) const;
+  [[nodiscard]] std::string_view global_name(Id id) const;
 
   /// The name of the function or class that makes an object, and otherwise empty.
-  [[nodiscard]] std::string maker_name(Id id) const;
+  [[nodiscard]] std::string_view maker_name(Id id) const;
 
-  /// The nodes that a node refers to, in the order that they are written.
-  [[nodiscard]] std::vector<Id> children(Id id) const;
-
-  /// How many references lead to each node from `start`, which counts as one. 0 means unreachable.
-  [[nodiscard]] std::vector<uint32_t> count_references(Id start) const;
+  /// How many references lead to each node from the root, which has one. 0 means unreachable.
+  [[nodiscard]] std::vector<uint32_t> count_references() const;
 
  private:
-  std::deque<Node> nodes_;
+  class Arena;
+
+  Id add(const Node& node);
+
+  std::unique_ptr<Arena> arena_;
+  std::pmr::deque<Node>* nodes_;
 };
 
 struct Parsed {
@@ -106,7 +175,7 @@ struct Parsed {
 };
 
 /// Reads the pickle that starts `bytes`, of protocol 2 to 5. Throws EndOfBytes if it goes on.
-Parsed read(std::string_view bytes);
+Parsed read(std::string bytes, const Limit& limit = limits::kPickleGraph);
 
 /// Writes what the root reaches, with no opcode that the graph's kinds and protocol do not call
 /// for, so that a file that `weights_only` accepted is still accepted.

@@ -1,7 +1,8 @@
+#include <limits>
 #include <optional>
-#include <unordered_map>
 
 #include "base/fail.h"
+#include "base/limits.h"
 #include "base/text.h"
 #include "codec/bytes.h"
 #include "codec/pickle.h"
@@ -12,7 +13,8 @@ namespace {
 
 class Reader {
  public:
-  explicit Reader(std::string_view bytes) : in_(bytes, "the pickle") {}
+  Reader(std::string bytes, const Limit& limit)
+      : graph_(std::move(bytes), limit), in_(graph_.source(), "the pickle") {}
 
   Parsed run() && {
     for (Opcode opcode = next_opcode(); opcode != Opcode::stop; opcode = next_opcode()) {
@@ -66,19 +68,19 @@ class Reader {
 
   bool read_object(Opcode opcode) {
     switch (opcode) {
-      case Opcode::empty_list: push_node(Kind::list, {}); break;
-      case Opcode::empty_dict: push_node(Kind::dict, {}); break;
-      case Opcode::empty_set: push_node(Kind::set, {}); break;
-      case Opcode::empty_tuple: push_node(Kind::tuple, {}); break;
-      case Opcode::tuple1: push_node(Kind::tuple, pop_many(1)); break;
-      case Opcode::tuple2: push_node(Kind::tuple, pop_many(2)); break;
-      case Opcode::tuple3: push_node(Kind::tuple, pop_many(3)); break;
-      case Opcode::tuple: push_node(Kind::tuple, pop_to_mark()); break;
-      case Opcode::frozenset: push_node(Kind::frozen_set, pop_to_mark()); break;
-      case Opcode::reduce: push_node(Kind::call, pop_many(2)); break;
-      case Opcode::newobj: push_node(Kind::new_object, pop_many(2)); break;
-      case Opcode::newobj_ex: push_node(Kind::new_object, pop_many(3)); break;
-      case Opcode::binpersid: push_node(Kind::persistent_id, pop_many(1)); break;
+      case Opcode::empty_list: build(Kind::list, 0); break;
+      case Opcode::empty_dict: build(Kind::dict, 0); break;
+      case Opcode::empty_set: build(Kind::set, 0); break;
+      case Opcode::empty_tuple: build(Kind::tuple, 0); break;
+      case Opcode::tuple1: build(Kind::tuple, 1); break;
+      case Opcode::tuple2: build(Kind::tuple, 2); break;
+      case Opcode::tuple3: build(Kind::tuple, 3); break;
+      case Opcode::tuple: build(Kind::tuple, close_mark()); break;
+      case Opcode::frozenset: build(Kind::frozen_set, close_mark()); break;
+      case Opcode::reduce: build(Kind::call, 2); break;
+      case Opcode::newobj: build(Kind::new_object, 2); break;
+      case Opcode::newobj_ex: build(Kind::new_object, 3); break;
+      case Opcode::binpersid: build(Kind::persistent_id, 1); break;
       case Opcode::obj:
       case Opcode::inst: push_old_instance(opcode); break;
       default: return false;
@@ -88,12 +90,12 @@ class Reader {
 
   bool read_update(Opcode opcode) {
     switch (opcode) {
-      case Opcode::append: update(Update::Op::append, pop_many(1)); break;
-      case Opcode::appends: update(Update::Op::append, pop_to_mark()); break;
-      case Opcode::setitem: update(Update::Op::set_item, pop_many(2)); break;
-      case Opcode::setitems: update(Update::Op::set_item, pop_to_mark()); break;
-      case Opcode::additems: update(Update::Op::add, pop_to_mark()); break;
-      case Opcode::build: update(Update::Op::set_state, pop_many(1)); break;
+      case Opcode::append: update(Update::Op::append, 1); break;
+      case Opcode::appends: update(Update::Op::append, close_mark()); break;
+      case Opcode::setitem: update(Update::Op::set_item, 2); break;
+      case Opcode::setitems: update(Update::Op::set_item, close_mark()); break;
+      case Opcode::additems: update(Update::Op::add, close_mark()); break;
+      case Opcode::build: update(Update::Op::set_state, 1); break;
       default: return false;
     }
     return true;
@@ -103,13 +105,13 @@ class Reader {
     switch (opcode) {
       case Opcode::proto: read_protocol(); break;
       case Opcode::frame: in_.read<uint64_t>(); break;
-      case Opcode::mark: marks_.push_back(stack_.size()); break;
+      case Opcode::mark: marks_.push_back(static_cast<uint32_t>(stack_.size())); break;
       case Opcode::pop: discard_top(); break;
-      case Opcode::pop_mark: pop_to_mark(); break;
+      case Opcode::pop_mark: drop(close_mark()); break;
       case Opcode::dup: push(top()); break;
       case Opcode::binput: remember(in_.read<uint8_t>()); break;
       case Opcode::long_binput: remember(in_.read<uint32_t>()); break;
-      case Opcode::memoize: remember(static_cast<uint32_t>(memo_.size())); break;
+      case Opcode::memoize: remember(remembered_); break;
       case Opcode::binget: recall(in_.read<uint8_t>()); break;
       case Opcode::long_binget: recall(in_.read<uint32_t>()); break;
       default: return false;
@@ -130,18 +132,14 @@ class Reader {
     return in_.take(in_.read<Length>());
   }
 
-  void push_string(Kind kind, std::string_view text) {
-    push(graph_.add({.kind = kind, .text = std::string(text)}));
-  }
+  void push_string(Kind kind, std::string_view text) { push(graph_.add_string(kind, text)); }
 
   void push_verbatim(uint64_t unread) {
     in_.take(unread);
     push_string(Kind::verbatim, in_.since(start_));
   }
 
-  void push_real(uint64_t bits) {
-    push(graph_.add({.kind = Kind::real, .number = static_cast<int64_t>(bits)}));
-  }
+  void push_real(uint64_t bits) { push(graph_.add_number(Kind::real, static_cast<int64_t>(bits))); }
 
   void push_long(std::string_view twos_complement) {
     if (twos_complement.size() > sizeof(int64_t)) {
@@ -167,107 +165,129 @@ class Reader {
     }
   }
 
+  Id add_global(std::string_view module, std::string_view name) {
+    for (const std::string_view part : {module, name}) {
+      if (part.size() > Graph::kLongestName || contains(part, "\n")) reject(kNoProperName);
+    }
+    return graph_.add_global(module, name);
+  }
+
   Id read_global() {
     const std::string_view module = in_.line();
-    return graph_.add_global(module, in_.line());
+    return add_global(module, in_.line());
   }
 
   void push_stack_global() {
     const Node& name = graph_[pop()];
     const Node& module = graph_[pop()];
-    // The strings may come from the memo, so without a bound a small file could fill the memory.
-    for (const Node* part : {&module, &name}) {
-      if (!part->is_text() || part->text.size() > 1000 || contains(part->text, "\n")) {
-        reject("a class has no proper name");
-      }
-    }
-    push(graph_.add_global(module.text, name.text));
+    if (!module.is_text() || !name.is_text()) reject(kNoProperName);
+    push(add_global(module.text(), name.text()));
   }
 
   void push_old_instance(Opcode opcode) {
-    std::vector<Id> parts = pop_to_mark();
-    if (opcode == Opcode::inst) parts.insert(parts.begin(), read_global());
-    if (parts.empty()) reject("an instance has no class");
-    push_node(Kind::old_instance, std::move(parts));
+    size_t count = close_mark();
+    if (opcode == Opcode::inst) {
+      stack_.insert(stack_.end() - static_cast<ptrdiff_t>(count++), read_global());
+    }
+    if (count == 0) reject("an instance has no class");
+    build(Kind::old_instance, count);
   }
 
-  void update(Update::Op op, const std::vector<Id>& values) {
+  // Replaces the top `count` objects with one that is made of them.
+  void build(Kind kind, size_t count) {
+    const Id made = graph_.add_object(kind, operands(count));
+    drop(count);
+    push(made);
+  }
+
+  // Applies the top `count` objects to the one below them.
+  void update(Update::Op op, size_t count) {
     const size_t step = op == Update::Op::set_item ? 2 : 1;
-    if (values.size() % step != 0) reject("a key has no value");
-    Node& target = graph_[top()];
-    if (target.kind == Kind::tuple) reject("a tuple is changed");
-    for (size_t i = 0; i < values.size(); i += step) {
-      target.updates.push_back({op, values[i], values[i + step - 1]});
+    if (count % step != 0) reject("a key has no value");
+    const std::span<const Id> ids = operands(count + 1);
+    if (graph_[ids.front()].kind() == Kind::tuple) reject("a tuple is changed");
+    std::pmr::vector<Update>& updates = graph_.edit_updates(ids.front());
+    if (updates.empty()) updates.reserve(count / step);
+    for (size_t i = 1; i < ids.size(); i += step) {
+      updates.push_back({op, ids[i], ids[i + step - 1]});
     }
+    drop(count);
   }
 
   // A reducer's state setter is written as setter(object, state) and popped. It must not be lost.
   void discard_top() {
     const Id dropped = pop();
-    if (graph_[dropped].kind != Kind::call || available() == 0) return;
-    const std::vector<Id>& arguments = graph_[graph_[dropped].parts[1]].parts;
-    if (arguments.size() == 2 && arguments[0] == top()) update(Update::Op::call_setter, {dropped});
+    if (graph_[dropped].kind() != Kind::call || available() == 0) return;
+    const std::span<const Id> arguments = graph_[graph_[dropped].parts()[1]].parts();
+    if (arguments.size() != 2 || arguments[0] != top()) return;
+    push(dropped);
+    update(Update::Op::call_setter, 1);
   }
 
+  // Picklers number objects as they write them, so no key can be far ahead of the bytes.
   void remember(uint32_t key) {
-    if (memo_.size() >= kMaxNodes) reject("the memo is impossibly large");
+    if (key > in_.position() + 256) reject("an object's number is impossibly large");
+    if (key >= memo_.size()) memo_.resize(key + size_t{1}, kUndefined);
+    remembered_ += memo_[key] == kUndefined ? 1U : 0U;
     memo_[key] = top();
   }
 
   void recall(uint32_t key) {
-    const auto found = memo_.find(key);
-    if (found == memo_.end()) reject("it refers to an object that it has not defined");
-    push(found->second);
-  }
-
-  void push(Id id) {
-    if (stack_.size() + marks_.size() >= kMaxNodes) reject("the stack is impossibly deep");
-    stack_.push_back(id);
-  }
-
-  void push_node(Kind kind, std::vector<Id> parts) {
-    push(graph_.add({.kind = kind, .parts = std::move(parts)}));
+    if (key >= memo_.size() || memo_[key] == kUndefined) {
+      reject("it refers to an object that it has not defined");
+    }
+    push(memo_[key]);
   }
 
   [[nodiscard]] size_t available() const {
     return stack_.size() - (marks_.empty() ? 0 : marks_.back());
   }
 
-  Id top() {
-    if (available() == 0) reject("an opcode lacks its operands");
-    return stack_.back();
-  }
-
-  Id pop() { return pop_many(1).front(); }
-
-  std::vector<Id> pop_many(size_t count) {
+  std::span<const Id> operands(size_t count) {
     if (available() < count) reject("an opcode lacks its operands");
-    std::vector<Id> popped(stack_.end() - static_cast<ptrdiff_t>(count), stack_.end());
-    stack_.resize(stack_.size() - count);
+    return std::span(stack_).last(count);
+  }
+
+  void push(Id id) { stack_.push_back(id); }
+  void drop(size_t count) { stack_.resize(stack_.size() - count); }
+  Id top() { return operands(1).front(); }
+
+  Id pop() {
+    const Id popped = top();
+    drop(1);
     return popped;
   }
 
-  std::vector<Id> pop_to_mark() {
+  // How many objects were pushed since the last mark, which is removed.
+  size_t close_mark() {
     if (marks_.empty()) reject("a sequence ends that did not start");
-    std::vector<Id> popped = pop_many(available());
+    const size_t count = available();
     marks_.pop_back();
-    return popped;
+    return count;
   }
 
   [[noreturn]] void reject(std::string_view reason) const {
     fail(ErrorKind::corrupt, "the pickle is damaged at byte {}: {}", start_, reason);
   }
 
+  static constexpr Id kUndefined = std::numeric_limits<Id>::max();
+  static constexpr std::string_view kNoProperName = "a class has no proper name";
+
+  Graph graph_;
   ByteReader in_;
   size_t start_ = 0;  // Of the current opcode.
-  Graph graph_;
-  std::vector<Id> stack_;
-  std::vector<size_t> marks_;
-  std::unordered_map<uint32_t, Id> memo_;
+  // In the graph's memory, so that one limit bounds all that a pickle can make us hold.
+  std::pmr::vector<Id> stack_{graph_.memory()};
+  std::pmr::vector<uint32_t> marks_{graph_.memory()};
+  std::pmr::deque<Id> memo_{graph_.memory()};
+  uint32_t remembered_ = 0;
 };
 
 }  // namespace
 
-Parsed read(std::string_view bytes) { return Reader(bytes).run(); }
+Parsed read(std::string bytes, const Limit& limit) {
+  limits::kPickleBytes.check(bytes.size());
+  return Reader(std::move(bytes), limit).run();
+}
 
 }  // namespace ckavg::pickle

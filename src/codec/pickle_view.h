@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/limits.h"
 #include "codec/pickle.h"
 
 namespace ckavg::pickle {
@@ -28,13 +29,16 @@ struct Member {
 
 /// The items of a dict or any other mapping, or the elements of a list or tuple under their
 /// positions. Keys that are neither text nor integers are named by their position too.
-std::vector<Member> items(const Graph& graph, Id container);
+///
+/// A pickle can use one container or key any number of times, so what is listed is charged to
+/// `work`.
+std::vector<Member> items(const Graph& graph, Id container, Allowance& work);
 
 /// The attributes of an instance.
-std::vector<Member> attributes(const Graph& graph, Id object);
+std::vector<Member> attributes(const Graph& graph, Id object, Allowance& work);
 
-/// The item or attribute called `name`.
-std::optional<Id> find_member(const Graph& graph, Id container, std::string_view name);
+/// The value that a dict has under the text `key`.
+std::optional<Id> find_item(const Graph& graph, Id dict, std::string_view key);
 
 bool is_sequence(const Graph& graph, Id id);
 

@@ -1,9 +1,9 @@
 #include <algorithm>
+#include <limits>
 #include <span>
-#include <unordered_map>
 #include <utility>
 
-#include "base/fail.h"
+#include "base/limits.h"
 #include "codec/bytes.h"
 #include "codec/pickle.h"
 #include "codec/pickle_opcodes.h"
@@ -14,7 +14,7 @@ namespace {
 class Writer {
  public:
   explicit Writer(const Graph& graph)
-      : graph_(graph), references_(graph.count_references(graph.root)) {}
+      : graph_(graph), references_(graph.count_references()), memo_(graph.size(), kUnwritten) {}
 
   std::string run() && {
     emit<uint8_t>(Opcode::proto, graph_.protocol);
@@ -26,52 +26,50 @@ class Writer {
  private:
   void write(Id id, size_t depth) {
     if (recall(id)) return;
-    if (depth > kMaxDepth) {
-      fail(ErrorKind::unsupported, "the pickle nests deeper than the limit of {}", kMaxDepth);
-    }
+    limits::kPickleDepth.check(depth);
     const Node& node = graph_[id];
-    const bool marked = node.kind == Kind::frozen_set || node.kind == Kind::old_instance ||
-                        (node.kind == Kind::tuple && node.parts.size() > 3);
+    const bool marked = node.kind() == Kind::frozen_set || node.kind() == Kind::old_instance ||
+                        (node.kind() == Kind::tuple && node.parts().size() > 3);
     if (marked) emit(Opcode::mark);
-    for (const Id part : node.parts) write(part, depth + 1);
+    for (const Id part : node.parts()) write(part, depth + 1);
 
     // A cycle through its own parts has already built it. Use that one, and drop the parts.
-    if (memo_.contains(id)) {
+    if (memo_[id] != kUnwritten) {
       const Opcode drop = marked ? Opcode::pop_mark : Opcode::pop;
-      out_.append(marked ? 1 : node.parts.size(), static_cast<char>(drop));
+      out_.append(marked ? 1 : node.parts().size(), static_cast<char>(drop));
       recall(id);
       return;
     }
     construct(node);
     // One that has updates can be met again within them, through a parent that is not yet built.
-    if (references_[id] > 1 || !node.updates.empty()) remember(id);
-    write_updates(node.updates, depth + 1);
+    if (references_[id] > 1 || !node.updates().empty()) remember(id);
+    write_updates(node.updates(), depth + 1);
   }
 
   void construct(const Node& node) {
-    switch (node.kind) {
+    switch (node.kind()) {
       case Kind::none: emit(Opcode::none); break;
-      case Kind::boolean: emit(node.number != 0 ? Opcode::newtrue : Opcode::newfalse); break;
-      case Kind::integer: write_integer(node.number); break;
+      case Kind::boolean: emit(node.number() != 0 ? Opcode::newtrue : Opcode::newfalse); break;
+      case Kind::integer: write_integer(node.number()); break;
       case Kind::real:
-        emit<uint64_t>(Opcode::binfloat, __builtin_bswap64(static_cast<uint64_t>(node.number)));
+        emit<uint64_t>(Opcode::binfloat, __builtin_bswap64(static_cast<uint64_t>(node.number())));
         break;
-      case Kind::text: write_counted<uint32_t>(Opcode::binunicode, node.text); break;
-      case Kind::python2_text: write_python2_text(node.text); break;
-      case Kind::bytes: write_counted<uint32_t>(Opcode::binbytes, node.text); break;
-      case Kind::verbatim: out_ += node.text; break;
+      case Kind::text: write_counted<uint32_t>(Opcode::binunicode, node.text()); break;
+      case Kind::python2_text: write_python2_text(node.text()); break;
+      case Kind::bytes: write_counted<uint32_t>(Opcode::binbytes, node.text()); break;
+      case Kind::verbatim: out_ += node.text(); break;
       case Kind::global:
         emit(Opcode::global);
-        out_ += node.text + '\n';
+        out_.append(node.module()).append("\n").append(node.name()).append("\n");
         break;
-      case Kind::tuple: emit(tuple_opcode(node.parts.size())); break;
+      case Kind::tuple: emit(tuple_opcode(node.parts().size())); break;
       case Kind::frozen_set: emit(Opcode::frozenset); break;
       case Kind::list: emit(Opcode::empty_list); break;
       case Kind::dict: emit(Opcode::empty_dict); break;
       case Kind::set: emit(Opcode::empty_set); break;
       case Kind::call: emit(Opcode::reduce); break;
       case Kind::new_object:
-        emit(node.parts.size() == 2 ? Opcode::newobj : Opcode::newobj_ex);
+        emit(node.parts().size() == 2 ? Opcode::newobj : Opcode::newobj_ex);
         break;
       case Kind::old_instance: emit(Opcode::obj); break;
       case Kind::persistent_id: emit(Opcode::binpersid); break;
@@ -143,15 +141,13 @@ class Writer {
   }
 
   void remember(Id id) {
-    const auto key = static_cast<uint32_t>(memo_.size());
-    memo_.emplace(id, key);
-    write_memo_key(key, Opcode::binput, Opcode::long_binput);
+    memo_[id] = remembered_++;
+    write_memo_key(memo_[id], Opcode::binput, Opcode::long_binput);
   }
 
   bool recall(Id id) {
-    const auto found = memo_.find(id);
-    if (found == memo_.end()) return false;
-    write_memo_key(found->second, Opcode::binget, Opcode::long_binget);
+    if (memo_[id] == kUnwritten) return false;
+    write_memo_key(memo_[id], Opcode::binget, Opcode::long_binget);
     return true;
   }
 
@@ -171,9 +167,12 @@ class Writer {
     put<Field>(out_, argument);
   }
 
+  static constexpr uint32_t kUnwritten = std::numeric_limits<uint32_t>::max();
+
   const Graph& graph_;
   std::vector<uint32_t> references_;
-  std::unordered_map<Id, uint32_t> memo_;
+  std::vector<uint32_t> memo_;  // Each node's key.
+  uint32_t remembered_ = 0;
   std::string out_;
 };
 

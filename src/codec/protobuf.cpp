@@ -1,6 +1,7 @@
 #include "codec/protobuf.h"
 
 #include "base/fail.h"
+#include "base/limits.h"
 
 namespace ckavg::protobuf {
 namespace {
@@ -28,6 +29,7 @@ void put_varint(std::string& out, uint64_t value) {
 }
 
 Message::Message(std::string_view bytes) {
+  limits::kTensorFlowMessage.check(bytes.size());
   for (ByteReader in(bytes, "a protobuf message"); in.remaining() > 0;) {
     const size_t start = in.position();
     const uint64_t tag = read_varint(in);
@@ -42,6 +44,7 @@ Message::Message(std::string_view bytes) {
     }
     field.stored = in.since(start);
     fields_.push_back(field);
+    limits::kTensors.check(fields_.size());
   }
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/fail.h"
+#include "base/limits.h"
 #include "codec/protobuf.h"
 #include "io/checksum.h"
 
@@ -17,8 +18,6 @@ constexpr uint64_t kMagic = 0xdb4775248b80fb57;
 constexpr size_t kFooterSize = 48;
 constexpr size_t kBlockSize = size_t{256} << 10U;
 constexpr uint32_t kMaskDelta = 0xa282ead8;
-// Shared prefixes let a small table spell long keys many times over.
-constexpr uint64_t kMostKeyBytes = uint64_t{256} << 20U;
 
 std::string_view read_block(std::string_view file, ByteReader& handle) {
   ByteReader in(file, "the table");
@@ -34,7 +33,7 @@ std::string_view read_block(std::string_view file, ByteReader& handle) {
   return block;
 }
 
-void read_entries(std::string_view block, Table& table, uint64_t& key_bytes) {
+void read_entries(std::string_view block, Table& table, Allowance& key_bytes) {
   const uint64_t restarts =
       ByteReader(block.substr(block.size() - std::min<size_t>(block.size(), 4)), "a block")
           .read<uint32_t>();
@@ -48,9 +47,8 @@ void read_entries(std::string_view block, Table& table, uint64_t& key_bytes) {
     if (shared > key.size()) fail(ErrorKind::corrupt, "it is damaged: a key shares too much");
     key.resize(shared);
     key += in.take(added);
-    key_bytes += key.size();
-    if (key_bytes > kMostKeyBytes)
-      fail(ErrorKind::unsupported, "its keys pass the limit of 256 MiB");
+    key_bytes.spend(key.size());  // Shared prefixes let a small table repeat long keys.
+    limits::kTensors.check(table.size() + 1);
     if (!table.empty() && key <= table.rbegin()->first) {
       fail(ErrorKind::corrupt, "it is damaged: its keys are out of order");
     }
@@ -100,7 +98,7 @@ Table read(std::string_view bytes) {
   ByteReader footer(bytes.substr(bytes.size() - kFooterSize), "the footer");
   read_block(bytes, footer);  // The metaindex, which is empty.
   Table handles;
-  uint64_t key_bytes = 0;
+  Allowance key_bytes(limits::kNamingWork);
   read_entries(read_block(bytes, footer), handles, key_bytes);
   Table table;
   uint64_t block_bytes = 0;
@@ -120,8 +118,9 @@ std::string write(const Table& table) {
   BlockBuilder index;
   for (const auto& [key, value] : table) {
     block.add(key, value);
-    if (block.size() >= kBlockSize || key == table.rbegin()->first)
+    if (block.size() >= kBlockSize || key == table.rbegin()->first) {
       index.add(key, block.finish(file));
+    }
   }
   std::string footer = block.finish(file);
   footer += index.finish(file);

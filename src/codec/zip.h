@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "codec/bytes.h"
+#include "codec/inflate.h"
 #include "io/record.h"
 
 namespace ckavg::zip {
@@ -29,10 +30,57 @@ constexpr std::string_view kZip64Locator = "PK\x06\x07";
 constexpr uint16_t kZip64Field = 1;
 constexpr uint32_t kSeeZip64 = 0xffffffff;
 
-/// The members of the archive that takes `size` bytes of `source` from `start`, without folders.
-/// A deflated member is inflated to scratch space when it is first read. A checksum of 0 counts as
-/// absent, since PyTorch stores that when checksums are switched off.
-std::vector<RecordPtr> read(const SourcePtr& source, uint64_t start, uint64_t size);
+/// Reads the directory at once, and a member's own header only if that member is asked for. Most of
+/// a checkpoint's members are an optimizer's, and each would cost a seek. One thread uses each.
+class Reader {
+ public:
+  /// The archive takes `size` bytes of `source` from `start`.
+  Reader(SourcePtr source, uint64_t start, uint64_t size);
+  Reader(const Reader&) = delete;
+  Reader& operator=(const Reader&) = delete;
+
+  /// In the order of the directory, without folders.
+  [[nodiscard]] const std::vector<std::string_view>& names() const { return names_; }
+
+  /// The same record for each call with a name, or null if there is no such member.
+  ///
+  /// A deflated member is inflated to scratch space when it is first read. A checksum of 0 counts
+  /// as absent, since PyTorch stores that when checksums are switched off.
+  RecordPtr find(std::string_view name);
+
+ private:
+  struct Entry {
+    std::string_view name;
+    uint16_t flags = 0;
+    uint16_t method = 0;
+    uint32_t checksum = 0;
+    uint64_t stored_size = 0;
+    uint64_t size = 0;
+    uint64_t header_offset = 0;
+    RecordPtr record;
+  };
+  struct Directory {
+    uint64_t count = 0;
+    uint64_t size = 0;
+    uint64_t offset = 0;
+  };
+
+  static Entry read_entry(ByteReader& in);
+  void check_range(uint64_t offset, uint64_t count) const;
+  [[nodiscard]] std::string read(uint64_t offset, uint64_t count) const;
+  [[nodiscard]] Directory find_directory() const;
+  [[nodiscard]] Directory read_zip64_end(uint64_t offset) const;
+  [[nodiscard]] uint64_t find_data(const Entry& entry) const;
+  RecordPtr locate(const Entry& entry);
+
+  SourcePtr source_;
+  uint64_t start_;
+  uint64_t size_;
+  std::string directory_;
+  std::vector<std::string_view> names_;
+  std::vector<Entry> entries_;  // Sorted by name.
+  Inflater inflater_;
+};
 
 /// Plans an archive of stored members, so that their data can be written in any order.
 class Builder {

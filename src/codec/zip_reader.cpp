@@ -1,30 +1,12 @@
 #include <algorithm>
+#include <array>
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "codec/inflate.h"
 #include "codec/zip.h"
 
 namespace ckavg::zip {
 namespace {
-
-constexpr uint64_t kLargestDirectory = uint64_t{256} << 20U;
-
-struct Directory {
-  uint64_t count = 0;
-  uint64_t size = 0;
-  uint64_t offset = 0;
-};
-
-struct Entry {
-  std::string name;
-  uint16_t flags = 0;
-  uint16_t method = 0;
-  uint32_t checksum = 0;
-  uint64_t stored_size = 0;
-  uint64_t size = 0;
-  uint64_t header_offset = 0;
-};
 
 void expect_signature(ByteReader& in, std::string_view signature, std::string_view what) {
   if (in.take(signature.size()) != signature) {
@@ -32,19 +14,57 @@ void expect_signature(ByteReader& in, std::string_view signature, std::string_vi
   }
 }
 
-void apply_zip64_field(std::string_view extra_fields, Entry& entry) {
+void apply_zip64_field(std::string_view extra_fields, const std::array<uint64_t*, 3>& values) {
   ByteReader fields(extra_fields, "a zip entry's extra field");
   while (fields.remaining() >= 4) {
     const auto id = fields.read<uint16_t>();
     ByteReader field(fields.take(fields.read<uint16_t>()), "a zip64 field");
     if (id != kZip64Field) continue;
-    for (uint64_t* value : {&entry.size, &entry.stored_size, &entry.header_offset}) {
+    for (uint64_t* value : values) {
       if (*value == kSeeZip64) *value = field.read<uint64_t>();
     }
   }
 }
 
-Entry read_entry(ByteReader& in) {
+}  // namespace
+
+Reader::Reader(SourcePtr source, uint64_t start, uint64_t size)
+    : source_(std::move(source)), start_(start), size_(size) {
+  source_->check_range(start, size);
+  const Directory directory = find_directory();
+  check_range(directory.offset, directory.size);
+  limits::kIndexBytes.check(directory.size);
+  limits::kTensors.check(directory.count);
+  directory_ = read(directory.offset, directory.size);
+  ByteReader in(directory_, "the zip directory");
+  uint64_t stored = 0;
+  for (uint64_t i = 0; i < directory.count; ++i) {
+    Entry entry = read_entry(in);
+    if (entry.name.ends_with('/')) continue;
+    stored = checked_add(stored, entry.stored_size);
+    names_.push_back(entry.name);
+    entries_.push_back(std::move(entry));
+  }
+  // Members that share their bytes would get round the limit on inflation.
+  if (stored > size_) {
+    fail(ErrorKind::corrupt, "the zip archive is damaged: it has {}, but its members claim {}",
+         count_of(size_, "byte"), stored);
+  }
+  std::ranges::sort(entries_, {}, &Entry::name);
+  const auto twice = std::ranges::adjacent_find(entries_, {}, &Entry::name);
+  if (twice != entries_.end()) {
+    fail(ErrorKind::corrupt, "the zip archive has two records called {}", quote(twice->name));
+  }
+}
+
+RecordPtr Reader::find(std::string_view name) {
+  const auto entry = std::ranges::lower_bound(entries_, name, {}, &Entry::name);
+  if (entry == entries_.end() || entry->name != name) return nullptr;
+  if (!entry->record) entry->record = locate(*entry);
+  return entry->record;
+}
+
+Reader::Entry Reader::read_entry(ByteReader& in) {
   expect_signature(in, kDirectoryEntry, "a directory entry");
   Entry entry;
   in.take(4);  // Versions.
@@ -60,129 +80,93 @@ Entry read_entry(ByteReader& in) {
   in.take(8);  // Disk and attributes.
   entry.header_offset = in.read<uint32_t>();
   entry.name = in.take(name_size);
-  apply_zip64_field(in.take(extra_size), entry);
+  apply_zip64_field(in.take(extra_size), {&entry.size, &entry.stored_size, &entry.header_offset});
   in.take(comment_size);
   return entry;
 }
 
-class Reader {
- public:
-  Reader(SourcePtr source, uint64_t start, uint64_t size)
-      : source_(std::move(source)), start_(start), size_(size) {
-    source_->check_range(start, size);
-  }
+void Reader::check_range(uint64_t offset, uint64_t count) const {
+  if (checked_add(offset, count) <= size_) return;
+  fail(ErrorKind::corrupt, "the zip archive is damaged: it has {}, but refers to byte {}",
+       count_of(size_, "byte"), offset + count);
+}
 
-  std::vector<RecordPtr> run() {
-    const Directory directory = find_directory();
-    if (directory.size > kLargestDirectory) {
-      fail(ErrorKind::unsupported, "the zip directory has {}, and the limit is {}",
-           byte_count(directory.size), byte_count(kLargestDirectory));
+std::string Reader::read(uint64_t offset, uint64_t count) const {
+  check_range(offset, count);
+  return source_->read(start_ + offset, count);
+}
+
+Reader::Directory Reader::find_directory() const {
+  constexpr uint64_t kEndSize = 22;
+  constexpr uint64_t kLocatorSize = 20;
+  // The end record is last, unless a comment of up to 64 KiB follows it.
+  for (const uint64_t comment_room : {0U, 0xffffU}) {
+    const uint64_t tail_size = std::min(size_, kLocatorSize + kEndSize + comment_room);
+    if (tail_size < kEndSize) break;
+    const std::string tail = read(size_ - tail_size, tail_size);
+    const size_t end = tail.rfind(kEndRecord, tail_size - kEndSize);
+    if (end == std::string::npos || (comment_room == 0 && end != tail_size - kEndSize)) continue;
+    const std::string_view view = tail;
+    if (end >= kLocatorSize && view.substr(end - kLocatorSize).starts_with(kZip64Locator)) {
+      return read_zip64_end(ByteReader(view.substr(end - 12), "the locator").read<uint64_t>());
     }
-    const std::string bytes = read(directory.offset, directory.size);
-    ByteReader in(bytes, "the zip directory");
-    std::vector<RecordPtr> members;
-    for (uint64_t i = 0; i < directory.count; ++i) {
-      const Entry entry = read_entry(in);
-      if (!entry.name.ends_with('/')) members.push_back(locate(entry));
-    }
-    return members;
+    ByteReader in(view.substr(end + 10), "the zip end record");
+    return {in.read<uint16_t>(), in.read<uint32_t>(), in.read<uint32_t>()};
   }
+  fail(ErrorKind::corrupt,
+       "it starts as a zip archive, but is truncated: its {} do not end in a directory. Was its "
+       "save or download cut short?",
+       count_of(size_, "byte"));
+}
 
- private:
-  void check_range(uint64_t offset, uint64_t count) const {
-    if (checked_add(offset, count) <= size_) return;
-    fail(ErrorKind::corrupt, "the zip archive is damaged: it has {}, but refers to byte {}",
-         count_of(size_, "byte"), offset + count);
+Reader::Directory Reader::read_zip64_end(uint64_t offset) const {
+  const std::string bytes = read(offset, 56);
+  ByteReader in(bytes, "the zip64 end record");
+  expect_signature(in, kZip64EndRecord, "the zip64 end record");
+  in.take(28);  // Its size, versions, disks and this disk's count.
+  return {in.read<uint64_t>(), in.read<uint64_t>(), in.read<uint64_t>()};
+}
+
+uint64_t Reader::find_data(const Entry& entry) const {
+  constexpr uint64_t kHeaderSize = 30;
+  const std::string header = read(entry.header_offset, kHeaderSize + entry.name.size());
+  ByteReader in(header, "a zip header");
+  expect_signature(in, kLocalHeader, "a member's header");
+  in.take(22);
+  const auto name_size = in.read<uint16_t>();
+  const auto extra_size = in.read<uint16_t>();
+  if (in.take(name_size) != entry.name) {
+    fail(ErrorKind::corrupt, "the zip archive is damaged: the header of {} has another name",
+         quote(entry.name));
   }
+  const uint64_t offset = entry.header_offset + kHeaderSize + name_size + extra_size;
+  check_range(offset, entry.stored_size);
+  return start_ + offset;
+}
 
-  [[nodiscard]] std::string read(uint64_t offset, uint64_t count) const {
-    check_range(offset, count);
-    return source_->read(start_ + offset, count);
+RecordPtr Reader::locate(const Entry& entry) {
+  constexpr uint16_t kEncrypted = 1;
+  constexpr uint16_t kStored = 0;
+  constexpr uint16_t kDeflated = 8;
+  if ((entry.flags & kEncrypted) != 0 || (entry.method != kStored && entry.method != kDeflated)) {
+    fail(ErrorKind::unsupported,
+         "{} is encrypted, or compressed with something other than deflate. Zip it again",
+         quote(entry.name));
   }
-
-  [[nodiscard]] Directory find_directory() const {
-    constexpr uint64_t kEndSize = 22;
-    constexpr uint64_t kLocatorSize = 20;
-    // The end record is last, unless a comment of up to 64 KiB follows it.
-    for (const uint64_t comment_room : {0U, 0xffffU}) {
-      const uint64_t tail_size = std::min(size_, kLocatorSize + kEndSize + comment_room);
-      if (tail_size < kEndSize) break;
-      const std::string tail = read(size_ - tail_size, tail_size);
-      const size_t end = tail.rfind(kEndRecord, tail_size - kEndSize);
-      if (end == std::string::npos || (comment_room == 0 && end != tail_size - kEndSize)) continue;
-      const std::string_view view = tail;
-      if (end >= kLocatorSize && view.substr(end - kLocatorSize).starts_with(kZip64Locator)) {
-        return read_zip64_end(ByteReader(view.substr(end - 12), "the locator").read<uint64_t>());
-      }
-      ByteReader in(view.substr(end + 10), "the zip end record");
-      return {in.read<uint16_t>(), in.read<uint32_t>(), in.read<uint32_t>()};
-    }
-    fail(ErrorKind::corrupt,
-         "it starts as a zip archive, but is truncated: its {} do not end in a directory. Was its "
-         "save or download cut short?",
-         count_of(size_, "byte"));
+  Record record{.source = source_,
+                .name = std::string(entry.name),
+                .offset = find_data(entry),
+                .size = entry.stored_size};
+  if (entry.method == kDeflated) {
+    record.source = inflater_.inflate_lazily(record, entry.size);
+    record.offset = 0;
+    record.size = entry.size;
+  } else if (entry.size != entry.stored_size) {
+    fail(ErrorKind::corrupt, "the zip archive is damaged: {} has two sizes", quote(entry.name));
   }
-
-  [[nodiscard]] Directory read_zip64_end(uint64_t offset) const {
-    const std::string bytes = read(offset, 56);
-    ByteReader in(bytes, "the zip64 end record");
-    expect_signature(in, kZip64EndRecord, "the zip64 end record");
-    in.take(28);  // Its size, versions, disks and this disk's count.
-    return {in.read<uint64_t>(), in.read<uint64_t>(), in.read<uint64_t>()};
-  }
-
-  [[nodiscard]] uint64_t find_data(const Entry& entry) const {
-    constexpr uint64_t kHeaderSize = 30;
-    const std::string header = read(entry.header_offset, kHeaderSize + entry.name.size());
-    ByteReader in(header, "a zip header");
-    expect_signature(in, kLocalHeader, "a member's header");
-    in.take(22);
-    const auto name_size = in.read<uint16_t>();
-    const auto extra_size = in.read<uint16_t>();
-    if (in.take(name_size) != entry.name) {
-      fail(ErrorKind::corrupt, "the zip archive is damaged: the header of {} has another name",
-           quote(entry.name));
-    }
-    const uint64_t offset = entry.header_offset + kHeaderSize + name_size + extra_size;
-    check_range(offset, entry.stored_size);
-    return start_ + offset;
-  }
-
-  RecordPtr locate(const Entry& entry) {
-    constexpr uint16_t kEncrypted = 1;
-    constexpr uint16_t kStored = 0;
-    constexpr uint16_t kDeflated = 8;
-    if ((entry.flags & kEncrypted) != 0 || (entry.method != kStored && entry.method != kDeflated)) {
-      fail(ErrorKind::unsupported,
-           "{} is encrypted, or compressed with something other than deflate. Zip it again",
-           quote(entry.name));
-    }
-    Record record{.source = source_,
-                  .name = entry.name,
-                  .offset = find_data(entry),
-                  .size = entry.stored_size};
-    if (entry.method == kDeflated) {
-      record.source = inflater_.inflate_lazily(record, entry.size);
-      record.offset = 0;
-      record.size = entry.size;
-    } else if (entry.size != entry.stored_size) {
-      fail(ErrorKind::corrupt, "the zip archive is damaged: {} has two sizes", quote(entry.name));
-    }
-    record.crc = entry.checksum == 0 ? Crc::none : Crc::crc32;
-    record.checksum = entry.checksum;
-    return std::make_shared<Record>(std::move(record));
-  }
-
-  SourcePtr source_;
-  uint64_t start_;
-  uint64_t size_;
-  Inflater inflater_;
-};
-
-}  // namespace
-
-std::vector<RecordPtr> read(const SourcePtr& source, uint64_t start, uint64_t size) {
-  return Reader(source, start, size).run();
+  record.crc = entry.checksum == 0 ? Crc::none : Crc::crc32;
+  record.checksum = entry.checksum;
+  return std::make_shared<Record>(std::move(record));
 }
 
 }  // namespace ckavg::zip

@@ -8,6 +8,7 @@
 #include "formats/huggingface/model_folder.h"
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/tensorflow/bundle.h"
+#include "formats/tensorflow/bundle_files.h"
 #include "formats/torch/torch_file.h"
 #include "io/input_file.h"
 
@@ -40,34 +41,38 @@ std::string_view diagnosis(std::string_view head) {
     return "it is a compressed file. Unpack it first";
   }
   if (head.starts_with("\x89HDF")) return "it is an HDF5 file, which ckavg does not read";
-  if (head.starts_with("GGUF"))
+  if (head.starts_with("GGUF")) {
     return "it is a GGUF file. Average the checkpoints that it came from";
+  }
   if (head.find_first_not_of('\0') == std::string_view::npos) {
     return "it starts with zeros. Was its save or download cut short?";
   }
   if (head.size() < 24) return "it has only a few bytes. Was its save or download cut short?";
   if (head.starts_with('\x80')) return "it is a plain pickle, not a file that torch.save wrote";
-  if (head.starts_with('{'))
+  if (head.starts_with('{')) {
     return "it is JSON. If it is a model's index or config, give the folder";
+  }
   return "it starts as no format that ckavg reads";
 }
 
 }  // namespace
 
-CheckpointPtr open_checkpoint_file(const SourcePtr& file) {
+CheckpointPtr open_checkpoint_file(const SourcePtr& file, Scope scope) {
   const std::string head = head_of(*file);
-  if (pytorch::recognises(head)) return pytorch::open(file);
+  if (pytorch::recognises(head)) return pytorch::open(file, scope);
   if (safetensors::recognises(head)) return safetensors::open(file);
   fail(ErrorKind::corrupt, "{} is not a checkpoint: {}", quote(file->label()), diagnosis(head));
 }
 
-CheckpointPtr open_checkpoint(const fs::path& path) {
-  if (is_folder(path) && dcp::recognises(path)) return dcp::open(path);
-  if (is_folder(path) && huggingface::recognises(path))
+CheckpointPtr open_checkpoint(const fs::path& path, Scope scope) {
+  if (is_folder(path) && dcp::recognises(path)) return dcp::open(path, scope);
+  if (is_folder(path) && huggingface::recognises(path)) {
     return huggingface::open(path, open_checkpoint_file);
-  if (const std::optional<fs::path> prefix = tensorflow::find_prefix(path))
+  }
+  if (const std::optional<fs::path> prefix = tensorflow::find_prefix(path)) {
     return tensorflow::open(path, *prefix);
-  if (!is_folder(path)) return open_checkpoint_file(open_input(path));
+  }
+  if (!is_folder(path)) return open_checkpoint_file(open_input(path), scope);
   fail(ErrorKind::selection,
        "{} is a folder, but not a checkpoint. If it is a run, choose from it with --last N or "
        "--best N",
@@ -88,8 +93,9 @@ bool looks_like_checkpoint(const fs::path& path) {
 
 std::vector<fs::path> paths_of_checkpoint(const fs::path& path) {
   if (is_folder(path)) return {path};
-  if (const std::optional<fs::path> prefix = tensorflow::find_prefix(path))
+  if (const std::optional<fs::path> prefix = tensorflow::find_prefix(path)) {
     return tensorflow::files_of(*prefix);
+  }
   std::error_code ignored;
   if (fs::exists(fs::symlink_status(path, ignored))) return {path};
   return is_remnant(path) ? tensorflow::files_of(path) : std::vector<fs::path>();
@@ -105,7 +111,7 @@ bool is_remnant(const fs::path& path) {
 Metadata read_metadata(const fs::path& path) {
   if (is_folder(path) && dcp::recognises(path)) return dcp::read_metadata(path);
   if (is_folder(path) && huggingface::recognises(path)) return huggingface::read_metadata(path);
-  return open_checkpoint(path)->metadata;
+  return open_checkpoint(path, Scope::metadata)->metadata;
 }
 
 }  // namespace ckavg

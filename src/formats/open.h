@@ -9,10 +9,10 @@ namespace ckavg {
 
 /// Reads names, shapes and places, but no weights. If it is not a checkpoint, the error says what
 /// it looks like.
-CheckpointPtr open_checkpoint(const std::filesystem::path& path);
+CheckpointPtr open_checkpoint(const std::filesystem::path& path, Scope scope = Scope::whole);
 
 /// The same for a format that is one file.
-CheckpointPtr open_checkpoint_file(const SourcePtr& file);
+CheckpointPtr open_checkpoint_file(const SourcePtr& file, Scope scope = Scope::whole);
 
 /// A quick look: whether it starts as a checkpoint does. It may yet be damaged.
 bool looks_like_checkpoint(const std::filesystem::path& path);
@@ -24,7 +24,7 @@ std::vector<std::filesystem::path> paths_of_checkpoint(const std::filesystem::pa
 /// cut short.
 bool is_remnant(const std::filesystem::path& path);
 
-/// The metadata alone, which for a folder is much quicker than opening it.
+/// The metadata alone, which is much quicker than opening it.
 Metadata read_metadata(const std::filesystem::path& path);
 
 }  // namespace ckavg

@@ -17,8 +17,9 @@ namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
 void list_files(const fs::path& root, const std::string& folder, Names& files, int depth = 0) {
-  if (depth > 16)
+  if (depth > 16) {
     fail(ErrorKind::unsupported, "{} nests too deeply. Is a link a loop?", quote(folder));
+  }
   for (const std::string& name : list_folder(root / folder)) {
     const std::string path = fs::path(folder) / name;
     if (!is_folder(root / path)) {

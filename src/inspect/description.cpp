@@ -16,11 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-template <typename Value>
-OrderedJson or_null(const std::optional<Value>& value) {
-  return value ? OrderedJson(*value) : OrderedJson();
-}
-
 // A checkpoint with no clear model is still worth looking into.
 Weights weights_if_clear(const Checkpoint& checkpoint) {
   try {
@@ -43,8 +38,9 @@ OrderedJson describe_entry(const Entry& entry, std::string_view role) {
 
 void add_tensors(const Checkpoint& checkpoint, const Weights& weights, OrderedJson& description) {
   std::vector<std::string> roles;
-  for (const Entry& entry : checkpoint.entries)
+  for (const Entry& entry : checkpoint.entries) {
     roles.emplace_back(entry.role == Role::optimizer ? "optimizer" : "other");
+  }
   for (const Weights::Item& item : weights.items) roles[item.entry] = "weights";
 
   std::map<std::string, uint64_t> bytes = {{"weights", 0}, {"optimizer", 0}, {"other", 0}};
@@ -112,15 +108,17 @@ OrderedJson describe_run(const fs::path& path, const Run& run) {
 
 OrderedJson describe(const fs::path& path, const std::string& pattern) {
   if (!is_folder(path)) return describe_checkpoint(path);
-  if (!pattern.empty() || !looks_like_checkpoint(path))
+  if (!pattern.empty() || !looks_like_checkpoint(path)) {
     return describe_run(path, scan_run({path}, pattern));
+  }
   // A trainer's folder may be both: the final model, and the run beside it.
   const std::vector<std::string> names = list_folder(path);
   const bool has_series = std::ranges::any_of(names, [&](const std::string& name) {
     return parse_name(name).kind == Name::Kind::numbered;
   });
-  if (has_series && read_metadata(path).provenance.empty())
+  if (has_series && read_metadata(path).provenance.empty()) {
     return describe_run(path, scan_run({path}, pattern));
+  }
   try {
     return describe_checkpoint(path);
   } catch (const Error& error) {

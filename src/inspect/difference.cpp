@@ -6,13 +6,13 @@
 #include <deque>
 #include <set>
 
-#include "average/convert.h"
-#include "average/engine.h"
-#include "average/matching.h"
-#include "average/parallel.h"
-#include "average/tensor_reader.h"
+#include "engine/convert.h"
+#include "engine/engine.h"
+#include "engine/parallel.h"
+#include "engine/tensor_reader.h"
 #include "formats/open.h"
 #include "model/weight_keys.h"
+#include "plan/matching.h"
 
 namespace ckavg {
 namespace {
@@ -139,8 +139,9 @@ Difference compare(const std::filesystem::path& a, const std::filesystem::path& 
     const Entry& entry = first->entries[in_a.items[i].entry];
     const Pair pair{entry.tensor(), counterparts[i]->tensor()};
     if (!are_comparable(pair.a, pair.b)) {
-      if (!same_contents(entry, *counterparts[i]))
+      if (!same_contents(entry, *counterparts[i])) {
         difference.incomparable.push_back(in_a.items[i].name);
+      }
     } else if (seen.insert(pair.a->identity() + pair.b->identity()).second) {
       pairs.push_back(pair);
       difference.tensors.push_back({in_a.items[i].name, {}});
@@ -150,8 +151,9 @@ Difference compare(const std::filesystem::path& a, const std::filesystem::path& 
   for (size_t i = 0; i < pairs.size(); ++i) {
     difference.tensors[i].distance = distances[i];
     // A counter of batches would outweigh the weights.
-    if (family_of(component_of(pairs[i].a->dtype())) == Family::real)
+    if (family_of(component_of(pairs[i].a->dtype())) == Family::real) {
       difference.overall.add(distances[i]);
+    }
   }
   std::ranges::stable_sort(difference.tensors, std::greater(), [](const Difference::Item& item) {
     return std::pair(item.distance.not_finite, item.distance.relative());

@@ -5,8 +5,27 @@
 #include <algorithm>
 #include <array>
 
+// ISA-L has had these since 2.32, but declares them in no header. Before that they are null.
+extern "C" {
+[[gnu::weak]] decltype(crc32_gzip_refl) crc32_gzip_refl_avx2;
+[[gnu::weak]] decltype(crc32_iscsi) crc32_iscsi_avx2;
+}
+
 namespace ckavg {
 namespace {
+
+// ISA-L picks its 256-bit loops only on processors that have GFNI, which they do not use. That
+// leaves AMD's Zen 3 at half its speed, where checksums are then the largest cost of an average.
+template <typename Function>
+Function* fastest(Function* usual, [[maybe_unused]] Function* wide) {
+#ifdef __x86_64__
+  if (wide != nullptr && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq") &&
+      !__builtin_cpu_supports("gfni")) {
+    return wide;
+  }
+#endif
+  return usual;
+}
 
 // Polynomials over GF(2) modulo a CRC's generator, bit-reversed: the top bit is x^0.
 // Appending n bytes multiplies a checksum by x^(8n). No library here does so for both CRCs.
@@ -49,13 +68,15 @@ constexpr CrcField kCrc32c(0x82f63b78);
 }  // namespace
 
 uint32_t checksum(Crc kind, std::string_view bytes, uint32_t before) {
+  static auto* const crc32 = fastest(crc32_gzip_refl, crc32_gzip_refl_avx2);
+  static auto* const crc32c = fastest(crc32_iscsi, crc32_iscsi_avx2);
   // ISA-L's CRC32C takes a mutable pointer and an int, and leaves the inversions to its caller.
   auto* data = reinterpret_cast<unsigned char*>(const_cast<char*>(bytes.data()));
-  if (kind == Crc::crc32) return crc32_gzip_refl(before, data, bytes.size());
+  if (kind == Crc::crc32) return crc32(before, data, bytes.size());
   constexpr size_t kStep = size_t{1} << 30U;
   for (size_t done = 0; done < bytes.size(); done += kStep) {
     const auto count = static_cast<int>(std::min(kStep, bytes.size() - done));
-    before = ~crc32_iscsi(data + done, count, ~before);
+    before = ~crc32c(data + done, count, ~before);
   }
   return before;
 }

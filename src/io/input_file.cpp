@@ -8,12 +8,14 @@
 #include <cerrno>
 #include <list>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 
 #include "base/fail.h"
 #include "base/text.h"
 #include "io/descriptor.h"
 #include "io/positional.h"
+#include "io/record.h"
 
 namespace ckavg {
 namespace {
@@ -104,6 +106,12 @@ class InputFile final : public Source {
     check_same(now);
   }
 
+  void check_in_place() const override {
+    struct stat now{};
+    if (::stat(path_.c_str(), &now) != 0) fail_system("read", label(), errno);
+    check_same(now);
+  }
+
  private:
   void read_within_bounds(uint64_t offset, std::span<char> out) const override {
     read_fully(descriptor()->get(), offset, out, label());
@@ -130,20 +138,25 @@ class InputFile final : public Source {
   struct stat status_;
 };
 
+// A failing disk is not an absent file. Taking it for one could leave out a shard, or miss that an
+// output is an input.
+std::optional<struct stat> status_of(const fs::path& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) == 0) return status;
+  for (const int absent : {ENOENT, ENOTDIR, ESTALE, EACCES, ELOOP, ENAMETOOLONG}) {
+    if (errno == absent) return std::nullopt;
+  }
+  fail_system("examine", path.native(), errno);
+}
+
 }  // namespace
 
 SourcePtr open_input(const fs::path& path) {
   return std::make_shared<InputFile>(path, open_regular(path, path.string()));
 }
 
-std::string read_small_file(const fs::path& path) {
-  constexpr uint64_t kLargest = uint64_t{256} << 20U;
-  const SourcePtr file = open_input(path);
-  if (file->size() > kLargest) {
-    fail(ErrorKind::unsupported, "{} has {}, and the limit for such a file is {}",
-         quote(file->label()), byte_count(file->size()), byte_count(kLargest));
-  }
-  return file->read(0, file->size());
+std::string read_small_file(const fs::path& path, const Limit& limit) {
+  return whole_record(open_input(path))->read(limit);
 }
 
 std::vector<std::string> list_folder(const fs::path& folder) {
@@ -159,18 +172,19 @@ std::vector<std::string> list_folder(const fs::path& folder) {
 }
 
 bool is_folder(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_directory(path, ignored);
+  const auto status = status_of(path);
+  return status && S_ISDIR(status->st_mode);
 }
 
 bool is_file(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(path, ignored);
+  const auto status = status_of(path);
+  return status && S_ISREG(status->st_mode);
 }
 
 bool same_file(const fs::path& a, const fs::path& b) {
-  std::error_code ignored;
-  return fs::equivalent(a, b, ignored);
+  const auto first = status_of(a);
+  const auto second = status_of(b);
+  return first && second && first->st_dev == second->st_dev && first->st_ino == second->st_ino;
 }
 
 FileId file_id(const fs::path& path) {

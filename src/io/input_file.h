@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/limits.h"
 #include "io/source.h"
 
 namespace ckavg {
@@ -14,12 +15,13 @@ namespace ckavg {
 SourcePtr open_input(const std::filesystem::path& path);
 
 /// All of a small file, such as a config.
-std::string read_small_file(const std::filesystem::path& path);
+std::string read_small_file(const std::filesystem::path& path,
+                            const Limit& limit = limits::kIndexBytes);
 
 /// The names in a folder, sorted.
 std::vector<std::string> list_folder(const std::filesystem::path& folder);
 
-/// These follow links, and are false where the path cannot be examined.
+/// These follow links, and are false where the path leads nowhere. They throw if the disk fails.
 bool is_folder(const std::filesystem::path& path);
 bool is_file(const std::filesystem::path& path);
 bool same_file(const std::filesystem::path& a, const std::filesystem::path& b);

@@ -64,8 +64,9 @@ class Child {
     if (ended()) return;
     ::kill(-id_, SIGTERM);
     const auto deadline = Clock::now() + std::chrono::seconds(2);
-    while (!ended() && Clock::now() < deadline)
+    while (!ended() && Clock::now() < deadline) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
     ::kill(-id_, SIGKILL);
     if (!ended()) ::waitpid(id_, nullptr, 0);
   }

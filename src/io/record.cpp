@@ -5,11 +5,8 @@
 
 namespace ckavg {
 
-std::string Record::read(uint64_t limit) const {
-  if (size > limit) {
-    fail(ErrorKind::unsupported, "{}: record {} has {}, and the limit is {}",
-         quote(source->label()), quote(name), byte_count(size), byte_count(limit));
-  }
+std::string Record::read(const Limit& limit) const {
+  in_file(source->label(), [&] { limit.check(size); });
   std::string bytes = source->read(offset, size);
   if (crc != Crc::none) verify(ckavg::checksum(crc, bytes));
   return bytes;
@@ -17,6 +14,8 @@ std::string Record::read(uint64_t limit) const {
 
 void Record::verify(uint32_t found) const {
   if (found == checksum) return;
+  // A file that is being rewritten is not damaged, and the user should hear which it is.
+  source->check_unchanged();
   fail(ErrorKind::corrupt,
        "{} is damaged: record {} should have the checksum {:08x}, but its bytes give {:08x}. "
        "Restore the file from a copy, or leave it out",

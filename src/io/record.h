@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "base/limits.h"
 #include "io/checksum.h"
 #include "io/source.h"
 
@@ -18,8 +19,8 @@ struct Record {
   Crc crc = Crc::none;
   uint32_t checksum = 0;
 
-  /// All of its bytes, verified. For metadata only: one above `limit` bytes is refused.
-  [[nodiscard]] std::string read(uint64_t limit) const;
+  /// All of its bytes, verified. For metadata only.
+  [[nodiscard]] std::string read(const Limit& limit = limits::kIndexBytes) const;
 
   /// Throws if `found` is not the stored checksum.
   void verify(uint32_t found) const;

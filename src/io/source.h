@@ -31,6 +31,10 @@ class Source {
   /// Throws if the bytes may have changed since the source was opened.
   virtual void check_unchanged() const {}
 
+  /// Throws if its name no longer leads to it. Files that all pass this once the last is open were
+  /// there together, and are not a mix from before and after their folder was replaced.
+  virtual void check_in_place() const {}
+
  private:
   virtual void read_within_bounds(uint64_t offset, std::span<char> out) const = 0;
 

@@ -32,13 +32,14 @@ fs::path parent_of(const fs::path& path) {
 // Removes a staging folder. A folder that was set aside and never replaced goes back first.
 void discard(const fs::path& hidden) noexcept {
   std::error_code error;
-  if (fs::exists(hidden / "new", error)) {
+  if (fs::exists(hidden / "new", error) && fs::exists(hidden / "old", error)) {
     for (fs::directory_iterator old(hidden / "old", error), end; !error && old != end;
          old.increment(error)) {
       const fs::path home = hidden.parent_path() / old->path().filename();
       if (::rename(old->path().c_str(), home.c_str()) != 0) return;
     }
   }
+  if (error) return;  // It may hold the only copy. The next run tries again.
   fs::remove_all(hidden, error);
 }
 
@@ -116,6 +117,7 @@ void Staging::publish() {
   }
   struct stat old{};
   const bool exists = ::lstat(destination_.c_str(), &old) == 0;
+  if (!exists && errno != ENOENT) fail_system("replace", destination_.native(), errno);
   // What was private stays private. Some filesystems have no modes, so this may fail.
   if (exists && (folder ? S_ISDIR(old.st_mode) : S_ISREG(old.st_mode))) {
     ::chmod(path().c_str(), old.st_mode & 07777U);

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <map>
 
-#include "average/floating_sum.h"
 #include "base/text.h"
+#include "engine/floating_sum.h"
 #include "libtorch/tensors.h"
 
 namespace ckavg {
@@ -31,12 +31,14 @@ class FloatingTotal {
       const Term<Number> term{elements, 1};
       adder.add(chunk, {&term, 1}, dtype, first);
       if (adder.divide(chunk, 1, FloatingSum<Number>::kDType,
-                       reinterpret_cast<char*>(terms.data())))
+                       reinterpret_cast<char*>(terms.data()))) {
         continue;
+      }
       decode(dtype, elements, std::span(terms).first(chunk.size()));
       for (size_t i = 0; i < chunk.size(); ++i) {
-        if (!std::isfinite(chunk[i]))
+        if (!std::isfinite(chunk[i])) {
           wide_.try_emplace(start + i, before[i]).first->second += terms[i];
+        }
       }
     }
   }
@@ -125,8 +127,9 @@ void RunningAverage::add(const StateDict& state) {
   if (count_ == 0) {
     sums_.clear();
     for (const auto& item : state) sums_.emplace_back(item.key(), item.value());
-    if (sums_.empty())
+    if (sums_.empty()) {
       refuse(ErrorKind::selection, "the state dict is empty, so there is nothing to average");
+    }
   }
   StateDict expected;
   for (const Sum& sum : sums_) expected.insert(sum.name(), sum.model());

@@ -5,14 +5,15 @@
 #include <map>
 #include <unordered_map>
 
-#include "average/destination.h"
 #include "average/job.h"
+#include "average/option_checks.h"
 #include "base/text.h"
 #include "formats/open.h"
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/torch/torch_file.h"
 #include "io/staging.h"
 #include "libtorch/tensors.h"
+#include "publish/destination.h"
 
 namespace ckavg {
 namespace {
@@ -57,8 +58,9 @@ void collect(const torch::nn::Module& module, const std::string& prefix, StateDi
       if (item.value().defined()) state.insert(prefix + item.key(), item.value().detach());
     }
   }
-  for (const auto& child : module.named_children())
+  for (const auto& child : module.named_children()) {
     collect(*child.value(), prefix + child.key() + '.', state);
+  }
 }
 
 Tensor describe_tensor(const std::string& name, const at::Tensor& tensor) {

@@ -40,16 +40,17 @@ Shape packed_strides(const Shape& shape, const AxisOrder& order) {
   return strides;
 }
 
-std::optional<Box> intersection(const Box& a, const Box& b) {
-  Box both = a;
+std::pair<uint64_t, uint64_t> shared_span(const Box& a, const Box& b, size_t axis) {
+  const uint64_t start = std::max(a.origin[axis], b.origin[axis]);
+  const uint64_t end = std::min(a.origin[axis] + a.extent[axis], b.origin[axis] + b.extent[axis]);
+  return {start, end - std::min(start, end)};
+}
+
+bool overlap(const Box& a, const Box& b) {
   for (size_t axis = 0; axis < a.origin.size(); ++axis) {
-    const uint64_t start = std::max(a.origin[axis], b.origin[axis]);
-    const uint64_t end = std::min(a.origin[axis] + a.extent[axis], b.origin[axis] + b.extent[axis]);
-    if (end <= start) return std::nullopt;
-    both.origin[axis] = start;
-    both.extent[axis] = end - start;
+    if (shared_span(a, b, axis).second == 0) return false;
   }
-  return both;
+  return true;
 }
 
 BoxCutter::BoxCutter(Box box, AxisOrder order, uint64_t most_elements)

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace ckavg {
@@ -12,9 +12,6 @@ using Shape = std::vector<uint64_t>;
 
 /// An order of the axes, outermost first. Row-major order is 0, 1, 2...
 using AxisOrder = std::vector<size_t>;
-
-/// As in PyTorch. It bounds the recursion over axes.
-constexpr size_t kMaxRank = 64;
 
 struct Box {
   Shape origin;
@@ -35,8 +32,11 @@ AxisOrder row_major(size_t rank);
 /// The strides of `shape` when it is packed in the given order.
 Shape packed_strides(const Shape& shape, const AxisOrder& order);
 
-/// The elements that both have, if there are any.
-std::optional<Box> intersection(const Box& a, const Box& b);
+/// The start and the extent of what two boxes have in common along an axis.
+std::pair<uint64_t, uint64_t> shared_span(const Box& a, const Box& b, size_t axis);
+
+/// Whether they have an element in common.
+bool overlap(const Box& a, const Box& b);
 
 /// Cuts a box into smaller ones that follow each other when it is packed in a given order.
 class BoxCutter {

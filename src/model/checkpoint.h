@@ -84,6 +84,13 @@ struct Metadata {
   std::string provenance;             ///< JSON, if ckavg wrote it.
 };
 
+/// How much of a checkpoint the caller needs. A format may give more.
+enum class Scope : uint8_t {
+  metadata,
+  weights,  ///< The entries too, but for an optimizer's.
+  whole,    ///< Every entry, and `lay_out`.
+};
+
 class Checkpoint {
  public:
   Checkpoint(const Checkpoint&) = delete;

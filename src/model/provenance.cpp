@@ -11,9 +11,8 @@ namespace ckavg {
 std::string make_provenance(std::span<const AveragedInput> inputs) {
   OrderedJson record = {{"version", 1}, {"ckavg", version()}, {"inputs", OrderedJson::array()}};
   for (const AveragedInput& input : inputs) {
-    record["inputs"].push_back({{"name", base_name(input.path)},
-                                {"step", input.step ? OrderedJson(*input.step) : OrderedJson()},
-                                {"weight", input.weight}});
+    record["inputs"].push_back(
+        {{"name", base_name(input.path)}, {"step", or_null(input.step)}, {"weight", input.weight}});
   }
   return to_text(record);
 }

@@ -26,10 +26,7 @@ std::optional<AxisOrder> Piece::packing() const {
 
 Tensor::Tensor(std::string_view name, DType dtype, Shape shape, std::vector<Piece> pieces)
     : dtype_(dtype), shape_(std::move(shape)), pieces_(std::move(pieces)) {
-  if (shape_.size() > kMaxRank) {
-    fail(ErrorKind::unsupported, "{} has {} dimensions, and the limit is {}", quote(name),
-         shape_.size(), kMaxRank);
-  }
+  limits::kRank.check(shape_.size());    // As in PyTorch. It bounds the recursion over axes.
   checked_multiply(volume(shape_), 16);  // So that its size in any dtype can be stated.
   for (const Piece& piece : pieces_) check_piece(name, piece);
   if (pieces_.size() > 1) index_pieces();
@@ -80,12 +77,14 @@ void Tensor::index_pieces() {
 }
 
 void Tensor::check_tiling(std::string_view name) const {
+  Allowance comparisons(limits::kPartComparisons);
+  for (const Piece& piece : pieces_) comparisons.spend(pieces_near(piece.box).size());
   uint64_t covered = 0;
   for (const Piece& piece : pieces_) {
     covered = checked_add(covered, volume(piece.box.extent));
     for (const Piece& other : pieces_near(piece.box)) {
       if (&other >= &piece) break;
-      if (intersection(piece.box, other.box)) {
+      if (overlap(piece.box, other.box)) {
         fail(ErrorKind::corrupt, "the parts of {} at {} and at {} overlap", quote(name),
              to_string(other.box.origin), to_string(piece.box.origin));
       }
@@ -107,7 +106,10 @@ std::span<const Piece> Tensor::pieces_near(const Box& box) const {
 }
 
 std::string Tensor::identity() const {
-  std::string key = {static_cast<char>(dtype_), conjugated ? 'c' : '-', negated ? 'n' : '-'};
+  std::string key = {static_cast<char>(dtype_), conjugated ? 'c' : '-', negated ? 'n' : '-',
+                     static_cast<char>(shape_.size())};
+  put<uint32_t>(key, pieces_.size());
+  for (const uint64_t size : shape_) put<uint64_t>(key, size);
   for (const Piece& piece : pieces_) {
     put<uintptr_t>(key, reinterpret_cast<uintptr_t>(piece.record.get()));
     put<uint64_t>(key, piece.offset);
@@ -115,7 +117,7 @@ std::string Tensor::identity() const {
       put<uint64_t>(key, piece.box.extent[axis] > 1 ? piece.strides[axis] : 0);
     }
   }
-  return key + to_string(shape_);
+  return key;
 }
 
 }  // namespace ckavg

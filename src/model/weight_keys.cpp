@@ -70,8 +70,9 @@ std::vector<std::string> model_keys(std::span<const Entry> entries) {
   if (keys.empty()) {
     keys = keys_where(entries, [](const Entry& entry) { return entry.role == Role::weight; });
   }
-  if (keys.empty())
+  if (keys.empty()) {
     fail(ErrorKind::selection, "it holds no weights, so there is nothing to average");
+  }
   if (keys.size() == 1) return keys;
 
   const auto is_nested_model = [](const std::string& key) {

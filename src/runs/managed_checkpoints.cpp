@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "average/on_disk.h"
 #include "base/fail.h"
+#include "publish/on_disk.h"
 
 namespace ckavg {
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <ranges>
 
-#include "average/engine.h"
-#include "average/on_disk.h"
 #include "base/fail.h"
 #include "base/text.h"
+#include "engine/engine.h"
 #include "formats/open.h"
 #include "io/input_file.h"
+#include "publish/on_disk.h"
 #include "runs/save_folder.h"
 
 namespace ckavg {
@@ -22,8 +22,9 @@ std::vector<fs::path> take_window(SaveFolder& folder, Position position, int64_t
   std::vector<Tracked> newest;
   for (const Tracked& item : std::views::reverse(folder.state().checkpoints)) {
     if (std::ssize(newest) == size) break;
-    if (item.status == Tracked::Status::current && item.position <= position)
+    if (item.status == Tracked::Status::current && item.position <= position) {
       newest.push_back(item);
+    }
   }
   std::vector<fs::path> window;
   for (const Tracked& item : std::views::reverse(newest)) {

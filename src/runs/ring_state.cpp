@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <array>
 
-#include "average/on_disk.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "codec/json.h"
+#include "publish/on_disk.h"
 
 namespace ckavg {
 namespace {
@@ -39,31 +39,25 @@ fs::path unescape_path(const Json& fields, std::string_view field) {
   const std::vector<std::string> parts = split(text_at(fields, field).value_or(""), '%');
   std::string path = parts.front();
   for (auto part = parts.begin() + 1; part != parts.end(); ++part) {
-    if (part->size() < 2 || part->find_first_not_of("0123456789ABCDEF") < 2)
+    if (part->size() < 2 || part->find_first_not_of("0123456789ABCDEF") < 2) {
       reject("a path is malformed");
+    }
     path += static_cast<char>(std::stoi(part->substr(0, 2), nullptr, 16)) + part->substr(2);
   }
   if (path.empty() || path.find('\0') != std::string::npos) reject("a path is missing");
   return path;
 }
 
-Tracked parse_tracked(const Json& fields, const fs::path& folder, const fs::path& old_folder) {
+Tracked parse_tracked(const Json& fields, const fs::path& folder) {
   const fs::path relative = unescape_path(fields, "path");
   const std::optional<int64_t> epoch = integer_at(fields, "epoch");
   const std::optional<std::string> fingerprint = text_at(fields, "fingerprint");
   const auto status = std::ranges::find(kStatusNames, text_at(fields, "status").value_or(""));
   if (!epoch || !fingerprint || status == kStatusNames.end()) reject("an entry lacks a field");
-  Tracked tracked{(folder / relative).lexically_normal(),
-                  {*epoch, integer_at(fields, "offset").value_or(Position::kEnd)},
-                  *fingerprint,
-                  static_cast<Tracked::Status>(status - kStatusNames.begin())};
-  // What lies outside the folder may have stayed behind when it moved. If the old folder still has
-  // a ring, though, this one is a copy, and those files are the original's to delete.
-  if (folder != old_folder && *relative.begin() == ".." && !tracked.is_intact() &&
-      !stamp_of(old_folder / RingState::kFileName)) {
-    tracked.path = (old_folder / relative).lexically_normal();
-  }
-  return tracked;
+  return {(folder / relative).lexically_normal(),
+          {*epoch, integer_at(fields, "offset").value_or(Position::kEnd)},
+          *fingerprint,
+          static_cast<Tracked::Status>(status - kStatusNames.begin())};
 }
 
 OrderedJson list_to_json(const std::vector<Tracked>& list, const fs::path& folder) {
@@ -85,7 +79,7 @@ bool Tracked::is_intact() const {
   return !fingerprint.empty() && fingerprint_of(path) == fingerprint;
 }
 
-RingState RingState::parse(std::string_view text, const fs::path& folder) {
+RingState RingState::parse(std::string_view text) {
   Json stored;
   try {
     stored = parse_json(text);
@@ -98,19 +92,36 @@ RingState RingState::parse(std::string_view text, const fs::path& folder) {
     fail(ErrorKind::unsupported, "the ring's state has version {}, so a newer ckavg wrote it",
          *version);
   }
-  const fs::path old_folder = unescape_path(stored, "folder");
+  const fs::path folder = unescape_path(stored, "folder").lexically_normal();
+  if (!folder.is_absolute()) reject("its folder is not an absolute path");
   const auto parse_list = [&](std::string_view name) {
     if (!at_path(stored, name).is_array()) reject("a list is missing");
     std::vector<Tracked> list;
-    for (const Json& fields : at_path(stored, name))
-      list.push_back(parse_tracked(fields, folder, old_folder));
+    for (const Json& fields : at_path(stored, name)) list.push_back(parse_tracked(fields, folder));
     return list;
   };
-  return {text_at(stored, "command").value_or(""), parse_list("checkpoints"),
+  return {text_at(stored, "command").value_or(""), folder, parse_list("checkpoints"),
           parse_list("averages")};
 }
 
-std::string RingState::to_json(const fs::path& folder) const {
+void RingState::move_to(const fs::path& new_folder) {
+  if (new_folder == folder) return;
+  // If the old folder still has a ring, this one is a copy, and may delete nothing of the
+  // original's.
+  const bool is_copy = stamp_of(folder / kFileName).has_value();
+  for (auto* list : {&checkpoints, &averages}) {
+    for (Tracked& item : *list) {
+      const fs::path relative = item.path.lexically_relative(folder);
+      Tracked moved = item;
+      moved.path = (new_folder / relative).lexically_normal();
+      // What lies outside the folder may have stayed behind.
+      if (is_copy || *relative.begin() != ".." || moved.is_intact()) item = std::move(moved);
+    }
+  }
+  folder = new_folder;
+}
+
+std::string RingState::to_json() const {
   return to_text({{"version", kVersion},
                   {"command", command},
                   {"folder", escape_path(folder)},

@@ -44,12 +44,15 @@ struct RingState {
   static constexpr const char* kFileName = "ckavg-ring.json";
 
   std::string command;               ///< "ring" or "watch". They count positions differently.
+  std::filesystem::path folder;      ///< Absolute.
   std::vector<Tracked> checkpoints;  ///< Oldest first, as are the averages.
   std::vector<Tracked> averages;
 
-  /// `folder` is absolute, and is where the state now is. Paths follow it if it was moved.
-  static RingState parse(std::string_view text, const std::filesystem::path& folder);
-  [[nodiscard]] std::string to_json(const std::filesystem::path& folder) const;
+  static RingState parse(std::string_view text);
+  [[nodiscard]] std::string to_json() const;
+
+  /// Makes the paths follow the folder, if it was moved or copied since the state was stored.
+  void move_to(const std::filesystem::path& new_folder);
 };
 
 }  // namespace ckavg

@@ -4,13 +4,14 @@
 #include <set>
 
 #include "average/job.h"
-#include "average/on_disk.h"
+#include "average/option_checks.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "formats/open.h"
 #include "io/input_file.h"
 #include "io/lock.h"
 #include "io/staging.h"
+#include "publish/on_disk.h"
 
 namespace ckavg {
 namespace {
@@ -44,16 +45,13 @@ bool is_our_output(const fs::path& path) {
 
 void check_options(const RingOptions& options) {
   if (options.save_dir.empty()) fail(ErrorKind::usage, "--save-dir is missing");
-  if (options.window < 1)
+  if (options.window < 1) {
     fail(ErrorKind::usage, "--window must be 1 or more, not {}", options.window);
+  }
   if (options.max_checkpoints_kept == 0) {
     fail(ErrorKind::usage, "--max-checkpoints-kept cannot be 0. Below 0 keeps every average");
   }
-  const AverageOptions& average = options.average;
-  if (!average.weights.empty() || average.metadata_from || average.dry_run || average.part) {
-    fail(ErrorKind::usage, "weights, metadata_from, dry_run and part do not apply to a ring");
-  }
-  check_options(average);
+  check_repeatable(options.average, "a ring");
 }
 
 SaveFolder::SaveFolder(const RingOptions& options, const std::string& command,
@@ -69,8 +67,10 @@ SaveFolder::SaveFolder(const RingOptions& options, const std::string& command,
 void SaveFolder::load(const std::string& command) {
   const fs::path file = options_.save_dir / RingState::kFileName;
   state_.command = command;
+  state_.folder = folder_;
   if (!fs::exists(file)) return;
-  state_ = in_file(file.native(), [&] { return RingState::parse(read_small_file(file), folder_); });
+  state_ = in_file(file.native(), [&] { return RingState::parse(read_small_file(file)); });
+  state_.move_to(folder_);
   if (state_.command != command) {
     fail(ErrorKind::usage, "{} is used by the command {}. Give {} a --save-dir of its own",
          quote(options_.save_dir.native()), quote(state_.command), command);
@@ -176,8 +176,9 @@ void SaveFolder::delete_expired(std::vector<std::string>& warnings) {
       return false;
     }
   };
-  if (std::erase_if(state_.averages, deleted) + std::erase_if(state_.checkpoints, deleted) == 0)
+  if (std::erase_if(state_.averages, deleted) + std::erase_if(state_.checkpoints, deleted) == 0) {
     return;
+  }
   settled_ = state_;
   store();
 }
@@ -192,7 +193,7 @@ void SaveFolder::mark_announced(const fs::path& average) {
 
 void SaveFolder::store() {
   stored_since_settled_ = true;
-  write_atomically(options_.save_dir / RingState::kFileName, state_.to_json(folder_),
+  write_atomically(options_.save_dir / RingState::kFileName, state_.to_json(),
                    options_.average.run.fsync);
 }
 
@@ -212,8 +213,7 @@ void SaveFolder::roll_back() {
   try {
     if (stored_since_settled_) store();
   } catch (const Error&) {
-    return;  // What is on the disk is what a kill would have left, and the next step copes with
-             // that.
+    return;  // The disk holds what a kill would have left, which the next step copes with.
   }
 }
 

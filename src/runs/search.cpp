@@ -5,11 +5,12 @@
 #include <limits>
 
 #include "average/job.h"
-#include "average/on_disk.h"
+#include "average/option_checks.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "io/input_file.h"
 #include "io/staging.h"
+#include "publish/on_disk.h"
 #include "runs/score_store.h"
 #include "runs/strategies.h"
 
@@ -22,8 +23,9 @@ namespace fs = std::filesystem;
 Choice choose_pool(const std::vector<fs::path>& run, const SearchOptions& options) {
   Selection selection = options.average.selection;
   if (run.empty()) fail(ErrorKind::usage, "no run is named");
-  if (!selects(selection) && (run.size() > 1 || !is_folder(run.front())))
+  if (!selects(selection) && (run.size() > 1 || !is_folder(run.front()))) {
     return Choice::newest_first(run);
+  }
   if (!selects(selection)) return choose_from(scan_run(run, ""), selection);
   try {
     return choose(run, selection);
@@ -141,8 +143,9 @@ class Search {
     result_.average = open_unchanged(subset, options_.average).publish(output_);
     if (options_.average.weighting.empty()) return;
     const std::vector<double> by_age = scheduled_weights(options_.average.weighting, subset.size());
-    for (const Choice::Input& input : choice_of(subset).inputs)
+    for (const Choice::Input& input : choice_of(subset).inputs) {
       result_.weights.push_back(by_age[input.rank]);
+    }
   }
 
   Choice pool_;
@@ -159,13 +162,10 @@ class Search {
 
 SearchResult search(const std::vector<fs::path>& run, const fs::path& output, const Scorer& scorer,
                     const SearchOptions& options) {
-  const AverageOptions& average = options.average;
-  check_options(average);
-  if (output.empty()) fail(ErrorKind::usage, "no output is named: give -o OUTPUT");
-  if (options.max_evals && *options.max_evals < 1)
+  check_repeatable(options.average, "a search");
+  check_named(output);
+  if (options.max_evals && *options.max_evals < 1) {
     fail(ErrorKind::usage, "--max-evals must be 1 or more");
-  if (!average.weights.empty() || average.metadata_from || average.dry_run || average.part) {
-    fail(ErrorKind::usage, "weights, metadata_from, dry_run and part do not apply to a search");
   }
   if (!options.scores_file.empty() && is_within(options.scores_file, output)) {
     fail(ErrorKind::usage, "the scores cannot be kept in the output, which is replaced");

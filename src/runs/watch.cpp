@@ -5,13 +5,13 @@
 #include <set>
 #include <thread>
 
-#include "average/engine.h"
-#include "average/on_disk.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "ckavg/ring.h"
+#include "engine/engine.h"
 #include "formats/open.h"
 #include "io/input_file.h"
+#include "publish/on_disk.h"
 #include "runs/save_folder.h"
 
 namespace ckavg {

@@ -103,8 +103,9 @@ void infer_trainer_monitor(const Json& state, const Json& history, Facts& facts)
   std::map<std::string, std::vector<double>> series;
   for (const Json& event : history) {
     for (const auto& [name, value] : event.items()) {
-      if (name.starts_with("eval_") && value.is_number())
+      if (name.starts_with("eval_") && value.is_number()) {
         series[name].push_back(value.get<double>());
+      }
     }
   }
   for (const auto& [name, values] : series) {
@@ -143,8 +144,9 @@ EpochMetrics read_espnet_reporter(const fs::path& file) {
     for (const auto& [phase, values] : phases.items()) {
       for (const auto& [name, value] : values.items()) {
         const std::optional<int64_t> number = parse_integer(epoch);
-        if (number && number_at(value, ""))
+        if (number && number_at(value, "")) {
           metrics[*number][phase + '.' + name] = value.get<double>();
+        }
       }
     }
   }
@@ -187,8 +189,9 @@ std::optional<int64_t> step_of(const fs::path& path, const Metadata& metadata) {
   // On its own, the number in "model_v2.pt" is no step.
   static const Pattern counts("step|iter|epoch|update|checkpoint|ckpt");
   const Name name = parse_name(base_name(path));
-  if (name.kind == Name::Kind::guessed && !counts.occurs_in(lowercase(name.series)))
+  if (name.kind == Name::Kind::guessed && !counts.occurs_in(lowercase(name.series))) {
     return std::nullopt;
+  }
   return name.step ? name.step : name.epoch;
 }
 

@@ -101,8 +101,9 @@ Name parse_name(std::string_view name) {
     if (!groups) continue;
     Name parsed{.kind = scheme.kind, .series = std::string(scheme.series)};
     std::string metric;
-    for (size_t i = 0; i < groups->size(); ++i)
+    for (size_t i = 0; i < groups->size(); ++i) {
       apply(scheme.groups[i], (*groups)[i], metric, parsed);
+    }
     return parsed;
   }
   return {};

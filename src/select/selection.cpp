@@ -7,9 +7,7 @@
 #include "base/fail.h"
 #include "base/pattern.h"
 #include "base/text.h"
-#include "formats/tensorflow/state_file.h"
 #include "io/input_file.h"
-#include "select/fairseq_series.h"
 
 namespace ckavg {
 namespace {
@@ -46,8 +44,9 @@ Direction resolve_direction(const Run& run, const std::string& metric, const Sel
   if (selection.direction) return *selection.direction;
   std::optional<Direction> direction = direction_by_name(metric);
   for (const Member& member : run.members) {
-    if (member.facts.monitored == metric && member.facts.direction)
+    if (member.facts.monitored == metric && member.facts.direction) {
       direction = member.facts.direction;
+    }
   }
   if (direction) return *direction;
   fail(ErrorKind::usage, "is a higher or a lower {} better? Add --maximize or --minimize",
@@ -108,10 +107,7 @@ void check_enough(const Run& run, const Selection& selection, size_t found, Choi
         fmt::format("{} wanted, but there are {} in {}",
                     count_of(static_cast<uint64_t>(wanted), "checkpoint"), found, run.label);
   }
-  // fairseq's script takes as many of the best as there are.
-  if (found > 0 && selection.series == Selection::Series::fairseq_best && !selection.allow_fewer) {
-    choice.warnings.push_back(shortfall);
-  } else if (found > 0 && selection.allow_fewer) {
+  if (found > 0 && selection.allow_fewer) {
     choice.notes.push_back(shortfall);
   } else {
     for (const std::string& note : choice.notes) shortfall += "\n  " + note;
@@ -119,19 +115,6 @@ void check_enough(const Run& run, const Selection& selection, size_t found, Choi
          found > 0 ? "Ask for fewer, or add --allow-fewer"
                    : "If the names have a scheme of their own, give it with --pattern");
   }
-}
-
-// Checkpoint.save lists only its latest, which says nothing against the others.
-Run scan_listed(const fs::path& folder) {
-  if (!is_folder(folder)) fail(ErrorKind::io, "{} is not a folder", quote(folder.native()));
-  Run run = scan_run({folder}, "");
-  const std::vector<std::string> listed = tensorflow::read_state(folder).all;
-  const auto is_unlisted = [&](const Member& member) {
-    return std::ranges::count(listed, base_name(member.path)) == 0;
-  };
-  if (listed.size() > 1 && !std::ranges::all_of(run.members, is_unlisted))
-    std::erase_if(run.members, is_unlisted);
-  return run;
 }
 
 }  // namespace
@@ -150,8 +133,7 @@ Choice Choice::newest_first(const std::vector<fs::path>& paths) {
 
 bool selects(const Selection& selection) {
   return selection.last || selection.best || selection.until || selection.until_best ||
-         selection.min_gap != 0 || !selection.pattern.empty() ||
-         selection.series != Selection::Series::detected;
+         selection.min_gap != 0 || !selection.pattern.empty();
 }
 
 void check_selection(const Selection& selection) {
@@ -165,9 +147,6 @@ void check_selection(const Selection& selection) {
     fail(ErrorKind::usage, "--metric, --maximize and --minimize go with --best or --until best");
   }
   if (selection.pattern.empty()) return;
-  if (selection.series != Selection::Series::detected) {
-    fail(ErrorKind::usage, "--pattern goes with --last or --best, not with another tool's flags");
-  }
   if (Pattern(selection.pattern).group_count() != 1) {
     fail(ErrorKind::usage,
          "--pattern needs exactly one group, for the step, as in 'run_(\\d+)\\.pt'");
@@ -177,14 +156,7 @@ void check_selection(const Selection& selection) {
 Choice choose(const std::vector<fs::path>& inputs, const Selection& selection) {
   if (inputs.empty()) fail(ErrorKind::usage, "no inputs are named");
   if (!selects(selection)) return Choice::listed(inputs);
-  if (selection.series == Selection::Series::detected) {
-    return choose_from(scan_run(inputs, selection.pattern), selection);
-  }
-  if (selection.series == Selection::Series::tensorflow_state)
-    return choose_from(scan_listed(inputs.front()), selection);
-  Choice choice = choose_from(scan_fairseq_series(inputs, selection), selection);
-  for (Choice::Input& input : choice.inputs) input.step.reset();  // These were epochs, or unknown.
-  return choice;
+  return choose_from(scan_run(inputs, selection.pattern), selection);
 }
 
 Choice choose_from(const Run& run, const Selection& selection) {

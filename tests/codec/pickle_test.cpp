@@ -17,8 +17,8 @@ const std::string kFromPython =
 TEST(Pickle, ReadsWhatPythonWroteAndNoFurther) {
   const auto [graph, size] = read(kFromPython + "more");
   EXPECT_EQ(size, kFromPython.size());
-  EXPECT_EQ(graph[find_member(graph, graph.root, "n").value()].number, -(int64_t{1} << 40U));
-  EXPECT_EQ(as_number(graph, find_member(graph, graph.root, "x").value()), 0.5);
+  EXPECT_EQ(graph[find_item(graph, graph.root, "n").value()].number(), -(int64_t{1} << 40U));
+  EXPECT_EQ(as_number(graph, find_item(graph, graph.root, "x").value()), 0.5);
 }
 
 TEST(Pickle, EveryTruncationIsAnError) {
@@ -28,13 +28,24 @@ TEST(Pickle, EveryTruncationIsAnError) {
 }
 
 TEST(Pickle, MalformedProgramsAreErrors) {
-  for (const char* program : {".", "h\x07.", "N(.", "Nt.", "}(Nu.", "NN\x93.", ")Na.", "\xff"}) {
+  for (const char* program :
+       {".", "h\x07.", "N(.", "Nt.", "}(Nu.", "NN\x93.", ")Na.", "Nr\xff\xff\xff\x7f.", "\xff"}) {
     EXPECT_THAT([&] { read(program); }, fails(ErrorKind::corrupt)) << program;
   }
 }
 
+TEST(Pickle, ACopyIsEditedApartFromItsOriginal) {
+  Graph graph = read(kFromPython).graph;
+  const Id copy = graph.add_copy(graph.root);
+  graph.set_item(copy, "new", graph.add_none());
+  graph[copy].updates().front().value = copy;
+  EXPECT_EQ(find_item(graph, copy, "n"), copy);
+  EXPECT_NE(find_item(graph, graph.root, "n"), copy);
+  EXPECT_EQ(find_item(graph, graph.root, "new"), std::nullopt);
+}
+
 TEST(Pickle, DepthIsLimitedWhenWriting) {
-  std::string nested(kMaxDepth + 3, '\x85');  // TUPLE1, around a None.
+  std::string nested(limits::kPickleDepth.most + 3, '\x85');  // TUPLE1, around a None.
   nested.front() = 'N';
   nested.back() = '.';
   const Graph graph = read(nested).graph;

@@ -1,16 +1,18 @@
 #include "parsers.h"
 
+#include <algorithm>
 #include <array>
 
-#include "average/engine.h"
-#include "average/plan.h"
 #include "codec/pickle.h"
+#include "codec/protobuf.h"
 #include "codec/zip.h"
+#include "engine/engine.h"
 #include "formats/dcp/metadata_file.h"
 #include "formats/open.h"
-#include "formats/tensorflow/bundle_index.h"
+#include "formats/tensorflow/bundle_writer.h"
 #include "formats/tensorflow/object_graph.h"
 #include "formats/tensorflow/state_file.h"
+#include "plan/plan.h"
 #include "runs/ring_state.h"
 #include "runs/score_store.h"
 #include "select/facts.h"
@@ -22,37 +24,92 @@ SourcePtr source_of(std::string_view bytes) {
   return source_from_bytes("input", std::string(bytes));
 }
 
-void rewrite_pickle(std::string_view bytes) {
-  const std::string written = pickle::write(pickle::read(bytes).graph);
+// What we wrote must be read again, and then be written the same.
+template <typename Rewrite>
+void check_settles(std::string_view bytes, const Rewrite& rewrite) {
+  const std::string written = rewrite(std::string(bytes));
   try {
-    pickle::read(written);
+    if (rewrite(written) != written) throw std::logic_error("it reads as other than we wrote it");
   } catch (const Error& error) {
     throw std::logic_error(std::string("we cannot read what we wrote: ") + error.what());
   }
 }
 
+void rewrite_pickle(std::string_view bytes) {
+  check_settles(
+      bytes, [](std::string text) { return pickle::write(pickle::read(std::move(text)).graph); });
+}
+
 void read_zip(std::string_view bytes) {
-  for (const RecordPtr& member : zip::read(source_of(bytes), 0, bytes.size()))
-    (void)member->read(1U << 20U);
+  zip::Reader zip(source_of(bytes), 0, bytes.size());
+  for (const std::string_view name : zip.names()) (void)zip.find(name)->read();
 }
 
 // All the way to the output, with a cast so that the donor is edited.
 void average_file(std::string_view bytes) {
-  const std::vector<CheckpointPtr> inputs(2, open_checkpoint_file(source_of(bytes)));
+  const std::vector<CheckpointPtr> inputs = {
+      open_checkpoint_file(source_of(bytes)),
+      open_checkpoint_file(source_of(bytes), Scope::weights)};
   read_facts("input", inputs.front()->metadata);
+  for (const Entry& entry : inputs.front()->entries) {
+    // An expanded view can be as large as it likes.
+    const auto is_large = [](const Tensor& part) { return part.bytes() > 1U << 16U; };
+    if (std::ranges::any_of(entry.parts(), is_large)) return;
+  }
   const Plan plan = make_plan(inputs, 0, {.dtype = "float16"});
   Layout layout = inputs.front()->lay_out({plan.values, plan.weights.keys, true, plan.cast, ""});
-  if (layout.size() > 1U << 20U) return;  // An expanded view can be as large as it likes.
   std::vector<char> output;
   run_engine(layout, Arithmetic::uniform(2),
              [&](const OutputFile& file) { return memory_sink(output, file.size); },
              {.threads = 1});
 }
 
-void read_bundle_index(std::string_view bytes) {
+// Gives the block of a handle its right checksum, which no fuzzer would hit on, and returns it.
+std::string seal_block(std::string& file, ByteReader& handle) {
+  ByteReader in(file, "the table");
+  in.take(protobuf::read_varint(handle));
+  const size_t start = in.position();
+  std::string block(in.take(protobuf::read_varint(handle)));
+  in.take(1);
+  std::string sum;
+  put<uint32_t>(sum, sstable::mask(checksum(Crc::crc32c, in.since(start))));
+  in.take(sum.size());
+  file.replace(in.position() - sum.size(), sum.size(), sum);
+  return block;
+}
+
+std::string sealed(std::string_view bytes) {
+  std::string file(bytes);
+  try {
+    ByteReader footer(bytes.substr(bytes.size() - std::min<size_t>(bytes.size(), 48)),
+                      "the footer");
+    seal_block(file, footer);
+    const std::string index = seal_block(file, footer);
+    for (ByteReader in(index, "the index"); in.remaining() > 8;) {
+      protobuf::read_varint(in);
+      const uint64_t key_size = protobuf::read_varint(in);
+      const uint64_t handle_size = protobuf::read_varint(in);
+      in.take(key_size);
+      ByteReader handle(in.take(handle_size), "a handle");
+      seal_block(file, handle);
+    }
+  } catch (const Error&) {
+    return file;  // Whatever is wrong with it is for the parser to find.
+  }
+  return file;
+}
+
+void rewrite_bundle_index(std::string_view bytes) {
+  const sstable::Table table = sstable::read(sealed(bytes));
+  if (sstable::read(sstable::write(table)) != table) {
+    throw std::logic_error("the table has changed");
+  }
   const SourcePtr shard = source_of(std::string(4096, '\0'));
-  tensorflow::read_variables(sstable::read(bytes),
-                             [&](uint64_t, uint64_t) { return SourcePtr(shard); });
+  const auto variables =
+      tensorflow::read_variables(table, [&](uint64_t, uint64_t) { return SourcePtr(shard); });
+  tensorflow::BundleWriter writer("out", table);
+  for (const tensorflow::Variable& variable : variables) writer.add(variable, nullptr);
+  std::move(writer).finish();
 }
 
 void walk_object_graph(std::string_view bytes) {
@@ -62,10 +119,14 @@ void walk_object_graph(std::string_view bytes) {
 }
 
 void rewrite_distributed_metadata(std::string_view bytes) {
-  const dcp::Index index = dcp::read_index(bytes);
+  const dcp::Index index = dcp::read_index(std::string(bytes));
   std::vector<bool> dropped(index.items.size());
   if (!dropped.empty()) dropped.back() = true;
-  dcp::write_index(bytes, index, dropped);
+  dcp::write_index(std::string(bytes), index, dropped);
+}
+
+void rewrite_ring_state(std::string_view bytes) {
+  check_settles(bytes, [](const std::string& text) { return RingState::parse(text).to_json(); });
 }
 
 constexpr auto kParsers = std::to_array<Parser>({
@@ -74,14 +135,11 @@ constexpr auto kParsers = std::to_array<Parser>({
     {"torch", average_file},
     {"legacy", average_file},
     {"safetensors", average_file},
-    {"tensorflow_index", read_bundle_index},
+    {"tensorflow_index", rewrite_bundle_index},
     {"tensorflow_graph", walk_object_graph},
     {"tensorflow_state", [](std::string_view bytes) { tensorflow::parse_state(bytes); }},
     {"distributed", rewrite_distributed_metadata},
-    {"ring",
-     [](std::string_view bytes) {
-       (void)RingState::parse(bytes, "/training/run").to_json("/training/run");
-     }},
+    {"ring", rewrite_ring_state},
     {"scores", [](std::string_view bytes) { ScoreStore::parse(bytes); }},
 });
 

@@ -20,7 +20,8 @@ class Sweep : public testing::TestWithParam<Parser> {
 };
 
 TEST_P(Sweep, DamageGivesNothingWorseThanAnError) {
-  const std::filesystem::path folder = std::filesystem::path(CKAVG_SEEDS) / GetParam().name;
+  const std::filesystem::path folder =
+      std::filesystem::path(CKAVG_FIXTURES) / "seeds" / GetParam().name;
   size_t refused = 0;
   for (const std::string& name : list_folder(folder)) {
     const std::string seed = read_small_file(folder / name);

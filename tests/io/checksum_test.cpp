@@ -28,6 +28,22 @@ TEST(Checksum, PiecesInAnyOrderGiveThePublishedValue) {
   }
 }
 
+// The vector loops have a path for each range of lengths.
+TEST(Checksum, EveryLengthAgreesWithDividingBitByBit) {
+  for (const auto& [kind, generator] :
+       {std::pair(Crc::crc32, 0xedb88320U), {Crc::crc32c, 0x82f63b78U}}) {
+    std::string bytes;
+    for (uint32_t remainder = ~0U; bytes.size() < 6000;) {
+      ASSERT_EQ(checksum(kind, bytes), ~remainder) << bytes.size();
+      bytes += static_cast<char>((bytes.size() * 131) ^ (bytes.size() >> 7U));
+      remainder ^= static_cast<unsigned char>(bytes.back());
+      for (int bit = 0; bit < 8; ++bit) {
+        remainder = (remainder >> 1U) ^ ((remainder & 1U) * generator);
+      }
+    }
+  }
+}
+
 TEST(Checksum, AnOverlappingPieceLeavesAGap) {
   ChecksumLedger ledger(Crc::crc32, kDigits.size());
   ledger.add(2, kDigits.substr(2, 3));

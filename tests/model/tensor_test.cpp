@@ -32,12 +32,25 @@ TEST(BoxCutter, CutsFollowEachOtherAndRespectTheLimit) {
         const auto [part, start] = cutter.cut(i);
         EXPECT_EQ(start, position);
         EXPECT_LE(volume(part.extent), most);
-        EXPECT_EQ(intersection(part, box), part);
+        for (size_t axis = 0; axis < 3; ++axis) {
+          EXPECT_EQ(shared_span(part, box, axis), std::pair(part.origin[axis], part.extent[axis]));
+        }
         position += volume(part.extent);
       }
       EXPECT_EQ(position, 105);
     }
   }
+}
+
+// With a whole row and a whole column among them, no sorting keeps the parts apart.
+TEST(Tensor, TheSearchForOverlapsIsLimited) {
+  constexpr uint64_t kSide = 50'000;
+  const RecordPtr record = whole_record(source_from_bytes("input", std::string(kSide, 'x')));
+  std::vector<Piece> pieces = {Piece::packed(record, {{0, 0}, {1, kSide}}),
+                               Piece::packed(record, {{1, 0}, {kSide - 1, 1}})};
+  for (uint64_t i = 1; i < kSide; ++i) pieces.push_back(Piece::packed(record, {{i, i}, {1, 1}}));
+  EXPECT_THAT([&] { return Tensor("w", DType::uint8, {kSide, kSide}, pieces); },
+              fails(ErrorKind::unsupported, "1 billion comparisons between a tensor's parts"));
 }
 
 }  // namespace

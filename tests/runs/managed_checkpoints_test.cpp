@@ -44,8 +44,9 @@ TEST_P(Managed, AFileThatIsAlreadyGoneIsNoError) {
 
 TEST_P(Managed, CountsOutOfRangeAreErrors) {
   EXPECT_THAT([] { return ManagedCheckpoints(0, true); }, fails(ErrorKind::usage));
-  for (const int n : {-1, 0, 3})
+  for (const int n : {-1, 0, 3}) {
     EXPECT_THAT([&] { return ring.get_last_n(n); }, fails(ErrorKind::usage));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(AutoClear, Managed, testing::Bool());

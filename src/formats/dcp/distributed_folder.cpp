@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/fail.h"
+#include "base/order.h"
 #include "base/text.h"
 #include "formats/dcp/metadata_file.h"
 #include "formats/side_files.h"
@@ -20,9 +21,11 @@ namespace fs = std::filesystem;
 
 constexpr const char* kMetadataFile = ".metadata";
 
+using Prefixes = std::set<std::string, std::less<>>;  // Each ends in a dot.
+
 // The names that hold an optimizer: those called so, and whatever has param_groups.
-std::set<std::string> find_optimizers(const std::vector<Item>& items) {
-  std::set<std::string> prefixes;
+Prefixes find_optimizers(const std::vector<Item>& items) {
+  Prefixes prefixes;
   for (const Item& item : items) {
     // Megatron flattens the state itself, which leaves only the dots.
     const std::vector<std::string> path = item.path.size() > 1 ? item.path : split(item.name, '.');
@@ -37,6 +40,14 @@ std::set<std::string> find_optimizers(const std::vector<Item>& items) {
     }
   }
   return prefixes;
+}
+
+// The size of the shortest of `prefixes` that starts `name`, or 0.
+size_t prefix_size(std::string_view name, const Prefixes& prefixes) {
+  for (size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
+    if (prefixes.contains(name.substr(0, dot + 1))) return dot + 1;
+  }
+  return 0;
 }
 
 // Writes the blobs of one data file, one after another.
@@ -95,11 +106,13 @@ class DataFileBuilder {
 
 class DistributedFolder final : public Checkpoint {
  public:
-  explicit DistributedFolder(const fs::path& folder) : Checkpoint(folder, Format::distributed) {
+  DistributedFolder(const fs::path& folder, Scope scope)
+      : Checkpoint(folder, Format::distributed), scope_(scope) {
     metadata = read_metadata(folder);
     metadata_file_ = open_input(folder / kMetadataFile);
     in_file(metadata_file_->label(), [&] { index_ = read_index(read_pickle()); });
     for (const std::string& name : index_.files) sources_.push_back(open_input(folder / name));
+    check_in_place();
     add_entries();
 
     std::vector<std::string> used = index_.files;
@@ -111,16 +124,18 @@ class DistributedFolder final : public Checkpoint {
     for (const auto* names : {&used, &side_files_.copied}) {
       for (const std::string& name : *names) files.push_back(folder / name);
     }
+    if (scope != Scope::whole) index_ = {};
   }
 
   [[nodiscard]] Layout lay_out(const Changes& changes) const override {
+    if (scope_ != Scope::whole) throw std::logic_error("only a whole checkpoint can be laid out");
     Index written = index_;
     std::vector<ValuePtr> values(index_.items.size());
     std::vector<bool> dropped(index_.items.size());
     for (size_t item = 0, entry = 0; item < values.size(); ++item) {
       if (index_.items[item].dtype) values[item] = changes.values[entry++];
       if (values[item]) written.items[item].dtype = values[item]->dtype;
-      dropped[item] = changes.drop_optimizer && is_optimizer_[item];
+      dropped[item] = changes.drop_optimizer && optimizer_sizes_[item] > 0;
     }
 
     std::vector<DataFileBuilder> builders(index_.files.begin(), index_.files.end());
@@ -142,48 +157,57 @@ class DistributedFolder final : public Checkpoint {
     for (DataFileBuilder& builder : builders) {
       if (builder.size() > 0) layout.files.push_back(std::move(builder).finish());
     }
-    for (const std::string& name : side_files_.copied)
+    for (const std::string& name : side_files_.copied) {
       layout.files.push_back(OutputFile::copy_of(name, open_input(path / name)));
+    }
     layout.files.push_back(
         OutputFile::of_bytes(kMetadataFile, write_index(read_pickle(), written, dropped)));
     layout.warnings = side_files_.warnings();
+    check_in_place();  // The side files were opened only now.
     return layout;
   }
 
  private:
+  void check_in_place() const {
+    metadata_file_->check_in_place();
+    for (const SourcePtr& source : sources_) source->check_in_place();
+  }
+
   // It is large, and only the donor's is needed twice, so it is not kept.
   [[nodiscard]] std::string read_pickle() const {
-    std::string bytes = whole_record(metadata_file_)->read(uint64_t{1} << 31U);
+    std::string bytes = whole_record(metadata_file_)->read(limits::kPickleBytes);
     metadata_file_->check_unchanged();
     return bytes;
   }
 
   [[nodiscard]] std::vector<size_t> in_stored_order() const {
-    std::vector<size_t> order = row_major(index_.blobs.size());
-    std::ranges::sort(order, {}, [&](size_t i) {
-      return std::tuple(index_.blobs[i].file, index_.blobs[i].offset, i);
+    return order_by(index_.blobs.size(), [&](size_t i) {
+      return std::pair(index_.blobs[i].file, index_.blobs[i].offset);
     });
-    return order;
   }
 
   void add_entries() {
+    const Prefixes optimizers = find_optimizers(index_.items);
+    for (const Item& item : index_.items) {
+      optimizer_sizes_.push_back(prefix_size(item.name, optimizers));
+    }
+    const auto is_wanted = [&](size_t item) {
+      return index_.items[item].dtype && (scope_ == Scope::whole || optimizer_sizes_[item] == 0);
+    };
+
     std::vector<std::vector<Piece>> pieces(index_.items.size());
     storages_.resize(index_.blobs.size());
     for (const size_t number : in_stored_order()) {
       const Blob& blob = index_.blobs[number];
       sources_[blob.file]->check_range(blob.offset, blob.size);
-      if (!index_.items[blob.item].dtype) continue;
+      if (!is_wanted(blob.item)) continue;
       pieces[blob.item].push_back(
           in_file(sources_[blob.file]->label(), [&] { return read_chunk(blob); }));
       storages_[number] = pieces[blob.item].back().record;
     }
-    const std::set<std::string> optimizers = find_optimizers(index_.items);
     for (size_t i = 0; i < pieces.size(); ++i) {
+      if (!is_wanted(i)) continue;
       const Item& item = index_.items[i];
-      const auto optimizer = std::ranges::find_if(
-          optimizers, [&](const auto& prefix) { return item.name.starts_with(prefix); });
-      is_optimizer_.push_back(optimizer != optimizers.end());
-      if (!item.dtype) continue;
       Entry entry{item.name, in_file(path.native(), [&] {
                     return Tensor(item.name, *item.dtype, item.shape, std::move(pieces[i]));
                   })};
@@ -192,9 +216,9 @@ class DistributedFolder final : public Checkpoint {
         entry.parent_size = item.name.size() - item.path.back().size() - 1;
         entry.fence = item.path.front().size();
       }
-      if (is_optimizer_.back()) {
+      if (optimizer_sizes_[i] > 0) {
         entry.role = Role::optimizer;
-        entry.fence = optimizer->size() - 1;
+        entry.fence = optimizer_sizes_[i] - 1;
       }
       entries.push_back(std::move(entry));
     }
@@ -222,11 +246,12 @@ class DistributedFolder final : public Checkpoint {
     return piece;
   }
 
+  Scope scope_;
   SourcePtr metadata_file_;
   Index index_;
-  std::vector<SourcePtr> sources_;   // One for each of the index's files.
-  std::vector<RecordPtr> storages_;  // One for each blob. Null if it is not a tensor.
-  std::vector<bool> is_optimizer_;   // One for each item.
+  std::vector<SourcePtr> sources_;       // One for each of the index's files.
+  std::vector<RecordPtr> storages_;      // One for each blob. Null if it is not a tensor.
+  std::vector<size_t> optimizer_sizes_;  // How much of each item's name is an optimizer's, or 0.
   SideFiles side_files_;
 };
 
@@ -241,7 +266,9 @@ bool recognises(const fs::path& folder) {
   return file->size() > 0 && file->read(0, 1) == "\x80";
 }
 
-CheckpointPtr open(const fs::path& folder) { return std::make_shared<DistributedFolder>(folder); }
+CheckpointPtr open(const fs::path& folder, Scope scope) {
+  return std::make_shared<DistributedFolder>(folder, scope);
+}
 
 Metadata read_metadata(const fs::path& folder) {
   if (is_file(folder / kMetadataFile)) return {nullptr, read_folder_provenance(folder)};

@@ -11,7 +11,7 @@ namespace ckavg::dcp {
 /// True also for a folder whose save did not finish, which `open` then refuses.
 bool recognises(const std::filesystem::path& folder);
 
-CheckpointPtr open(const std::filesystem::path& folder);
+CheckpointPtr open(const std::filesystem::path& folder, Scope scope);
 
 /// It throws as `open` does for an unfinished save, but reads no chunk.
 Metadata read_metadata(const std::filesystem::path& folder);

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "base/fail.h"
+#include "base/limits.h"
 #include "base/text.h"
 #include "codec/pickle_view.h"
 
@@ -21,18 +22,32 @@ using pickle::Update;
   fail(ErrorKind::corrupt, "it is not a distributed checkpoint's metadata: {}", what);
 }
 
+// It grows with tensors times ranks, so no fixed limit is above every real one. Unlike a zip's
+// pickle it is never compressed, so its own size can vouch for it. Real ones take about 12 times
+// that.
+Graph read_graph(std::string metadata) {
+  const Limit limit{std::max<uint64_t>(limits::kPickleGraph.most, 32 * metadata.size()),
+                    "1 GiB for a pickle's objects, or 32 times the file's size"};
+  return pickle::read(std::move(metadata), limit).graph;
+}
+
 Id& state_of(Graph& graph, Id object) {
-  std::vector<Update>& updates = graph[object].updates;
-  if (updates.empty() || updates.back().op != Update::Op::set_state)
+  const std::span<Update> updates = graph[object].updates();
+  if (updates.empty() || updates.back().op != Update::Op::set_state) {
     reject("an object has no state");
+  }
   return updates.back().value;
 }
 
 // The place of an attribute's value. Unset ones may be missing or None, and give null.
 Id* find_field(Graph& graph, Id object, std::string_view name) {
-  if (graph[object].updates.empty()) return nullptr;
-  for (Update& item : graph[state_of(graph, object)].updates) {
-    if (graph[item.key].text == name && graph[item.value].kind != Kind::none) return &item.value;
+  if (graph[object].updates().empty()) return nullptr;
+  const std::span<Update> fields = graph[state_of(graph, object)].updates();
+  if (fields.size() > 64) reject("an object has too many fields");
+  for (Update& item : fields) {
+    if (graph[item.key].text() == name && graph[item.value].kind() != Kind::none) {
+      return &item.value;
+    }
   }
   return nullptr;
 }
@@ -43,41 +58,44 @@ Id& field(Graph& graph, Id object, std::string_view name) {
   return *value;
 }
 
-const std::string& text_of(const Graph& graph, Id id) {
-  if (!graph[id].is_text() || graph[id].text.size() > 4096) reject("a name is not text");
-  return graph[id].text;
+std::string text_of(const Graph& graph, Id id) {
+  if (!graph[id].is_text() || graph[id].text().size() > 4096) reject("a name is not text");
+  return std::string(graph[id].text());
 }
 
 // A torch.Size is a call on a tuple.
 Shape read_size(const Graph& graph, Id id) {
-  if (graph[id].kind == Kind::call && !graph[graph[id].parts[1]].parts.empty())
-    id = graph[graph[id].parts[1]].parts[0];
-  if (graph[id].kind != Kind::tuple || graph[id].parts.size() > kMaxRank)
+  if (graph[id].kind() == Kind::call && !graph[graph[id].parts()[1]].parts().empty()) {
+    id = graph[graph[id].parts()[1]].parts()[0];
+  }
+  if (graph[id].kind() != Kind::tuple || graph[id].parts().size() > limits::kRank.most) {
     reject("a size is malformed");
+  }
   Shape sizes;
-  for (const Id size : graph[id].parts) sizes.push_back(pickle::as_size(graph, size, "a size"));
+  for (const Id size : graph[id].parts()) sizes.push_back(pickle::as_size(graph, size, "a size"));
   return sizes;
 }
 
 // Since torch 2.2 the properties' state is a tuple, and before that a dict.
 Id& dtype_field(Graph& graph, Id properties) {
-  std::vector<Id>& tuple = graph[state_of(graph, properties)].parts;
+  const std::span<Id> tuple = graph[state_of(graph, properties)].parts();
   return tuple.empty() ? field(graph, properties, "dtype") : tuple.front();
 }
 
 class IndexReader {
  public:
-  explicit IndexReader(std::string_view metadata) : graph_(pickle::read(metadata).graph) {}
+  explicit IndexReader(std::string metadata) : graph_(read_graph(std::move(metadata))) {}
 
   Index run() && {
-    for (const Update& item : graph_[field(graph_, graph_.root, "state_dict_metadata")].updates) {
+    for (const Update& item : graph_[field(graph_, graph_.root, "state_dict_metadata")].updates()) {
       add_item(text_of(graph_, item.key), item.value);
     }
     if (const Id* paths = find_field(graph_, graph_.root, "planner_data")) {
-      for (const Update& item : graph_[*paths].updates) add_path(item);
+      for (const Update& item : graph_[*paths].updates()) add_path(item);
     }
-    for (const Update& item : graph_[field(graph_, graph_.root, "storage_data")].updates)
+    for (const Update& item : graph_[field(graph_, graph_.root, "storage_data")].updates()) {
       add_blob(item.key, item.value);
+    }
     for (const auto& [place, extent] : unplaced_) {
       if (volume(extent) == 0) continue;
       fail(ErrorKind::corrupt, "no file holds the chunk of {} at {}. Did every rank finish saving?",
@@ -89,59 +107,66 @@ class IndexReader {
  private:
   void add_item(const std::string& name, Id description) {
     const size_t number = index_.items.size();
+    limits::kTensors.check(number + 1);
+    naming_.spend(name.size());
     if (!numbers_.emplace(name, number).second) reject("a name is there twice");
     Item& item = index_.items.emplace_back(Item{.name = name, .path = {name}});
     if (graph_.maker_name(description).ends_with("BytesStorageMetadata")) {
       unplaced_[{number, {}}] = {};
       return;
     }
-    const std::string dtype =
+    const std::string_view dtype =
         graph_.global_name(dtype_field(graph_, field(graph_, description, "properties")));
     item.dtype = find_dtype(&DTypeInfo::name, dtype.substr(dtype.find('.') + 1));
-    if (!item.dtype)
+    if (!item.dtype) {
       fail(ErrorKind::unsupported, "{} has the unknown dtype {}", quote(name), quote(dtype));
+    }
     item.shape = read_size(graph_, field(graph_, description, "size"));
-    for (const Update& chunk : graph_[field(graph_, description, "chunks")].updates) {
+    for (const Update& chunk : graph_[field(graph_, description, "chunks")].updates()) {
+      naming_.spend(8 * item.shape.size());
       if (++chunk_count_ > graph_.size()) reject("its chunks are repeated");
       Shape& extent = unplaced_[{number, read_size(graph_, field(graph_, chunk.value, "offsets"))}];
       // A rank with no rows has an empty chunk where another's begins.
-      if (extent.empty() || volume(extent) == 0)
+      if (extent.empty() || volume(extent) == 0) {
         extent = read_size(graph_, field(graph_, chunk.value, "sizes"));
+      }
     }
   }
 
   void add_path(const Update& mapping) {
-    const auto number = numbers_.find(graph_[mapping.key].text);
-    const std::vector<Id>& steps = graph_[mapping.value].parts;
-    if (number == numbers_.end() || graph_[mapping.value].kind != Kind::tuple || steps.empty() ||
-        steps.size() > 64)
+    const auto number = numbers_.find(text_of(graph_, mapping.key));
+    const std::span<const Id> steps = graph_[mapping.value].parts();
+    if (number == numbers_.end() || graph_[mapping.value].kind() != Kind::tuple || steps.empty() ||
+        steps.size() > 64) {
       return;
+    }
     std::vector<std::string> path;
     for (const Id step : steps) {
       path.push_back(graph_[step].is_text() ? text_of(graph_, step)
-                                            : std::to_string(graph_[step].number));
+                                            : std::to_string(graph_[step].number()));
     }
     if (join(path, ".") == number->first) index_.items[number->second].path = std::move(path);
   }
 
   void add_blob(Id key, Id place) {
-    const std::string& name = text_of(graph_, field(graph_, key, "fqn"));
+    const std::string name = text_of(graph_, field(graph_, key, "fqn"));
     const auto number = numbers_.find(name);
-    if (number == numbers_.end())
+    if (number == numbers_.end()) {
       reject(fmt::format("{} is stored, but not described", quote(name)));
+    }
     const Id* offset = find_field(graph_, key, "offset");
     const Shape origin = offset != nullptr ? read_size(graph_, *offset) : Shape();
     const auto chunk = unplaced_.extract({number->second, origin});
     if (!chunk) reject(fmt::format("{} has no chunk at {}", quote(name), to_string(origin)));
 
     const Id* transforms = find_field(graph_, place, "transform_descriptors");
-    if (const auto list = transforms != nullptr ? pickle::items(graph_, *transforms)
+    if (const auto list = transforms != nullptr ? pickle::items(graph_, *transforms, naming_)
                                                 : std::vector<pickle::Member>();
         !list.empty()) {
       fail(ErrorKind::unsupported, "its data is transformed with {}. Save it without _extensions",
-           quote(graph_[list.front().value].text));
+           quote(graph_[list.front().value].text()));
     }
-    const std::string& file = text_of(graph_, field(graph_, place, "relative_path"));
+    const std::string file = text_of(graph_, field(graph_, place, "relative_path"));
     if (file.ends_with(".safetensors")) {
       fail(ErrorKind::unsupported,
            "its data files are safetensors. Save it in the default serialization_format");
@@ -163,6 +188,7 @@ class IndexReader {
   Graph graph_;
   Index index_;
   size_t chunk_count_ = 0;
+  Allowance naming_{limits::kNamingWork};  // The memo lets a small file repeat long names.
   std::unordered_map<std::string, size_t> numbers_;
   std::unordered_map<std::string, size_t> file_numbers_;
   std::map<std::pair<size_t, Shape>, Shape> unplaced_;  // Extents, by item and origin.
@@ -170,32 +196,32 @@ class IndexReader {
 
 }  // namespace
 
-Index read_index(std::string_view metadata) { return IndexReader(metadata).run(); }
+Index read_index(std::string metadata) { return IndexReader(std::move(metadata)).run(); }
 
-std::string write_index(std::string_view metadata, const Index& index,
+std::string write_index(std::string metadata, const Index& index,
                         const std::vector<bool>& dropped) {
-  Graph graph = pickle::read(metadata).graph;
+  Graph graph = read_graph(std::move(metadata));
   // Objects may be shared, so each is copied with its state before it is changed.
   const auto own = [&](Id& object) {
-    object = graph.add(graph[object]);
-    state_of(graph, object) = graph.add(graph[state_of(graph, object)]);
+    object = graph.add_copy(object);
+    state_of(graph, object) = graph.add_copy(state_of(graph, object));
     return object;
   };
 
-  std::vector<Update>& places = graph[field(graph, graph.root, "storage_data")].updates;
-  std::vector<Update> kept;
+  auto& places = graph.edit_updates(field(graph, graph.root, "storage_data"));
+  size_t kept = 0;
   for (size_t i = 0; i < places.size(); ++i) {
     const Blob& blob = index.blobs[i];
     if (dropped[blob.item]) continue;
     const Id place = own(places[i].value);
     field(graph, place, "offset") = graph.add_integer(static_cast<int64_t>(blob.offset));
     field(graph, place, "length") = graph.add_integer(static_cast<int64_t>(blob.size));
-    kept.push_back(places[i]);
+    places[kept++] = places[i];
   }
-  places = std::move(kept);
+  places.resize(kept);
 
-  std::vector<Update>& items = graph[field(graph, graph.root, "state_dict_metadata")].updates;
-  std::unordered_set<std::string> dropped_names;
+  auto& items = graph.edit_updates(field(graph, graph.root, "state_dict_metadata"));
+  std::unordered_set<std::string_view> dropped_names;
   for (size_t i = 0; i < items.size(); ++i) {
     if (dropped[i]) dropped_names.insert(index.items[i].name);
     if (const std::optional<DType> dtype = index.items[i].dtype) {
@@ -204,11 +230,12 @@ std::string write_index(std::string_view metadata, const Index& index,
     }
   }
   const auto is_dropped = [&](const Update& item) {
-    return dropped_names.contains(graph[item.key].text);
+    return dropped_names.contains(graph[item.key].text());
   };
   std::erase_if(items, is_dropped);
-  if (const Id* paths = find_field(graph, graph.root, "planner_data"))
-    std::erase_if(graph[*paths].updates, is_dropped);
+  if (const Id* paths = find_field(graph, graph.root, "planner_data")) {
+    std::erase_if(graph.edit_updates(*paths), is_dropped);
+  }
   return pickle::write(graph);
 }
 

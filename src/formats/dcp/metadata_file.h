@@ -7,7 +7,6 @@
 
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "model/box.h"
@@ -37,11 +36,10 @@ struct Index {
   std::vector<std::string> files;
 };
 
-Index read_index(std::string_view metadata);
+Index read_index(std::string metadata);
 
 /// `metadata`, from which `index` came, with the blobs' places and the items' dtypes as they now
 /// are there, and without the items that are `dropped`.
-std::string write_index(std::string_view metadata, const Index& index,
-                        const std::vector<bool>& dropped);
+std::string write_index(std::string metadata, const Index& index, const std::vector<bool>& dropped);
 
 }  // namespace ckavg::dcp

@@ -70,6 +70,7 @@ class ModelFolder final : public Checkpoint {
       for (const std::string& name : *names) files.push_back(folder / name);
     }
     metadata = read_metadata(folder);
+    check_in_place();
   }
 
   [[nodiscard]] Weights weights(const std::vector<std::string>& keys) const override {
@@ -100,6 +101,7 @@ class ModelFolder final : public Checkpoint {
                                  : OutputFile::copy_of(name, open_input(path / name)));
     }
     layout.warnings = side_files_.warnings();
+    check_in_place();  // The side files were opened only now.
     return layout;
   }
 
@@ -108,8 +110,13 @@ class ModelFolder final : public Checkpoint {
     std::string name;
     size_t set;
     size_t first_entry;
+    SourcePtr file;
     CheckpointPtr checkpoint;
   };
+
+  void check_in_place() const {
+    for (const Shard& shard : shards_) shard.file->check_in_place();
+  }
 
   void add_set(size_t index, OpenShard open_shard) {
     WeightSet& set = sets_[index];
@@ -125,7 +132,8 @@ class ModelFolder final : public Checkpoint {
     const std::string prefix = set.component.empty() ? "" : set.component + '.';
     std::unordered_map<std::string_view, std::string_view> homes;
     for (const std::string& name : set.shards) {
-      shards_.push_back({name, index, entries.size(), open_shard(open_input(path / name))});
+      const SourcePtr file = open_input(path / name);
+      shards_.push_back({name, index, entries.size(), file, open_shard(file, Scope::whole)});
       const Checkpoint& shard = *shards_.back().checkpoint;
       for (const Entry& entry : shard.entries) {
         if (const auto [home, is_new] = homes.emplace(entry.name, name); !is_new) {
@@ -156,8 +164,9 @@ class ModelFolder final : public Checkpoint {
       for (size_t i = 0; shard.set == set && i < shard.checkpoint->entries.size(); ++i) {
         const Entry& entry = entries[shard.first_entry + i];
         const ValuePtr& value = changes.values[shard.first_entry + i];
-        if (entry.tensor() != nullptr && !counted.insert(entry.tensor()->identity()).second)
+        if (entry.tensor() != nullptr && !counted.insert(entry.tensor()->identity()).second) {
           continue;
+        }
         total += value ? value->bytes() : entry.bytes();
       }
     }

@@ -10,7 +10,7 @@
 
 namespace ckavg::huggingface {
 
-using OpenShard = CheckpointPtr (*)(const SourcePtr&);
+using OpenShard = CheckpointPtr (*)(const SourcePtr&, Scope);
 
 bool recognises(const std::filesystem::path& folder);
 

@@ -10,7 +10,6 @@
 namespace ckavg::safetensors {
 namespace {
 
-constexpr uint64_t kLargestHeader = 100'000'000;
 constexpr const char* kMetadataKey = "__metadata__";
 constexpr const char* kProvenanceKey = "ckavg";
 
@@ -25,8 +24,9 @@ struct Item {
 };
 
 uint64_t bits_of(const Item& item) {
-  if (const auto dtype = find_dtype(&DTypeInfo::safetensors, item.dtype))
+  if (const auto dtype = find_dtype(&DTypeInfo::safetensors, item.dtype)) {
     return 8 * size_of(*dtype);
+  }
   if (item.dtype == "F4") return 4;
   if (is_one_of(item.dtype, {"F6_E2M3", "F6_E3M2"})) return 6;
   fail(ErrorKind::unsupported, "{} has the unknown dtype {}", quote(item.name), quote(item.dtype));
@@ -107,7 +107,7 @@ OutputFile lay_out_items(std::vector<Item> items, Annotations annotations,
   }
   header += '}';
   header.resize((header.size() + 7) / 8 * 8, ' ');
-  if (header.size() > kLargestHeader) {
+  if (header.size() > limits::kSafetensorsHeader.most) {
     fail(ErrorKind::unsupported, "{} tensors are too many for one safetensors file", items.size());
   }
 
@@ -124,6 +124,7 @@ class SafetensorsFile final : public Checkpoint {
  public:
   explicit SafetensorsFile(const SourcePtr& file) : Checkpoint(file->label(), Format::safetensors) {
     const auto header_size = ByteReader(file->read(0, 8), "the header").read<uint64_t>();
+    limits::kSafetensorsHeader.check(header_size);
     const Json header = parse_json(file->read(8, header_size));
     for (const auto& [name, fields] : header.items()) {
       if (name != kMetadataKey) items_.push_back(read_item(file, 8 + header_size, name, fields));
@@ -175,7 +176,9 @@ bool recognises(std::string_view head) {
   if (head.size() < 9) return false;
   const size_t start = head.find_first_not_of(" \t\r\n", 8);
   const auto header_size = ByteReader(head, "the header").read<uint64_t>();
-  return header_size <= kLargestHeader && start < 8 + header_size && head[start] == '{';
+  // Text, such as JSON, spells a far larger number than any header's size.
+  return header_size >> 40U == 0 && start < std::min<uint64_t>(8 + header_size, head.size()) &&
+         head[start] == '{';
 }
 
 CheckpointPtr open(const SourcePtr& file) {

@@ -6,9 +6,12 @@
 #include <set>
 
 #include "base/fail.h"
+#include "base/order.h"
 #include "base/pattern.h"
 #include "base/text.h"
+#include "formats/tensorflow/bundle_files.h"
 #include "formats/tensorflow/bundle_index.h"
+#include "formats/tensorflow/bundle_writer.h"
 #include "formats/tensorflow/object_graph.h"
 #include "formats/tensorflow/state_file.h"
 #include "io/input_file.h"
@@ -22,32 +25,24 @@ namespace fs = std::filesystem;
 
 constexpr const char* kGlobalStep = "global_step";
 
-fs::path with_suffix(const fs::path& prefix, std::string_view suffix) {
-  return prefix.native() + std::string(suffix);
-}
-
-fs::path folder_of(const fs::path& prefix) {
-  return prefix.has_parent_path() ? prefix.parent_path() : ".";
-}
-
-std::string shard_suffix(uint64_t shard, uint64_t count) {
-  return fmt::format(".data-{:05}-of-{:05}", shard, count);
-}
-
 // Some are floats, but their mean belongs to no step.
 bool is_counter(const std::string& name) {
-  static const Pattern counter(R"((.*/)?(global_step|save_counter|beta[12]_power(_\d+)?))");
-  return name.size() < Pattern::kLongestText && counter.match(name);
+  static const Pattern power(R"(beta[12]_power(_\d{1,9})?)");
+  const std::string last = name.substr(name.rfind('/') + 1, 100);
+  return is_one_of(last, {kGlobalStep, "save_counter"}) ||
+         (last.starts_with("beta") && power.match(last));
 }
 
 class Bundle final : public Checkpoint {
  public:
   Bundle(const fs::path& given, fs::path prefix)
       : Checkpoint(given, Format::tensorflow), prefix_(std::move(prefix)) {
-    table_ = sstable::read(read_small_file(with_suffix(prefix_, ".index")));
+    const SourcePtr index = open_input(with_suffix(prefix_, ".index"));
+    table_ = sstable::read(whole_record(index)->read());
     variables_ = read_variables(table_, [&](uint64_t shard, uint64_t count) {
       return open_input(with_suffix(prefix_, shard_suffix(shard, count)));
     });
+    index->check_in_place();
     for (const Variable& variable : variables_) entries.push_back({variable.name, variable.data});
     if (const std::optional<size_t> graph = find(ObjectGraph::kKey)) {
       graph_.emplace(read_string(variables_[*graph]));
@@ -58,8 +53,9 @@ class Bundle final : public Checkpoint {
     for (Entry& entry : entries) {
       const size_t slash = entry.name.find('/');
       entry.parent_size = slash == std::string::npos ? 0 : slash;
-      if (entry.role == Role::weight && (entry.tensor() == nullptr || is_counter(entry.name)))
+      if (entry.role == Role::weight && (entry.tensor() == nullptr || is_counter(entry.name))) {
         entry.role = Role::bookkeeping;
+      }
     }
     files = files_of(prefix_);
     files.push_back(folder_of(prefix_) / kStateFile);
@@ -71,8 +67,9 @@ class Bundle final : public Checkpoint {
     if (keys.empty()) chosen.keys = {graph_ && !graph_->under("model").empty() ? "model" : ""};
     std::set<size_t> seen;
     const auto add = [&](const std::string& name, size_t entry) {
-      if (entries[entry].tensor() != nullptr && seen.insert(entry).second)
+      if (entries[entry].tensor() != nullptr && seen.insert(entry).second) {
         chosen.items.push_back({name, entry});
+      }
     };
     for (const std::string& key : chosen.keys) {
       const std::vector<Weights::Item> items = items_under(key);
@@ -80,8 +77,9 @@ class Bundle final : public Checkpoint {
         fail(ErrorKind::selection, "{} has no variables under {}. It has: {}", quote(path.native()),
              quote(key), key_options(other_weight_keys(entries)));
       }
-      for (const auto& [name, entry] : items)
+      for (const auto& [name, entry] : items) {
         add(chosen.keys.size() > 1 ? key + '/' + name : name, entry);
+      }
     }
     if (keys.empty()) {
       for (const size_t entry : trained_only_) add(entries[entry].name, entry);
@@ -93,8 +91,7 @@ class Bundle final : public Checkpoint {
     if (changes.cast || changes.drop_optimizer) {
       fail(ErrorKind::unsupported,
            "{} does not apply to a TensorFlow bundle, which is restored only into the very "
-           "variables "
-           "that were saved. Add --format safetensors for the weights alone",
+           "variables that were saved. Add --format safetensors for the weights alone",
            changes.cast ? "--dtype" : "--drop-optimizer");
     }
     const std::string name = changes.restart ? "average-0" : output_name();
@@ -105,8 +102,9 @@ class Bundle final : public Checkpoint {
     };
     copy_if_there(with_suffix(prefix_, ".meta"), name + ".meta");
     // OpenNMT-tf builds the model from this.
-    for (const char* file : {"model_description.py", "model_description.pkl"})
+    for (const char* file : {"model_description.py", "model_description.pkl"}) {
       copy_if_there(folder_of(prefix_) / file, file);
+    }
     if (!tables_.empty()) {
       layout.warnings.push_back(
           fmt::format("lookup tables are saved in no fixed order, so they are not averaged but are "
@@ -125,9 +123,10 @@ class Bundle final : public Checkpoint {
 
   [[nodiscard]] size_t entry_of(const ObjectGraph::Found& found) const {
     const std::optional<size_t> entry = find(found.key);
-    if (!entry)
+    if (!entry) {
       fail(ErrorKind::corrupt, "{} lacks {}, which its object graph names", quote(path.native()),
            quote(found.key));
+    }
     return *entry;
   }
 
@@ -190,17 +189,15 @@ class Bundle final : public Checkpoint {
     if (!step_ && counter != nullptr && counter->shape().empty() &&
         family_of(counter->dtype()) == Family::integer) {
       int64_t step = 0;
-      counter->pieces()
-          .front()
-          .record->read(sizeof step)
-          .copy(reinterpret_cast<char*>(&step), sizeof step);
+      counter->pieces().front().record->read().copy(reinterpret_cast<char*>(&step), sizeof step);
       step_ = step;
     }
     metadata.state = std::make_shared<const Json>(step_ ? Json{{kGlobalStep, *step_}} : Json());
     // Training may have gone on in an output folder, and those checkpoints are no averages.
     const std::string record = read_folder_provenance(folder_of(prefix_));
-    if (!record.empty() && std::ranges::count(listed_files(record), name + ".index") > 0)
+    if (!record.empty() && std::ranges::count(listed_files(record), name + ".index") > 0) {
       metadata.provenance = record;
+    }
   }
 
   // OpenNMT-tf 2 upgrades a name-based checkpoint only if its name starts with "model".
@@ -209,73 +206,23 @@ class Bundle final : public Checkpoint {
     return step_ ? fmt::format("model.ckpt-{}", *step_) : "model.ckpt";
   }
 
-  struct Placement {
-    std::string key;
-    std::optional<uint32_t> checksum;  // Of a copy. The engine works out the others.
-  };
-
   [[nodiscard]] Layout lay_out_variables(const std::string& name, const Changes& changes) const {
-    OutputFile data{.name = name + shard_suffix(0, 1)};
-    sstable::Table table = table_;
-    table[""] = header_for_one_shard(table[""]);
-    std::vector<Placement> placements;
-    const auto place = [&](const std::string& key, const Content& content,
-                           std::optional<uint32_t> checksum) {
-      data.ranges.push_back({data.size, content, checksum ? Crc::none : Crc::crc32c});
-      data.size += size_of(content);
-      placements.push_back({key, checksum});
-    };
-    const bool zero_step = changes.restart && !graph_;
-    for (const size_t i : in_stored_order()) {
-      if (zero_step && variables_[i].name == kGlobalStep) continue;
-      for (const Stored& part : variables_[i].stored) {
-        if (changes.values[i]) {
-          place(part.key, Elements{changes.values[i], part.box, row_major(part.box.extent.size())},
-                std::nullopt);
-        } else {
-          place(part.key, part.record, part.checksum);
-        }
-      }
-    }
-    if (zero_step) {
-      const std::optional<size_t> old = find(kGlobalStep);
-      const DType dtype =
-          old && entries[*old].tensor() != nullptr ? entries[*old].tensor()->dtype() : DType::int64;
-      table[kGlobalStep] = scalar_entry(dtype);
-      place(kGlobalStep,
-            whole_record(source_from_bytes(kGlobalStep, std::string(size_of(dtype), '\0'))),
-            std::nullopt);
-    }
-
-    // Checksums have a fixed width, so the index has its final size before they are known.
-    const auto write_index = [table = std::move(table),
-                              placements = std::move(placements)](const OutputFile& written) {
-      sstable::Table placed = table;
-      for (size_t i = 0; i < placements.size(); ++i) {
-        const Range& range = written.ranges[i];
-        std::string& entry = placed.at(placements[i].key);
-        entry = relocated(entry, range.offset, size_of(range.content),
-                          placements[i].checksum.value_or(range.checksum));
-      }
-      return sstable::write(placed);
-    };
-    OutputFile index{.name = name + ".index", .size = write_index(data).size()};
-    index.frame = [write_index](const OutputFile& /*self*/, const Layout& all) {
-      return std::vector<Patch>{{0, write_index(all.files.front())}};
-    };
-    Layout layout = Layout::single(std::move(data));
-    layout.files.push_back(std::move(index));
-    return layout;
-  }
-
-  // So that the inputs are read from start to end.
-  [[nodiscard]] std::vector<size_t> in_stored_order() const {
-    std::vector<size_t> order = row_major(variables_.size());
-    std::ranges::stable_sort(order, {}, [&](size_t i) {
+    // In the donor's order, so that the inputs are read from start to end.
+    const std::vector<size_t> order = order_by(variables_.size(), [&](size_t i) {
       const Record& record = *variables_[i].stored.front().record;
       return std::pair<std::string_view, uint64_t>(record.source->label(), record.offset);
     });
-    return order;
+    const bool zero_step = changes.restart && !graph_;
+    const std::optional<size_t> step = find(kGlobalStep);
+    BundleWriter writer(name, table_);
+    for (const size_t i : order) {
+      if (!zero_step || i != step) writer.add(variables_[i], changes.values[i]);
+    }
+    const Tensor* counter = step ? entries[*step].tensor() : nullptr;
+    if (zero_step) {
+      writer.add_zero(kGlobalStep, counter != nullptr ? counter->dtype() : DType::int64);
+    }
+    return std::move(writer).finish();
   }
 
   fs::path prefix_;
@@ -288,41 +235,6 @@ class Bundle final : public Checkpoint {
 };
 
 }  // namespace
-
-std::optional<std::string> prefix_of(std::string_view name) {
-  static const Pattern part(R"((.+)\.(?:index|meta|data-\d{5}-of-\d{5}))");
-  const std::optional<Pattern::Groups> groups = part.match(name);
-  return groups ? std::optional(groups->front()) : std::nullopt;
-}
-
-std::optional<fs::path> find_prefix(const fs::path& path) {
-  if (is_folder(path)) {
-    std::vector<std::string> names = list_folder(path);
-    std::erase_if(names, [](const std::string& name) { return !name.ends_with(".index"); });
-    return names.size() == 1 ? find_prefix(path / names.front()) : std::nullopt;
-  }
-  if (!is_file(path))
-    return is_file(with_suffix(path, ".index")) ? std::optional(path) : std::nullopt;
-  const std::optional<std::string> name = prefix_of(path.filename().native());
-  if (!name) return std::nullopt;
-  // Other programs call their files .index too, so it takes both an index and data.
-  const std::vector<fs::path> files = files_of(path.parent_path() / *name);
-  if (files.size() < 2 || files.front().extension() != ".index") return std::nullopt;
-  return path.parent_path() / *name;
-}
-
-std::vector<fs::path> files_of(const fs::path& prefix) {
-  std::vector<fs::path> files;
-  if (!is_folder(folder_of(prefix))) return files;
-  const std::string stem = prefix.filename().string();
-  for (const std::string& name : list_folder(folder_of(prefix))) {
-    if (!name.starts_with(stem) || prefix_of(name) != stem) continue;
-    files.push_back(prefix.parent_path() / name);
-  }
-  std::ranges::stable_partition(
-      files, [](const fs::path& file) { return !file.extension().native().starts_with(".data"); });
-  return files;
-}
 
 CheckpointPtr open(const fs::path& path, const fs::path& prefix) {
   return in_file(with_suffix(prefix, ".index").native(),

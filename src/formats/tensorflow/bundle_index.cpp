@@ -58,26 +58,32 @@ Slice read_slice(const std::string& name, const Shape& shape, const Message& sli
 class IndexReader {
  public:
   IndexReader(const sstable::Table& table, const OpenShard& open_shard) : table_(table) {
-    if (!table.contains(""))
+    if (!table.contains("")) {
       fail(ErrorKind::corrupt, "it is a table, but has no checkpoint's header");
+    }
     const Message header(table.at(""));
-    if (header.field(kEndianness).value != 0)
+    if (header.field(kEndianness).value != 0) {
       fail(ErrorKind::unsupported, "it was saved on a big-endian machine");
+    }
     const uint64_t count = header.field(kShardCount).value;
     if (count > 99999) fail(ErrorKind::corrupt, "it claims {} shards", count);
     for (uint64_t shard = 0; shard < count; ++shard) shards_.push_back(open_shard(shard, count));
   }
 
-  [[nodiscard]] Variable read(const std::string& name, const Message& entry) const {
+  Variable read(const std::string& name, const Message& entry) {
     Shape shape;
-    for (const Message& axis : Message(entry.field(kShape).bytes).messages(2))
+    for (const Message& axis : Message(entry.field(kShape).bytes).messages(2)) {
       shape.push_back(axis.field(1).value);
+    }
+    limits::kRank.check(shape.size());
     const uint64_t type = entry.field(kDType).value;
     const std::optional<DType> dtype = find_dtype(&DTypeInfo::tensorflow, static_cast<int>(type));
 
     std::vector<Stored> stored;
-    for (const Message& message : entry.messages(kSlices))
+    for (const Message& message : entry.messages(kSlices)) {
+      naming_.spend(name.size() + (32 * shape.size()));  // Each slice repeats these.
       stored.push_back(locate(name, read_slice(name, shape, message), dtype));
+    }
     if (stored.empty()) stored.push_back(locate(name, {name, Box::whole(shape)}, dtype));
 
     if (!dtype) {
@@ -117,6 +123,7 @@ class IndexReader {
 
   const sstable::Table& table_;
   std::vector<SourcePtr> shards_;
+  Allowance naming_{limits::kNamingWork};
 };
 
 std::string without_fields(std::string_view message, uint64_t first, uint64_t last) {
@@ -131,7 +138,7 @@ std::string without_fields(std::string_view message, uint64_t first, uint64_t la
 }  // namespace
 
 std::vector<Variable> read_variables(const sstable::Table& table, const OpenShard& open_shard) {
-  const IndexReader reader(table, open_shard);
+  IndexReader reader(table, open_shard);
   std::vector<Variable> variables;
   for (const auto& [key, entry] : table) {
     if (!key.empty() && key.front() != '\0') variables.push_back(reader.read(key, Message(entry)));
@@ -143,7 +150,7 @@ std::vector<Variable> read_variables(const sstable::Table& table, const OpenShar
 // the same, but with the length as 32 bits.
 std::string read_string(const Variable& variable) {
   const Stored& stored = variable.stored.front();
-  const std::string bytes = stored.record->read(uint64_t{256} << 20U);
+  const std::string bytes = stored.record->read(limits::kTensorFlowMessage);
   ByteReader in(bytes, "a string tensor");
   const uint64_t size = protobuf::read_varint(in);
   std::string checked;

@@ -1,8 +1,8 @@
 // PREFIX.index is a sorted table of protobuf messages. The data is in PREFIX.data-0000I-of-0000N.
 //
 //   ""          the header: shard count (1), endianness (2), version (3)
-//   a name      dtype (1), shape (2), shard (3), offset (4), size (5), masked CRC32C (6), slices
-//   (7)
+//   a name      dtype (1), shape (2), shard (3), offset (4), size (5), masked CRC32C (6),
+//               slices (7)
 //   "\0"...     a slice of a partitioned variable, whose own entry has the slices and no data
 #pragma once
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/limits.h"
 #include "base/text.h"
 #include "codec/protobuf.h"
 
@@ -14,8 +15,9 @@ ObjectGraph::ObjectGraph(std::string_view bytes) {
   for (const protobuf::Message& message : nodes) {
     Node& node = nodes_.emplace_back();
     for (const protobuf::Message& link : message.messages(1)) {
-      if (link.field(1).value >= nodes.size())
+      if (link.field(1).value >= nodes.size()) {
         fail(ErrorKind::corrupt, "its object graph refers to no object");
+      }
       node.children.push_back({std::string(link.field(2).bytes), link.field(1).value});
     }
     for (const protobuf::Message& attribute : message.messages(2)) {
@@ -56,29 +58,30 @@ std::vector<ObjectGraph::Found> ObjectGraph::trained() const {
   std::vector<Child> lists;
   for (size_t node = 0; node < nodes_.size(); ++node) {
     const Child* list = child(node, "_trainable_variables");
-    if (list != nullptr && nodes_[node].is_optimizer)
+    if (list != nullptr && nodes_[node].is_optimizer) {
       lists.push_back({fmt::format("trained-{}", lists.size()), list->node});
+    }
   }
   return walk(std::move(lists));
 }
 
 // Breadth first, as TensorFlow names things.
 std::vector<ObjectGraph::Found> ObjectGraph::walk(std::vector<Child> starts) const {
-  constexpr size_t kLongestPath = 4096;
+  Allowance naming(limits::kNamingWork);
   std::vector<Child> queue = std::move(starts);
   std::vector<bool> seen(nodes_.size());
   for (const Child& start : queue) seen[start.node] = true;
   std::vector<Found> found;
   for (size_t i = 0; i < queue.size(); ++i) {
     const std::string path = std::move(queue[i].name);
-    if (path.size() > kLongestPath)
-      fail(ErrorKind::unsupported, "its object graph nests too deeply");
     const auto below = [&](const std::string& name) {
+      naming.spend(path.size() + name.size());
       return path.empty() ? name : path + '/' + name;
     };
     const Node& node = nodes_[queue[i].node];
     for (const auto& [name, key] : node.attributes) {
       const bool is_variable = name == "VARIABLE_VALUE";
+      naming.spend(path.size());
       found.push_back({is_variable && !path.empty() ? path : below(name), key, is_variable});
     }
     for (const Child& link : node.children) {

@@ -45,10 +45,10 @@ std::string base_name_in(std::string_view line) {
 RunState parse_state(std::string_view text) {
   if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
   RunState state;
-  std::string lines(text);
-  std::ranges::replace(lines, '\r', '\n');
-  for (const std::string& line : split(lines, '\n')) {
-    std::string field = line.substr(0, line.find(':'));
+  while (!text.empty()) {
+    const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+    std::string field(line.substr(0, line.find(':')));
     std::erase_if(field, [](char c) { return c == ' ' || c == '\t'; });
     if (field == "model_checkpoint_path") state.latest = base_name_in(line);
     if (field == "all_model_checkpoint_paths") state.all.push_back(base_name_in(line));
@@ -59,7 +59,8 @@ RunState parse_state(std::string_view text) {
 RunState read_state(const std::filesystem::path& folder) {
   const std::filesystem::path file = folder / kStateFile;
   if (!is_file(file)) return {};
-  return in_file(file.native(), [&] { return parse_state(read_small_file(file)); });
+  return in_file(file.native(),
+                 [&] { return parse_state(read_small_file(file, limits::kTensorFlowMessage)); });
 }
 
 std::string state_naming(std::string_view prefix) {

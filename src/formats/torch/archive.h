@@ -1,6 +1,7 @@
 // The two containers of torch.save. Both hold one pickle, and the storages that it names by key.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -14,8 +15,10 @@ namespace ckavg::pytorch {
 struct Archive {
   bool legacy = false;
   RecordPtr pickle;
-  std::map<std::string, RecordPtr> storages;
   RecordPtr provenance;  ///< May be null.
+
+  /// The same record for each call with a key, or null if there is no such storage.
+  std::function<RecordPtr(std::string_view key)> find_storage;
 
   /// What is carried over unread: a zip's other records, or the pickles before a legacy file's own.
   std::map<std::string, RecordPtr> extras;

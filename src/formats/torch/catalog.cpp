@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "base/fail.h"
 #include "base/text.h"
 #include "formats/torch/tensor_nodes.h"
 #include "model/weight_keys.h"
@@ -15,13 +14,8 @@ using pickle::Graph;
 using pickle::Id;
 using pickle::Member;
 
-// Shared containers multiply the paths through a graph, so a small file could name no end of them.
-// A step is a byte of a name or an edge of a route; real files take a few hundred for each tensor.
-constexpr uint64_t kMaxSteps = 200'000'000;
-constexpr uint64_t kStepsPerVisit = 100;
-
 bool is_numpy_array(const Graph& graph, Id id) {
-  const std::string maker = graph.maker_name(id);
+  const std::string_view maker = graph.maker_name(id);
   return maker.ends_with("multiarray._reconstruct") || maker.ends_with("numeric._frombuffer");
 }
 
@@ -30,16 +24,21 @@ bool is_numpy_array(const Graph& graph, Id id) {
 std::vector<bool> find_holders(const Graph& graph) {
   std::vector<std::pair<Id, Id>> parents;  // Child, then parent.
   std::vector<Id> pending;
-  for (Id id = 0; id < graph.size(); ++id) {
+  std::vector<bool> seen(graph.size());
+  seen[graph.root] = true;
+  for (std::vector<Id> unvisited = {graph.root}; !unvisited.empty();) {
+    const Id id = unvisited.back();
+    unvisited.pop_back();
     if (is_tensor_node(graph, id) || is_numpy_array(graph, id)) {
       pending.push_back(id);
       continue;
     }
-    for (const Id child : graph.children(id)) {
-      if (!graph[child].parts.empty() || !graph[child].updates.empty()) {
-        parents.emplace_back(child, id);
-      }
-    }
+    graph[id].for_each_child([&](Id child) {
+      if (!graph[child].has_children()) return;
+      parents.emplace_back(child, id);
+      if (!seen[child]) unvisited.push_back(child);
+      seen[child] = true;
+    });
   }
   std::ranges::sort(parents);
   std::vector<bool> holds(graph.size());
@@ -61,12 +60,13 @@ Member behind(const Member& outer, Member inner) {
 }
 
 // A pickled nn.Module's members under the names that its state_dict() gives them.
-std::vector<Member> module_members(const Graph& graph, const std::vector<Member>& attributes) {
+std::vector<Member> module_members(const Graph& graph, const std::vector<Member>& attributes,
+                                   Allowance& work) {
   std::vector<Member> members;
   std::unordered_set<Id> own;
   for (const Member& attribute : attributes) {
     if (!is_one_of(attribute.name, {"_parameters", "_buffers", "_modules"})) continue;
-    for (const Member& item : pickle::items(graph, attribute.value)) {
+    for (const Member& item : pickle::items(graph, attribute.value, work)) {
       members.push_back(behind(attribute, item));
       own.insert(item.value);
     }
@@ -74,9 +74,11 @@ std::vector<Member> module_members(const Graph& graph, const std::vector<Member>
   // An RNN lists its parameters again in _flat_weights, and computes with that list.
   for (const Member& attribute : attributes) {
     if (!pickle::is_sequence(graph, attribute.value)) continue;
-    for (Member& item : pickle::items(graph, attribute.value)) {
+    for (Member& item : pickle::items(graph, attribute.value, work)) {
+      if (!own.contains(item.value)) continue;
+      work.spend(attribute.name.size());
       item.name = attribute.name + '.' + item.name;
-      if (own.contains(item.value)) members.push_back(behind(attribute, item));
+      members.push_back(behind(attribute, item));
     }
   }
   return members;
@@ -84,8 +86,12 @@ std::vector<Member> module_members(const Graph& graph, const std::vector<Member>
 
 class Walker {
  public:
-  Walker(const Graph& graph, const Archive& archive)
-      : graph_(graph), archive_(archive), holds_(find_holders(graph)), open_(graph.size()) {}
+  Walker(const Graph& graph, const Archive& archive, Scope scope)
+      : graph_(graph),
+        archive_(archive),
+        scope_(scope),
+        holds_(find_holders(graph)),
+        open_(graph.size()) {}
 
   Catalog run() && {
     visit(graph_.root, {});
@@ -107,14 +113,18 @@ class Walker {
   };
 
   void visit(Id id, Place place) {
-    steps_ += kStepsPerVisit + place.name.size() + place.route.size();
-    if (steps_ > kMaxSteps || place.route.size() > pickle::kMaxDepth) {
-      fail(ErrorKind::unsupported, "its containers are nested or repeated beyond the limits");
-    }
+    // Shared containers multiply the paths through a graph, so a small file could name no end of
+    // them. A visit costs about as much as a name of this many bytes.
+    constexpr uint64_t kWorkPerVisit = 100;
+    work_.spend(kWorkPerVisit + place.name.size() + (sizeof(pickle::Edge) * place.route.size()) +
+                graph_[id].updates().size());
+    limits::kPickleDepth.check(place.route.size());
     if (is_tensor_node(graph_, id)) {
-      catalog_.entries.push_back({place.name, decode_tensor(graph_, archive_, id, place.name),
+      limits::kTensors.check(catalog_.entries.size() + 1);
+      catalog_.entries.push_back({place.name,
+                                  decode_tensor(graph_, archive_, id, place.name, work_),
                                   place.role, place.parent_size, place.fence});
-      catalog_.routes.push_back(std::move(place.route));
+      if (scope_ == Scope::whole) catalog_.routes.entries.push_back(std::move(place.route));
     } else if (is_numpy_array(graph_, id)) {
       if (place.role == Role::weight) catalog_.numpy_arrays.push_back(place.name);
     } else if (!open_[id]) {
@@ -126,8 +136,9 @@ class Walker {
 
   void visit_container(Id id, Place place) {
     if (place.role == Role::weight && is_optimizer(id, place)) {
+      if (scope_ != Scope::whole) return;
       place.fence_off(Role::optimizer);
-      catalog_.optimizers.push_back(place.route);
+      catalog_.routes.optimizers.push_back(place.route);
     }
     if (!holds_[id]) return;
     if (!pickle::is_sequence(graph_, id)) {
@@ -136,11 +147,11 @@ class Walker {
       place.parent_size = place.name.size();
     }
 
-    std::vector<Member> members = pickle::items(graph_, id);
+    std::vector<Member> members = pickle::items(graph_, id, work_);
     if (members.empty()) {
-      members = pickle::attributes(graph_, id);
+      members = pickle::attributes(graph_, id, work_);
       if (std::ranges::count(members, "_modules", &Member::name) > 0) {
-        members = module_members(graph_, members);
+        members = module_members(graph_, members, work_);
       } else {
         place.fence_off(place.role);
       }
@@ -166,23 +177,22 @@ class Walker {
 
   const Graph& graph_;
   const Archive& archive_;
+  Scope scope_;
   std::vector<bool> holds_;
   std::vector<bool> open_;  // The containers that the walk is within.
-  uint64_t steps_ = 0;
+  Allowance work_{limits::kNamingWork};
   Catalog catalog_;
 };
 
 }  // namespace
 
-Catalog make_catalog(const Graph& graph, const Archive& archive) {
-  return Walker(graph, archive).run();
+Catalog make_catalog(const Graph& graph, const Archive& archive, Scope scope) {
+  return scope == Scope::metadata ? Catalog() : Walker(graph, archive, scope).run();
 }
 
 bool is_optimizer_state(const Graph& graph, Id id) {
-  const bool is_mapping = std::ranges::any_of(graph[id].updates, [&](const pickle::Update& update) {
-    return update.op == pickle::Update::Op::set_item && graph[update.key].text == "param_groups";
-  });
-  return is_mapping || graph.maker_name(id).starts_with("torch.optim.");
+  return pickle::find_item(graph, id, "param_groups") ||
+         graph.maker_name(id).starts_with("torch.optim.");
 }
 
 }  // namespace ckavg::pytorch

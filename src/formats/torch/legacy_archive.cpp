@@ -7,7 +7,6 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "codec/pickle_view.h"
 #include "formats/torch/archive.h"
 #include "formats/torch/tensor_nodes.h"
 
@@ -19,14 +18,16 @@ constexpr const char* kPreamble = "preamble";
 
 // Nothing states a pickle's length, so this reads more until it ends.
 pickle::Graph read_pickle(const Source& source, uint64_t& position) {
-  const uint64_t available = std::min(source.size() - position, pickle::kMaxBytes);
-  for (uint64_t window = uint64_t{64} << 10U;; window *= 4) {
+  const uint64_t available = source.size() - position;
+  for (uint64_t window = std::min(uint64_t{32} << 10U, available);;) {
     try {
-      pickle::Parsed parsed = pickle::read(source.read(position, std::min(window, available)));
+      pickle::Parsed parsed = pickle::read(source.read(position, window));
       position += parsed.size;
       return std::move(parsed.graph);
-    } catch (const EndOfBytes&) {
-      if (window >= available) throw;
+    } catch (const EndOfBytes& end) {
+      if (end.missing > available - window) throw;
+      limits::kPickleBytes.check(window + end.missing);
+      window = std::min({(4 * window) + end.missing, available, limits::kPickleBytes.most});
     }
   }
 }
@@ -52,14 +53,16 @@ Archive read_legacy(const SourcePtr& source) {
   const uint64_t pickle_start = position;
   const pickle::Graph graph = read_pickle(*source, position);
   archive.pickle = record_between(source, "pickle", pickle_start, position);
-  std::map<std::string, uint64_t> element_sizes;
+  std::map<std::string_view, uint64_t> element_sizes;
   for (const StorageId& storage : reachable_storages(graph)) {
     element_sizes.emplace(storage.key, size_of(storage.dtype));
   }
 
   const pickle::Graph keys = read_pickle(*source, position);
-  for (const pickle::Member& item : pickle::items(keys, keys.root)) {
-    const std::string& key = keys[item.value].text;
+  limits::kTensors.check(keys[keys.root].updates().size());
+  std::map<std::string, RecordPtr, std::less<>> storages;
+  for (const pickle::Update& item : keys[keys.root].updates()) {
+    const std::string key(keys[item.value].text());
     const auto element_size = element_sizes.find(key);
     if (element_size == element_sizes.end()) {
       fail(ErrorKind::corrupt, "it lists the storage {}, which nothing uses", quote(key));
@@ -67,8 +70,14 @@ Archive read_legacy(const SourcePtr& source) {
     const auto count = ByteReader(source->read(position, 8), "a count").read<uint64_t>();
     const uint64_t start = position + 8;
     position = checked_add(start, checked_multiply(count, element_size->second));
-    archive.storages[key] = record_between(source, key, start, position);
+    if (!storages.emplace(key, record_between(source, key, start, position)).second) {
+      fail(ErrorKind::corrupt, "it lists the storage {} twice", quote(key));
+    }
   }
+  archive.find_storage = [storages = std::move(storages)](std::string_view key) {
+    const auto found = storages.find(key);
+    return found == storages.end() ? nullptr : found->second;
+  };
   return archive;
 }
 
@@ -76,9 +85,10 @@ OutputFile lay_out_legacy(const Archive& donor, const RecordPtr& pickle,
                           std::vector<OutputStorage> storages) {
   std::ranges::sort(storages, {}, &OutputStorage::key);
   pickle::Graph keys;
-  keys.root = keys.add({.kind = pickle::Kind::list});
+  keys.root = keys.add_object(pickle::Kind::list);
   for (const OutputStorage& storage : storages) {
-    keys[keys.root].updates.push_back({pickle::Update::Op::append, 0, keys.add_text(storage.key)});
+    keys.edit_updates(keys.root).push_back(
+        {pickle::Update::Op::append, 0, keys.add_text(storage.key)});
   }
 
   OutputFile file;

@@ -20,15 +20,17 @@ class Converter {
 
   Json convert(Id id, size_t depth) {
     const pickle::Node& node = graph_[id];
-    if (node.kind == Kind::boolean) return node.number != 0;
-    if (node.kind == Kind::integer) return node.number;
-    if (node.is_text()) return node.text.substr(0, kLongestText);
+    if (node.kind() == Kind::boolean) return node.number() != 0;
+    if (node.kind() == Kind::integer) return node.number();
+    if (node.is_text()) return node.text().substr(0, kLongestText);
     if (const std::optional<double> number = pickle::as_number(graph_, id)) return *number;
     if (is_tensor_node(graph_, id)) return scalar_value(id);
-    if (depth == kDeepest || is_optimizer_state(graph_, id)) return {};
+    if (depth == kDeepest || node.parts().size() + node.updates().size() > budget_) return {};
+    work_.spend(node.updates().size());
+    if (is_optimizer_state(graph_, id)) return {};
 
-    std::vector<pickle::Member> members = pickle::items(graph_, id);
-    if (members.empty()) members = pickle::attributes(graph_, id);
+    std::vector<pickle::Member> members = pickle::items(graph_, id, work_);
+    if (members.empty()) members = pickle::attributes(graph_, id, work_);
     if (members.size() > budget_) return {};
     budget_ -= members.size();
 
@@ -54,9 +56,8 @@ class Converter {
   static constexpr size_t kLongestText = 500;
 
   [[nodiscard]] Json scalar_value(Id id) const {
-    const auto data = decode_tensor(graph_, archive_, id, "a scalar");
-    const Tensor* tensor = std::get_if<Tensor>(&data);
-    if (tensor == nullptr || volume(tensor->shape()) != 1 || tensor->negated) return {};
+    const std::optional<Tensor> tensor = decode_dense(graph_, archive_, id, "a scalar");
+    if (!tensor || volume(tensor->shape()) != 1 || tensor->negated) return {};
     const Piece& piece = tensor->pieces().front();
     if (piece.record->size > 4096) return {};
     const std::string bytes =
@@ -75,6 +76,7 @@ class Converter {
   const pickle::Graph& graph_;
   const Archive& archive_;
   size_t budget_ = 200'000;  // Members yet to be converted.
+  Allowance work_{limits::kNamingWork};
 };
 
 }  // namespace

@@ -4,7 +4,6 @@
 #include <set>
 #include <unordered_map>
 
-#include "formats/torch/catalog.h"
 #include "formats/torch/tensor_nodes.h"
 
 namespace ckavg::pytorch {
@@ -15,13 +14,17 @@ using pickle::Id;
 
 class Rewriter {
  public:
-  Rewriter(const Archive& donor, const Changes& changes)
+  Rewriter(const Archive& donor, std::span<const Entry> entries, const Routes& routes,
+           const Changes& changes)
       : donor_(donor),
+        entries_(entries),
+        routes_(routes),
         changes_(changes),
-        graph_(pickle::read(donor.pickle->read(pickle::kMaxBytes)).graph),
-        catalog_(make_catalog(graph_, donor)),
-        references_(graph_.count_references(graph_.root)) {
-    for (const auto& [key, record] : donor.storages) keys_.emplace(record.get(), key);
+        graph_(pickle::read(donor.pickle->read(limits::kPickleBytes)).graph),
+        references_(graph_.count_references()) {
+    for (const StorageId& storage : reachable_storages(graph_)) {
+      keys_.emplace(donor.find_storage(storage.key).get(), storage.key);
+    }
   }
 
   OutputFile run() && {
@@ -34,7 +37,7 @@ class Rewriter {
     std::vector<OutputStorage> storages;
     for (const StorageId& storage : reachable_storages(graph_)) {
       const auto computed = computed_.find(storage.key);
-      storages.push_back({storage.key,
+      storages.push_back({std::string(storage.key),
                           computed != computed_.end() ? Content(computed->second)
                                                       : Content(storage_record(donor_, storage)),
                           size_of(storage.dtype)});
@@ -61,9 +64,9 @@ class Rewriter {
       Id& child = pickle::target(graph_, {current, route[i].index, route[i].is_update});
       if (references_[child] > 1) {
         --references_[child];
-        child = graph_.add(graph_[child]);
+        child = graph_.add_copy(child);
         references_.resize(graph_.size(), 1);
-        for (const Id grandchild : graph_.children(child)) ++references_[grandchild];
+        graph_[child].for_each_child([&](Id grandchild) { ++references_[grandchild]; });
       }
       current = child;
     }
@@ -72,9 +75,9 @@ class Rewriter {
 
   // With these gone, what the root still reaches is what must keep the donor's values.
   void detach_averaged_tensors() {
-    for (size_t i = 0; i < catalog_.entries.size(); ++i) {
+    for (size_t i = 0; i < entries_.size(); ++i) {
       if (!changes_.values[i]) continue;
-      const Route& route = catalog_.routes[i];
+      const Route& route = routes_.entries[i];
       Id& slot = route.empty() ? graph_.root : pickle::target(graph_, claim(route));
       detached_.push_back({i, &slot, slot});
     }
@@ -84,7 +87,7 @@ class Rewriter {
 
   std::vector<Edge> detach_optimizers() {
     std::vector<Edge> edges;
-    for (const Route& route : catalog_.optimizers) {
+    for (const Route& route : routes_.optimizers) {
       if (!changes_.drop_optimizer || route.empty()) continue;
       edges.push_back(claim(route));
       pickle::target(graph_, edges.back()) = graph_.add_none();
@@ -95,13 +98,13 @@ class Rewriter {
 
   void attach_averaged_tensors() {
     // For each storage, the values that would overwrite it. Null stands for the donor's own.
-    std::unordered_map<std::string, std::set<const Value*>> claims;
+    std::unordered_map<std::string_view, std::set<const Value*>> claims;
     for (const StorageId& storage : reachable_storages(graph_)) claims[storage.key].insert(nullptr);
     for (const Detached& tensor : detached_) {
       claims[storage_key(tensor)].insert(changes_.values[tensor.entry].get());
     }
     for (const Detached& tensor : detached_) {
-      const Tensor& old = *catalog_.entries[tensor.entry].tensor();
+      const Tensor& old = *entries_[tensor.entry].tensor();
       const Piece& piece = old.pieces().front();
       const ValuePtr& value = changes_.values[tensor.entry];
       const std::optional<AxisOrder> packing = piece.packing();
@@ -118,8 +121,8 @@ class Rewriter {
     }
   }
 
-  [[nodiscard]] const std::string& storage_key(const Detached& tensor) const {
-    return keys_.at(catalog_.entries[tensor.entry].tensor()->pieces().front().record.get());
+  [[nodiscard]] std::string_view storage_key(const Detached& tensor) const {
+    return keys_.at(entries_[tensor.entry].tensor()->pieces().front().record.get());
   }
 
   Id tensor_on_own_storage(Id old, const Elements& elements) {
@@ -127,7 +130,7 @@ class Rewriter {
     const Value& value = *elements.value;
     std::string& key = new_keys_[&value];
     if (key.empty()) {
-      while (donor_.storages.contains(std::to_string(next_key_))) ++next_key_;
+      while (donor_.find_storage(std::to_string(next_key_))) ++next_key_;
       key = std::to_string(next_key_++);
       computed_.emplace(key, elements);
     }
@@ -145,7 +148,7 @@ class Rewriter {
   void erase_items(std::vector<Edge> edges) {
     std::ranges::sort(edges, std::greater(), &Edge::index);
     for (const Edge& edge : edges) {
-      std::vector<pickle::Update>& updates = graph_[edge.from].updates;
+      auto& updates = graph_.edit_updates(edge.from);
       if (edge.is_update && updates[edge.index].op == pickle::Update::Op::set_item) {
         updates.erase(updates.begin() + edge.index);
       }
@@ -155,21 +158,21 @@ class Rewriter {
   // As fairseq's script does, whatever mapping the input had.
   void make_model_ordered() {
     if (std::ranges::count(changes_.keys, "model") == 0) return;
-    const std::optional<Id> model = pickle::find_member(graph_, graph_.root, "model");
-    if (!model || graph_[*model].kind != pickle::Kind::dict) return;
-    graph_[*model].kind = pickle::Kind::call;
-    graph_[*model].parts = graph_[graph_.add_ordered_dict()].parts;
+    const std::optional<Id> model = pickle::find_item(graph_, graph_.root, "model");
+    if (!model || graph_[*model].kind() != pickle::Kind::dict) return;
+    graph_.make_ordered(*model);
     edited_ = true;
   }
 
   const Archive& donor_;
+  std::span<const Entry> entries_;
+  const Routes& routes_;
   const Changes& changes_;
   pickle::Graph graph_;
-  Catalog catalog_;
   std::vector<uint32_t> references_;
-  std::unordered_map<const Record*, std::string> keys_;
+  std::unordered_map<const Record*, std::string_view> keys_;
   std::vector<Detached> detached_;
-  std::unordered_map<std::string, Elements> computed_;  // By storage key.
+  std::unordered_map<std::string_view, Elements> computed_;  // By storage key.
   std::unordered_map<const Value*, std::string> new_keys_;
   std::map<std::pair<Id, const Value*>, Id> new_nodes_;
   uint64_t next_key_ = 0;
@@ -178,8 +181,9 @@ class Rewriter {
 
 }  // namespace
 
-OutputFile rewrite(const Archive& donor, const Changes& changes) {
-  return Rewriter(donor, changes).run();
+OutputFile rewrite(const Archive& donor, std::span<const Entry> entries, const Routes& routes,
+                   const Changes& changes) {
+  return Rewriter(donor, entries, routes, changes).run();
 }
 
 }  // namespace ckavg::pytorch

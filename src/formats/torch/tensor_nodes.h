@@ -19,8 +19,8 @@
 namespace ckavg::pytorch {
 
 struct StorageId {
-  std::string key;
-  DType dtype;  ///< uint8 if it is untyped.
+  std::string_view key;  ///< Within the graph.
+  DType dtype;           ///< uint8 if it is untyped.
   uint64_t count;
   uint64_t view_offset = 0;  ///< In elements.
 };
@@ -34,9 +34,13 @@ RecordPtr storage_record(const Archive& archive, const StorageId& storage);
 /// Whether a node builds a tensor of any kind.
 bool is_tensor_node(const pickle::Graph& graph, pickle::Id id);
 
-/// Where the data of a tensor node is. `name` is for the errors.
+/// Where the data of a tensor node is, if it is a plain array. `name` is for the errors.
+std::optional<Tensor> decode_dense(const pickle::Graph& graph, const Archive& archive,
+                                   pickle::Id id, std::string_view name);
+
+/// The same for a tensor of any kind. Many may share their parts, so the cost is charged to `work`.
 std::variant<Tensor, Opaque> decode_tensor(const pickle::Graph& graph, const Archive& archive,
-                                           pickle::Id id, std::string_view name);
+                                           pickle::Id id, std::string_view name, Allowance& work);
 
 /// A tensor that fills a storage of its own.
 struct PackedTensor {

@@ -9,10 +9,9 @@ namespace ckavg::pytorch {
 Tensor read_tensor_zip(const SourcePtr& source, uint64_t start, uint64_t size,
                        std::string_view name) {
   const Archive archive = read_zip(source, start, size);
-  const pickle::Graph graph = pickle::read(archive.pickle->read(pickle::kMaxBytes)).graph;
+  const pickle::Graph graph = pickle::read(archive.pickle->read(limits::kPickleBytes)).graph;
   if (is_tensor_node(graph, graph.root)) {
-    auto data = decode_tensor(graph, archive, graph.root, name);
-    if (Tensor* tensor = std::get_if<Tensor>(&data)) return std::move(*tensor);
+    if (auto tensor = decode_dense(graph, archive, graph.root, name)) return std::move(*tensor);
   }
   fail(ErrorKind::unsupported, "a chunk of {} is not a plain tensor", quote(name));
 }

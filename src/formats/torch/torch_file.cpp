@@ -14,36 +14,49 @@ namespace ckavg::pytorch {
 namespace {
 
 // torch.serialization.skip_data leaves holes for the storages, and no checksums on them alone.
-bool has_placeholder_data(const Archive& archive) {
-  const auto filled = [](const auto& storage) { return storage.second->size > 0; };
-  const auto checked = [](const auto& storage) { return storage.second->crc != Crc::none; };
-  return archive.pickle->crc != Crc::none && std::ranges::any_of(archive.storages, filled) &&
-         std::ranges::none_of(archive.storages, checked);
+bool has_placeholder_data(const Archive& archive, std::span<const Entry> entries) {
+  bool filled = false;
+  for (const Entry& entry : entries) {
+    for (const Tensor& part : entry.parts()) {
+      const Record& storage = *part.pieces().front().record;
+      if (storage.crc != Crc::none) return false;
+      filled = filled || storage.size > 0;
+    }
+  }
+  return filled && archive.pickle->crc != Crc::none;
 }
 
 // The pickle's graph is large and only the donor's is needed again, so it is not kept.
 class TorchFile final : public Checkpoint {
  public:
-  TorchFile(const Source& file, Archive archive)
-      : Checkpoint(file.label(), archive.legacy ? Format::torch_legacy : Format::torch),
-        archive_(std::move(archive)) {
-    const pickle::Graph graph = pickle::read(archive_.pickle->read(pickle::kMaxBytes)).graph;
-    Catalog catalog = make_catalog(graph, archive_);
+  TorchFile(const Source& file, Archive archive, Scope scope)
+      : Checkpoint(file.label(), archive.legacy ? Format::torch_legacy : Format::torch) {
+    const pickle::Graph graph = pickle::read(archive.pickle->read(limits::kPickleBytes)).graph;
+    Catalog catalog = make_catalog(graph, archive, scope);
     entries = std::move(catalog.entries);
+    routes_ = std::move(catalog.routes);
     numpy_arrays_ = std::move(catalog.numpy_arrays);
-    metadata.state = plain_state(graph, archive_);
-    if (archive_.provenance) metadata.provenance = archive_.provenance->read(pickle::kMaxBytes);
+    metadata.state = plain_state(graph, archive);
+    if (archive.provenance) metadata.provenance = archive.provenance->read();
     files = {path};
-    if (has_placeholder_data(archive_)) {
+    if (has_placeholder_data(archive, entries)) {
       warnings.push_back(fmt::format(
           "{} looks as if it was saved with skip_data, so its weights may be placeholders",
           quote(file.label())));
     }
+    if (scope != Scope::whole) return;
+    // The routes hold only for these very bytes, so the second reading must be checked against
+    // them.
+    Record pinned = *archive.pickle;
+    pinned.crc = Crc::crc32;
+    pinned.checksum = checksum(Crc::crc32, graph.source());
+    archive.pickle = std::make_shared<Record>(std::move(pinned));
+    archive_ = std::move(archive);
   }
 
   [[nodiscard]] Layout lay_out(const Changes& changes) const override {
-    Layout layout =
-        Layout::single(in_file(path.native(), [&] { return rewrite(archive_, changes); }));
+    Layout layout = Layout::single(in_file(
+        path.native(), [&] { return rewrite(archive_.value(), entries, routes_, changes); }));
     std::vector<std::string> arrays;
     std::ranges::copy_if(numpy_arrays_, std::back_inserter(arrays), [&](const std::string& name) {
       return std::ranges::any_of(changes.keys, [&](const std::string& key) {
@@ -58,7 +71,8 @@ class TorchFile final : public Checkpoint {
   }
 
  private:
-  Archive archive_;
+  std::optional<Archive> archive_;  // Only for Scope::whole.
+  Routes routes_;
   std::vector<std::string> numpy_arrays_;
 };
 
@@ -75,11 +89,11 @@ DType stated_dtype(const Value& value, Loader loader) {
 
 bool recognises(std::string_view head) { return is_zip(head) || is_legacy(head); }
 
-CheckpointPtr open(const SourcePtr& file) {
+CheckpointPtr open(const SourcePtr& file, Scope scope) {
   return in_file(file->label(), [&] {
     const bool zip = is_zip(file->read(0, 4));
-    return std::make_shared<TorchFile>(*file,
-                                       zip ? read_zip(file, 0, file->size()) : read_legacy(file));
+    return std::make_shared<TorchFile>(
+        *file, zip ? read_zip(file, 0, file->size()) : read_legacy(file), scope);
   });
 }
 
@@ -87,11 +101,12 @@ OutputFile lay_out_weights(std::span<const NamedValue> weights, Loader loader,
                            const std::string& provenance,
                            const std::vector<std::string>& counters) {
   pickle::Graph graph;
-  graph.root = graph.add({.kind = pickle::Kind::dict});
-  for (const std::string& counter : counters)
+  graph.root = graph.add_object(pickle::Kind::dict);
+  for (const std::string& counter : counters) {
     graph.set_item(graph.root, counter, graph.add_integer(0));
+  }
   const pickle::Id model =
-      loader == Loader::python ? graph.add_ordered_dict() : graph.add({.kind = pickle::Kind::dict});
+      loader == Loader::python ? graph.add_ordered_dict() : graph.add_object(pickle::Kind::dict);
   graph.set_item(graph.root, "model", model);
 
   std::vector<OutputStorage> storages;

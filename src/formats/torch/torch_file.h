@@ -12,7 +12,7 @@ namespace ckavg::pytorch {
 /// Whether a file that starts with `head` is in either of PyTorch's containers.
 bool recognises(std::string_view head);
 
-CheckpointPtr open(const SourcePtr& file);
+CheckpointPtr open(const SourcePtr& file, Scope scope);
 
 /// Who will read a file of weights.
 enum class Loader : uint8_t {

@@ -34,7 +34,7 @@ void check_supported(const Archive& archive) {
          "it is a TorchScript archive. Save the model's state_dict() with torch.save");
   }
   const auto order = archive.extras.find("byteorder");
-  if (order != archive.extras.end() && order->second->read(16) != "little") {
+  if (order != archive.extras.end() && order->second->read() != "little") {
     fail(ErrorKind::unsupported,
          "it was saved on a big-endian machine. Load it with torch and save it again here");
   }
@@ -45,26 +45,21 @@ void check_supported(const Archive& archive) {
 bool is_zip(std::string_view head) { return head.starts_with(zip::kLocalHeader); }
 
 Archive read_zip(const SourcePtr& source, uint64_t start, uint64_t size) {
-  const std::vector<RecordPtr> records = zip::read(source, start, size);
-  const std::string first = records.empty() ? std::string() : records.front()->name;
-  const std::string folder = first.substr(0, first.find('/') + 1);
+  const auto zip = std::make_shared<zip::Reader>(source, start, size);
+  const std::string_view first = zip->names().empty() ? "" : zip->names().front();
+  const std::string_view folder = first.substr(0, first.find('/') + 1);
   Archive archive;
-  std::map<std::string, RecordPtr> named;
-  for (const RecordPtr& record : records) {
-    if (!record->name.starts_with(folder)) continue;
-    if (!named.emplace(record->name.substr(folder.size()), record).second) {
-      fail(ErrorKind::corrupt, "the zip archive has two records called {}", quote(record->name));
-    }
-  }
-  for (const auto& [name, record] : named) {
+  archive.find_storage = [zip, prefix = std::string(folder).append(kStorageFolder)](
+                             std::string_view key) { return zip->find(prefix + std::string(key)); };
+  for (const std::string_view path : zip->names()) {
+    if (!path.starts_with(folder)) continue;
+    const std::string_view name = path.substr(folder.size());
     if (name == kPickleName) {
-      archive.pickle = record;
+      archive.pickle = zip->find(path);
     } else if (name == kProvenanceName) {
-      archive.provenance = record;
-    } else if (name.starts_with(kStorageFolder)) {
-      archive.storages.emplace(name.substr(kStorageFolder.size()), record);
-    } else if (!is_stale_when_copied(name)) {
-      archive.extras.emplace(name, record);
+      archive.provenance = zip->find(path);
+    } else if (!name.starts_with(kStorageFolder) && !is_stale_when_copied(name)) {
+      archive.extras.emplace(name, zip->find(path));
     }
   }
   if (!archive.pickle) {

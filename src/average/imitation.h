@@ -1,0 +1,22 @@
+// What the flags of other tools ask for beyond the public options. Only the command offers it.
+#pragma once
+
+#include <optional>
+
+#include "ckavg/average.h"
+#include "select/tool_series.h"
+
+namespace ckavg {
+
+struct Imitation {
+  std::optional<Series> series;
+
+  /// Write THUMT's folder: average-0 or average-0.pt at step 0, and the run's *.json.
+  bool thumt_layout = false;
+};
+
+AverageResult average(const std::vector<std::filesystem::path>& inputs,
+                      const std::filesystem::path& output, const AverageOptions& options,
+                      const Imitation& imitation);
+
+}  // namespace ckavg

@@ -1,0 +1,69 @@
+#include "average/option_checks.h"
+
+#include "base/fail.h"
+#include "base/pattern.h"
+#include "base/text.h"
+#include "engine/arithmetic.h"
+#include "engine/kernels.h"
+#include "select/selection.h"
+
+namespace ckavg {
+
+namespace fs = std::filesystem;
+
+void check_options(const AverageOptions& options) {
+  check_selection(options.selection);
+  if (!options.weights.empty() && !options.weighting.empty()) {
+    fail(ErrorKind::usage, "give either --weights or --weighting");
+  }
+  if (options.weights.empty() && !options.normalize) {
+    fail(ErrorKind::usage, "--no-normalize goes with --weights");
+  }
+  if (selects(options.selection) && !options.weights.empty()) {
+    fail(ErrorKind::usage, "--weights is for listed inputs. To weigh a selection, use --weighting");
+  }
+  if (selects(options.selection) && options.metadata_from) {
+    fail(ErrorKind::usage,
+         "--metadata-from is for listed inputs. A selection's donor is its newest or its best");
+  }
+  if (options.part && (options.part->index < 0 || options.part->index >= options.part->count ||
+                       options.part->count > 100'000)) {
+    fail(ErrorKind::usage, "--part takes I/N, with I from 0 to N - 1");
+  }
+  if (options.run.threads > 1024) fail(ErrorKind::usage, "--threads takes at most 1024");
+  // Each of these throws if its value is malformed.
+  if (!options.weights.empty()) Arithmetic::weighted(options.weights, options.normalize);
+  if (!options.weighting.empty()) scheduled_weights(options.weighting, 1);
+  if (!options.dtype.empty()) parse_floating_dtype(options.dtype);
+  for (const std::string& expression : options.include) const Pattern pattern(expression);
+  for (const std::string& expression : options.exclude) const Pattern pattern(expression);
+  chosen_kernels();
+}
+
+void check_repeatable(const AverageOptions& options, std::string_view what) {
+  if (!options.weights.empty() || options.metadata_from || options.dry_run || options.part ||
+      !options.fixed_inputs.empty()) {
+    fail(ErrorKind::usage,
+         "weights, metadata_from, fixed_inputs, dry_run and part do not apply to {}", what);
+  }
+  check_options(options);
+}
+
+void check_named(const fs::path& output) {
+  if (output.empty()) fail(ErrorKind::usage, "no output is named: give -o OUTPUT");
+}
+
+std::string describe_options(const AverageOptions& options, const fs::path& output) {
+  std::string text =
+      fmt::format("{} {} {} {} {} {} {}", options.weighting,
+                  options.integers ? static_cast<int>(*options.integers) : -1,
+                  options.accumulate_float64, options.dtype, options.drop_optimizer,
+                  static_cast<int>(options.format), output.extension() == ".safetensors");
+  for (const auto* list : {&options.keys, &options.include, &options.exclude}) {
+    text += " /";
+    for (const std::string& item : *list) text += ' ' + shell_word(item);
+  }
+  return text;
+}
+
+}  // namespace ckavg

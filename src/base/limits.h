@@ -1,0 +1,59 @@
+// Bounds on what a file may make ckavg hold or do, so that a damaged or hostile one is refused
+// before it fills the memory. Each is far above real checkpoints. docs/guarantees.md lists them.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace ckavg {
+
+struct Limit {
+  uint64_t most;
+  std::string_view wording;  ///< Follows "the limit of".
+
+  void check(uint64_t found) const {
+    if (found > most) refuse();
+  }
+  [[noreturn]] void refuse() const;
+};
+
+/// A limit on a total that is run up piece by piece.
+class Allowance {
+ public:
+  explicit Allowance(const Limit& limit) : limit_(limit) {}
+
+  void spend(uint64_t amount) {
+    if (amount > limit_.most - spent_) limit_.refuse();
+    spent_ += amount;
+  }
+
+ private:
+  Limit limit_;
+  uint64_t spent_ = 0;
+};
+
+namespace limits {
+
+constexpr uint64_t kMiB = uint64_t{1} << 20U;
+
+constexpr Limit kTensors{2'000'000, "2 million tensors or records in a file"};
+constexpr Limit kRank{64, "64 dimensions in a tensor"};
+constexpr Limit kPartComparisons{1'000'000'000, "1 billion comparisons between a tensor's parts"};
+constexpr Limit kNamingWork{512 * kMiB, "512 MiB of names and of paths to them"};
+
+constexpr Limit kPickleBytes{2048 * kMiB, "2 GiB for a pickle"};
+constexpr Limit kPickleGraph{1024 * kMiB, "1 GiB for a pickle's objects"};
+constexpr Limit kPickleDepth{2000, "2,000 levels in a pickle"};
+
+constexpr Limit kSafetensorsHeader{100'000'000, "100 MB for a safetensors header"};
+constexpr Limit kIndexBytes{256 * kMiB, "256 MiB for an index, a directory or a side file"};
+constexpr Limit kJsonValues{20'000'000, "20 million values in JSON"};
+constexpr Limit kJsonDepth{200, "200 levels in JSON"};
+
+constexpr Limit kTensorFlowMessage{32 * kMiB, "32 MiB for an object graph or a state file"};
+
+/// Deflate cannot do better, so a larger claim is false.
+constexpr Limit kInflation{1032, "1,032 inflated bytes for each stored one"};
+
+}  // namespace limits
+}  // namespace ckavg

@@ -1,0 +1,86 @@
+#include "engine/arithmetic.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/fail.h"
+#include "base/text.h"
+
+namespace ckavg {
+namespace {
+
+// Users write weights as decimals, and 0.1 and 0.9 of 0 and 10 must give 9, not 8.999... cut to 8.
+// So weights are scaled by a power of ten until their total size has 15 digits, and rounded.
+void set_integer_factors(const std::vector<double>& weights, double size, Arithmetic& arithmetic) {
+  const int digits = 14 - static_cast<int>(std::floor(std::log10(size)));
+  const long double scale = std::pow(10.0L, digits);
+  Int128 total = 0;
+  for (const double weight : weights) {
+    arithmetic.integer_factors.push_back(std::llround(weight * scale));
+    total += arithmetic.integer_factors.back();
+  }
+  arithmetic.integer_divisor = arithmetic.sums_to_one ? total : 1;
+  for (int i = 0; !arithmetic.sums_to_one && i < std::min(digits, 38); ++i) {
+    arithmetic.integer_divisor *= 10;
+  }
+}
+
+}  // namespace
+
+Arithmetic Arithmetic::uniform(size_t count) {
+  return {.factors = std::vector<double>(count, 1),
+          .divisor = static_cast<double>(count),
+          .integer_factors = std::vector<Int128>(count, 1),
+          .integer_divisor = static_cast<Int128>(count)};
+}
+
+Arithmetic Arithmetic::weighted(const std::vector<double>& weights, bool normalize) {
+  double total = 0;
+  double size = 0;
+  for (const double weight : weights) {
+    total += weight;
+    size += std::abs(weight);
+  }
+  if (!std::isfinite(size) || size == 0) {
+    fail(ErrorKind::usage, "the weights must be finite, and not all 0");
+  }
+  if (normalize && std::abs(total) <= 1e-9 * size) {
+    fail(ErrorKind::usage,
+         "the weights sum to 0, so they cannot be scaled to sum to 1. Add --no-normalize to use "
+         "them as they are");
+  }
+  if (!normalize && size >= 1e12) fail(ErrorKind::usage, "the weights must total less than 1e12");
+
+  Arithmetic arithmetic{.factors = weights,
+                        .sums_to_one = normalize || std::abs(total - 1) < 1e-12};
+  if (arithmetic.sums_to_one &&
+      std::ranges::count(weights, weights.front()) == std::ssize(weights)) {
+    return uniform(weights.size());
+  }
+  for (double& factor : arithmetic.factors) factor /= normalize ? total : 1;
+  set_integer_factors(weights, size, arithmetic);
+  return arithmetic;
+}
+
+std::vector<double> scheduled_weights(std::string_view schedule, size_t count) {
+  const double decay =
+      schedule.starts_with("ema:") ? parse_number(schedule.substr(4)).value_or(0) : 0;
+  if (!is_one_of(schedule, {"uniform", "ramp", "wsm"}) && !(decay > 0 && decay <= 1)) {
+    fail(ErrorKind::usage,
+         "--weighting takes uniform, ramp, wsm, or ema:DECAY with a decay above 0 and at most 1, "
+         "not {}",
+         quote(schedule));
+  }
+  const auto n = static_cast<double>(count);
+  std::vector<double> weights(count, 1);
+  for (size_t i = 0; i < count; ++i) {
+    const auto j = static_cast<double>(i);
+    if (schedule == "ramp") weights[i] = j + 1;
+    // The merge that stands in for decaying the learning rate by 1 - sqrt(x) over these steps.
+    if (schedule == "wsm") weights[i] = std::sqrt((j + 1) / n) - std::sqrt(j / n);
+    if (decay > 0) weights[i] = std::pow(decay, n - 1 - j);
+  }
+  return weights;
+}
+
+}  // namespace ckavg

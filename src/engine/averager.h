@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <string_view>
+
+#include "engine/arithmetic.h"
+#include "engine/findings.h"
+#include "engine/floating_sum.h"
+#include "engine/tensor_reader.h"
+#include "model/layout.h"
+
+namespace ckavg {
+
+/// Computes one chunk of a value at a time. Inputs are read a few at a time into the same buffers,
+/// so memory does not grow with their number. One thread uses each.
+class Averager {
+ public:
+  Averager(const Arithmetic& arithmetic, const Kernels& kernels, TensorReader& reader,
+           Findings& findings)
+      : arithmetic_(arithmetic),
+        reader_(reader),
+        findings_(findings),
+        narrow_(kernels),
+        wide_(kernels),
+        bfloat16_(kernels.bfloat16) {}
+
+  /// The bytes of `chunk`, valid until the next call.
+  std::string_view compute(const Elements& chunk);
+
+ private:
+  template <typename Sum>
+  void average_floating(const Elements& chunk, FloatingSum<Sum>& adder, std::span<char> out);
+  /// False if a mean is NaN or out of range.
+  template <typename Sum>
+  bool sum_and_divide(const Elements& chunk, FloatingSum<Sum>& adder, std::span<Sum> sum,
+                      std::span<char> out);
+  bool average_bfloat16(const Elements& chunk, std::span<char> out);
+  void recompute(const Elements& chunk, std::span<const size_t> suspects, std::span<char> out);
+  void average_integers(const Elements& chunk, std::span<char> out);
+  const char* read(const Elements& chunk, size_t input);
+
+  const Arithmetic& arithmetic_;
+  TensorReader& reader_;
+  Findings& findings_;
+  FloatingSum<float> narrow_;
+  FloatingSum<double> wide_;
+  FloatingSum<float> bfloat16_;
+  std::array<Buffer, 8> group_;
+  Buffer sum_;
+  Buffer terms_;
+  Buffer out_;
+};
+
+}  // namespace ckavg

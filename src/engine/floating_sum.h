@@ -1,0 +1,73 @@
+// The kernels, extended to every floating dtype by converting what they do not take.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+#include <span>
+#include <type_traits>
+#include <utility>
+
+#include "engine/buffer.h"
+#include "engine/convert.h"
+#include "engine/kernels.h"
+
+namespace ckavg {
+
+/// `Sum` is float or double. Counts are of real components. One thread uses each.
+template <typename Sum>
+class FloatingSum {
+ public:
+  static constexpr bool kNarrow = std::is_same_v<Sum, float>;
+  static constexpr DType kDType = kNarrow ? DType::float32 : DType::float64;
+
+  explicit FloatingSum(const SumKernels<Sum>& kernels) : kernels_(kernels) {}
+
+  explicit FloatingSum(const Kernels& kernels) {
+    if constexpr (kNarrow) {
+      kernels_ = kernels.narrow;
+    } else {
+      kernels_ = kernels.wide;
+    }
+  }
+
+  void add(std::span<Sum> sum, std::span<const Term<Sum>> terms, DType dtype, bool first) {
+    if (is_direct(dtype)) {
+      kernels_.add(sum.data(), terms, dtype, sum.size(), first);
+      return;
+    }
+    const std::span<Sum> converted = converted_.take<Sum>(sum.size());
+    for (const Term<Sum>& term : terms) {
+      decode(dtype, term.elements, converted);
+      const Term<Sum> direct{reinterpret_cast<const char*>(converted.data()), term.factor};
+      kernels_.add(sum.data(), {&direct, 1}, kDType, sum.size(), std::exchange(first, false));
+    }
+  }
+
+  /// False if a mean is NaN, or beyond the range of `dtype`.
+  bool divide(std::span<const Sum> sum, double divisor, DType dtype, char* out) {
+    const auto by = static_cast<Sum>(divisor);
+    if (is_direct(dtype)) {
+      return kernels_.divide(out, sum.data(), dtype, sum.size(), by, limit(dtype));
+    }
+    const std::span<Sum> means = converted_.take<Sum>(sum.size());
+    const bool fits = kernels_.divide(reinterpret_cast<char*>(means.data()), sum.data(), kDType,
+                                      sum.size(), by, limit(dtype));
+    encode(dtype, std::span<const Sum>(means), out);
+    return fits;
+  }
+
+  static Sum limit(DType dtype) {
+    return static_cast<Sum>(
+        std::min<double>(largest_finite(dtype), std::numeric_limits<Sum>::max()));
+  }
+
+ private:
+  static bool is_direct(DType dtype) {
+    return dtype == kDType || (kNarrow && (dtype == DType::float16 || dtype == DType::bfloat16));
+  }
+
+  SumKernels<Sum> kernels_{};
+  Buffer converted_;
+};
+
+}  // namespace ckavg

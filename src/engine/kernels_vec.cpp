@@ -1,0 +1,208 @@
+// Compiled once for each instruction set, as ATen's kernels are. The build defines CPU_CAPABILITY,
+// which selects at::vec's implementation, and CKAVG_KERNELS, the name of the table below.
+//
+// The entry points are flattened. An inline function that stayed out of line here would be built
+// for this instruction set, and the linker could hand that copy to every other caller.
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <algorithm>
+#include <cmath>
+#include <type_traits>
+
+#include "engine/kernels.h"
+
+namespace ckavg {
+namespace {
+
+using at::vec::Vectorized;
+
+// Two vectors of sums, since that is what one vector of 16-bit floats holds.
+template <typename Sum>
+struct Pair {
+  static constexpr size_t kHalf = Vectorized<Sum>::size();
+  static constexpr size_t kSize = 2 * kHalf;
+
+  Vectorized<Sum> low;
+  Vectorized<Sum> high;
+
+  template <typename Stored>
+  static Pair load(const Stored* from) {
+    if constexpr (std::is_same_v<Stored, Sum>) {
+      return {Vectorized<Sum>::loadu(from), Vectorized<Sum>::loadu(from + kHalf)};
+    } else {
+      // Each half by itself, since splitting one wide load costs more than a second load.
+      Pair pair;
+      at::vec::load_to_float(from, pair.low);
+      at::vec::load_to_float(from + kHalf, pair.high);
+      return pair;
+    }
+  }
+
+  template <bool kScaled>
+  void add(const Pair& values, const Vectorized<Sum>& factor) {
+    low = low + (kScaled ? values.low * factor : values.low);
+    high = high + (kScaled ? values.high * factor : values.high);
+  }
+
+  template <typename Stored>
+  void store(Stored* to) const {
+    if constexpr (std::is_same_v<Stored, Sum>) {
+      low.store(to);
+      high.store(to + kHalf);
+    } else {
+      at::vec::convert_from_float<Stored>(low, high).store(to);
+    }
+  }
+};
+
+// Two pairs a turn keep the adders busy. Whatever is left over is in order, and done one by one.
+template <typename Sum>
+constexpr size_t kStep = 2 * Pair<Sum>::kSize;
+
+// Each 32 bits of bfloat16 hold an even and an odd element, and a shift or a mask makes either a
+// float. That spares the shuffles that keeping them in order takes, which are most of the cost.
+struct Interleaved {
+  using Bits = Vectorized<int32_t>;
+
+  template <typename Sum>
+  static Pair<Sum> load(const c10::BFloat16* from) {
+    const Bits both = Bits::loadu(from);
+    return {at::vec::cast<float>(both << Bits(16)), at::vec::cast<float>(both & Bits(kHigh))};
+  }
+
+  static void store(const Pair<float>& pair, c10::BFloat16* to) {
+    const Bits even = (rounded(pair.low) >> Bits(16)) & Bits(~kHigh);
+    (even | (rounded(pair.high) & Bits(kHigh))).store(to);
+  }
+
+ private:
+  static constexpr int32_t kHigh = -0x10000;
+
+  // To nearest even, in the high half. Only a finite value in range comes out right.
+  static Bits rounded(const Vectorized<float>& values) {
+    const Bits bits = at::vec::cast<int32_t>(values);
+    const Bits odd = (bits >> Bits(16)) & Bits(1);
+    // The minimum keeps a NaN's bits from overflowing.
+    return at::vec::minimum(bits, Bits(0x7f800000)) + Bits(0x7fff) + odd;
+  }
+};
+
+struct InOrder {
+  template <typename Sum, typename Stored>
+  static Pair<Sum> load(const Stored* from) {
+    return Pair<Sum>::load(from);
+  }
+
+  template <typename Sum, typename Stored>
+  static void store(const Pair<Sum>& pair, Stored* to) {
+    pair.store(to);
+  }
+};
+
+template <typename Order, typename Stored, bool kScaled, typename Sum>
+void add_terms(Sum* sum, std::span<const Term<Sum>> terms, size_t count, bool first) {
+  // Adding to -0 changes no number, where adding to 0 would turn -0 into 0.
+  constexpr Sum kNothing = -0.0;
+  const Pair<Sum> nothing{Vectorized<Sum>(kNothing), Vectorized<Sum>(kNothing)};
+  const auto elements = [](const Term<Sum>& term) {
+    return reinterpret_cast<const Stored*>(term.elements);
+  };
+  size_t i = 0;
+  for (; i + kStep<Sum> <= count; i += kStep<Sum>) {
+    const size_t j = i + Pair<Sum>::kSize;
+    Pair<Sum> near = first ? nothing : Pair<Sum>::load(sum + i);
+    Pair<Sum> far = first ? nothing : Pair<Sum>::load(sum + j);
+    for (const Term<Sum>& term : terms) {
+      const Vectorized<Sum> factor(term.factor);
+      near.template add<kScaled>(Order::template load<Sum>(elements(term) + i), factor);
+      far.template add<kScaled>(Order::template load<Sum>(elements(term) + j), factor);
+    }
+    near.store(sum + i);
+    far.store(sum + j);
+  }
+  for (; i < count; ++i) {
+    if (first) sum[i] = kNothing;
+    for (const Term<Sum>& term : terms) sum[i] += static_cast<Sum>(elements(term)[i]) * term.factor;
+  }
+}
+
+// A plain mean multiplies by 1, which changes no bit and is a third of the work.
+template <typename Order, typename Stored, typename Sum>
+void add_loop(Sum* sum, std::span<const Term<Sum>> terms, size_t count, bool first) {
+  if (std::ranges::all_of(terms, [](const Term<Sum>& term) { return term.factor == 1; })) {
+    add_terms<Order, Stored, false>(sum, terms, count, first);
+  } else {
+    add_terms<Order, Stored, true>(sum, terms, count, first);
+  }
+}
+
+template <typename Order, typename Sum, typename Stored>
+bool divide_loop(Stored* out, const Sum* sum, size_t count, Sum divisor, Sum limit) {
+  const Vectorized<Sum> divisors(divisor);
+  const Vectorized<Sum> limits(limit);
+  Vectorized<Sum> fitting =
+      Vectorized<Sum>(0) <= limits;  // A lane turns to 0 when a mean is out of range.
+  size_t i = 0;
+  for (; i < count - (count % kStep<Sum>); i += Pair<Sum>::kSize) {
+    const auto total = Pair<Sum>::load(sum + i);
+    const Pair<Sum> mean{total.low / divisors, total.high / divisors};
+    fitting = fitting & (mean.low.abs() <= limits) & (mean.high.abs() <= limits);
+    Order::store(mean, out + i);
+  }
+  bool fits = fitting.zero_mask() == 0;
+  for (; i < count; ++i) {
+    const Sum mean = sum[i] / divisor;
+    fits = fits && std::abs(mean) <= limit;
+    out[i] = static_cast<Stored>(mean);
+  }
+  return fits;
+}
+
+// Calls `loop` with a null pointer to the type that `dtype` stands for.
+template <typename Sum, typename Loop>
+auto with_stored_type(DType dtype, const Loop& loop) {
+  if constexpr (std::is_same_v<Sum, float>) {
+    if (dtype == DType::float16) return loop(static_cast<c10::Half*>(nullptr));
+    if (dtype == DType::bfloat16) return loop(static_cast<c10::BFloat16*>(nullptr));
+  }
+  return loop(static_cast<Sum*>(nullptr));
+}
+
+template <typename Sum>
+[[gnu::flatten]] void add(Sum* sum, std::span<const Term<Sum>> terms, DType dtype, size_t count,
+                          bool first) {
+  with_stored_type<Sum>(dtype, [&]<typename Stored>(Stored* /*type*/) {
+    add_loop<InOrder, Stored>(sum, terms, count, first);
+  });
+}
+
+template <typename Sum>
+[[gnu::flatten]] bool divide(char* out, const Sum* sum, DType dtype, size_t count, Sum divisor,
+                             Sum limit) {
+  return with_stored_type<Sum>(dtype, [&]<typename Stored>(Stored* /*type*/) {
+    return divide_loop<InOrder>(reinterpret_cast<Stored*>(out), sum, count, divisor, limit);
+  });
+}
+
+[[gnu::flatten]] void add_bfloat16(float* sum, std::span<const Term<float>> terms, DType /*dtype*/,
+                                   size_t count, bool first) {
+  add_loop<Interleaved, c10::BFloat16>(sum, terms, count, first);
+}
+
+[[gnu::flatten]] bool divide_bfloat16(char* out, const float* sum, DType /*dtype*/, size_t count,
+                                      float divisor, float limit) {
+  return divide_loop<Interleaved>(reinterpret_cast<c10::BFloat16*>(out), sum, count, divisor,
+                                  limit);
+}
+
+}  // namespace
+
+extern const Kernels CKAVG_KERNELS;
+const Kernels CKAVG_KERNELS = {CKAVG_KERNELS_NAME,
+                               {add<float>, divide<float>},
+                               {add<double>, divide<double>},
+                               {add_bfloat16, divide_bfloat16}};
+
+}  // namespace ckavg

@@ -1,0 +1,112 @@
+#include "plan/matching.h"
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "engine/engine.h"
+#include "engine/tensor_reader.h"
+
+namespace ckavg {
+namespace {
+
+using EntriesByName = std::unordered_map<std::string_view, const Entry*>;
+
+EntriesByName by_name(const Candidates& input) {
+  EntriesByName entries;
+  for (const auto& [name, entry] : input.items) entries[name] = &input.checkpoint->entries[entry];
+  return entries;
+}
+
+std::set<std::string> without_wrappers(const std::vector<std::string>& names) {
+  std::set<std::string> bare;
+  for (const std::string& name : names) {
+    std::vector<std::string> parts = split(name, '.');
+    std::erase_if(parts, [](const auto& part) { return is_one_of(part, {"module", "_orig_mod"}); });
+    bare.insert(join(parts, "."));
+  }
+  return bare;
+}
+
+bool same_contents(const Tensor& a, const Tensor& b) {
+  if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
+  const AxisOrder order = row_major(a.shape().size());
+  const BoxCutter cutter(Box::whole(a.shape()), order, kChunkBytes / size_of(a.dtype()));
+  TensorReader reader_a;
+  TensorReader reader_b;
+  for (uint64_t i = 0; i < cutter.count(); ++i) {
+    const Box box = cutter.cut(i).box;
+    if (!std::ranges::equal(reader_a.read(a, box, order), reader_b.read(b, box, order))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+std::vector<const Entry*> look_up(const Candidates& from, const Candidates& to) {
+  const EntriesByName entries = by_name(to);
+  std::vector<const Entry*> found;
+  for (const Weights::Item& item : from.items) {
+    const auto entry = entries.find(item.name);
+    found.push_back(entry == entries.end() ? nullptr : entry->second);
+  }
+  if (to.checkpoint->stores_ties() || std::ranges::count(found, nullptr) == 0) return found;
+
+  std::vector<std::string> identities;
+  std::unordered_map<std::string, const Entry*> by_identity;
+  for (size_t i = 0; i < found.size(); ++i) {
+    const Tensor* tensor = from.checkpoint->entries[from.items[i].entry].tensor();
+    identities.push_back(tensor == nullptr ? from.items[i].name : tensor->identity());
+    if (found[i] != nullptr) by_identity.emplace(identities.back(), found[i]);
+  }
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (found[i] == nullptr) found[i] = by_identity[identities[i]];
+  }
+  return found;
+}
+
+std::vector<std::string> unmatched(const Candidates& from, const std::vector<const Entry*>& found) {
+  std::vector<std::string> names;
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (found[i] == nullptr) names.push_back(from.items[i].name);
+  }
+  return names;
+}
+
+std::vector<const Entry*> match_names(const Candidates& donor, const Candidates& other) {
+  std::vector<const Entry*> found = look_up(donor, other);
+  const std::vector<std::string> missing = unmatched(donor, found);
+  const std::vector<std::string> extra = unmatched(other, look_up(other, donor));
+  if (missing.empty() && extra.empty()) return found;
+
+  std::string message =
+      fmt::format("{} does not hold the same tensors as {}", quote(other.checkpoint->path.native()),
+                  quote(donor.checkpoint->path.native()));
+  if (!missing.empty()) {
+    message += fmt::format("\n  it lacks {}: {}", missing.size(), quote_some(missing));
+  }
+  if (!extra.empty()) {
+    message += fmt::format("\n  it has {} extra: {}", extra.size(), quote_some(extra));
+  }
+  message += without_wrappers(missing) == without_wrappers(extra)
+                 ? "\n  The names differ only by a 'module.' or '_orig_mod.' prefix, which "
+                   "DistributedDataParallel and torch.compile add. Save the unwrapped model in both"
+                 : "\n  Are they from the same model? To keep the donor's values for some tensors, "
+                   "name them with --exclude";
+  throw Error(ErrorKind::mismatch, message);
+}
+
+bool same_contents(const Entry& a, const Entry& b) {
+  const auto* opaque_a = std::get_if<Opaque>(&a.data);
+  const auto* opaque_b = std::get_if<Opaque>(&b.data);
+  if ((opaque_a == nullptr) != (opaque_b == nullptr)) return false;
+  if (opaque_a != nullptr && opaque_a->description != opaque_b->description) return false;
+  return std::ranges::equal(a.parts(), b.parts(),
+                            [](const Tensor& x, const Tensor& y) { return same_contents(x, y); });
+}
+
+}  // namespace ckavg

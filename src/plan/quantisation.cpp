@@ -1,0 +1,73 @@
+#include "plan/quantisation.h"
+
+#include <array>
+#include <map>
+
+namespace ckavg {
+namespace {
+
+// Where `stem + marker` is a tensor and `stem + codes` is one that is not an ordinary float, all
+// whose names start with `stem` and then one of `members` belong to one quantised weight.
+struct Scheme {
+  std::string_view name;
+  std::string_view marker;
+  std::string_view codes;
+  std::array<std::string_view, 4> members;
+};
+
+constexpr auto kSchemes = std::to_array<Scheme>({
+    {"GPTQ or AWQ", "qweight", "qweight", {"qweight", "qzeros", "scales", "g_idx"}},
+    {"bitsandbytes", "weight.absmax", "weight", {"weight"}},
+    {"bitsandbytes", "SCB", "weight", {"weight", "SCB"}},
+    {"compressed-tensors", "weight_packed", "weight_packed", {"weight"}},
+    {"HQQ", "W_q", "W_q", {"W_q", "scale", "zero"}},
+    {"EXL2", "q_weight", "q_weight", {"q_"}},
+    {"quanto", "weight._scale", "weight._data", {"weight"}},
+    {"MXFP4", "_scales", "_blocks", {"_blocks", "_scales"}},
+    {"codes with scales", "scales", "weight", {"weight", "scales", "biases"}},
+    {"codes with scales", "scale_weight", "weight", {"weight", "scale_"}},
+    {"codes with scales", "scale", "weight", {"weight", "scale", "zero_point"}},
+    {"codes with scales", "_scale", "", {}},
+    {"codes with scales", "_scales", "", {}},
+    {"codes with scales", "_scale_inv", "", {}},
+});
+
+bool may_be_codes(const Entry& entry) {
+  const Tensor* tensor = entry.tensor();
+  return tensor != nullptr && !tensor->shape().empty() &&
+         (size_of(tensor->dtype()) == 1 || family_of(tensor->dtype()) == Family::integer);
+}
+
+}  // namespace
+
+std::unordered_map<size_t, std::string_view> find_quantised(const Checkpoint& checkpoint,
+                                                            const Weights& weights) {
+  std::map<std::string, size_t, std::less<>> entries;
+  for (const auto& [name, entry] : weights.items) entries.emplace(name, entry);
+
+  std::unordered_map<size_t, std::string_view> found;
+  for (const auto& [name, entry] : entries) {
+    for (const Scheme& scheme : kSchemes) {
+      if (!name.ends_with(scheme.marker)) continue;
+      const std::string stem = name.substr(0, name.size() - scheme.marker.size());
+      const auto codes = entries.find(stem + std::string(scheme.codes));
+      if (codes == entries.end()) continue;
+      // bitsandbytes can pack its codes into a float dtype, for FSDP's sake.
+      if (scheme.name != "bitsandbytes" && !may_be_codes(checkpoint.entries[codes->second])) {
+        continue;
+      }
+      found.emplace(codes->second, scheme.name);
+      found.emplace(entry, scheme.name);
+      for (const std::string_view member : scheme.members) {
+        const std::string start = stem + std::string(member);
+        for (auto next = entries.lower_bound(start);
+             !member.empty() && next != entries.end() && next->first.starts_with(start); ++next) {
+          found.emplace(next->second, scheme.name);
+        }
+      }
+    }
+  }
+  return found;
+}
+
+}  // namespace ckavg

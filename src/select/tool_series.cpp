@@ -1,0 +1,150 @@
+#include "select/tool_series.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/pattern.h"
+#include "base/text.h"
+#include "formats/open.h"
+#include "formats/tensorflow/state_file.h"
+#include "io/input_file.h"
+
+namespace ckavg {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Numbering {
+  std::string_view flag;
+  std::string_view shown;
+  const char* pattern;
+};
+
+constexpr Numbering kEpochs = {"--num-epoch-checkpoints", "checkpoint<epoch>.pt",
+                               R"(checkpoint(\d+)\.pt)"};
+constexpr Numbering kUpdates = {"--num-update-checkpoints", "checkpoint_<epoch>_<update>.pt",
+                                R"(checkpoint_\d+_(\d+)\.pt)"};
+
+std::vector<Member> find_numbered(const fs::path& folder, const Numbering& numbering) {
+  const Pattern pattern(numbering.pattern);
+  std::vector<Member> members;
+  for (const std::string& name : list_folder(folder)) {
+    const auto groups = pattern.match(name);
+    if (const auto number = groups ? parse_integer(groups->front()) : std::nullopt) {
+      members.push_back({.path = folder / name, .step = *number});
+    }
+  }
+  std::ranges::stable_sort(members, {}, &Member::step);
+  return members;
+}
+
+Run scan_numbered(const std::vector<fs::path>& inputs, const Selection& selection, bool by_epoch) {
+  const Numbering& wanted = by_epoch ? kEpochs : kUpdates;
+  const Numbering& other = by_epoch ? kUpdates : kEpochs;
+  if (inputs.size() != 1 || is_file(inputs.front())) {
+    fail(ErrorKind::usage, "{} needs one input, the folder of the checkpoints", wanted.flag);
+  }
+  const fs::path& folder = inputs.front();
+  Run run{.label = quote(folder.native()), .members = find_numbered(folder, wanted)};
+  const int64_t found = std::ranges::count_if(run.members, [&](const Member& member) {
+    return !selection.until || member.step <= *selection.until;
+  });
+  if (found > 0 && (found >= selection.last || selection.allow_fewer)) return run;
+
+  const size_t others = find_numbered(folder, other).size();
+  fail(ErrorKind::selection, "{} asks for {}, but {} has {} named {}{}{}", wanted.flag,
+       selection.last.value_or(1), run.label, found, wanted.shown,
+       selection.until ? fmt::format(" up to {}", *selection.until) : "",
+       others == 0 ? ""
+                   : fmt::format("\n  It has {} named {}, which {} selects", others, other.shown,
+                                 other.flag));
+}
+
+// The score is what follows the last underscore, as in checkpoint.best_bleu_27.310.pt.
+Member scored_member(const fs::path& path) {
+  static const Pattern scored(R"((?:.*?best_)?(.*)_([^_]+)\.pt)");
+  const auto groups = scored.match(base_name(path));
+  const std::optional<double> score = groups ? parse_number((*groups)[1]) : std::nullopt;
+  if (!groups || !score) {
+    fail(ErrorKind::selection,
+         "--num-best-checkpoints needs names that end in a score, such as "
+         "checkpoint.best_bleu_27.3.pt, and {} does not",
+         quote(path.native()));
+  }
+  const Facts stored = read_facts(path, read_metadata(path));
+  Member member{.path = path, .step = stored.step.value_or(0)};
+  const bool names_metric = contains(base_name(path), "best_");
+  member.facts.monitored =
+      names_metric || stored.monitored.empty() ? (*groups)[0] : stored.monitored;
+  member.facts.metrics[member.facts.monitored] = *score;
+  if (stored.monitored == member.facts.monitored) member.facts.direction = stored.direction;
+  return member;
+}
+
+Run scan_scored(const std::vector<fs::path>& inputs) {
+  Run run{.label = "the inputs"};
+  if (inputs.size() == 1 && is_folder(inputs.front())) {
+    run.label = quote(inputs.front().native());
+    for (const std::string& name : list_folder(inputs.front())) {
+      if (name.starts_with("checkpoint.best_") && name.ends_with(".pt")) {
+        run.members.push_back(scored_member(inputs.front() / name));
+      }
+    }
+    if (run.members.empty()) {
+      fail(ErrorKind::selection,
+           "{} has no files named checkpoint.best_<metric>_<score>.pt. Use --best N to go by the "
+           "scores inside its checkpoints",
+           run.label);
+    }
+  } else {
+    for (const fs::path& path : inputs) run.members.push_back(scored_member(path));
+  }
+  std::ranges::stable_sort(run.members, {}, &Member::step);
+  return run;
+}
+
+// The script takes as many of the best as there are, so a shortfall is only a warning.
+Choice choose_scored(const std::vector<fs::path>& inputs, Selection selection) {
+  const bool expected = std::exchange(selection.allow_fewer, true);
+  Choice choice = choose_from(scan_scored(inputs), selection);
+  if (!expected && std::ssize(choice.inputs) < selection.best) {
+    choice.warnings.push_back(std::move(choice.notes.back()));
+    choice.notes.pop_back();
+  }
+  return choice;
+}
+
+// Checkpoint.save lists only its latest, which says nothing against the others.
+Run scan_listed(const fs::path& folder) {
+  if (!is_folder(folder)) fail(ErrorKind::io, "{} is not a folder", quote(folder.native()));
+  Run run = scan_run({folder}, "");
+  const std::vector<std::string> listed = tensorflow::read_state(folder).all;
+  const auto is_unlisted = [&](const Member& member) {
+    return std::ranges::count(listed, base_name(member.path)) == 0;
+  };
+  if (listed.size() > 1 && !std::ranges::all_of(run.members, is_unlisted)) {
+    std::erase_if(run.members, is_unlisted);
+  }
+  return run;
+}
+
+}  // namespace
+
+Choice choose_in_series(const std::vector<fs::path>& inputs, const Selection& selection,
+                        Series series) {
+  if (inputs.empty()) fail(ErrorKind::usage, "no inputs are named");
+  if (!selection.pattern.empty()) {
+    fail(ErrorKind::usage, "--pattern goes with --last or --best, not with another tool's flags");
+  }
+  if (series == Series::tensorflow_state) {
+    return choose_from(scan_listed(inputs.front()), selection);
+  }
+  const bool by_epoch = series == Series::fairseq_epochs;
+  Choice choice = series == Series::fairseq_best
+                      ? choose_scored(inputs, selection)
+                      : choose_from(scan_numbered(inputs, selection, by_epoch), selection);
+  for (Choice::Input& input : choice.inputs) input.step.reset();  // These were epochs, or unknown.
+  return choice;
+}
+
+}  // namespace ckavg
