@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("command", "checkpoints")
+pytest.register_assert_rewrite("command", "checkpoints", "objects")
 
 
 @pytest.fixture(autouse=True)

@@ -120,9 +120,23 @@ def test_control_characters_never_reach_the_terminal():
     evil = "\x1b[2J\x9b\r"
     paths = save_models({evil: torch.tensor([torch.nan])})
     os.rename(paths[0], evil)
-    for done in (run(evil, "-o", "out.pt"), run(evil + "?", "-o", "out.pt"), run("inspect", evil)):
-        assert "\\x1b[2J\\xc2\\x9b\\x0d" in done.stderr + done.stdout
-        assert not set("\x1b\x9b\r") & set(done.stderr + done.stdout)
+    other = save_models({evil: torch.ones(2), evil + "2": torch.ones(1)})[0]
+    ring = ["--save-dir", evil + "ring", "--window", 2, "--epoch", 1, "--offset", 1]
+    for command in (
+        [evil, "-o", "out.pt"],
+        [evil + "?", "-o", "out.pt"],
+        [evil, other, "-o", "out.pt"],
+        [evil, "-o", "out.pt", "--key", evil],
+        [evil, "-o", "out.pt", "--" + evil],
+        ["inspect", evil],
+        ["inspect", "out.pt"],
+        ["diff", evil, other],
+        ["ring", evil, *ring, "--json"],
+        ["search", evil, "-o", "best.pt", "--maximize", "--", "echo", "{}", evil],
+    ):
+        done = run(*command)
+        assert "\\x1b[2J\\xc2\\x9b\\x0d" in done.stderr + done.stdout, command
+        assert not set("\x1b\x9b\r") & set(done.stderr + done.stdout), command
 
 
 def test_the_streams(epochs):

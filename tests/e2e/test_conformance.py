@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from checkpoints import assert_mean, assert_same, sequential_mean
-from command import WRITES, ckavg, fault_env, refused, run, snapshot, with_each_fault
+from command import READS, WRITES, ckavg, fault_env, refused, run, snapshot, with_each_fault
 from formats import FORMATS
 
 pytestmark = pytest.mark.parametrize("form", FORMATS)
@@ -29,6 +30,7 @@ def model(seed):
 
 
 MODELS = [model(seed) for seed in (1, 2, 4)]
+SMALL = [{name: t[:1] for name, t in m.items() if "a." in name or name == "count"} for m in MODELS]
 
 
 def write(form, models=MODELS):
@@ -129,21 +131,16 @@ def test_diff(form):
 @pytest.mark.parametrize(
     ("fault", "calls"),
     [
-        ("errno:5", "pread"),
-        ("errno:28", WRITES),
+        ("errno:5", READS),
+        ("errno:28", WRITES + ",close"),
         ("signal:9", WRITES),
         ("signal:15", "pread,pwrite,fsync"),
     ],
     ids=["read_fails", "write_fails", "killed", "terminated"],
 )
+@pytest.mark.heavy
 def test_any_fault_leaves_the_old_output_or_the_new(form, fault, calls):
-    paths = write(
-        form,
-        [
-            {name: t[:1] for name, t in m.items() if "a." in name or name == "count"}
-            for m in MODELS[:2]
-        ],
-    )
+    paths = write(form, SMALL[:2])
     ckavg(*paths, "-o", "new")
     command = [*paths, "-o", "out", "--threads", 1]
 
@@ -156,3 +153,27 @@ def test_any_fault_leaves_the_old_output_or_the_new(form, fault, calls):
     for done in with_each_fault(command, fault, calls, restore):
         assert snapshot("out") in ([new] if done.returncode == 0 else [old, new]), done.stderr
         assert done.returncode in (0, 1, -9, -15)
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    ["rm -r in0", "rm -r in0 && cp -r in2 in0", "find in0 -type f -exec truncate -s 99 {} +"],
+    ids=["deleted", "replaced", "truncated"],
+)
+@pytest.mark.heavy
+def test_an_input_that_changes_at_any_step_gives_a_whole_average_or_none(form, meddle):
+    write(form, SMALL)
+    os.rename("in0", "original")
+    command = ["in0", "in1", "-o", "out", "--threads", 1, "--no-fsync"]
+
+    def restore(source="original"):
+        subprocess.run(f"rm -rf in0 out && cp -r {source} in0", shell=True, check=True)
+
+    whole = []
+    for source in ("original", "in2"):
+        restore(source)
+        ckavg(*command)
+        whole.append(snapshot("out"))
+    for done in with_each_fault(command, f"shell:{meddle}", "open,pread,pwrite", restore):
+        assert snapshot("out") in ([None] if done.returncode else whole), done.stderr
+        assert done.returncode == 0 or (done.returncode == 1 and "in0" in done.stderr)

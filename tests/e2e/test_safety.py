@@ -191,3 +191,11 @@ def test_a_live_runs_staging_is_left_alone(inputs):
     with stopped_midway(*inputs, "-o", "out.pt") as process:
         ckavg("0.pt", "-o", "out.pt")
     assert process.returncode == 0 and load("out.pt")["model"]["w"][0] == 2
+
+
+def test_a_failing_disk_cannot_hide_that_the_output_is_an_input(inputs):
+    before = snapshot(".")
+    for at in range(1, 30):
+        done = run(*inputs, "-o", "./1.pt", env=fault_env("errno:5", "stat", at))
+        assert done.returncode != 0 and snapshot(".") == before
+    assert "would be lost" in done.stderr  # So the last fault came after every call.

@@ -67,6 +67,7 @@ def test_any_other_content_passes_through(protocol, zipped, edit):
         "containers": [{1, 2}, frozenset({3}), (1, 2, 3, 4), collections.deque([1], 5), {(1,): 2}],
         "score": numpy.float64(0.25),
         "shared": shared,
+        "long": "y" * 200_000,  # A legacy pickle is read in growing windows.
     }
     config = omegaconf.OmegaConf.create({"a": {"b": 1}, "c": "${a.b}"})
     states = [
@@ -183,6 +184,7 @@ def test_a_storage_that_is_not_whole(data, said):
     assert said in refused(path, "-o", "x", kind="corrupt")
 
 
+@pytest.mark.heavy
 def test_a_file_over_four_gibibytes():
     count = 2**30 + 1024
     # Untouched pages of a mapped file take no memory, and `after` lands beyond 32-bit offsets.

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from command import BUILD, WRITES, chosen, ckavg, refused, snapshot, with_each_fault
+from command import BUILD, READS, WRITES, chosen, ckavg, refused, snapshot, with_each_fault
 
 v1 = tf.compat.v1
 
@@ -296,7 +296,9 @@ def test_the_other_commands():
     )
 
 
-@pytest.mark.parametrize(("fault", "calls"), [("signal:9", WRITES), ("errno:5", WRITES + ",pread")])
+@pytest.mark.parametrize(
+    ("fault", "calls"), [("signal:9", WRITES), ("errno:5", f"{READS},{WRITES},close")]
+)
 def test_any_fault_leaves_the_old_bundle_or_the_new(fault, calls):
     paths = simple_run(1, 2)
     ckavg(paths[0], "-o", "old")

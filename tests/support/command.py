@@ -18,7 +18,8 @@ CKAVG = str(BUILD / "bin" / "ckavg")
 os.environ["CKAVG_EXECUTABLE"] = CKAVG
 os.environ["PYTHONPATH"] = str(ROOT / "src" / "python")
 
-WRITES = "mkdir,fallocate,pwrite,fsync,rename,renameat2,remove,unlinkat"
+READS = "open,stat,pread"
+WRITES = "mkdir,fallocate,pwrite,fsync,link,rename,renameat2,remove,unlinkat"
 
 
 def run(*args, env=None, **options):

@@ -2,8 +2,9 @@
 //
 //   FAULT_CALLS   the calls to count, such as "pwrite,fsync"
 //   FAULT_AT      which of them to disturb, from 1
-//   FAULT         "errno:N" fails it, and "signal:N" raises that signal before it. "short" cuts
-//                 every read and write short, and interrupts some.
+//   FAULT         "errno:N" fails it, "signal:N" raises that signal before it, and
+//                 "shell:COMMAND" runs that before it. "short" cuts every read and write short, and
+//                 interrupts some.
 //   FAULT_MARK    a file that is created when the fault happens
 //   FAULT_NO_SWAP makes renameat2 refuse, as on a network filesystem
 
@@ -11,6 +12,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -40,6 +42,13 @@ bool disturbed(const std::string& call) {
   if (++count != number_in(setting("FAULT_AT"))) return false;
   ::close(::creat(std::string(setting("FAULT_MARK")).c_str(), 0666));
   const std::string_view fault = setting("FAULT");
+  if (fault.starts_with("shell:")) {
+    ::unsetenv("LD_PRELOAD");
+    if (std::system(fault.substr(6).data()) != 0) {
+      std::abort();  // NOLINT(bugprone-command-processor)
+    }
+    return false;
+  }
   if (fault.starts_with("signal:")) return std::raise(number_in(fault)) != 0;
   errno = number_in(fault);
   return true;
@@ -62,7 +71,29 @@ ssize_t transfer(const char* name, int descriptor, Data* data, size_t size, off_
   return forward<ssize_t>(name, descriptor, data, size, offset);
 }
 
+int examine(const char* path, void* status, int flags) {
+  if (disturbed("stat")) return -1;
+  return static_cast<int>(::syscall(SYS_newfstatat, AT_FDCWD, path, status, flags));
+}
+
 }  // namespace
+
+// Under other names, since libc's headers may define these inline. Before glibc 2.33, stat is
+// __xstat.
+int open_file(const char* path, int flags, mode_t mode) __asm__("open");
+int new_stat(const char* path, void* status) __asm__("stat");
+int new_lstat(const char* path, void* status) __asm__("lstat");
+int old_stat(int version, const char* path, void* status) __asm__("__xstat");
+int old_lstat(int version, const char* path, void* status) __asm__("__lxstat");
+
+int open_file(const char* path, int flags, mode_t mode) {
+  if (disturbed("open")) return -1;
+  return ::openat(AT_FDCWD, path, flags, mode);
+}
+int new_stat(const char* path, void* status) { return examine(path, status, 0); }
+int new_lstat(const char* path, void* status) { return examine(path, status, AT_SYMLINK_NOFOLLOW); }
+int old_stat(int /*version*/, const char* path, void* status) { return new_stat(path, status); }
+int old_lstat(int /*version*/, const char* path, void* status) { return new_lstat(path, status); }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's names are reserved.
 extern "C" {
@@ -76,6 +107,8 @@ ssize_t pwrite(int descriptor, const void* data, size_t size, off_t offset) {
 int fallocate(int descriptor, int mode, off_t offset, off_t size) {
   return forward<int>("fallocate", descriptor, mode, offset, size);
 }
+int close(int descriptor) { return forward<int>("close", descriptor); }
+int link(const char* from, const char* to) noexcept { return forward<int>("link", from, to); }
 int fsync(int descriptor) { return forward<int>("fsync", descriptor); }
 int mkdir(const char* path, mode_t mode) noexcept { return forward<int>("mkdir", path, mode); }
 int remove(const char* path) noexcept { return forward<int>("remove", path); }
