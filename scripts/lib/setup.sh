@@ -104,3 +104,19 @@ build_targets() {
   fi
   quietly cmake --build "$build" --parallel "$(nproc)" --target "$@"
 }
+
+# Builds targets with clang under the given sanitizers, in build/NAME, and sets `sanitized` to that.
+build_sanitized() {
+  sanitized=$build/$1
+  local flags="-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS -fsanitize=$2 -fno-sanitize-recover=all"
+  shift 2
+  install_dependencies
+  conda_environment clang clang
+  quietly cmake -S "$root" -B "$sanitized" -G Ninja -DCMAKE_BUILD_TYPE=None -DCKAVG_LIBTORCH=OFF \
+    -DCKAVG_TESTS=ON -DCKAVG_FUZZER=ON "-DCMAKE_PREFIX_PATH=$dev" \
+    "-DCMAKE_CXX_COMPILER=$deps/clang/bin/clang++" "-DCMAKE_CXX_FLAGS=$flags"
+  quietly cmake --build "$sanitized" --parallel "$(nproc)" --target "$@"
+}
+
+# The tests and the fuzzer share this one.
+build_with_asan() { build_sanitized asan address,undefined,fuzzer-no-link "$@"; }
