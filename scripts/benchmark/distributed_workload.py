@@ -1,23 +1,20 @@
-"""Distributed checkpoints as many ranks would save them, written with torch's own classes.
-
-make FOLDER RANKS:TENSORS:ROW_SIZE COUNT
-"""
+"""Distributed checkpoints as many ranks would save them, written with torch's own classes."""
 
 from __future__ import annotations
 
 import io
-import json
 import pickle
 import shutil
-import sys
 from pathlib import Path
 
 import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
+import workload
+
 
 def make(folder: Path, shape: str, count: int) -> None:
-    """Each rank holds one row of every tensor."""
+    """`shape` is "RANKS:TENSORS:ROW_SIZE". Each rank holds one row of every tensor."""
     ranks, tensors, row = (int(size) for size in shape.split(":"))
     saved = io.BytesIO()
     torch.save(torch.rand(1, row), saved)
@@ -47,8 +44,8 @@ def make(folder: Path, shape: str, count: int) -> None:
     (first / ".metadata").write_bytes(pickle.dumps(metadata.Metadata(described, None, places)))
     for step in range(2, count + 1):
         shutil.copytree(first, folder / f"step-{step}")
-    (folder / "inputs.json").write_text(json.dumps([f"step-{n + 1}" for n in range(count)]))
+    workload.record(folder, [f"step-{n + 1}" for n in range(count)])
 
 
 if __name__ == "__main__":
-    make(Path(sys.argv[2]), sys.argv[3], int(sys.argv[4]))
+    workload.main(make)

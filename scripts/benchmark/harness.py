@@ -109,8 +109,7 @@ def print_table(title: str, figures: Sequence[Figure]) -> None:
 
 
 def write_limit_plan(runs_file: Path, output: Path) -> Path:
-    """Turns a workload's runs of bytes, each [size, output's name, [[input, offset]...]], into the
-    plan that limit.cpp reads."""
+    """Turns a workload's runs of bytes into the plan that limit.cpp reads."""
     numbers: dict[Path, int] = {}
     ends: dict[str, int] = {}
     lines = []

@@ -97,6 +97,7 @@ int main(int argc, char** argv) {
     });
   }
   threads.clear();
-  for (const auto& [file, size] : output_sizes)
+  for (const auto& [file, size] : output_sizes) {
     check(argc == 3 || ::fsync(files[file]) == 0, "fsync");
+  }
 }

@@ -144,13 +144,14 @@ def run_workload(name: str, options: argparse.Namespace) -> None:
 
 
 def run_series(name: str, options: argparse.Namespace) -> None:
-    contenders = []
+    contenders, folders = [], []
     for label, workload in SERIES[name].items():
         folder = options.folder / f"{workload.shape}x{workload.count}".replace(":", "-")
+        folders.append(folder)
         timed = ckavg(label, workload.make(folder), folder / "out", options.threads, flush=False)
         only_plan = ["--dry-run"] if name == "planning" else []
         contenders.append(replace(timed, command=[*timed.command, *only_plan]))
-    print_table(name.capitalize(), race(contenders, options.runs))
+    print_table(name.capitalize(), race(contenders, options.runs, lambda: warm(folders)))
 
 
 def run_balance(options: argparse.Namespace) -> None:
@@ -163,7 +164,7 @@ def run_balance(options: argparse.Namespace) -> None:
         plan = json.loads(subprocess.check_output([*command, "--dry-run", "--json"]))
         name = f"{part}, {plan['bytes'] / 1e6:.1f} MB"
         contenders.append(Contender(name, command, folder / ".out.ckavg-parts"))
-    print_table("Balance", race(contenders, options.runs))
+    print_table("Balance", race(contenders, options.runs, lambda: warm([folder])))
 
 
 def main() -> None:

@@ -1,7 +1,4 @@
-"""Sharded bfloat16 folders in the shape of a Llama of 1.1 B parameters, and a script for them.
-
-make FOLDER LAYERS COUNT | script OUTPUT INPUT... | compare OURS THEIRS
-"""
+"""Sharded bfloat16 folders in the shape of a Llama of 1.1 B parameters, and a script for them."""
 
 from __future__ import annotations
 
@@ -13,6 +10,8 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+
+import workload
 
 INDEX = "model.safetensors.index.json"
 WIDTH, INNER, KEYS, VOCABULARY = 2048, 5632, 256, 32000
@@ -36,9 +35,9 @@ def llama_shapes(layers: int) -> dict[str, tuple[int, ...]]:
     }
 
 
-def make(folder: Path, layers: int, count: int) -> None:
+def make(folder: Path, layers: str, count: int) -> None:
     shards: list[dict[str, torch.Size]] = [{}]
-    for name, shape in llama_shapes(layers).items():
+    for name, shape in llama_shapes(int(layers)).items():
         if 2 * sum(size.numel() for size in shards[-1].values()) > SHARD_BYTES:
             shards.append({})
         shards[-1][name] = torch.Size(shape)
@@ -73,8 +72,7 @@ def make(folder: Path, layers: int, count: int) -> None:
         ((folder / names[0] / file).stat().st_size, file, [(f"{name}/{file}", 0) for name in names])
         for file in files
     ]
-    (folder / "inputs.json").write_text(json.dumps(names))
-    (folder / "runs.json").write_text(json.dumps(runs))
+    workload.record(folder, names, runs)
 
 
 def script(output: Path, inputs: list[Path]) -> None:
@@ -110,10 +108,4 @@ def compare(ours: Path, theirs: Path) -> None:
 
 
 if __name__ == "__main__":
-    verb, first, *rest = sys.argv[1:]
-    if verb == "make":
-        make(Path(first), int(rest[0]), int(rest[1]))
-    elif verb == "compare":
-        compare(Path(first), Path(rest[0]))
-    else:
-        script(Path(first), [Path(path) for path in rest])
+    workload.main(make, compare, script=script)

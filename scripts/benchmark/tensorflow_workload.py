@@ -1,21 +1,21 @@
-"""TensorFlow bundles of 63 M parameters with two slots each, and a TensorFlow script for them.
-
-make FOLDER BLOCKS COUNT | script OUTPUT INPUT... | compare OURS THEIRS
-"""
+"""TensorFlow bundles of 63 M parameters with two slots each, and a TensorFlow script for them."""
 
 from __future__ import annotations
 
-import json
 import sys
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
+import workload
+
 BLOCK = (512, 2048)
 
 
-def make(folder: Path, blocks: int, count: int) -> None:
+def make(folder: Path, shape: str, count: int) -> None:
+    blocks = int(shape)
+
     def variables() -> list[tf.Variable]:
         return [tf.Variable(tf.random.uniform(BLOCK)) for _ in range(blocks)]
 
@@ -33,20 +33,17 @@ def make(folder: Path, blocks: int, count: int) -> None:
     # Variables are stored in the order of the graph, so the model's come first.
     size = blocks * BLOCK[0] * BLOCK[1] * 4
     data = [f"{name}.data-00000-of-00001" for name in names]
+    first = tf.train.load_variable(
+        str(folder / names[0]), "model/layers/0/.ATTRIBUTES/VARIABLE_VALUE"
+    )
     with (folder / data[0]).open("rb") as file:
-        assert (
-            file.read(64)
-            == tf.train.load_variable(
-                str(folder / names[0]), "model/layers/0/.ATTRIBUTES/VARIABLE_VALUE"
-            ).tobytes()[:64]
-        )
+        assert file.read(64) == first.tobytes()[:64]
     runs = [(size, "out", [(file, 0) for file in data]), (2 * size, "out", [(data[0], size)])]
-    (folder / "inputs.json").write_text(json.dumps([f"{name}.index" for name in names]))
-    (folder / "runs.json").write_text(json.dumps(runs))
+    workload.record(folder, [f"{name}.index" for name in names], runs)
 
 
-def script(output: Path, inputs: list[str]) -> None:
-    first, *others = (tf.train.load_checkpoint(path.removesuffix(".index")) for path in inputs)
+def script(output: Path, inputs: list[Path]) -> None:
+    first, *others = (tf.train.load_checkpoint(str(path.with_suffix(""))) for path in inputs)
     values = {name: first.get_tensor(name) for name in first.get_variable_to_shape_map()}
     for name in [name for name in values if name.startswith("model/")]:
         for other in others:
@@ -71,10 +68,4 @@ def compare(ours: Path, theirs: Path) -> None:
 
 
 if __name__ == "__main__":
-    verb, first, *rest = sys.argv[1:]
-    if verb == "make":
-        make(Path(first), int(rest[0]), int(rest[1]))
-    elif verb == "compare":
-        compare(Path(first), Path(rest[0]))
-    else:
-        script(Path(first), rest)
+    workload.main(make, compare, script=script)

@@ -1,17 +1,15 @@
-"""PyTorch checkpoints with Adam's state, and the Python that averages them.
-
-make FOLDER SHAPE COUNT | usual OUTPUT INPUT... | mmap OUTPUT INPUT... | compare OURS THEIRS
-"""
+"""PyTorch checkpoints with Adam's state, and the Python that averages them."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from collections import OrderedDict
 from pathlib import Path
 
 import torch
+
+import workload
 
 
 def transformer(width: int, layers: int, vocabulary: int) -> OrderedDict[str, torch.Tensor]:
@@ -55,11 +53,10 @@ def make(folder: Path, shape: str, count: int) -> None:
         sources = zip(names if key < len(weights) else names[:1], readers)
         places = [(name, reader.get_record_offset(f"data/{key}")) for name, reader in sources]
         runs.append((tensor.nbytes, "out", places))
-    (folder / "inputs.json").write_text(json.dumps(names))
-    (folder / "runs.json").write_text(json.dumps(runs))
+    workload.record(folder, names, runs)
 
 
-def usual(output: str, inputs: list[str]) -> None:
+def usual(output: Path, inputs: list[Path]) -> None:
     state = torch.load(inputs[0], weights_only=False)
     total = OrderedDict((name, weight.clone()) for name, weight in state["model"].items())
     for path in inputs[1:]:
@@ -70,7 +67,7 @@ def usual(output: str, inputs: list[str]) -> None:
     torch.save({**state, "model": total}, output)
 
 
-def mapped(output: str, inputs: list[str]) -> None:
+def mapped(output: Path, inputs: list[Path]) -> None:
     """Reads no other optimizer's state, and sums each tied weight once."""
     states = [torch.load(path, weights_only=False, mmap=True) for path in inputs]
     model = states[0]["model"]
@@ -81,17 +78,11 @@ def mapped(output: str, inputs: list[str]) -> None:
     torch.save(states[0], output)
 
 
-def compare(ours: str, theirs: str) -> None:
+def compare(ours: Path, theirs: Path) -> None:
     a, b = (torch.load(path, weights_only=False, mmap=True)["model"] for path in (ours, theirs))
     if list(a) != list(b) or not all(torch.equal(a[name], b[name]) for name in a):
         sys.exit(f"{ours} and {theirs} differ")
 
 
 if __name__ == "__main__":
-    verb, first, *rest = sys.argv[1:]
-    if verb == "make":
-        make(Path(first), rest[0], int(rest[1]))
-    elif verb == "compare":
-        compare(first, rest[0])
-    else:
-        {"usual": usual, "mmap": mapped}[verb](first, rest)
+    workload.main(make, compare, usual=usual, mmap=mapped)

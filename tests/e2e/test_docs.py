@@ -15,10 +15,38 @@ def test_the_command_reference_is_the_help():
     assert Path("cli.md").read_text() == (ROOT / "docs/cli.md").read_text()
 
 
+def test_the_chart_shows_the_tables():
+    draw = [sys.executable, ROOT / "scripts/draw_performance.py", ROOT / "docs/performance.md"]
+    assert subprocess.check_output(draw, text=True) == (ROOT / "docs/performance.svg").read_text()
+
+
 def test_each_guarantee_names_a_test_that_exists():
     source = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     named = re.findall(r"(test_\w+)`", (ROOT / "docs/guarantees.md").read_text())
     assert len(named) > 20 and [name for name in named if f"def {name}(" not in source] == []
+
+
+def test_each_limit_is_stated_and_tested():
+    limits = re.findall(r'constexpr Limit [^"]*"(.*)"', (ROOT / "src/base/limits.h").read_text())
+    manual = (ROOT / "docs/guarantees.md").read_text()
+    tests = "".join(
+        (ROOT / "tests" / name).read_text()
+        for name in ("e2e/test_limits.py", "model/tensor_test.cpp")
+    )
+    assert (
+        len(limits) > 10
+        and [text for text in limits if text not in manual or text not in tests] == []
+    )
+
+
+def test_each_folder_includes_only_those_above_it_in_the_architecture():
+    rows = re.findall(r"^\| (`\w+/`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+    levels = {name: level for level, row in enumerate(rows) for name in re.findall(r"\w+", row)}
+    assert set(levels) == {path.name for path in (ROOT / "src").iterdir() if path.is_dir()}
+    for path in [*(ROOT / "src").rglob("*.h"), *(ROOT / "src").rglob("*.cpp")]:
+        own = path.relative_to(ROOT / "src").parts[0]
+        for used in set(re.findall(r'#include "(\w+)/', path.read_text())) - {own, "ckavg"}:
+            assert levels[used] < levels[own], f"{path} uses {used}/"
 
 
 def test_the_demonstration_shows_a_gain():
