@@ -1,4 +1,5 @@
-// Each seed, cut at every length and changed at every byte, must parse or give an Error.
+// Each seed, cut at every length and changed at every byte, must parse or give an Error. So
+// must any input that libFuzzer has failed on.
 
 #include "io/input_file.h"
 #include "parsers.h"
@@ -7,36 +8,42 @@
 namespace ckavg {
 namespace {
 
-class Sweep : public testing::TestWithParam<Parser> {
- protected:
-  static bool is_refused(std::string_view bytes) {
-    try {
-      GetParam().parse(bytes);
-      return false;
-    } catch (const Error&) {
-      return true;
-    }
+const std::filesystem::path kFixtures = CKAVG_FIXTURES;
+
+bool is_refused(const Parser& parser, std::string_view bytes) {
+  try {
+    parser.parse(bytes);
+    return false;
+  } catch (const Error&) {
+    return true;
   }
-};
+}
+
+using Sweep = testing::TestWithParam<Parser>;
 
 TEST_P(Sweep, DamageGivesNothingWorseThanAnError) {
-  const std::filesystem::path folder =
-      std::filesystem::path(CKAVG_FIXTURES) / "seeds" / GetParam().name;
+  const std::filesystem::path folder = kFixtures / "seeds" / GetParam().name;
   size_t refused = 0;
   for (const std::string& name : list_folder(folder)) {
     const std::string seed = read_small_file(folder / name);
     ASSERT_NO_THROW(GetParam().parse(seed)) << name;
     for (size_t at = 0; at < seed.size(); ++at) {
       SCOPED_TRACE(name + " at byte " + std::to_string(at));
-      refused += is_refused(std::string_view(seed).substr(0, at)) ? 1U : 0U;
+      refused += is_refused(GetParam(), std::string_view(seed).substr(0, at)) ? 1U : 0U;
       for (const int change : {0x01, 0x10, 0xff}) {
         std::string damaged = seed;
         damaged[at] = static_cast<char>(damaged[at] ^ change);
-        refused += is_refused(damaged) ? 1U : 0U;
+        refused += is_refused(GetParam(), damaged) ? 1U : 0U;
       }
     }
   }
   EXPECT_GT(refused, 0);
+
+  const std::filesystem::path findings = kFixtures / "findings" / GetParam().name;
+  if (!is_folder(findings)) return;
+  for (const std::string& name : list_folder(findings)) {
+    EXPECT_NO_THROW(is_refused(GetParam(), read_small_file(findings / name))) << name;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Parsers, Sweep, testing::ValuesIn(parsers().begin(), parsers().end()),
