@@ -311,6 +311,31 @@ def test_any_fault_leaves_the_old_bundle_or_the_new(fault, calls):
         )
 
 
+@pytest.mark.parametrize(
+    "meddle",
+    ["rm -r run", "rm -r run && cp -r other run", "truncate -s 9 run/model.ckpt-1.data*"],
+    ids=["deleted", "replaced", "truncated"],
+)
+def test_a_bundle_that_changes_at_any_step_gives_a_whole_average_or_none(meddle):
+    """With no checksums verified, which would otherwise tell one save's data from another's."""
+    (path,) = simple_run(1)
+    os.rename("run", "original")
+    save_v1(1, {"a": np.ones(9, np.float32), "x": np.zeros(3, np.float32)}, "other")
+    command = [path, "-o", "out", "--threads", 1, "--no-verify"]
+
+    def restore(source="original"):
+        subprocess.run(f"rm -rf run out && cp -r {source} run", shell=True, check=True)
+
+    whole = []
+    for source in ("original", "other"):
+        restore(source)
+        ckavg(*command)
+        whole.append(snapshot("out"))
+    assert whole[0] != whole[1]
+    for done in with_each_fault(command, f"shell:{meddle}", "open,pread,pwrite", restore):
+        assert snapshot("out") in ([None] if done.returncode else whole), done.stderr
+
+
 def test_a_killed_ring_finishes_deleting_a_bundle():
     paths = simple_run(1, 2, 3)
 

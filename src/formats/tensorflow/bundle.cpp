@@ -36,13 +36,14 @@ bool is_counter(const std::string& name) {
 class Bundle final : public Checkpoint {
  public:
   Bundle(const fs::path& given, fs::path prefix)
-      : Checkpoint(given, Format::tensorflow), prefix_(std::move(prefix)) {
-    const SourcePtr index = open_input(with_suffix(prefix_, ".index"));
-    table_ = sstable::read(whole_record(index)->read());
+      : Checkpoint(given, Format::tensorflow),
+        prefix_(std::move(prefix)),
+        index_(open_input(with_suffix(prefix_, ".index"))) {
+    table_ = sstable::read(whole_record(index_)->read());
     variables_ = read_variables(table_, [&](uint64_t shard, uint64_t count) {
       return open_input(with_suffix(prefix_, shard_suffix(shard, count)));
     });
-    index->check_in_place();
+    index_->check_in_place();
     for (const Variable& variable : variables_) entries.push_back({variable.name, variable.data});
     if (const std::optional<size_t> graph = find(ObjectGraph::kKey)) {
       graph_.emplace(read_string(variables_[*graph]));
@@ -105,6 +106,7 @@ class Bundle final : public Checkpoint {
     for (const char* file : {"model_description.py", "model_description.pkl"}) {
       copy_if_there(folder_of(prefix_) / file, file);
     }
+    index_->check_in_place();  // Those files were opened only now.
     if (!tables_.empty()) {
       layout.warnings.push_back(
           fmt::format("lookup tables are saved in no fixed order, so they are not averaged but are "
@@ -226,6 +228,7 @@ class Bundle final : public Checkpoint {
   }
 
   fs::path prefix_;
+  SourcePtr index_;
   sstable::Table table_;
   std::vector<Variable> variables_;  // One for each entry.
   std::optional<ObjectGraph> graph_;
