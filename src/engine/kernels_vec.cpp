@@ -142,8 +142,8 @@ template <typename Order, typename Sum, typename Stored>
 bool divide_loop(Stored* out, const Sum* sum, size_t count, Sum divisor, Sum limit) {
   const Vectorized<Sum> divisors(divisor);
   const Vectorized<Sum> limits(limit);
-  Vectorized<Sum> fitting =
-      Vectorized<Sum>(0) <= limits;  // A lane turns to 0 when a mean is out of range.
+  // All ones. A lane turns to 0 when a mean in it is out of range.
+  Vectorized<Sum> fitting = Vectorized<Sum>(0) <= limits;
   size_t i = 0;
   for (; i < count - (count % kStep<Sum>); i += Pair<Sum>::kSize) {
     const auto total = Pair<Sum>::load(sum + i);

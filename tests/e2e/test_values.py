@@ -51,6 +51,25 @@ def test_every_kernel_gives_the_bits_of_the_sequential_sum(kernel):
     assert_same(load("out.pt")["model"], expected)
 
 
+@pytest.mark.parametrize("kernel", machine_kernels())
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_kernel_rounds_ties_to_even_and_sees_what_is_not_finite(kernel, dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    # The mean of two neighbours is a tie. The largest overflow a float32 sum, so they stand apart.
+    ordinary = every[every.float().abs() < 1e38]
+    marked = [ordinary.index_fill(0, tensor([i]), x) for i in (8, 41) for x in (math.inf, math.nan)]
+    models = [
+        {"ordinary": ordinary.roll(shift), "every": every, **dict(zip("abcd", marked))}
+        for shift in (0, 1)
+    ]
+    result = ckavg(*save_models(*models), "-o", "out.pt", env={"CKAVG_KERNEL": kernel})
+    found = load("out.pt")["model"]
+    assert_same(found.pop("ordinary"), sequential_mean([model["ordinary"] for model in models]))
+    for name, mean in found.items():
+        torch.testing.assert_close(mean, models[0][name], rtol=0, atol=0, equal_nan=True)
+    assert "'0.pt' has NaN in 'b', 'd', 'every'" in result["warnings"][0]
+
+
 def test_an_unknown_kernel_is_refused():
     paths = save_models({"w": torch.ones(1)})
     assert "default" in refused(*paths, "-o", "x", kind="usage", env={"CKAVG_KERNEL": "sse9"})

@@ -87,11 +87,9 @@ def average_checkpoints(
     with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR") or "/var/tmp") as folder:
         output = os.path.join(folder, "average.pt")
         plan = call("average", paths + option_words({"output": output, "dry_run": True, **options}))
-        whole = "model" in plan["keys"] and call("inspect", path_words(plan["donor"]))[
-            "format"
-        ].startswith("torch")
-        average(
-            paths, output, **{"format": "same" if whole else "torch", "no_fsync": True, **options}
-        )
+        donor_format = call("inspect", path_words(plan["donor"]))["format"]
+        whole = "model" in plan["keys"] and donor_format.startswith("torch")
+        defaults = {"format": "same" if whole else "torch", "no_fsync": True}
+        average(paths, output, **{**defaults, **options})
         state: dict[str, Any] = torch.load(output, map_location="cpu", weights_only=weights_only)
         return state
