@@ -44,6 +44,9 @@ add_kernels(default kDefaultKernels)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 kAvx2Kernels -mavx2 -mfma -mf16c)
   add_kernels(avx512 kAvx512Kernels -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
+  # GCC 12 warns of the deliberately undefined vectors in its own AVX-512 header.
+  target_compile_options(ckavg_kernels_avx512 PRIVATE
+    $<$<AND:$<CXX_COMPILER_ID:GNU>,$<VERSION_LESS:$<CXX_COMPILER_VERSION>,13>>:-Wno-maybe-uninitialized>)
 endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)

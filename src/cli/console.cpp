@@ -72,7 +72,8 @@ void Console::progress(uint64_t done, uint64_t total) {
   const size_t width = std::clamp<size_t>(columns, 65, 100) - 60;
   std::string bar(static_cast<size_t>(share * static_cast<double>(width)), '#');
   bar.resize(width, '.');
-  write_to(stderr, "\r" + fmt::format("[{}]{}", bar, figures).substr(0, columns - 1) + "\x1b[K");
+  const std::string line = fmt::format("[{}]{}", bar, figures).substr(0, columns - 1);
+  write_to(stderr, fmt::format("\r{}\x1b[K", line));
   bar_shown_ = true;
 }
 
