@@ -1,5 +1,7 @@
 #include "base/pattern.h"
 
+#include <locale>
+#include <mutex>
 #include <regex>
 
 #include "base/fail.h"
@@ -16,6 +18,14 @@ std::string bounded(std::string_view text) {
   return std::string(text);
 }
 
+// libstdc++ fills a table in the locale as expressions use it, with no lock.
+// Once it is full, threads only read it.
+void fill_locale_table() {
+  const std::locale locale;
+  const auto& characters = std::use_facet<std::ctype<char>>(locale);
+  for (int c = 1; c < 256; ++c) (void)characters.narrow(static_cast<char>(c), '\0');
+}
+
 Pattern::Groups groups_of(const std::smatch& match) { return {match.begin() + 1, match.end()}; }
 
 }  // namespace
@@ -25,6 +35,8 @@ struct Pattern::Compiled {
 };
 
 Pattern::Pattern(const std::string& expression) {
+  static std::once_flag filled;
+  std::call_once(filled, fill_locale_table);
   try {
     compiled_ = std::make_shared<Compiled>(Compiled{std::regex(expression)});
   } catch (const std::regex_error& error) {
