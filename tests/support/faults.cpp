@@ -44,9 +44,8 @@ bool disturbed(const std::string& call) {
   const std::string_view fault = setting("FAULT");
   if (fault.starts_with("shell:")) {
     ::unsetenv("LD_PRELOAD");
-    if (std::system(fault.substr(6).data()) != 0) {
-      std::abort();  // NOLINT(bugprone-command-processor)
-    }
+    // NOLINTNEXTLINE(bugprone-command-processor): the command is the test's own.
+    if (std::system(fault.substr(6).data()) != 0) std::abort();
     return false;
   }
   if (fault.starts_with("signal:")) return std::raise(number_in(fault)) != 0;
