@@ -48,7 +48,7 @@ def make(folder: Path, layers: str, count: int) -> None:
         "model_type": "llama",
         "hidden_size": WIDTH,
         "intermediate_size": INNER,
-        "num_hidden_layers": layers,
+        "num_hidden_layers": int(layers),
         "num_attention_heads": 32,
         "num_key_value_heads": 4,
         "vocab_size": VOCABULARY,
