@@ -58,6 +58,11 @@ def warm(paths: Iterable[Path]) -> None:
                 pass
 
 
+def touch_memory(gibibytes: int) -> None:
+    """A virtual machine may hand free pages back to its host, and then stall on their first use."""
+    bytearray(b"x") * (gibibytes * 2**30)
+
+
 def run_once(contender: Contender) -> tuple[float, float]:
     remove(contender.output)
     if contender.is_limit:

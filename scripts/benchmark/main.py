@@ -21,6 +21,7 @@ from harness import (
     race,
     remove,
     run_once,
+    touch_memory,
     warm,
     write_limit_plan,
 )
@@ -138,7 +139,12 @@ def run_workload(name: str, options: argparse.Namespace) -> None:
         ckavg("ckavg, flushed", inputs, ours.output, threads, flush=True),
         *peers,
     ]
-    print_table("From the page cache", race(contenders, options.runs, lambda: warm([folder])))
+
+    def prepare() -> None:
+        warm([folder])
+        touch_memory(options.touch)
+
+    print_table("From the page cache", race(contenders, options.runs, prepare))
     if options.cold_runs:
         print_table("Cold", race(contenders, options.cold_runs, lambda: evict([folder])))
 
@@ -177,6 +183,13 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=min(len(os.sched_getaffinity(0)), 8))
     parser.add_argument("--folder", type=Path, default=TOOLS.parent / "bench", help="for the data")
     parser.add_argument("--no-peers", action="store_true", help="leave out the built-in peers")
+    parser.add_argument(
+        "--touch",
+        type=int,
+        default=0,
+        metavar="GIB",
+        help="use and free this much memory before each cached run that has a limit (default: 0)",
+    )
     parser.add_argument(
         "--peer",
         nargs=2,
