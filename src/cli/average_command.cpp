@@ -1,11 +1,11 @@
 #include <nlohmann/json.hpp>
 
-#include "average/imitation.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/report.h"
 #include "cli/shared_options.h"
+#include "compat/imitation.h"
 
 namespace ckavg::cli {
 namespace {

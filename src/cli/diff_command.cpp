@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/shared_options.h"
-#include "inspect/difference.h"
+#include "commands/inspect/difference.h"
 
 namespace ckavg::cli {
 namespace {

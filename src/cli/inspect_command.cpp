@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/shared_options.h"
-#include "inspect/description.h"
+#include "commands/inspect/description.h"
 #include "select/selection.h"
 
 namespace ckavg::cli {

@@ -1,8 +1,8 @@
 // How the result of an average is shown.
 #pragma once
 
-#include "average/result_json.h"
 #include "cli/console.h"
+#include "commands/average/result_json.h"
 
 namespace ckavg::cli {
 

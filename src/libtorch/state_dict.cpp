@@ -5,9 +5,9 @@
 #include <map>
 #include <unordered_map>
 
-#include "average/job.h"
-#include "average/option_checks.h"
 #include "base/text.h"
+#include "commands/average/job.h"
+#include "commands/average/option_checks.h"
 #include "formats/open.h"
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/torch/torch_file.h"

@@ -8,8 +8,8 @@
 #include "base/pattern.h"
 #include "base/text.h"
 #include "engine/engine.h"
+#include "frameworks/quantisation.h"
 #include "plan/matching.h"
-#include "plan/quantisation.h"
 
 namespace ckavg {
 namespace {

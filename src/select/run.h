@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "ckavg/error.h"
-#include "select/facts.h"
-#include "select/naming.h"
+#include "frameworks/facts.h"
+#include "frameworks/naming.h"
 
 namespace ckavg {
 

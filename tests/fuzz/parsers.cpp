@@ -6,16 +6,16 @@
 #include "codec/pickle.h"
 #include "codec/protobuf.h"
 #include "codec/zip.h"
+#include "commands/ring/ring_state.h"
+#include "commands/search/score_store.h"
 #include "engine/engine.h"
 #include "formats/dcp/metadata_file.h"
 #include "formats/open.h"
 #include "formats/tensorflow/bundle_writer.h"
 #include "formats/tensorflow/object_graph.h"
 #include "formats/tensorflow/state_file.h"
+#include "frameworks/facts.h"
 #include "plan/plan.h"
-#include "runs/ring_state.h"
-#include "runs/score_store.h"
-#include "select/facts.h"
 
 namespace ckavg {
 namespace {

@@ -8,8 +8,8 @@
 #include <fstream>
 #include <random>
 
-#include "average/job.h"
 #include "ckavg/libtorch.h"
+#include "commands/average/job.h"
 #include "engine/kernels.h"
 #include "same_bits.h"
 #include "testing.h"

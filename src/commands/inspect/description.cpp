@@ -1,4 +1,4 @@
-#include "inspect/description.h"
+#include "commands/inspect/description.h"
 
 #include <nlohmann/json.hpp>
 

@@ -1,4 +1,4 @@
-#include "average/parts.h"
+#include "commands/average/parts.h"
 
 #include "testing.h"
 

@@ -1,4 +1,4 @@
-#include "runs/ring_state.h"
+#include "commands/ring/ring_state.h"
 
 #include <nlohmann/json.hpp>
 

@@ -4,15 +4,15 @@
 #include <cmath>
 #include <limits>
 
-#include "average/job.h"
-#include "average/option_checks.h"
 #include "base/fail.h"
 #include "base/text.h"
+#include "commands/average/job.h"
+#include "commands/average/option_checks.h"
+#include "commands/search/score_store.h"
+#include "commands/search/strategies.h"
 #include "io/input_file.h"
 #include "io/staging.h"
 #include "publish/on_disk.h"
-#include "runs/score_store.h"
-#include "runs/strategies.h"
 
 namespace ckavg {
 namespace {

@@ -1,4 +1,4 @@
-#include "select/tool_series.h"
+#include "compat/tool_series.h"
 
 #include <algorithm>
 

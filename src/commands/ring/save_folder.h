@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "ckavg/ring.h"
+#include "commands/ring/ring_state.h"
 #include "io/descriptor.h"
-#include "runs/ring_state.h"
 #include "select/selection.h"
 
 namespace ckavg {

@@ -1,4 +1,4 @@
-#include "average/result_json.h"
+#include "commands/average/result_json.h"
 
 #include <nlohmann/json.hpp>
 

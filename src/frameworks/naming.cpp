@@ -1,4 +1,4 @@
-#include "select/naming.h"
+#include "frameworks/naming.h"
 
 #include <vector>
 

@@ -5,7 +5,7 @@
 //                   {"version": 1, "plan", "count", "files": {name: size}, "overwrite", "result"}
 //   part-I.lock
 
-#include "average/parts.h"
+#include "commands/average/parts.h"
 
 #include <nlohmann/json.hpp>
 
@@ -13,12 +13,12 @@
 #include <map>
 #include <set>
 
-#include "average/option_checks.h"
-#include "average/result_json.h"
 #include "base/fail.h"
 #include "base/order.h"
 #include "base/text.h"
 #include "ckavg/version.h"
+#include "commands/average/option_checks.h"
+#include "commands/average/result_json.h"
 #include "io/input_file.h"
 #include "io/lock.h"
 #include "io/staging.h"

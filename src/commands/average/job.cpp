@@ -1,4 +1,4 @@
-#include "average/job.h"
+#include "commands/average/job.h"
 
 #include <algorithm>
 #include <map>
@@ -10,12 +10,12 @@
 #include "formats/open.h"
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/torch/torch_file.h"
+#include "frameworks/facts.h"
 #include "io/input_file.h"
 #include "io/staging.h"
 #include "model/provenance.h"
 #include "model/weight_keys.h"
 #include "publish/destination.h"
-#include "select/facts.h"
 
 namespace ckavg {
 

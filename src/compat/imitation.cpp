@@ -1,17 +1,11 @@
-#include "ckavg/average.h"
+#include "compat/imitation.h"
 
-#include "average/imitation.h"
-#include "average/job.h"
-#include "average/option_checks.h"
-#include "average/parts.h"
 #include "base/fail.h"
+#include "commands/average/job.h"
+#include "commands/average/option_checks.h"
+#include "commands/average/parts.h"
 
 namespace ckavg {
-
-AverageResult average(const std::vector<std::filesystem::path>& inputs,
-                      const std::filesystem::path& output, const AverageOptions& options) {
-  return average(inputs, output, options, {});
-}
 
 AverageResult average(const std::vector<std::filesystem::path>& inputs,
                       const std::filesystem::path& output, const AverageOptions& options,

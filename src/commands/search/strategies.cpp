@@ -1,4 +1,4 @@
-#include "runs/strategies.h"
+#include "commands/search/strategies.h"
 
 #include <algorithm>
 #include <numeric>

@@ -1,4 +1,4 @@
-#include "plan/quantisation.h"
+#include "frameworks/quantisation.h"
 
 #include <array>
 #include <map>

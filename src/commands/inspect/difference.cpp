@@ -1,4 +1,4 @@
-#include "inspect/difference.h"
+#include "commands/inspect/difference.h"
 
 #include <algorithm>
 #include <atomic>

@@ -1,4 +1,4 @@
-#include "average/option_checks.h"
+#include "commands/average/option_checks.h"
 
 #include "base/fail.h"
 #include "base/pattern.h"

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "average/job.h"
+#include "commands/average/job.h"
 
 namespace ckavg {
 

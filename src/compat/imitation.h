@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "ckavg/average.h"
-#include "select/tool_series.h"
+#include "compat/tool_series.h"
 
 namespace ckavg {
 

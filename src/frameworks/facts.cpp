@@ -1,4 +1,4 @@
-#include "select/facts.h"
+#include "frameworks/facts.h"
 
 #include <nlohmann/json.hpp>
 
@@ -7,8 +7,8 @@
 #include "base/pattern.h"
 #include "base/text.h"
 #include "formats/open.h"
+#include "frameworks/naming.h"
 #include "io/input_file.h"
-#include "select/naming.h"
 
 namespace ckavg {
 namespace {

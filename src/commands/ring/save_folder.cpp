@@ -1,12 +1,12 @@
-#include "runs/save_folder.h"
+#include "commands/ring/save_folder.h"
 
 #include <algorithm>
 #include <set>
 
-#include "average/job.h"
-#include "average/option_checks.h"
 #include "base/fail.h"
 #include "base/text.h"
+#include "commands/average/job.h"
+#include "commands/average/option_checks.h"
 #include "formats/open.h"
 #include "io/input_file.h"
 #include "io/lock.h"

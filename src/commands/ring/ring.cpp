@@ -5,11 +5,11 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "commands/ring/save_folder.h"
 #include "engine/engine.h"
 #include "formats/open.h"
 #include "io/input_file.h"
 #include "publish/on_disk.h"
-#include "runs/save_folder.h"
 
 namespace ckavg {
 namespace {

@@ -1,4 +1,4 @@
-#include "runs/score_store.h"
+#include "commands/search/score_store.h"
 
 #include <nlohmann/json.hpp>
 
