@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "ckavg/diagnostic.h"
 #include "ckavg/error.h"
 #include "ckavg/options.h"
 
@@ -27,6 +28,8 @@ struct AverageResult {
   std::vector<std::string> other_keys;  ///< Where there are weights that were not averaged.
   std::vector<std::string> notes;       ///< What was passed over, and why.
   std::vector<std::string> warnings;
+  std::vector<Diagnostic> diagnostics;  ///< The notes and the warnings again, with their codes.
+  std::string framework;                ///< The one that wrote the donor. Empty if it is unknown.
 };
 
 /// Averages checkpoints, or those that `options.selection` chooses from a run, into `output`.

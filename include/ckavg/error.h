@@ -15,6 +15,7 @@ enum class ErrorKind {
   selection,    ///< The checkpoints or weights that were asked for are not there.
   command,      ///< A command of the user's failed.
   interrupted,  ///< The caller asked to stop.
+  strict,       ///< There was a warning, and the caller asked that none be let pass.
 };
 
 /// The name that stands in the "kind" field of a JSON error.

@@ -34,6 +34,9 @@ struct RunOptions {
   /// When `should_stop` returns true, the work is undone and an `interrupted` Error is thrown.
   std::function<void(uint64_t done, uint64_t total)> progress;
   std::function<bool()> should_stop;
+
+  bool strict = false;  ///< Any warning is an Error, and nothing is published or deleted.
+  std::vector<std::string> allow;  ///< The codes of warnings that are to be only notes.
 };
 
 enum class Donor { first, last };
@@ -46,6 +49,10 @@ struct AveragedInput {
   std::optional<int64_t> step;
   double weight = 0;
   size_t rank = 0;  ///< By age: 0 for the oldest.
+
+  /// How far its weights are from the mean of the other inputs', relative to the size of that mean.
+  /// It is measured on a sample. Empty for a single input.
+  std::optional<double> distance;
 };
 
 /// Share `index`, from 0, of `count`.

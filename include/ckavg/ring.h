@@ -34,6 +34,9 @@ struct WatchOptions {
   /// case the result has only its `output`.
   std::function<void(const AverageResult&)> on_average;
   std::function<void(const std::string&)> on_warning;
+
+  /// Called for all that `on_warning` is, with its code, and for the warnings that were allowed.
+  std::function<void(const Diagnostic&)> on_diagnostic;
 };
 
 /// Follows a run that a trainer is writing, and averages at each new checkpoint.

@@ -23,6 +23,7 @@ std::string_view to_string(ErrorKind kind) {
     case ErrorKind::selection: return "selection";
     case ErrorKind::command: return "command";
     case ErrorKind::interrupted: return "interrupted";
+    case ErrorKind::strict: return "strict";
   }
   return "unknown";
 }

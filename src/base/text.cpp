@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <numeric>
 
 namespace ckavg {
 namespace {
@@ -122,12 +123,6 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
   return joined;
 }
 
-void add_new_lines(std::vector<std::string>& lines, const std::vector<std::string>& more) {
-  for (const std::string& line : more) {
-    if (std::ranges::find(lines, line) == lines.end()) lines.push_back(line);
-  }
-}
-
 std::string lowercase(std::string_view text) {
   std::string lowered(text);
   for (char& c : lowered) {
@@ -142,6 +137,22 @@ bool contains(std::string_view text, std::string_view part) {
 
 bool is_one_of(std::string_view text, std::initializer_list<std::string_view> choices) {
   return std::ranges::find(choices, text) != choices.end();
+}
+
+bool is_misspelling(std::string_view typed, std::string_view word) {
+  // Levenshtein's distance, a row at a time: `edits[j]` turns what was typed so far into the first
+  // j letters of the word.
+  std::vector<size_t> edits(word.size() + 1);
+  std::iota(edits.begin(), edits.end(), 0);
+  for (const char letter : lowercase(typed)) {
+    size_t diagonal = edits.front()++;
+    for (size_t j = 1; j < edits.size(); ++j) {
+      const size_t replaced = diagonal + (letter == word[j - 1] ? 0 : 1);
+      diagonal = edits[j];
+      edits[j] = std::min({replaced, edits[j] + 1, edits[j - 1] + 1});
+    }
+  }
+  return edits.back() <= 2;
 }
 
 }  // namespace ckavg

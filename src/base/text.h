@@ -34,11 +34,12 @@ std::optional<double> parse_number(std::string_view text);
 
 std::vector<std::string> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
-/// Appends those of `more` that `lines` lacks.
-void add_new_lines(std::vector<std::string>& lines, const std::vector<std::string>& more);
 
 std::string lowercase(std::string_view text);
 bool contains(std::string_view text, std::string_view part);
 bool is_one_of(std::string_view text, std::initializer_list<std::string_view> choices);
+
+/// Whether `typed` is `word` but for its case and up to two wrong, missing or extra letters.
+bool is_misspelling(std::string_view typed, std::string_view word);
 
 }  // namespace ckavg

@@ -85,8 +85,8 @@ void run(const Arguments& arguments, Console& console) {
     report(result, !options.dry_run, console);
     return;
   }
-  for (const std::string& note : result.notes) console.note("note: " + note);
-  console.warn(result.warnings);
+  console.show(result.diagnostics, Severity::note);
+  console.show(result.diagnostics, Severity::warning);
   console.note(fmt::format("Part {} has {}. When all {} are written, run: ckavg commit -o {}",
                            options.part->index, byte_count(result.output_bytes),
                            options.part->count, shell_word(output)));

@@ -20,7 +20,9 @@ Command commit_command() {
        .summary = "Publish the parts that several machines wrote with --part.",
        .groups = {report_group({{"o,output", "PATH", "The output that the parts were given"},
                                 {"q,quiet", "", "Print only the result, warnings and errors"},
-                                {"no-fsync", "", "Do not wait for the output to reach the disk"}})},
+                                {"no-fsync", "", "Do not wait for the output to reach the disk"},
+                                kStrictOption,
+                                kAllowOption})},
        .examples = "  ckavg commit -o average\n"},
       run};
 }

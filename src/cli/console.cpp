@@ -41,8 +41,15 @@ void Console::note(std::string_view line) {
   if (!quiet) say(line);
 }
 
-void Console::warn(const std::vector<std::string>& warnings) {
-  for (const std::string& warning : warnings) say("ckavg: warning: " + warning);
+void Console::show(const std::vector<Diagnostic>& diagnostics, Severity severity) {
+  for (const Diagnostic& diagnostic : diagnostics) {
+    if (diagnostic.severity != severity) continue;
+    if (severity == Severity::note) {
+      note("note: " + diagnostic.message);
+    } else {
+      say(fmt::format("ckavg: warning: {} [{}]", diagnostic.message, diagnostic.code));
+    }
+  }
 }
 
 void Console::error(std::string_view kind, std::string_view message) {

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ckavg/diagnostic.h"
 #include "codec/json.h"
 
 namespace ckavg::cli {
@@ -23,7 +24,10 @@ class Console {
   void print_path(const std::filesystem::path& path);
 
   void note(std::string_view line);
-  void warn(const std::vector<std::string>& warnings);
+
+  /// Those of `diagnostics` that have the severity. Notes are left out if `quiet` is set.
+  void show(const std::vector<Diagnostic>& diagnostics, Severity severity);
+
   void error(std::string_view kind, std::string_view message);
 
   /// Draws a bar, on a terminal and once the work has lasted long enough to need one.

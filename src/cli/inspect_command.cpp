@@ -30,6 +30,10 @@ std::string names(const OrderedJson& list) {
 
 std::string show_run(const OrderedJson& run, Console& console) {
   for (const OrderedJson& note : run["notes"]) console.note("note: " + cell(note));
+  for (const OrderedJson& item : run["diagnostics"]) {
+    if (item["severity"] != "warning") continue;
+    console.show({{.code = item["code"], .message = item["message"]}}, Severity::warning);
+  }
   Rows rows = {{"checkpoint", "step", "epoch", "metrics"}};
   for (const OrderedJson& item : run["checkpoints"]) {
     rows.push_back({cell(item["path"]), cell(item["step"]), cell(item["epoch"]),

@@ -9,7 +9,7 @@
 namespace ckavg::cli {
 
 void summarise(const AverageResult& result, bool written, Console& console) {
-  for (const std::string& note : result.notes) console.note("note: " + note);
+  console.show(result.diagnostics, Severity::note);
   const bool at_top = result.keys == std::vector<std::string>{""};
   console.note(fmt::format("{} {}{} from {}:", written ? "Averaged" : "Would average",
                            count_of(result.tensors.averaged, "tensor"),
@@ -31,7 +31,17 @@ void summarise(const AverageResult& result, bool written, Console& console) {
     console.note("Other weights were not averaged. To select them: " +
                  key_options(result.other_keys));
   }
-  console.warn(result.warnings);
+  console.show(result.diagnostics, Severity::warning);
+}
+
+Diagnostic warn_now(Code code, const std::string& message, const RunOptions& options,
+                    Console& console) {
+  Diagnostics found;
+  found.add(code, "{}", message);
+  const std::vector<Diagnostic> judged = found.allowing(options.allow);
+  if (options.strict) refuse_warnings(judged);
+  console.show(judged, judged.front().severity);
+  return judged.front();
 }
 
 void report(const AverageResult& result, bool written, Console& console) {

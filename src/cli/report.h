@@ -2,12 +2,17 @@
 #pragma once
 
 #include "cli/console.h"
-#include "commands/average/result_json.h"
+#include "commands/average/result.h"
 
 namespace ckavg::cli {
 
 /// The warnings and the summary, on standard error.
 void summarise(const AverageResult& result, bool written, Console& console);
+
+/// Shows a warning that belongs to no result, unless --allow or --strict makes it a note or an
+/// error.
+Diagnostic warn_now(Code code, const std::string& message, const RunOptions& options,
+                    Console& console);
 
 /// The path or the JSON, on standard output.
 void print_result(const AverageResult& result, Console& console);

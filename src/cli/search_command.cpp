@@ -89,7 +89,8 @@ std::vector<std::string> reproducing_command(const SearchResult& result,
   return words;
 }
 
-void report_search(const SearchResult& result, const Arguments& arguments, Console& console) {
+void report_search(const SearchResult& result, const Diagnostics& failures,
+                   const Arguments& arguments, Console& console) {
   const Trial& winner = result.trials[result.winner];
   const Trial& baseline = result.trials.front();
   const double score = winner.score.value.value_or(0);
@@ -107,7 +108,9 @@ void report_search(const SearchResult& result, const Arguments& arguments, Conso
     console.print_path(result.average.output);
     return;
   }
-  OrderedJson json = to_json(result.average);
+  AverageResult average = result.average;
+  report_in(average, failures, {});
+  OrderedJson json = to_json(average);
   json.update({{"score", score},
                {"baseline", or_null(baseline.score.value)},
                {"gain", baseline.score.value ? OrderedJson(gain) : OrderedJson()},
@@ -140,14 +143,18 @@ void run(const Arguments& arguments, Console& console) {
           : command_scorer(arguments.command, arguments.text("score-regex").value_or(""),
                            arguments.seconds("timeout"));
   bool first = true;
+  Diagnostics failures;
   options.on_trial = [&](const Trial& trial) {
     if (std::exchange(first, false)) console.note(" size  score         checkpoints");
     console.note(table_row(trial, options.strategy));
-    if (!trial.score.value) console.warn({trial.score.failure});
+    if (!trial.score.value) {
+      failures.add(
+          warn_now(Code::command_failed, trial.score.failure, options.average.run, console));
+    }
   };
   const SearchResult result = search(arguments.paths, output, scorer, options);
   if (plot) write_atomically(*plot, score_plot(result, options));
-  report_search(result, arguments, console);
+  report_search(result, failures, arguments, console);
 }
 
 }  // namespace

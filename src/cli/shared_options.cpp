@@ -89,7 +89,9 @@ OptionGroup run_group(std::vector<Option> own) {
                             {{"q,quiet", "", "Print only the result, warnings and errors"},
                              {"threads", "N", "How many threads (default: one a core, up to 8)"},
                              {"no-fsync", "", "Do not wait for the output to reach the disk"},
-                             {"no-verify", "", "Do not check the inputs' checksums"}})
+                             {"no-verify", "", "Do not check the inputs' checksums"},
+                             kStrictOption,
+                             kAllowOption})
                           .options);
 }
 
@@ -123,7 +125,9 @@ RunOptions read_run_options(const Arguments& arguments, Console& console) {
           .verify = !arguments.has("no-verify"),
           .fsync = !arguments.has("no-fsync"),
           .progress = [&console](uint64_t done, uint64_t total) { console.progress(done, total); },
-          .should_stop = stop_requested};
+          .should_stop = stop_requested,
+          .strict = arguments.has("strict"),
+          .allow = arguments.all("allow")};
 }
 
 AverageOptions read_average_options(const Arguments& arguments, Console& console) {

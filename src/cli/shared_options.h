@@ -7,6 +7,10 @@
 
 namespace ckavg::cli {
 
+constexpr Option kStrictOption = {"strict", "",
+                                  "Stop at any warning, and publish or delete nothing"};
+constexpr Option kAllowOption = {"allow", "CODE", "Make that warning a note. Repeatable"};
+
 OptionGroup selection_group();
 OptionGroup content_group();
 

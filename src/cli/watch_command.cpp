@@ -27,10 +27,10 @@ void run(const Arguments& arguments, Console& console) {
   if (arguments.paths.size() != 1) fail(ErrorKind::usage, "watch takes one run's folder");
   WatchOptions options = read_options(arguments, console);
   OrderedJson averages = OrderedJson::array();
-  std::vector<std::string> warnings;
-  options.on_warning = [&](const std::string& warning) {
-    console.warn({warning});
-    warnings.push_back(warning);
+  Diagnostics found;
+  options.on_diagnostic = [&](const Diagnostic& diagnostic) {
+    console.show({diagnostic}, diagnostic.severity);
+    found.add(diagnostic);
   };
   options.on_average = [&](const AverageResult& result) {
     if (!result.inputs.empty()) {
@@ -42,12 +42,18 @@ void run(const Arguments& arguments, Console& console) {
     const ProcessResult done =
         run_process(with_path(arguments.command, result.output), {.should_stop = stop_requested});
     if (!done.failure.empty()) {
-      options.on_warning(
-          fmt::format("the command {} on {}", done.failure, quote(result.output.native())));
+      const std::string message =
+          fmt::format("the command {} on {}", done.failure, quote(result.output.native()));
+      found.add(warn_now(Code::command_failed, message, options.ring.average.run, console));
     }
   };
   watch(arguments.paths.front(), options);
-  if (console.json) console.print_json({{"averages", averages}, {"warnings", warnings}});
+  if (!console.json) return;
+  AverageResult said;
+  report_in(said, found, {});
+  console.print_json({{"averages", averages},
+                      {"warnings", said.warnings},
+                      {"diagnostics", to_json(said.diagnostics)}});
 }
 
 }  // namespace

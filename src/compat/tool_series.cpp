@@ -108,8 +108,8 @@ Choice choose_scored(const std::vector<fs::path>& inputs, Selection selection) {
   const bool expected = std::exchange(selection.allow_fewer, true);
   Choice choice = choose_from(scan_scored(inputs), selection);
   if (!expected && std::ssize(choice.inputs) < selection.best) {
-    choice.warnings.push_back(std::move(choice.notes.back()));
-    choice.notes.pop_back();
+    choice.diagnostics.add(Code::too_few, "--num-best-checkpoints asks for {}, and gets only {}",
+                           *selection.best, choice.inputs.size());
   }
   return choice;
 }

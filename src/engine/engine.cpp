@@ -40,7 +40,7 @@ class Engine {
     }
   }
 
-  std::vector<std::string> run() {
+  Diagnostics run() {
     const auto poll = [&] {
       check_interrupt(options_);
       if (options_.progress) options_.progress(done_, total_);
@@ -54,7 +54,7 @@ class Engine {
       if (!job.finished) finish(job);
     }
     poll();
-    return findings_.warnings();
+    return findings_.diagnostics();
   }
 
  private:
@@ -174,9 +174,8 @@ class Engine {
 
 }  // namespace
 
-std::vector<std::string> run_engine(Layout& layout, const Arithmetic& arithmetic,
-                                    const OpenSink& open_sink, const RunOptions& options,
-                                    uint64_t chunk_bytes) {
+Diagnostics run_engine(Layout& layout, const Arithmetic& arithmetic, const OpenSink& open_sink,
+                       const RunOptions& options, uint64_t chunk_bytes) {
   return Engine(layout, arithmetic, open_sink, options, chunk_bytes).run();
 }
 

@@ -21,9 +21,8 @@ constexpr uint64_t kChunkBytes = uint64_t{256} << 10U;
 
 /// Writes every file of `layout` to the sink that `open_sink` gives for it, and returns warnings
 /// about the values. The bytes depend neither on the threads nor on `chunk_bytes`.
-std::vector<std::string> run_engine(Layout& layout, const Arithmetic& arithmetic,
-                                    const OpenSink& open_sink, const RunOptions& options,
-                                    uint64_t chunk_bytes = kChunkBytes);
+Diagnostics run_engine(Layout& layout, const Arithmetic& arithmetic, const OpenSink& open_sink,
+                       const RunOptions& options, uint64_t chunk_bytes = kChunkBytes);
 
 /// Reads what `verifier` has not yet seen of its records, and checks that no file has changed.
 void finish_verifying(Verifier& verifier, const RunOptions& options);

@@ -13,27 +13,29 @@ void Findings::add(Kind kind, const std::string& tensor, const std::string& inpu
   tensors_[{kind, input}].insert(tensor);
 }
 
-std::vector<std::string> Findings::warnings() const {
-  std::vector<std::string> lines;
+Diagnostics Findings::diagnostics() const {
+  Diagnostics found;
   for (const auto& [finding, tensors] : tensors_) {
+    const auto& [kind, input] = finding;
     const std::string names = quote_some({tensors.begin(), tensors.end()});
-    switch (finding.first) {
+    switch (kind) {
       case Kind::not_a_number:
-        lines.push_back(
-            fmt::format("{} has NaN in {}, and so has the average", quote(finding.second), names));
+        found.add(Code::nan, "{} has NaN in {}, and so has the average", quote(input), names);
         break;
       case Kind::partly_infinite:
-        lines.push_back(fmt::format(
+        found.add(
+            Code::infinite,
             "the inputs are infinite in different places in {}, so the average is not finite there",
-            names));
+            names);
         break;
       case Kind::clamped:
-        lines.push_back(fmt::format(
-            "values of {} are beyond the range of the output's dtype, and were clamped", names));
+        found.add(Code::clamped,
+                  "values of {} are beyond the range of the output's dtype, and were clamped",
+                  names);
         break;
     }
   }
-  return lines;
+  return found;
 }
 
 }  // namespace ckavg

@@ -4,7 +4,8 @@
 #include <mutex>
 #include <set>
 #include <string>
-#include <vector>
+
+#include "base/diagnostics.h"
 
 namespace ckavg {
 
@@ -16,7 +17,7 @@ class Findings {
   /// `input` names the file, where one is to blame.
   void add(Kind kind, const std::string& tensor, const std::string& input = {});
 
-  [[nodiscard]] std::vector<std::string> warnings() const;
+  [[nodiscard]] Diagnostics diagnostics() const;
 
  private:
   std::mutex mutex_;

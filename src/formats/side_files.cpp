@@ -34,10 +34,14 @@ void list_files(const fs::path& root, const std::string& folder, Names& files, i
 
 }  // namespace
 
-Names SideFiles::warnings() const {
-  if (stale.empty()) return {};
-  return {"left out of the output, as they hold weights that were not averaged: " +
-          quote_some(stale, 5)};
+Diagnostics SideFiles::diagnostics() const {
+  Diagnostics found;
+  if (!stale.empty()) {
+    found.add(Code::weights_left_out,
+              "left out of the output, as they hold weights that were not averaged: {}",
+              quote_some(stale, 5));
+  }
+  return found;
 }
 
 SideFiles find_side_files(const fs::path& folder, const Names& used) {

@@ -7,13 +7,15 @@
 #include <string_view>
 #include <vector>
 
+#include "base/diagnostics.h"
+
 namespace ckavg {
 
 struct SideFiles {
   std::vector<std::string> copied;
   std::vector<std::string> stale;
 
-  [[nodiscard]] std::vector<std::string> warnings() const;
+  [[nodiscard]] Diagnostics diagnostics() const;
 };
 
 /// Everything in the folder other than `used`, which are the weights and their indexes.

@@ -102,7 +102,7 @@ class Checkpoint {
   std::vector<Entry> entries;
   Metadata metadata;
   std::vector<std::filesystem::path> files;  ///< All that an output must not replace.
-  std::vector<std::string> warnings;
+  Diagnostics diagnostics;
 
   /// The tensors under `keys` or, with no keys, under those that hold the model.
   [[nodiscard]] virtual Weights weights(const std::vector<std::string>& keys) const;

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/diagnostics.h"
 #include "codec/bytes.h"
 #include "model/tensor.h"
 
@@ -66,7 +67,7 @@ struct OutputFile {
 
 struct Layout {
   std::vector<OutputFile> files;
-  std::vector<std::string> warnings;
+  Diagnostics diagnostics;
 
   static Layout single(OutputFile file);
 

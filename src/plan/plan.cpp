@@ -161,7 +161,7 @@ class Planner {
 
   void add_warnings() {
     for (const auto& [difference, names] : other_dtypes_) {
-      plan_.warnings.push_back(fmt::format("{}: {}", difference, quote_some(names)));
+      plan_.diagnostics.add(Code::mixed_dtypes, "{}: {}", difference, quote_some(names));
     }
     const auto& items = plan_.weights.items;
     for (const auto* expressions : {&options_.include, &options_.exclude}) {
@@ -171,8 +171,9 @@ class Planner {
                                 [&](const auto& item) { return pattern.occurs_in(item.name); })) {
           continue;
         }
-        plan_.warnings.push_back(fmt::format("{} matches no tensor. Their names are like {}",
-                                             quote(expression), quote(items.front().name)));
+        plan_.diagnostics.add(Code::unmatched_pattern,
+                              "{} matches no tensor. Their names are like {}", quote(expression),
+                              quote(items.front().name));
       }
     }
     const auto is_lora_factor = [&](const Weights::Item& item) {
@@ -181,7 +182,8 @@ class Planner {
               contains(item.name, "lora.down"));
     };
     if (inputs_.size() > 1 && std::ranges::any_of(items, is_lora_factor)) {
-      plan_.warnings.emplace_back(
+      plan_.diagnostics.add(
+          Code::lora_factors,
           "LoRA's factors are averaged one by one, which is not the mean of their products. It is "
           "close for nearby checkpoints of one run");
     }

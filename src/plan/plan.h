@@ -14,7 +14,7 @@ struct Plan {
   Weights weights;               ///< The donor's, whether they are averaged or kept.
   std::vector<ValuePtr> values;  ///< For each of the donor's entries: its mean, or null to keep it.
   std::optional<DType> cast;
-  std::vector<std::string> warnings;
+  Diagnostics diagnostics;
 };
 
 /// The plan refers to the inputs' tensors, and must not outlive them.

@@ -84,10 +84,13 @@ void Destination::check_folder(const std::vector<std::string>& names, bool overw
   }
 }
 
-std::vector<std::string> Destination::warnings() const {
-  if (replaced_.empty()) return {};
-  return {fmt::format("replacing {} removes files that were added to it: {}", quote(path_.native()),
-                      quote_some(replaced_))};
+Diagnostics Destination::diagnostics() const {
+  Diagnostics found;
+  if (!replaced_.empty()) {
+    found.add(Code::added_files_removed, "replacing {} removes files that were added to it: {}",
+              quote(path_.native()), quote_some(replaced_));
+  }
+  return found;
 }
 
 void Destination::carry_over(const fs::path& staged) const {

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "base/diagnostics.h"
+
 namespace ckavg {
 
 /// Where an output goes, checked so that publishing it loses nothing that it should not.
@@ -16,7 +18,7 @@ class Destination {
               const std::vector<std::filesystem::path>& inputs, bool overwrite);
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  [[nodiscard]] std::vector<std::string> warnings() const;
+  [[nodiscard]] Diagnostics diagnostics() const;
 
   /// Brings what a user added to an earlier ckavg folder into the folder that replaces it.
   void carry_over(const std::filesystem::path& staged) const;

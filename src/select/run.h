@@ -26,7 +26,7 @@ struct Member {
 struct Run {
   std::string label;            ///< For messages: the quoted folder, or "the inputs".
   std::vector<Member> members;  ///< Oldest first, and each step once.
-  std::vector<std::string> notes;
+  Diagnostics diagnostics;
 };
 
 /// Gives nothing for a checkpoint that is to be left out.

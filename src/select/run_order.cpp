@@ -184,7 +184,7 @@ Run put_in_order(Roll roll) {
   Sorter(roll).run();
   Run run{.label = std::move(roll.label), .members = std::move(roll.members)};
   for (const auto& [reason, names] : roll.passed_over) {
-    run.notes.push_back(fmt::format("passed over {}: {}", reason, quote_some(names, 5)));
+    run.diagnostics.add(Code::passed_over, "passed over {}: {}", reason, quote_some(names, 5));
   }
   return run;
 }

@@ -55,7 +55,7 @@ Direction resolve_direction(const Run& run, const std::string& metric, const Sel
 
 // Those of `newest_first` that have the metric, best first. Of equals, the newer comes first.
 Members by_metric(const Run& run, const Members& newest_first, const Selection& selection,
-                  std::vector<std::string>& notes) {
+                  Diagnostics& diagnostics) {
   for (const Member* member : newest_first) {
     // It might have been the best, so passing over it could change the result unseen.
     if (member->problem) throw Error(*member->problem);
@@ -75,11 +75,11 @@ Members by_metric(const Run& run, const Members& newest_first, const Selection& 
   std::ranges::stable_sort(scored, {}, [&](const Member* member) {
     return member->facts.metrics.at(metric) * (maximize ? -1 : 1);
   });
-  notes.push_back(
-      fmt::format("ranked by {}, {} first", quote(metric), maximize ? "highest" : "lowest"));
+  diagnostics.add(Code::ranking, "ranked by {}, {} first", quote(metric),
+                  maximize ? "highest" : "lowest");
   if (!unscored.empty()) {
-    notes.push_back(fmt::format("passed over what has no usable {}: {}", quote(metric),
-                                quote_some(unscored, 5)));
+    diagnostics.add(Code::passed_over, "passed over what has no usable {}: {}", quote(metric),
+                    quote_some(unscored, 5));
   }
   return scored;
 }
@@ -108,9 +108,9 @@ void check_enough(const Run& run, const Selection& selection, size_t found, Choi
                     count_of(static_cast<uint64_t>(wanted), "checkpoint"), found, run.label);
   }
   if (found > 0 && selection.allow_fewer) {
-    choice.notes.push_back(shortfall);
+    choice.diagnostics.add(Code::fewer_allowed, "{}", shortfall);
   } else {
-    for (const std::string& note : choice.notes) shortfall += "\n  " + note;
+    for (const Diagnostic& reason : choice.diagnostics) shortfall += "\n  " + reason.message;
     fail(ErrorKind::selection, "{}\n  {}", shortfall,
          found > 0 ? "Ask for fewer, or add --allow-fewer"
                    : "If the names have a scheme of their own, give it with --pattern");
@@ -160,14 +160,14 @@ Choice choose(const std::vector<fs::path>& inputs, const Selection& selection) {
 }
 
 Choice choose_from(const Run& run, const Selection& selection) {
-  Choice choice{.notes = run.notes};
+  Choice choice{.diagnostics = run.diagnostics};
   Members window;
   for (const Member& member : run.members) {
     if (!selection.until || member.step <= *selection.until) window.push_back(&member);
   }
   std::ranges::reverse(window);
   if (!window.empty() && (selection.best || selection.until_best)) {
-    const Members ranked = by_metric(run, window, selection, choice.notes);
+    const Members ranked = by_metric(run, window, selection, choice.diagnostics);
     const Member* best = ranked.empty() ? nullptr : ranked.front();
     if (selection.best) window = ranked;
     // Members lie in order of age, so their addresses compare as their steps do.

@@ -18,8 +18,7 @@ struct Choice {
     std::optional<int64_t> step;  ///< Empty to take it from the checkpoint.
   };
   std::vector<Input> inputs;
-  std::vector<std::string> notes;
-  std::vector<std::string> warnings;
+  Diagnostics diagnostics;
 
   /// The paths as they are, the first counting as the oldest.
   static Choice listed(const std::vector<std::filesystem::path>& paths);

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "commands/average/result.h"
 #include "engine/parallel.h"
 #include "formats/huggingface/model_folder.h"
 #include "formats/open.h"
@@ -35,12 +36,11 @@ Choice choose_inputs(const std::vector<fs::path>& inputs, const AverageOptions& 
 
 Job::Job(const Choice& choice, const AverageOptions& options, bool thumt_layout)
     : options_(options), thumt_layout_(thumt_layout) {
-  result_.notes = choice.notes;
-  result_.warnings = choice.warnings;
+  report(choice.diagnostics);
   weigh(choice);
   open_inputs(choice);
   plan_ = make_plan(inputs_, result_.donor, options);
-  add_new_lines(result_.warnings, plan_.warnings);
+  report(plan_.diagnostics);
   result_.keys = plan_.weights.keys;
   result_.other_keys = other_weight_keys(donor().entries, plan_.weights);
 }
@@ -77,14 +77,15 @@ void Job::open_inputs(const Choice& choice) {
     result_.inputs.push_back({input.path,
                               input.step ? input.step : step_of(input.path, inputs_[i]->metadata),
                               arithmetic_.share(i), input.rank});
-    add_new_lines(result_.warnings, inputs_[i]->warnings);
+    report(inputs_[i]->diagnostics);
     // Folders of a hub's cache share their unchanged files, so a folder counts as itself.
     const auto [first, is_new] =
         seen.emplace(file_id(is_folder(input.path) ? input.path : inputs_[i]->files.front()), i);
     if (!is_new) {
-      result_.warnings.push_back(fmt::format("{} is the same file as {}, and is counted twice",
-                                             quote(input.path.native()),
-                                             quote(choice.inputs[first->second].path.native())));
+      Diagnostics twice;
+      twice.add(Code::same_file, "{} is the same file as {}, and is counted twice",
+                quote(input.path.native()), quote(choice.inputs[first->second].path.native()));
+      report(twice);
     }
   }
   // A bundle is named by its step and resumed from, so its donor is the newest.
@@ -130,11 +131,11 @@ Layout Job::lay_out(const fs::path& output) {
         OutputFile::of_bytes(kProvenanceFile, with_file_list(provenance, layout.names())));
   } else if (format == OutputFormat::same && donor().format == Format::safetensors &&
              is_one_of(output.extension().native(), {".pt", ".pth", ".bin", ".ckpt"})) {
-    layout.warnings.push_back(
-        fmt::format("{} is safetensors, as the donor is. For torch.load, add --format torch",
-                    quote(output.native())));
+    layout.diagnostics.add(Code::misleading_suffix,
+                           "{} is safetensors, as the donor is. For torch.load, add --format torch",
+                           quote(output.native()));
   }
-  add_new_lines(result_.warnings, layout.warnings);
+  report(layout.diagnostics);
   result_.output = output;
   result_.output_bytes = layout.size();
   count_tensors(thumt_layout_ ? donor().format == Format::tensorflow
@@ -189,7 +190,8 @@ void Job::count_tensors(bool whole_donor) {
 AverageResult Job::publish(const fs::path& output) {
   Layout layout = lay_out(output);
   const Destination destination(output, layout.names(), input_paths(), options_.overwrite);
-  add_new_lines(result_.warnings, destination.warnings());
+  report(destination.diagnostics());
+  enforce_strictness(result_, options_.run);
   if (options_.dry_run) return result_;
 
   Staging staging(destination.path(), options_.run.fsync);
@@ -209,7 +211,11 @@ std::vector<fs::path> Job::input_paths() const {
 }
 
 void Job::write(Layout& layout, const OpenSink& open_sink) {
-  add_new_lines(result_.warnings, run_engine(layout, arithmetic_, open_sink, options_.run));
+  enforce_strictness(result_, options_.run);
+  report(run_engine(layout, arithmetic_, open_sink, options_.run));
+  enforce_strictness(result_, options_.run);
 }
+
+void Job::report(const Diagnostics& found) { report_in(result_, found, options_.run); }
 
 }  // namespace ckavg

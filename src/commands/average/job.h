@@ -29,6 +29,9 @@ class Job {
   Layout lay_out(const std::filesystem::path& output);
   void write(Layout& layout, const OpenSink& open_sink);
 
+  /// Adds to the result's warnings and notes.
+  void report(const Diagnostics& found);
+
   /// The donor's weights, averaged or kept, without the rest of it.
   [[nodiscard]] std::vector<NamedValue> weights_alone() const;
 

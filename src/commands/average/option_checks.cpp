@@ -37,6 +37,7 @@ void check_options(const AverageOptions& options) {
   if (!options.dtype.empty()) parse_floating_dtype(options.dtype);
   for (const std::string& expression : options.include) const Pattern pattern(expression);
   for (const std::string& expression : options.exclude) const Pattern pattern(expression);
+  for (const std::string& code : options.run.allow) check_code(code);
   chosen_kernels();
 }
 

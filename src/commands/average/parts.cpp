@@ -18,7 +18,7 @@
 #include "base/text.h"
 #include "ckavg/version.h"
 #include "commands/average/option_checks.h"
-#include "commands/average/result_json.h"
+#include "commands/average/result.h"
 #include "io/input_file.h"
 #include "io/lock.h"
 #include "io/staging.h"
@@ -187,6 +187,7 @@ AverageResult write_part(Job& job, const fs::path& output, const AverageOptions&
     result.output_bytes = share.size();
     return result;
   };
+  enforce_strictness(job.result(), options.run);
   if (options.dry_run) return as_share(job.result());
 
   const fs::path folder = parts_folder(output);
@@ -197,10 +198,14 @@ AverageResult write_part(Job& job, const fs::path& output, const AverageOptions&
                                     [&] { check_interrupt(options.run); });
   if (auto earlier = Receipt::read(receipt_file);
       earlier && earlier->plan == plan && earlier->has_its_files(folder)) {
+    Diagnostics found;
+    for (const Diagnostic& diagnostic : earlier->result.diagnostics) found.add(diagnostic);
+    found.add(Code::part_exists, "this part was already written");
+    job.report(found);
+    enforce_strictness(job.result(), options.run);
     earlier->overwrite = options.overwrite;
     earlier->write(receipt_file, durable);
-    earlier->result.notes.emplace_back("this part was already written");
-    return as_share(earlier->result);
+    return as_share(job.result());
   }
 
   fs::remove(receipt_file);
@@ -224,20 +229,27 @@ AverageResult write_part(Job& job, const fs::path& output, const AverageOptions&
 
 AverageResult commit(const fs::path& output, const RunOptions& options) {
   check_named(output);
+  std::ranges::for_each(options.allow, check_code);
   const fs::path folder = parts_folder(output);
   const std::vector<Receipt> receipts = collect_receipts(folder, output);
   AverageResult result = receipts.front().result;
   result.output = output;
+  result.diagnostics.clear();
+  result.warnings.clear();
+  result.notes.clear();
+  Diagnostics found;
   std::vector<std::string> names;
   for (const Receipt& receipt : receipts) {
     for (const auto& [name, size] : receipt.files) names.push_back(name);
-    add_new_lines(result.warnings, receipt.result.warnings);
+    for (const Diagnostic& diagnostic : receipt.result.diagnostics) found.add(diagnostic);
   }
   std::vector<fs::path> inputs;
   for (const AveragedInput& input : result.inputs) inputs.push_back(input.path);
   const Destination destination(output, names, inputs,
                                 std::ranges::all_of(receipts, &Receipt::overwrite));
-  add_new_lines(result.warnings, destination.warnings());
+  found.add(destination.diagnostics());
+  report_in(result, found, options);
+  enforce_strictness(result, options);
 
   // Linked and not moved, so that a commit that fails leaves the parts for the next.
   Staging staging(destination.path(), options.fsync);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "commands/average/result.h"
 #include "formats/open.h"
 #include "formats/side_files.h"
 #include "io/input_file.h"
@@ -98,10 +99,11 @@ OrderedJson describe_run(const fs::path& path, const Run& run) {
          {"metrics", member.facts.metrics},
          {"problem", member.problem ? OrderedJson(member.problem->what()) : OrderedJson()}});
   }
-  return {{"path", path.native()},
-          {"format", "run"},
-          {"checkpoints", checkpoints},
-          {"notes", run.notes}};
+  AverageResult said;
+  report_in(said, run.diagnostics, {});
+  return {{"path", path.native()},      {"format", "run"},
+          {"checkpoints", checkpoints}, {"notes", said.notes},
+          {"warnings", said.warnings},  {"diagnostics", to_json(said.diagnostics)}};
 }
 
 }  // namespace

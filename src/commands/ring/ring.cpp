@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 // The newest checkpoints up to `position` that are still what they were, oldest first.
 std::vector<fs::path> take_window(SaveFolder& folder, Position position, int64_t size,
-                                  std::vector<std::string>& warnings) {
+                                  Diagnostics& diagnostics) {
   std::vector<Tracked> newest;
   for (const Tracked& item : std::views::reverse(folder.state().checkpoints)) {
     if (std::ssize(newest) == size) break;
@@ -32,8 +32,8 @@ std::vector<fs::path> take_window(SaveFolder& folder, Position position, int64_t
       const bool nearby = is_within(item.path.parent_path(), fs::current_path());
       window.push_back(nearby ? item.path.lexically_relative(fs::current_path()) : item.path);
     } else {
-      warnings.push_back(fmt::format("{} was deleted or overwritten, so it is left out",
-                                     quote(item.path.native())));
+      diagnostics.add(Code::input_left_out, "{} was deleted or overwritten, so it is left out",
+                      quote(item.path.native()));
       folder.abandon(item.path);
     }
   }
@@ -43,37 +43,37 @@ std::vector<fs::path> take_window(SaveFolder& folder, Position position, int64_t
 // One damaged file must not stop every step for as long as it is in the window.
 bool abandon_damaged(SaveFolder& folder, const std::vector<fs::path>& window,
                      const std::vector<fs::path>& given, const RunOptions& options,
-                     std::vector<std::string>& warnings) {
-  const size_t before = warnings.size();
+                     Diagnostics& diagnostics) {
+  bool found = false;
   for (const fs::path& path : window) {
     if (std::ranges::count(given, place_of(path), place_of) > 0) continue;
     if (const std::optional<std::string> damage = find_damage(path, options)) {
-      warnings.push_back("left out: " + *damage);
+      diagnostics.add(Code::input_left_out, "left out: {}", *damage);
+      found = true;
       folder.abandon(path);
     }
   }
-  return warnings.size() > before;
+  return found;
 }
 
 AverageResult step(SaveFolder& folder, const std::vector<fs::path>& given, Position position,
-                   const RingOptions& options) {
+                   const RingOptions& options, Diagnostics diagnostics) {
   const std::string stem =
       fmt::format("averaged_checkpoint{}_{}", position.epoch,
                   position.offset == Position::kEnd ? "None" : std::to_string(position.offset));
   folder.append(given, position);
-  std::vector<std::string> warnings;
   while (true) {
-    const std::vector<fs::path> window = take_window(folder, position, options.window, warnings);
+    const std::vector<fs::path> window = take_window(folder, position, options.window, diagnostics);
     if (window.empty() || place_of(window.back()) != place_of(given.back())) {
       fail(ErrorKind::io, "{} changed while it was being read", quote(given.back().native()));
     }
     Choice choice = Choice::newest_first(window);
-    choice.warnings = warnings;
+    choice.diagnostics = diagnostics;
     try {
       return folder.save_average(choice, position, stem);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::corrupt ||
-          !abandon_damaged(folder, window, given, options.average.run, warnings)) {
+          !abandon_damaged(folder, window, given, options.average.run, diagnostics)) {
         throw;
       }
     }
@@ -99,9 +99,8 @@ AverageResult ring(const std::vector<fs::path>& checkpoints, int64_t epoch,
 
   SaveFolder folder(options, "ring", [&] { check_interrupt(options.average.run); });
   try {
-    AverageResult result = step(folder, given, {epoch, offset.value_or(Position::kEnd)}, options);
-    result.notes = choice.notes;
-    return result;
+    return step(folder, given, {epoch, offset.value_or(Position::kEnd)}, options,
+                choice.diagnostics);
   } catch (const Error&) {
     folder.roll_back();
     throw;

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "commands/average/job.h"
 #include "commands/average/option_checks.h"
+#include "commands/average/result.h"
 #include "formats/open.h"
 #include "io/input_file.h"
 #include "io/lock.h"
@@ -39,6 +40,14 @@ bool is_our_output(const fs::path& path) {
   } catch (const Error&) {
     return false;
   }
+}
+
+bool may_delete(const Tracked& item) { return item.is_intact() || is_remnant(item.path); }
+
+void warn_if_changed(const Tracked& item, Diagnostics& found) {
+  if (!stamp_of(item.path)) return;
+  found.add(Code::not_deleted, "{} has changed since the ring recorded it, so it is not deleted",
+            quote(item.path.native()));
 }
 
 }  // namespace
@@ -123,6 +132,7 @@ AverageResult SaveFolder::save_average(const Choice& choice, Position position,
   const std::string name = stem + std::string(job.suffix());
   forget(state_.averages, folder_ / name);
   state_.averages.push_back({folder_ / name, position, "", status});
+  job.report(foresee_deletion(position, choice));
   store();
 
   AverageResult result = job.publish(options_.save_dir / name);
@@ -133,12 +143,27 @@ AverageResult SaveFolder::save_average(const Choice& choice, Position position,
   settled_ = state_;
   stored_since_settled_ = false;
 
-  delete_expired(result.warnings);
-  if (options_.prune_inputs && options_.max_checkpoints_kept < 0) {
-    result.warnings.emplace_back(
-        "--prune-inputs deletes nothing while --max-checkpoints-kept keeps all");
-  }
+  report_in(result, delete_expired(), options_.average.run);
   return result;
+}
+
+// These warnings come before anything is published, so that --strict can still stop the step.
+Diagnostics SaveFolder::foresee_deletion(Position position, const Choice& choice) {
+  Diagnostics found;
+  if (options_.prune_inputs && options_.max_checkpoints_kept < 0) {
+    found.add(Code::nothing_pruned,
+              "--prune-inputs deletes nothing while --max-checkpoints-kept keeps all");
+  }
+  const RingState before = state_;
+  sort_by_age(state_.averages);
+  expire(position, choice);
+  for (const auto* list : {&state_.averages, &state_.checkpoints}) {
+    for (const Tracked& item : *list) {
+      if (item.status == Status::expired && !may_delete(item)) warn_if_changed(item, found);
+    }
+  }
+  state_ = before;
+  return found;
 }
 
 void SaveFolder::expire(Position position, const Choice& choice) {
@@ -159,28 +184,28 @@ void SaveFolder::expire(Position position, const Choice& choice) {
   }
 }
 
-void SaveFolder::delete_expired(std::vector<std::string>& warnings) {
+Diagnostics SaveFolder::delete_expired() {
+  Diagnostics found;
   const auto deleted = [&](const Tracked& item) {
     if (item.status != Status::expired) return false;
     try {
-      if (item.is_intact() || is_remnant(item.path)) {
+      if (may_delete(item)) {
         remove_checkpoint(item.path);
-      } else if (stamp_of(item.path)) {
-        warnings.push_back(
-            fmt::format("{} has changed since the ring recorded it, so it is not deleted",
-                        quote(item.path.native())));
+      } else {
+        warn_if_changed(item, found);
       }
       return true;
     } catch (const Error& error) {
-      warnings.emplace_back(error.what());  // The average is safe, and the next step tries again.
+      // The average is safe, and the next step tries again.
+      found.add(Code::not_deleted, "{}", error.what());
       return false;
     }
   };
-  if (std::erase_if(state_.averages, deleted) + std::erase_if(state_.checkpoints, deleted) == 0) {
-    return;
+  if (std::erase_if(state_.averages, deleted) + std::erase_if(state_.checkpoints, deleted) > 0) {
+    settled_ = state_;
+    store();
   }
-  settled_ = state_;
-  store();
+  return found;
 }
 
 void SaveFolder::mark_announced(const fs::path& average) {

@@ -47,7 +47,8 @@ class SaveFolder {
  private:
   void load(const std::string& command);
   void expire(Position position, const Choice& choice);
-  void delete_expired(std::vector<std::string>& warnings);
+  [[nodiscard]] Diagnostics foresee_deletion(Position position, const Choice& choice);
+  Diagnostics delete_expired();
 
   const RingOptions& options_;
   std::filesystem::path folder_;

@@ -149,7 +149,7 @@ class Watcher {
       if (explain_failure(so_far, newest, error)) return false;
       // The first checkpoints of a run often have no metric yet.
       if (error.kind() != ErrorKind::selection || !(selection.best || selection.until_best)) throw;
-      warn(error.what());
+      warn(Code::no_average, error.what());
       return true;
     }
   }
@@ -165,7 +165,7 @@ class Watcher {
       if (const std::optional<std::string> damage = find_damage(member.path, ring_.average.run)) {
         File& file = files_.at(member.path);
         file = {.stamp = file.stamp, .problem = *damage, .damaged = true};
-        warn("left out: " + *damage);
+        warn(Code::input_left_out, "left out: " + *damage);
         return true;
       }
     }
@@ -176,7 +176,8 @@ class Watcher {
   void warn_of_problems(int64_t older_than) {
     for (const auto& [path, file] : files_) {
       const std::optional<Stamp> now = file.problem.empty() ? std::nullopt : stamp_of(path);
-      if (now && now->modified < older_than) warn("left out: " + file.problem);
+      if (now && now->modified < older_than)
+        warn(Code::input_left_out, "left out: " + file.problem);
     }
   }
 
@@ -185,8 +186,16 @@ class Watcher {
     folder_.mark_announced(result.output);
   }
 
-  void warn(const std::string& warning) {
-    if (options_.on_warning && warned_.insert(warning).second) options_.on_warning(warning);
+  void warn(Code code, const std::string& message) {
+    if (!warned_.insert(message).second) return;
+    Diagnostics found;
+    found.add(code, "{}", message);
+    const Diagnostic diagnostic = found.allowing(ring_.average.run.allow).front();
+    if (ring_.average.run.strict) refuse_warnings({diagnostic});
+    if (options_.on_diagnostic) options_.on_diagnostic(diagnostic);
+    if (options_.on_warning && diagnostic.severity == Severity::warning) {
+      options_.on_warning(message);
+    }
   }
 
   void sleep() const {

@@ -68,7 +68,7 @@ class Search {
 
  private:
   [[nodiscard]] Choice choice_of(const Subset& subset) const {
-    Choice choice{.notes = pool_.notes, .warnings = pool_.warnings};
+    Choice choice{.diagnostics = pool_.diagnostics};
     for (const size_t member : subset) {
       const Choice::Input& input = pool_.inputs[member];
       const auto is_older = [&](size_t other) { return pool_.inputs[other].rank < input.rank; };

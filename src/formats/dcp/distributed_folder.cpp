@@ -162,7 +162,7 @@ class DistributedFolder final : public Checkpoint {
     }
     layout.files.push_back(
         OutputFile::of_bytes(kMetadataFile, write_index(read_pickle(), written, dropped)));
-    layout.warnings = side_files_.warnings();
+    layout.diagnostics = side_files_.diagnostics();
     check_in_place();  // The side files were opened only now.
     return layout;
   }

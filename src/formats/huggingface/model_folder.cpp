@@ -100,7 +100,7 @@ class ModelFolder final : public Checkpoint {
                                  ? lay_out_config(name, *changes.cast)
                                  : OutputFile::copy_of(name, open_input(path / name)));
     }
-    layout.warnings = side_files_.warnings();
+    layout.diagnostics = side_files_.diagnostics();
     check_in_place();  // The side files were opened only now.
     return layout;
   }
@@ -145,7 +145,7 @@ class ModelFolder final : public Checkpoint {
         entries.push_back({prefix + entry.name, entry.data, entry.role, set.component.size(),
                            entry.fence == 0 ? 0 : prefix.size() + entry.fence});
       }
-      std::ranges::copy(shard.warnings, std::back_inserter(warnings));
+      diagnostics.add(shard.diagnostics);
     }
     if (!unseen.empty()) {
       fail(ErrorKind::corrupt, "{} lists {} in {}, but no shard holds it",

@@ -108,10 +108,10 @@ class Bundle final : public Checkpoint {
     }
     index_->check_in_place();  // Those files were opened only now.
     if (!tables_.empty()) {
-      layout.warnings.push_back(
-          fmt::format("lookup tables are saved in no fixed order, so they are not averaged but are "
-                      "the donor's: {}",
-                      quote_some(tables_)));
+      layout.diagnostics.add(Code::lookup_tables,
+                             "lookup tables are saved in no fixed order, so they are not averaged "
+                             "but are the donor's: {}",
+                             quote_some(tables_));
     }
     return layout;
   }

@@ -40,9 +40,10 @@ class TorchFile final : public Checkpoint {
     if (archive.provenance) metadata.provenance = archive.provenance->read();
     files = {path};
     if (has_placeholder_data(archive, entries)) {
-      warnings.push_back(fmt::format(
+      diagnostics.add(
+          Code::placeholder_data,
           "{} looks as if it was saved with skip_data, so its weights may be placeholders",
-          quote(file.label())));
+          quote(file.label()));
     }
     if (scope != Scope::whole) return;
     // The routes hold only for these very bytes, so the second reading must be checked against
@@ -64,8 +65,9 @@ class TorchFile final : public Checkpoint {
       });
     });
     if (!arrays.empty()) {
-      layout.warnings.push_back(fmt::format(
-          "NumPy arrays are not averaged, and keep the donor's values: {}", quote_some(arrays)));
+      layout.diagnostics.add(Code::numpy_arrays,
+                             "NumPy arrays are not averaged, and keep the donor's values: {}",
+                             quote_some(arrays));
     }
     return layout;
   }

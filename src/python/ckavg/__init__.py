@@ -1,6 +1,14 @@
 """Averages neural network checkpoints, by way of the ckavg executable that it ships."""
 
-from ckavg._average import Input, Result, TensorCounts, average, average_checkpoints, ring
+from ckavg._average import (
+    Diagnostic,
+    Input,
+    Result,
+    TensorCounts,
+    average,
+    average_checkpoints,
+    ring,
+)
 from ckavg._command import CkavgError, executable
 from ckavg._search import SearchResult, Trial, search
 from ckavg._translate import (
@@ -11,6 +19,7 @@ from ckavg._translate import (
 
 __all__ = [
     "CkavgError",
+    "Diagnostic",
     "Input",
     "ManagedCheckpoints",
     "Result",

@@ -6,7 +6,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ckavg._command import PathLike, call, option_words, path_words
@@ -17,6 +17,14 @@ class Input:
     path: str
     step: int | None
     weight: float
+    distance: float | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    code: str
+    severity: str
+    message: str
 
 
 @dataclass(frozen=True)
@@ -40,14 +48,19 @@ class Result:
     other_keys: list[str]
     notes: list[str]
     bytes: int
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+    framework: str | None = None
 
 
 def to_result(fields: dict[str, Any]) -> Result:
     """Also raises the result's warnings as Python's, since a caller may never look at it."""
-    for warning in fields["warnings"]:
-        warnings.warn(f"ckavg: {warning}", stacklevel=3)
+    for item in fields["diagnostics"]:
+        # A search has raised its scorer's failures already, as they happened.
+        if item["severity"] == "warning" and item["code"] != "command-failed":
+            warnings.warn(f"ckavg: {item['message']}", stacklevel=3)
     own = {name: fields[name] for name in Result.__dataclass_fields__}
     own["inputs"] = [Input(**item) for item in fields["inputs"]]
+    own["diagnostics"] = [Diagnostic(**item) for item in fields["diagnostics"]]
     own["tensors"] = TensorCounts(**fields["tensors"])
     return Result(**own)
 

@@ -74,6 +74,15 @@ def _agree_on_inputs(arguments: list[str]) -> str:
     return shared[0]
 
 
+def _flags_for_commit(arguments: list[str]) -> list[str]:
+    shared = ("--json", "--quiet", "-q", "--no-fsync", "--strict", "--allow")
+    return [
+        word
+        for before, word in zip(["", *arguments], arguments)
+        if word in shared or word.startswith("--allow=") or before == "--allow"
+    ]
+
+
 def main(arguments: list[str]) -> None:
     arguments = arguments[1:] if arguments[:1] == ["average"] else arguments
     if "RANK" not in os.environ:
@@ -94,7 +103,7 @@ def main(arguments: list[str]) -> None:
 
     if rank == 0:
         output = json.loads(plan)["output"]
-        flags = [flag for flag in ("--json", "--quiet", "-q", "--no-fsync") if flag in arguments]
+        flags = _flags_for_commit(arguments)
         dry = "--dry-run" in arguments
         print(part if dry else _ckavg("commit", f"--output={output}", *flags), end="", flush=True)
     dist.barrier()

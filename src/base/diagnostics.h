@@ -1,0 +1,100 @@
+// Warnings and notes. Each has a code that scripts can act on, and docs/diagnostics.md lists them.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ckavg/diagnostic.h"
+
+namespace ckavg {
+
+enum class Code : uint8_t {
+  // Warnings.
+  same_file,
+  mixed_dtypes,
+  unmatched_pattern,
+  lora_factors,
+  placeholder_data,
+  numpy_arrays,
+  lookup_tables,
+  weights_left_out,
+  nan,
+  infinite,
+  clamped,
+  misleading_suffix,
+  added_files_removed,
+  too_few,
+  input_left_out,
+  not_deleted,
+  nothing_pruned,
+  command_failed,
+  no_average,
+  earlier_release,
+  two_trainings,
+  same_step,
+  unplaced_checkpoint,
+  uncertain_order,
+  mixed_runs,
+  unfinished_save,
+  input_order,
+  ranks_averaged,
+  run_as_input,
+  weights_not_averaged,
+  integers_differ,
+  lora_scaling,
+  label_order,
+  vocabulary,
+  tied_head,
+  unrelated,
+  diverged,
+  negative_variance,
+  // Notes.
+  passed_over,
+  ranking,
+  fewer_allowed,
+  other_weights,
+  dangling_link,
+  part_exists,
+  earlier_note,
+};
+
+/// Diagnostics in the order that they arose. One that is already there is not added again.
+class Diagnostics {
+ public:
+  /// Text that comes from a user or a file goes through `quote` first.
+  template <typename... Args>
+  void add(Code code, fmt::format_string<const Args&...> format, const Args&... args) {
+    add_formatted(code, format, fmt::make_format_args(args...));
+  }
+
+  void add(const Diagnostic& diagnostic);
+  void add(const Diagnostics& more);
+
+  [[nodiscard]] bool empty() const { return list_.empty(); }
+  [[nodiscard]] auto begin() const { return list_.begin(); }
+  [[nodiscard]] auto end() const { return list_.end(); }
+
+  /// The same, but a warning whose code is among `allowed` has become a note.
+  [[nodiscard]] std::vector<Diagnostic> allowing(const std::vector<std::string>& allowed) const;
+
+ private:
+  void add_formatted(Code code, fmt::string_view format, fmt::format_args args);
+
+  std::vector<Diagnostic> list_;
+};
+
+/// As in the JSON and in --allow: "same-step".
+std::string_view name_of(Code code);
+std::string_view name_of(Severity severity);
+
+/// Throws a usage error unless `name` is that of a code.
+void check_code(std::string_view name);
+
+/// What --strict does: throws if any of `diagnostics` is a warning.
+void refuse_warnings(const std::vector<Diagnostic>& diagnostics);
+
+}  // namespace ckavg

@@ -1,0 +1,23 @@
+// An average's result: its diagnostics, and its form in --json. docs/cli.md lists the fields.
+#pragma once
+
+#include <vector>
+
+#include "base/diagnostics.h"
+#include "ckavg/average.h"
+#include "codec/json.h"
+
+namespace ckavg {
+
+/// Adds those of `found` that are new to the result's diagnostics, and to its warnings or its
+/// notes.
+void report_in(AverageResult& result, const Diagnostics& found, const RunOptions& options);
+
+/// Throws if the result has a warning and the options are strict.
+void enforce_strictness(const AverageResult& result, const RunOptions& options);
+
+OrderedJson to_json(const std::vector<Diagnostic>& diagnostics);
+OrderedJson to_json(const AverageResult& result);
+AverageResult result_from_json(const Json& fields);
+
+}  // namespace ckavg
