@@ -16,21 +16,6 @@ namespace {
 
 constexpr std::string_view kSpace = " \t\r\n";
 
-// Windows PowerShell redirects to UTF-16. Escapes spell any unit of it, surrogates too.
-std::string without_byte_order_mark(std::string_view text) {
-  if (text.starts_with("\xef\xbb\xbf")) return std::string(text.substr(3));
-  const bool big_endian = text.starts_with("\xfe\xff");
-  if (!big_endian && !text.starts_with("\xff\xfe")) return std::string(text);
-  std::string narrow;
-  for (ByteReader in(text.substr(2), "the UTF-16 text"); in.remaining() > 0;) {
-    const auto stored = in.read<uint16_t>();
-    const uint16_t unit = big_endian ? __builtin_bswap16(stored) : stored;
-    narrow +=
-        unit < 0x80 ? std::string(1, static_cast<char>(unit)) : fmt::format("\\u{:04x}", unit);
-  }
-  return narrow;
-}
-
 // The string, bare word, run of space or punctuation mark that starts `text`.
 std::string_view first_token(std::string_view text) {
   if (text.front() == '"') {
@@ -104,6 +89,26 @@ class Validator final : public nlohmann::json_sax<Json> {
 
 }  // namespace
 
+bool has_byte_order_mark(std::string_view text) {
+  return text.starts_with("\xef\xbb\xbf") || text.starts_with("\xfe\xff") ||
+         text.starts_with("\xff\xfe");
+}
+
+// Windows PowerShell redirects to UTF-16. Escapes spell any unit of it, surrogates too.
+std::string without_byte_order_mark(std::string_view text) {
+  if (!has_byte_order_mark(text)) return std::string(text);
+  if (text.starts_with("\xef\xbb\xbf")) return std::string(text.substr(3));
+  const bool big_endian = text.starts_with("\xfe\xff");
+  std::string narrow;
+  for (ByteReader in(text.substr(2), "the UTF-16 text"); in.remaining() > 0;) {
+    const auto stored = in.read<uint16_t>();
+    const uint16_t unit = big_endian ? __builtin_bswap16(stored) : stored;
+    narrow +=
+        unit < 0x80 ? std::string(1, static_cast<char>(unit)) : fmt::format("\\u{:04x}", unit);
+  }
+  return narrow;
+}
+
 Json parse_json(std::string_view text) {
   const std::string strict = map_tokens(without_byte_order_mark(text), [](std::string_view token) {
     return is_one_of(token, {"NaN", "Infinity", "-Infinity"}) ? "null" : token;
@@ -125,16 +130,24 @@ std::string to_text(const OrderedJson& value, int indent) {
   return value.dump(indent, ' ', true, OrderedJson::error_handler_t::replace);
 }
 
-std::string replace_json_values(std::string_view text, std::string_view key,
-                                std::string_view value) {
-  const std::string quoted_key = fmt::format("\"{}\"", key);
+std::string edit_json(std::string_view text, const JsonEdit& edit) {
+  std::vector<std::string_view> keys;  // One for each open container. A list's is empty.
   std::string_view last;
-  std::string_view before_last;
-  return map_tokens(without_byte_order_mark(text), [&](std::string_view token) {
-    const bool replace =
-        before_last == quoted_key && last == ":" && !is_one_of(token, {"{", "[", "null"});
-    before_last = std::exchange(last, token);
-    return replace ? value : token;
+  const std::string clean = without_byte_order_mark(text);
+  std::string replacement;
+  return map_tokens(clean, [&](std::string_view token) -> std::string_view {
+    const std::string_view before = std::exchange(last, token);
+    if (is_one_of(token, {"{", "["})) {
+      keys.emplace_back();
+    } else if (is_one_of(token, {"}", "]"}) && !keys.empty()) {
+      keys.pop_back();
+    } else if (token == ":" && !keys.empty()) {
+      keys.back() = before.substr(1, before.size() - 2);
+    } else if (before == ":") {
+      replacement = edit(keys, token).value_or(std::string(token));
+      return replacement;
+    }
+    return token;
   });
 }
 

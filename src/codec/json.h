@@ -5,7 +5,9 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -15,6 +17,11 @@ namespace ckavg {
 using Json = nlohmann::json;
 /// Objects in the order written, with slow look-up. For what people read.
 using OrderedJson = nlohmann::ordered_json;
+
+bool has_byte_order_mark(std::string_view text);
+
+/// The same JSON in UTF-8 with no mark.
+std::string without_byte_order_mark(std::string_view text);
 
 /// Parses text in UTF-8, or in UTF-16 with a byte-order mark. Python's NaN and Infinity give null.
 /// A repeated key is an error.
@@ -31,10 +38,13 @@ Out or_null(const std::optional<Value>& value) {
 /// Bytes that are not UTF-8 are replaced. A negative `indent` gives one line.
 std::string to_text(const OrderedJson& value, int indent = -1);
 
-/// `text` with the value of each member called `key` replaced by `value`, which is JSON too.
-/// Members whose value is null, an object or an array are passed over. All else stays as it was.
-std::string replace_json_values(std::string_view text, std::string_view key,
-                                std::string_view value);
+/// Is given the keys that lead to a member and its value as JSON text, and may give a new value.
+using JsonEdit = std::function<std::optional<std::string>(std::span<const std::string_view> keys,
+                                                          std::string_view value)>;
+
+/// Calls `edit` for each member of valid JSON that is not an object or a list. All else stays as it
+/// was, down to the spaces.
+std::string edit_json(std::string_view text, const JsonEdit& edit);
 
 /// The value at a path such as "optimizer_history/-1/num_updates", where -1 is a list's last
 /// element, or null. The typed forms are empty where the value has another type.

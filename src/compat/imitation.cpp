@@ -4,6 +4,7 @@
 #include "commands/average/job.h"
 #include "commands/average/option_checks.h"
 #include "commands/average/parts.h"
+#include "compat/thumt.h"
 
 namespace ckavg {
 
@@ -18,7 +19,7 @@ AverageResult average(const std::vector<std::filesystem::path>& inputs,
   const bool in_series = imitation.series && options.fixed_inputs.empty();
   Job job(in_series ? choose_in_series(inputs, options.selection, *imitation.series)
                     : choose_inputs(inputs, options),
-          options, imitation.thumt_layout);
+          options, output, {.writer = imitation.thumt_layout ? thumt_writer : nullptr});
   return options.part ? write_part(job, output, options) : job.publish(output);
 }
 

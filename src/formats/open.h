@@ -3,6 +3,7 @@
 
 #include <filesystem>
 
+#include "ckavg/error.h"
 #include "model/checkpoint.h"
 
 namespace ckavg {
@@ -16,6 +17,13 @@ CheckpointPtr open_checkpoint_file(const SourcePtr& file, Scope scope = Scope::w
 
 /// A quick look: whether it starts as a checkpoint does. It may yet be damaged.
 bool looks_like_checkpoint(const std::filesystem::path& path);
+
+/// The refusal, if `path` is a checkpoint in a layout that ckavg knows by name and cannot read. Ask
+/// only of what no driver reads.
+std::optional<Error> unsupported_layout(const std::filesystem::path& path);
+
+/// The names in a folder, where a checkpoint of several files has one name for them all.
+std::vector<std::string> list_checkpoint_names(const std::filesystem::path& folder);
 
 /// The files and folders that make up the checkpoint at `path`, if they exist.
 std::vector<std::filesystem::path> paths_of_checkpoint(const std::filesystem::path& path);

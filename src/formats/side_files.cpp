@@ -1,13 +1,16 @@
 #include "formats/side_files.h"
 
+#include <algorithm>
 #include <set>
 
 #include "base/fail.h"
 #include "base/pattern.h"
 #include "base/text.h"
+#include "formats/open.h"
 #include "io/input_file.h"
 #include "io/staging.h"
 #include "model/provenance.h"
+#include "model/weight_keys.h"
 
 namespace ckavg {
 namespace {
@@ -32,6 +35,19 @@ void list_files(const fs::path& root, const std::string& folder, Names& files, i
   }
 }
 
+// DeepSpeed and FSDP resume from these, and would never read the average.
+bool is_resumed_from(const std::string& path) {
+  static const Pattern names(R"(latest|global_step\d+/|pytorch_model_fsdp.*)");
+  return names.match(path).has_value();
+}
+
+// What trainers save beside the weights. These are not worth opening.
+bool is_bookkeeping_file(std::string_view name) {
+  static const Pattern names(
+      R"((training_args|scheduler|scaler|rng_state|random_states|sampler|dl_state_dict)(_\d+)?\.\w+)");
+  return names.match(name).has_value();
+}
+
 }  // namespace
 
 Diagnostics SideFiles::diagnostics() const {
@@ -40,6 +56,14 @@ Diagnostics SideFiles::diagnostics() const {
     found.add(Code::weights_left_out,
               "left out of the output, as they hold weights that were not averaged: {}",
               quote_some(stale, 5));
+  }
+  if (!checkpoints.empty()) {
+    found.add(Code::passed_over, "the checkpoints within the donor's folder are left out: {}",
+              quote_some(checkpoints, 5));
+  }
+  if (!dangling.empty()) {
+    found.add(Code::dangling_link, "links that lead nowhere are left out: {}",
+              quote_some(dangling, 5));
   }
   return found;
 }
@@ -51,12 +75,49 @@ SideFiles find_side_files(const fs::path& folder, const Names& used) {
   SideFiles side;
   for (const std::string& path : files) {
     if (is_used.contains(path) || path == kProvenanceFile) continue;
-    // DeepSpeed's "latest" points to a folder of weights, which a resumed run would load instead.
-    const bool stale = path.ends_with('/') || path == "latest" || contains(path, "_fsdp") ||
-                       is_weight_file(fs::path(path).filename().native());
-    (stale ? side.stale : side.copied).push_back(path);
+    std::error_code ignored;
+    if (is_resumed_from(path)) {
+      side.stale.push_back(path);
+    } else if (path.ends_with('/')) {
+      side.checkpoints.push_back(path);
+    } else if (!is_file(folder / path) && fs::is_symlink(folder / path, ignored)) {
+      side.dangling.push_back(path);
+    } else {
+      (is_weight_file(fs::path(path).filename().native()) ? side.stale : side.copied)
+          .push_back(path);
+    }
   }
   return side;
+}
+
+CheckpointPtr open_side_weights(const fs::path& folder, const std::string& name,
+                                Diagnostics& diagnostics) {
+  const fs::path file = folder / name;
+  const std::string suffix = lowercase(file.extension().native());
+  if (!is_one_of(suffix, {".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar", ".safetensors"}) ||
+      is_optimizer_file(file.filename().native()) ||
+      is_bookkeeping_file(file.filename().native()) || is_resumed_from(name) ||
+      !looks_like_checkpoint(file)) {
+    return nullptr;
+  }
+  try {
+    const CheckpointPtr opened = open_checkpoint_file(open_input(file));
+    return std::ranges::any_of(opened->entries, looks_like_weight) ? opened : nullptr;
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::io) throw;
+    diagnostics.add(Code::weights_not_averaged,
+                    "a side file may hold weights, and cannot be averaged: {}", error.what());
+    return nullptr;
+  }
+}
+
+OutputFile copy_side_file(const fs::path& folder, const std::string& name) {
+  const SourcePtr file = open_input(folder / name);
+  if (!lowercase(name).ends_with(".json") ||
+      !has_byte_order_mark(file->read(0, std::min<uint64_t>(file->size(), 3)))) {
+    return OutputFile::copy_of(name, file);
+  }
+  return OutputFile::of_bytes(name, without_byte_order_mark(whole_record(file)->read()));
 }
 
 bool is_weight_file(std::string_view name) {
@@ -69,7 +130,8 @@ bool is_weight_file(std::string_view name) {
 }
 
 bool is_optimizer_file(std::string_view name) {
-  static const Pattern optimizer(R"((.*[-_])?optimizer([-_.].*)?\.(pt|bin)(_\d+)?)");
+  static const Pattern optimizer(
+      R"((.*[-_])?optimizer([-_.].*)?\.(pt|pth|bin|safetensors)(_\d+)?)");
   return optimizer.match(name).has_value();
 }
 

@@ -1,5 +1,4 @@
-// Sorts the other files of a checkpoint's folder, by name, into those to copy and weights that
-// would be stale beside the average.
+// The files of a checkpoint's folder other than its model's weights.
 #pragma once
 
 #include <filesystem>
@@ -8,19 +7,32 @@
 #include <vector>
 
 #include "base/diagnostics.h"
+#include "model/checkpoint.h"
 
 namespace ckavg {
 
+/// Names within the folder, sorted by what their names say of them.
 struct SideFiles {
   std::vector<std::string> copied;
-  std::vector<std::string> stale;
+  std::vector<std::string> stale;  ///< Weights that a loader might take in place of the average.
+  std::vector<std::string> checkpoints;  ///< Subfolders that are checkpoints of their own.
+  std::vector<std::string> dangling;     ///< Links that lead nowhere.
 
+  /// Names all that is not copied.
   [[nodiscard]] Diagnostics diagnostics() const;
 };
 
 /// Everything in the folder other than `used`, which are the weights and their indexes.
 SideFiles find_side_files(const std::filesystem::path& folder,
                           const std::vector<std::string>& used);
+
+/// The side file, if it holds floating arrays that are neither an optimizer's nor a trainer's
+/// bookkeeping. Otherwise null, with a warning if it does not open.
+CheckpointPtr open_side_weights(const std::filesystem::path& folder, const std::string& name,
+                                Diagnostics& diagnostics);
+
+/// A copy. JSON loses its byte-order mark, which Python's json module would reject.
+OutputFile copy_side_file(const std::filesystem::path& folder, const std::string& name);
 
 /// Whether a file of this name holds a model's weights in any framework's format, or indexes them.
 bool is_weight_file(std::string_view name);

@@ -20,7 +20,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-using Writer = std::function<void(Layout&, const OpenSink&)>;
+using Fill = std::function<void(Layout&, const OpenSink&)>;
 
 void copy_layout(Layout& layout, const OpenSink& open_sink) {
   run_engine(layout, Arithmetic::uniform(1), open_sink, {});
@@ -28,7 +28,7 @@ void copy_layout(Layout& layout, const OpenSink& open_sink) {
 
 // The engine writes the plain dicts that pickle_load accepts, and that builds the tensors. It holds
 // the bytes more than once while it does, so a large model goes through in batches.
-StateDict to_tensors(const std::vector<NamedValue>& weights, const Writer& write) {
+StateDict to_tensors(const std::vector<NamedValue>& weights, const Fill& write) {
   constexpr uint64_t kBatchBytes = uint64_t{128} << 20U;
   std::unordered_map<const Value*, at::Tensor> tensors;
   for (auto next = weights.begin(); next != weights.end();) {
@@ -131,7 +131,9 @@ StateDict load_state_dict(const fs::path& path, const std::vector<std::string>& 
 StateDict average_checkpoints(const std::vector<fs::path>& paths, const AverageOptions& options,
                               std::vector<std::string>* warnings) {
   check_options(options);
-  Job job(choose_inputs(paths, options), options);
+  AverageOptions weights_alone = options;
+  weights_alone.format = OutputFormat::torch;
+  Job job(choose_inputs(paths, options), weights_alone, {});
   StateDict state = to_tensors(job.weights_alone(), [&](Layout& layout, const OpenSink& open_sink) {
     job.write(layout, open_sink);
   });

@@ -8,18 +8,6 @@
 
 namespace ckavg {
 
-std::string_view name_of(Format format) {
-  switch (format) {
-    case Format::torch: return "torch";
-    case Format::torch_legacy: return "torch-legacy";
-    case Format::safetensors: return "safetensors";
-    case Format::model_folder: return "model-folder";
-    case Format::tensorflow: return "tensorflow";
-    case Format::distributed: return "distributed";
-  }
-  return "unknown";
-}
-
 std::span<const Tensor> Entry::parts() const {
   if (const Tensor* dense = tensor()) return {dense, 1};
   return std::get<Opaque>(data).parts;

@@ -11,19 +11,24 @@
 #include "codec/json.h"
 #include "model/layout.h"
 #include "model/tensor.h"
+#include "model/tensor_path.h"
 
 namespace ckavg {
 
-enum class Format : uint8_t {
-  torch,
-  torch_legacy,
-  safetensors,
-  model_folder,
-  tensorflow,
-  distributed,
-};
+/// What the rest of ckavg needs to know of a format. Each driver has its own.
+struct Format {
+  std::string_view name;    ///< As `inspect` shows it.
+  std::string_view suffix;  ///< Of an output in this format. Empty for a folder.
 
-std::string_view name_of(Format format);
+  /// Its users expect integers to be counters and tables, so by default they are not averaged.
+  bool keeps_integers = false;
+
+  /// It is named by its step and resumed from, so by default the donor is the newest input.
+  bool donor_is_newest = false;
+
+  /// One file records the checksums of another, so they cannot be written on different machines.
+  bool has_linked_files = false;
+};
 
 /// A tensor that is not a plain array of numbers: sparse, quantised, a string. It can be compared
 /// and carried over, but not averaged.
@@ -37,6 +42,7 @@ enum class Role : uint8_t {
   weight,
   optimizer,
   bookkeeping,  ///< Counters and serialised state, which always come from the donor.
+  attribute,    ///< What a pickled module holds outside its state dict, such as a cache.
 };
 
 /// One tensor in a checkpoint.
@@ -44,14 +50,12 @@ struct Entry {
   std::string name;  ///< The whole path, such as "model.encoder.weight".
   std::variant<Tensor, Opaque> data;
   Role role = Role::weight;
+  TensorPath path;
 
-  /// How much of `name` is the path of the mapping that holds it.
-  size_t parent_size = 0;
-
-  /// A key shorter than this does not select it. Thus the whole file's key passes over an
-  /// optimizer, and the model's key over an object that merely sits in the model.
-  size_t fence = 0;
-
+  [[nodiscard]] bool is_under(std::string_view key) const {
+    return ckavg::is_under(key, name, path);
+  }
+  [[nodiscard]] std::string key() const { return key_of(name, path); }
   [[nodiscard]] const Tensor* tensor() const { return std::get_if<Tensor>(&data); }
   [[nodiscard]] std::span<const Tensor> parts() const;
   [[nodiscard]] uint64_t bytes() const;
@@ -75,13 +79,24 @@ struct Changes {
   bool drop_optimizer = false;
   std::optional<DType> cast;
   std::string provenance;  ///< JSON to store where the format has room.
-  bool restart = false;    ///< Call a bundle "average-0" and zero its step, as THUMT does.
+
+  /// For a format that is named by its step: a name of the caller's, and a step of 0 to go with it.
+  std::string restart_as;
 };
 
 /// What a checkpoint says of itself.
 struct Metadata {
   std::shared_ptr<const Json> state;  ///< Steps, metrics and settings, as its framework nests them.
   std::string provenance;             ///< JSON, if ckavg wrote it.
+  std::string_view format;
+};
+
+/// A file beside a folder's model that holds weights of its own, such as a second model.
+struct SideFile {
+  std::string key;  ///< Its name within the folder, which its tensors' names start with.
+
+  /// A loader might take it for the model, so the output has it only if it was averaged.
+  bool needs_averaging = false;
 };
 
 /// How much of a checkpoint the caller needs. A format may give more.
@@ -98,11 +113,16 @@ class Checkpoint {
   virtual ~Checkpoint() = default;
 
   std::filesystem::path path;
-  Format format;
+  const Format& format;
   std::vector<Entry> entries;
   Metadata metadata;
   std::vector<std::filesystem::path> files;  ///< All that an output must not replace.
   Diagnostics diagnostics;
+
+  // A folder's.
+  std::vector<SideFile> side_files;
+  std::vector<std::string> inner_checkpoints;  ///< As when a run's folder holds its final model.
+  uint64_t optimizer_file_bytes = 0;           ///< Those files are not opened.
 
   /// The tensors under `keys` or, with no keys, under those that hold the model.
   [[nodiscard]] virtual Weights weights(const std::vector<std::string>& keys) const;
@@ -114,7 +134,7 @@ class Checkpoint {
   [[nodiscard]] virtual Layout lay_out(const Changes& changes) const = 0;
 
  protected:
-  Checkpoint(std::filesystem::path location, Format kind)
+  Checkpoint(std::filesystem::path location, const Format& kind)
       : path(std::move(location)), format(kind) {}
 };
 

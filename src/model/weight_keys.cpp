@@ -15,29 +15,15 @@ constexpr auto kModelKeys = std::to_array<std::string_view>(
     {"model", "state_dict", "model_state_dict", "module", "model_state", "models", "net", "network",
      "model_weights", "weights", "params", "generator"});
 
-bool selects(std::string_view key, const Entry& entry) {
-  if (key.size() < entry.fence || !entry.name.starts_with(key)) return false;
-  return key.empty() || key.size() == entry.name.size() || entry.name[key.size()] == '.';
-}
-
 // A bare state dict whose names start with "model." has no mapping of that name.
 bool holds_mapping(std::span<const Entry> entries, std::string_view key) {
   return std::ranges::any_of(entries, [&](const Entry& entry) {
-    return entry.role == Role::weight && entry.parent_size >= key.size() && selects(key, entry);
+    const auto is_container = [&](const Segment& segment) {
+      return segment.end >= key.size() && segment.kind != Segment::Kind::list;
+    };
+    return entry.role == Role::weight && entry.is_under(key) &&
+           std::ranges::any_of(entry.path, is_container);
   });
-}
-
-// Losses, counters and random states are saved as tensors too.
-bool looks_like_weight(const Entry& entry) {
-  if (entry.role != Role::weight) return false;
-  const Tensor* tensor = entry.tensor();
-  return tensor == nullptr ||
-         (family_of(component_of(tensor->dtype())) == Family::real && volume(tensor->shape()) > 1);
-}
-
-std::string key_of(const Entry& entry) {
-  const size_t end = entry.name.find('.', entry.fence);
-  return entry.name.substr(0, entry.fence > entry.parent_size ? end : entry.parent_size);
 }
 
 template <typename Key>
@@ -53,13 +39,25 @@ std::vector<std::string> distinct_keys(std::span<const Entry> entries, const Key
 
 std::vector<std::string> keys_where(std::span<const Entry> entries, bool (*wanted)(const Entry&)) {
   return distinct_keys(entries, [&](size_t i) {
-    return wanted(entries[i]) ? std::optional(key_of(entries[i])) : std::nullopt;
+    return wanted(entries[i]) ? std::optional(entries[i].key()) : std::nullopt;
   });
 }
 
 }  // namespace
 
+bool looks_like_weight(const Entry& entry) {
+  if (entry.role != Role::weight) return false;
+  const Tensor* tensor = entry.tensor();
+  return tensor == nullptr ||
+         (family_of(component_of(tensor->dtype())) == Family::real && volume(tensor->shape()) > 1);
+}
+
 std::vector<std::string> model_keys(std::span<const Entry> entries) {
+  // A pickled module is one model, even if one of its children is called "model".
+  if (!entries.empty() && !entries.front().path.empty() &&
+      entries.front().path.front().kind == Segment::Kind::module) {
+    return {""};
+  }
   for (const std::string_view key : kModelKeys) {
     if (!holds_mapping(entries, key)) continue;
     // OpenNMT-py keeps the output layer apart from the rest.
@@ -87,7 +85,7 @@ std::vector<std::string> model_keys(std::span<const Entry> entries) {
 
 Weights weights_under(std::span<const Entry> entries, const std::vector<std::string>& keys) {
   for (const std::string& key : keys) {
-    if (std::ranges::any_of(entries, [&](const Entry& entry) { return selects(key, entry); })) {
+    if (std::ranges::any_of(entries, [&](const Entry& entry) { return entry.is_under(key); })) {
       continue;
     }
     const std::vector<std::string> others = keys_where(entries, looks_like_weight);
@@ -99,7 +97,7 @@ Weights weights_under(std::span<const Entry> entries, const std::vector<std::str
   std::unordered_set<std::string_view> seen;
   for (size_t i = 0; i < entries.size(); ++i) {
     const Entry& entry = entries[i];
-    if (std::ranges::none_of(keys, [&](const auto& key) { return selects(key, entry); })) continue;
+    if (std::ranges::none_of(keys, [&](const auto& key) { return entry.is_under(key); })) continue;
     if (!seen.insert(entry.name).second) {
       fail(ErrorKind::unsupported, "two of its tensors have the name {}", quote(entry.name));
     }
@@ -113,7 +111,7 @@ std::vector<std::string> other_weight_keys(std::span<const Entry> entries, const
   for (const Weights::Item& item : taken.items) is_taken[item.entry] = true;
   return distinct_keys(entries, [&](size_t i) -> std::optional<std::string> {
     if (is_taken[i] || !looks_like_weight(entries[i])) return std::nullopt;
-    const std::string key = key_of(entries[i]);
+    const std::string key = entries[i].key();
     // The empty key would select what is taken too.
     return key.empty() && !taken.items.empty() ? split(entries[i].name, '.').front() : key;
   });

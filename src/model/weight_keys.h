@@ -9,6 +9,9 @@
 
 namespace ckavg {
 
+/// Losses, counters and random states are saved as tensors too, but not as floating arrays.
+bool looks_like_weight(const Entry& entry);
+
 /// The keys that hold the model. It is an error if there are none, or no telling which.
 std::vector<std::string> model_keys(std::span<const Entry> entries);
 

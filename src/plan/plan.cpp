@@ -45,7 +45,7 @@ class Planner {
         options_(options),
         filter_(options),
         average_integers_(options.integers ? *options.integers == Integers::mean
-                                           : donor_.format != Format::tensorflow) {
+                                           : !donor_.format.keeps_integers) {
     plan_.weights = donor_.weights(options.keys);
     plan_.values.resize(donor_.entries.size());
     if (!options.dtype.empty()) plan_.cast = parse_floating_dtype(options.dtype);
@@ -70,6 +70,7 @@ class Planner {
            "kept",
            quote(donor_.path.native()));
     }
+    follow_aliases();
     add_warnings();
     return std::move(plan_);
   }
@@ -83,6 +84,22 @@ class Planner {
       if (!never_averaged && filter_.passes(item.name)) chosen.items.push_back(item);
     }
     return chosen;
+  }
+
+  // A pickled module may refer to one of its weights a second time, outside its state dict.
+  void follow_aliases() {
+    std::unordered_map<std::string, ValuePtr> means;  // By the identity of the donor's tensor.
+    const auto is_attribute = [](const Entry& entry) { return entry.role == Role::attribute; };
+    if (std::ranges::none_of(donor_.entries, is_attribute)) return;
+    for (size_t i = 0; i < plan_.values.size(); ++i) {
+      if (plan_.values[i]) means.emplace(donor_.entries[i].tensor()->identity(), plan_.values[i]);
+    }
+    for (size_t i = 0; i < plan_.values.size(); ++i) {
+      const Entry& entry = donor_.entries[i];
+      if (is_attribute(entry) && entry.tensor() != nullptr) {
+        plan_.values[i] = means[entry.tensor()->identity()];
+      }
+    }
   }
 
   ValuePtr decide(const Weights::Item& item, const std::vector<const Entry*>& entries) {

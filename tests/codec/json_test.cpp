@@ -18,9 +18,14 @@ TEST(Json, Limits) {
               fails(ErrorKind::unsupported, "limit"));
 }
 
-TEST(Json, ReplacingValuesLeavesTheRestAlone) {
-  EXPECT_EQ(replace_json_values(R"({"k" : 1.0,"l":["k"],"m":{"k":"x"},"n":{"k":null}} )", "k", "7"),
-            R"({"k" : 7,"l":["k"],"m":{"k":7},"n":{"k":null}} )");
+TEST(Json, AnEditKnowsTheKeysAndLeavesTheRestAlone) {
+  const auto spell_keys = [](std::span<const std::string_view> keys, std::string_view value) {
+    std::string spelled;
+    for (const std::string_view key : keys) spelled += std::string(key) + '/';
+    return value == "1.0" ? std::nullopt : std::optional('"' + spelled + '"');
+  };
+  EXPECT_EQ(edit_json(R"({"k" : 1.0,"l":["k",{"a":2}],"m":{"k":"x:"},"n": null} )", spell_keys),
+            R"({"k" : 1.0,"l":["k",{"a":"l//a/"}],"m":{"k":"m/k/"},"n": "n/"} )");
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ AverageResult average(const std::vector<std::filesystem::path>& inputs,
                       const std::filesystem::path& output, const AverageOptions& options) {
   check_options(options);
   check_named(output);
-  Job job(choose_inputs(inputs, options), options);
+  Job job(choose_inputs(inputs, options), options, output);
   return options.part ? write_part(job, output, options) : job.publish(output);
 }
 

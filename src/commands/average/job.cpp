@@ -7,10 +7,7 @@
 #include "base/text.h"
 #include "commands/average/result.h"
 #include "engine/parallel.h"
-#include "formats/huggingface/model_folder.h"
 #include "formats/open.h"
-#include "formats/safetensors/safetensors_file.h"
-#include "formats/torch/torch_file.h"
 #include "frameworks/facts.h"
 #include "io/input_file.h"
 #include "io/staging.h"
@@ -34,11 +31,14 @@ Choice choose_inputs(const std::vector<fs::path>& inputs, const AverageOptions& 
   return choice;
 }
 
-Job::Job(const Choice& choice, const AverageOptions& options, bool thumt_layout)
-    : options_(options), thumt_layout_(thumt_layout) {
+Job::Job(const Choice& choice, const AverageOptions& options, const fs::path& output,
+         const Departures& departures)
+    : options_(options) {
   report(choice.diagnostics);
   weigh(choice);
   open_inputs(choice);
+  writer_ =
+      departures.writer ? departures.writer(donor()) : choose_writer(donor(), options, output);
   plan_ = make_plan(inputs_, result_.donor, options);
   report(plan_.diagnostics);
   result_.keys = plan_.weights.keys;
@@ -88,77 +88,30 @@ void Job::open_inputs(const Choice& choice) {
       report(twice);
     }
   }
-  // A bundle is named by its step and resumed from, so its donor is the newest.
-  if (!options_.metadata_from && donor().format == Format::tensorflow) {
+  if (!options_.metadata_from && donor().format.donor_is_newest) {
     const auto newest = std::ranges::max_element(
         result_.inputs, {},
         [](const AveragedInput& input) { return std::pair(input.step, input.rank); });
     result_.donor = static_cast<size_t>(newest - result_.inputs.begin());
-    if (donor().format != Format::tensorflow) open(result_.donor);
+    if (!donor().format.donor_is_newest) open(result_.donor);
   }
 }
 
 Layout Job::lay_out(const fs::path& output) {
   const std::string provenance = make_provenance(result_.inputs);
-  const bool named_safetensors = output.extension() == ".safetensors";
-  OutputFormat format = options_.format;
-  if (named_safetensors && (format == OutputFormat::torch || format == OutputFormat::libtorch)) {
-    fail(ErrorKind::usage, "torch.load takes {} for safetensors. Choose another name or format",
-         quote(output.native()));
-  }
-  if (named_safetensors && donor().format != Format::safetensors) {
-    format = OutputFormat::safetensors;
-  }
-
-  Layout layout;
-  if (thumt_layout_) {
-    layout = lay_out_for_thumt(provenance);
-  } else if (format == OutputFormat::same) {
-    layout = donor().lay_out(
-        {plan_.values, plan_.weights.keys, options_.drop_optimizer, plan_.cast, provenance});
-  } else if (format != OutputFormat::safetensors) {
-    const auto reader =
-        format == OutputFormat::torch ? pytorch::Loader::python : pytorch::Loader::libtorch;
-    layout = Layout::single(pytorch::lay_out_weights(weights_alone(), reader, provenance));
-  } else if (is_folder(donor().path) && !named_safetensors) {
-    layout = huggingface::lay_out_weights(weights_alone(), options_.max_shard_size, provenance);
-  } else {
-    layout = Layout::single(safetensors::lay_out_weights(weights_alone(), provenance));
-  }
-
+  Layout layout = writer_.lay_out(plan_.weights, {.values = plan_.values,
+                                                  .keys = plan_.weights.keys,
+                                                  .drop_optimizer = options_.drop_optimizer,
+                                                  .cast = plan_.cast,
+                                                  .provenance = provenance});
   if (layout.is_folder()) {
     layout.files.push_back(
         OutputFile::of_bytes(kProvenanceFile, with_file_list(provenance, layout.names())));
-  } else if (format == OutputFormat::same && donor().format == Format::safetensors &&
-             is_one_of(output.extension().native(), {".pt", ".pth", ".bin", ".ckpt"})) {
-    layout.diagnostics.add(Code::misleading_suffix,
-                           "{} is safetensors, as the donor is. For torch.load, add --format torch",
-                           quote(output.native()));
   }
   report(layout.diagnostics);
   result_.output = output;
   result_.output_bytes = layout.size();
-  count_tensors(thumt_layout_ ? donor().format == Format::tensorflow
-                              : format == OutputFormat::same);
-  return layout;
-}
-
-Layout Job::lay_out_for_thumt(const std::string& provenance) const {
-  Layout layout;
-  if (donor().format == Format::tensorflow) {
-    layout = donor().lay_out(
-        {plan_.values, plan_.weights.keys, options_.drop_optimizer, plan_.cast, provenance, true});
-  } else {
-    layout = Layout::single(pytorch::lay_out_weights(weights_alone(), pytorch::Loader::python,
-                                                     provenance, {"step", "epoch"}));
-    layout.files.front().name = "average-0.pt";
-  }
-  const fs::path run = fs::absolute(donor().path).parent_path();
-  for (const std::string& name : list_folder(run)) {
-    if (name.ends_with(".json") && !name.starts_with("ckavg")) {
-      layout.files.push_back(OutputFile::copy_of(name, open_input(run / name)));
-    }
-  }
+  count_tensors();
   return layout;
 }
 
@@ -166,19 +119,15 @@ std::vector<NamedValue> Job::weights_alone() const {
   return named_values(donor(), plan_.weights, plan_.values);
 }
 
-std::string_view Job::suffix() const {
-  const OutputFormat format = options_.format;
-  if (format == OutputFormat::torch || format == OutputFormat::libtorch) return ".pt";
-  if (format == OutputFormat::safetensors) return is_folder(donor().path) ? "" : ".safetensors";
-  if (donor().format == Format::safetensors) return ".safetensors";
-  return donor().format == Format::torch || donor().format == Format::torch_legacy ? ".pt" : "";
-}
-
-void Job::count_tensors(bool whole_donor) {
+void Job::count_tensors() {
   const std::vector<Entry>& entries = donor().entries;
   TensorCounts& counts = result_.tensors;
   counts.averaged = entries.size() - static_cast<size_t>(std::ranges::count(plan_.values, nullptr));
-  if (!whole_donor) {
+  if (!writer_.keeps_the_rest) {
+    counts.averaged =
+        static_cast<size_t>(std::ranges::count_if(plan_.weights.items, [&](const auto& item) {
+          return plan_.values[item.entry] != nullptr;
+        }));
     counts.dropped = entries.size() - plan_.weights.items.size();
   } else if (options_.drop_optimizer) {
     counts.dropped =

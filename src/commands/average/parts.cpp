@@ -175,10 +175,10 @@ std::vector<size_t> share_out(const std::vector<uint64_t>& sizes, size_t parts) 
 
 AverageResult write_part(Job& job, const fs::path& output, const AverageOptions& options) {
   Layout layout = job.lay_out(output);
-  if (!layout.is_folder() || (options.format == OutputFormat::same &&
-                              job.inputs()[job.result().donor]->format == Format::tensorflow)) {
+  const Format& format = job.donor().format;
+  if (!layout.is_folder() || (job.writer().keeps_the_rest && format.has_linked_files)) {
     fail(ErrorKind::unsupported, "--part shares out the files of a folder, and this output is {}",
-         layout.is_folder() ? "a TensorFlow bundle" : "one file");
+         layout.is_folder() ? "a bundle, whose index needs all of its data" : "one file");
   }
   const Destination checked(output, layout.names(), job.input_paths(), options.overwrite);
   const std::string plan = plan_digest(job, layout, output, options);

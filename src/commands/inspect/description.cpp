@@ -7,7 +7,6 @@
 
 #include "commands/average/result.h"
 #include "formats/open.h"
-#include "formats/side_files.h"
 #include "io/input_file.h"
 #include "model/weight_keys.h"
 #include "select/run.h"
@@ -58,11 +57,7 @@ void add_tensors(const Checkpoint& checkpoint, const Weights& weights, OrderedJs
     views[view->second].push_back(entry.name);
     if (is_new) bytes[roles[i]] += entry.bytes();
   }
-  for (const fs::path& file : checkpoint.files) {
-    if (checkpoint.format == Format::model_folder && is_optimizer_file(file.filename().native())) {
-      bytes["optimizer"] += fs::file_size(file);
-    }
-  }
+  bytes["optimizer"] += checkpoint.optimizer_file_bytes;
   std::erase_if(views, [](const auto& names) { return names.size() < 2; });
   description["bytes"] = bytes;
   description["ties"] = views;
@@ -77,7 +72,7 @@ OrderedJson describe_checkpoint(const fs::path& path) {
   const Weights weights = weights_if_clear(*checkpoint);
   OrderedJson description = {
       {"path", path.native()},
-      {"format", name_of(checkpoint->format)},
+      {"format", checkpoint->format.name},
       {"step", or_null(step_of(path, metadata))},
       {"epoch", or_null(facts.epoch)},
       {"metrics", facts.metrics},

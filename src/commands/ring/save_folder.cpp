@@ -128,8 +128,8 @@ void SaveFolder::abandon(const fs::path& checkpoint) {
 
 AverageResult SaveFolder::save_average(const Choice& choice, Position position,
                                        const std::string& stem, Status status) {
-  Job job(choice, options_.average);
-  const std::string name = stem + std::string(job.suffix());
+  Job job(choice, options_.average, {});
+  const std::string name = stem + std::string(job.writer().suffix);
   forget(state_.averages, folder_ / name);
   state_.averages.push_back({folder_ / name, position, "", status});
   job.report(foresee_deletion(position, choice));

@@ -56,7 +56,7 @@ class Search {
     // A mismatch, or an output that cannot be replaced, should not wait for hours of scoring.
     AverageOptions rehearsal = options_.average;
     rehearsal.dry_run = true;
-    Job(pool_, rehearsal).publish(output_);
+    Job(pool_, rehearsal, output_).publish(output_);
 
     const auto strategy = options_.strategy == Strategy::window ? try_windows : try_greedy_soup;
     strategy(pool_.inputs.size(),
@@ -120,7 +120,7 @@ class Search {
 
   // Once the inputs are open, the engine notices any change. This covers the time before.
   [[nodiscard]] Job open_unchanged(const Subset& subset, const AverageOptions& options) const {
-    Job job(choice_of(subset), options);
+    Job job(choice_of(subset), options, output_);
     for (const size_t member : subset) {
       if (version_of(pool_.inputs[member].path) == versions_[member]) continue;
       fail(ErrorKind::io, "{} changed during the search. Run it again: the other scores are kept",

@@ -21,6 +21,21 @@ namespace fs = std::filesystem;
 
 constexpr const char* kMetadataFile = ".metadata";
 
+constexpr Format kFormat = {.name = "distributed"};
+
+// It throws for an unfinished save.
+Metadata read_metadata(const fs::path& folder) {
+  if (is_file(folder / kMetadataFile))
+    return {.provenance = read_folder_provenance(folder), .format = kFormat.name};
+  if (is_file(folder / "__0.metadata")) {
+    fail(ErrorKind::unsupported,
+         "{} has a .metadata for each rank. Save it with use_collectives=True",
+         quote(folder.native()));
+  }
+  fail(ErrorKind::corrupt, "{} has no .metadata, so its save did not finish",
+       quote(folder.native()));
+}
+
 using Prefixes = std::set<std::string, std::less<>>;  // Each ends in a dot.
 
 // The names that hold an optimizer: those called so, and whatever has param_groups.
@@ -107,7 +122,7 @@ class DataFileBuilder {
 class DistributedFolder final : public Checkpoint {
  public:
   DistributedFolder(const fs::path& folder, Scope scope)
-      : Checkpoint(folder, Format::distributed), scope_(scope) {
+      : Checkpoint(folder, kFormat), scope_(scope) {
     metadata = read_metadata(folder);
     metadata_file_ = open_input(folder / kMetadataFile);
     in_file(metadata_file_->label(), [&] { index_ = read_index(read_pickle()); });
@@ -121,6 +136,7 @@ class DistributedFolder final : public Checkpoint {
     // A rank with nothing to save leaves a data file that the metadata does not name.
     std::erase_if(side_files_.stale,
                   [](const std::string& name) { return name.ends_with(".distcp"); });
+    inner_checkpoints = side_files_.checkpoints;
     for (const auto* names : {&used, &side_files_.copied}) {
       for (const std::string& name : *names) files.push_back(folder / name);
     }
@@ -158,11 +174,17 @@ class DistributedFolder final : public Checkpoint {
       if (builder.size() > 0) layout.files.push_back(std::move(builder).finish());
     }
     for (const std::string& name : side_files_.copied) {
-      layout.files.push_back(OutputFile::copy_of(name, open_input(path / name)));
+      layout.files.push_back(copy_side_file(path, name));
     }
     layout.files.push_back(
         OutputFile::of_bytes(kMetadataFile, write_index(read_pickle(), written, dropped)));
     layout.diagnostics = side_files_.diagnostics();
+    for (const std::string& name : side_files_.copied) {
+      if (!open_side_weights(path, name, layout.diagnostics)) continue;
+      layout.diagnostics.add(Code::weights_not_averaged,
+                             "{} holds weights, and is the donor's. Average those files apart",
+                             quote(name));
+    }
     check_in_place();  // The side files were opened only now.
     return layout;
   }
@@ -213,12 +235,11 @@ class DistributedFolder final : public Checkpoint {
                   })};
       // torchtitan puts the weights at the top, and the rest of the state in mappings beside them.
       if (item.path.size() > 1) {
-        entry.parent_size = item.name.size() - item.path.back().size() - 1;
-        entry.fence = item.path.front().size();
+        entry.path = {{Segment::Kind::mapping, item.name.size() - item.path.back().size() - 1}};
       }
       if (optimizer_sizes_[i] > 0) {
         entry.role = Role::optimizer;
-        entry.fence = optimizer_sizes_[i] - 1;
+        entry.path = {{Segment::Kind::optimizer, optimizer_sizes_[i] - 1}};
       }
       entries.push_back(std::move(entry));
     }
@@ -255,30 +276,25 @@ class DistributedFolder final : public Checkpoint {
   SideFiles side_files_;
 };
 
-}  // namespace
-
-bool recognises(const fs::path& folder) {
+bool recognises(const Probe& probe) {
+  if (!probe.is_folder) return false;
   const auto is_data = [](const std::string& name) { return name.ends_with(".distcp"); };
-  if (std::ranges::any_of(list_folder(folder), is_data)) return true;
-  if (!is_file(folder / kMetadataFile)) return false;
+  if (std::ranges::any_of(list_folder(probe.path), is_data)) return true;
+  if (!is_file(probe.path / kMetadataFile)) return false;
   // Other programs use that name too, but not for a pickle.
-  const SourcePtr file = open_input(folder / kMetadataFile);
+  const SourcePtr file = open_input(probe.path / kMetadataFile);
   return file->size() > 0 && file->read(0, 1) == "\x80";
 }
 
-CheckpointPtr open(const fs::path& folder, Scope scope) {
-  return std::make_shared<DistributedFolder>(folder, scope);
+CheckpointPtr open(const Probe& probe, Scope scope) {
+  return std::make_shared<DistributedFolder>(probe.path, scope);
 }
 
-Metadata read_metadata(const fs::path& folder) {
-  if (is_file(folder / kMetadataFile)) return {nullptr, read_folder_provenance(folder)};
-  if (is_file(folder / "__0.metadata")) {
-    fail(ErrorKind::unsupported,
-         "{} has a .metadata for each rank. Save it with use_collectives=True",
-         quote(folder.native()));
-  }
-  fail(ErrorKind::corrupt, "{} has no .metadata, so its save did not finish",
-       quote(folder.native()));
-}
+}  // namespace
+
+const Driver kDriver = {
+    .recognises = recognises, .open = open, .read_metadata = [](const Probe& probe) {
+      return read_metadata(probe.path);
+    }};
 
 }  // namespace ckavg::dcp

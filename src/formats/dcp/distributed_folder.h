@@ -2,18 +2,10 @@
 // torch.save zips, one for each chunk.
 #pragma once
 
-#include <filesystem>
-
-#include "model/checkpoint.h"
+#include "formats/driver.h"
 
 namespace ckavg::dcp {
 
-/// True also for a folder whose save did not finish, which `open` then refuses.
-bool recognises(const std::filesystem::path& folder);
-
-CheckpointPtr open(const std::filesystem::path& folder, Scope scope);
-
-/// It throws as `open` does for an unfinished save, but reads no chunk.
-Metadata read_metadata(const std::filesystem::path& folder);
+extern const Driver kDriver;
 
 }  // namespace ckavg::dcp

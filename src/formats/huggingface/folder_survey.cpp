@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/pattern.h"
+#include "base/text.h"
 #include "formats/side_files.h"
 #include "io/input_file.h"
 
@@ -25,13 +26,31 @@ std::optional<WeightSet> find_named(const Names& names,
   return std::nullopt;
 }
 
+// A folder may hold only variants. That called "fp16" is in model.fp16.safetensors, or has an index
+// such as model.safetensors.index.fp16.json.
+std::optional<WeightSet> find_variant(const Names& names) {
+  static const Pattern index(R"((model|pytorch_model|diffusion_pytorch_model)\.(safetensors|bin))"
+                             R"(\.(index\.[^.]+|[^.]+\.index)\.json)");
+  static const Pattern file(
+      R"((model|pytorch_model|diffusion_pytorch_model)\.(?!.*-of-)[a-z]\w*\.(safetensors|bin))");
+  for (const char* format : {".safetensors", ".bin"}) {
+    for (const std::string& name : names) {
+      if (!contains(name, format)) continue;
+      if (index.match(name)) return WeightSet{.index = name};
+      if (file.match(name)) return WeightSet{.shards = {name}};
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<WeightSet> find_plain_shards(const Names& names) {
   static const Pattern safetensors(R"([^.].*\.safetensors)");
-  static const Pattern pickles(R"((diffusion_)?pytorch_model.*\.bin)");
+  static const Pattern pickles(R"((?!.*_fsdp)(diffusion_)?pytorch_model.*\.bin)");
   for (const Pattern* kind : {&safetensors, &pickles}) {
     WeightSet set;
-    std::ranges::copy_if(names, std::back_inserter(set.shards),
-                         [&](const std::string& name) { return kind->match(name).has_value(); });
+    std::ranges::copy_if(names, std::back_inserter(set.shards), [&](const std::string& name) {
+      return kind->match(name) && !is_optimizer_file(name);
+    });
     if (!set.shards.empty()) return set;
   }
   return std::nullopt;
@@ -46,7 +65,9 @@ std::vector<WeightSet> find_component(const fs::path& root, const std::string& c
         find_named(names, {"adapter_model.safetensors", "adapter_model.bin"})}) {
     if (set) sets.push_back(*set);
   }
-  if (const auto set = sets.empty() ? find_plain_shards(names) : std::nullopt) sets.push_back(*set);
+  for (const auto find : {find_variant, find_plain_shards}) {
+    if (const auto set = sets.empty() ? find(names) : std::nullopt) sets.push_back(*set);
+  }
   for (WeightSet& set : sets) {
     set.component = component;
     if (!set.index.empty()) set.index = fs::path(component) / set.index;
@@ -74,6 +95,16 @@ std::vector<WeightSet> find_weights(const fs::path& folder) {
     }
   }
   return sets;
+}
+
+bool is_second_copy(const fs::path& file) {
+  static const Pattern pickled(R"(((diffusion_)?pytorch_model|adapter_model)([-.].*)?\.bin)");
+  const std::string name = file.filename().string();
+  if (name.starts_with("consolidated")) return true;
+  return pickled.match(name) &&
+         std::ranges::any_of(list_folder(file.parent_path()), [](const std::string& other) {
+           return other.ends_with(".safetensors");
+         });
 }
 
 }  // namespace ckavg::huggingface

@@ -17,4 +17,8 @@ struct WeightSet {
 /// Empty if the folder is not a model's.
 std::vector<WeightSet> find_weights(const std::filesystem::path& folder);
 
+/// Whether a file repeats the model in a format that the loaders pass over, as pytorch_model.bin
+/// does beside model.safetensors. Averaging it too would double the work.
+bool is_second_copy(const std::filesystem::path& file);
+
 }  // namespace ckavg::huggingface

@@ -11,7 +11,9 @@
 #include "base/fail.h"
 #include "base/pattern.h"
 #include "base/text.h"
+#include "formats/huggingface/config_edits.h"
 #include "formats/huggingface/folder_survey.h"
+#include "formats/open.h"
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/side_files.h"
 #include "io/input_file.h"
@@ -21,6 +23,8 @@ namespace ckavg::huggingface {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr Format kFormat = {.name = "model-folder"};
 
 // Tensor names to shard names.
 using WeightMap = std::map<std::string, std::string>;
@@ -55,18 +59,27 @@ void check_shard_count(const fs::path& folder, const std::vector<std::string>& s
   }
 }
 
+Metadata read_metadata(const fs::path& folder) {
+  const fs::path state = folder / "trainer_state.json";
+  return {std::make_shared<const Json>(is_file(state) ? read_json_object(state) : Json()),
+          read_folder_provenance(folder), kFormat.name};
+}
+
 class ModelFolder final : public Checkpoint {
  public:
-  ModelFolder(const fs::path& folder, OpenShard open_shard)
-      : Checkpoint(folder, Format::model_folder), sets_(find_weights(folder)) {
+  explicit ModelFolder(const fs::path& folder)
+      : Checkpoint(folder, kFormat), sets_(find_weights(folder)) {
     std::vector<std::string> used;
-    for (size_t set = 0; set < sets_.size(); ++set) {
-      add_set(set, open_shard);
-      if (!sets_[set].index.empty()) used.push_back(sets_[set].index);
-      std::ranges::copy(sets_[set].shards, std::back_inserter(used));
+    for (WeightSet& set : sets_) {
+      add_set(set);
+      if (!set.index.empty()) used.push_back(set.index);
+      std::ranges::copy(set.shards, std::back_inserter(used));
     }
-    side_files_ = find_side_files(folder, used);
-    for (const auto* names : {&used, &side_files_.copied}) {
+    others_ = find_side_files(folder, used);
+    inner_checkpoints = others_.checkpoints;
+    for (const std::string& name : others_.copied) add_side_file(name, false);
+    for (const std::string& name : others_.stale) add_side_file(name, true);
+    for (const auto* names : {&used, &others_.copied}) {
       for (const std::string& name : *names) files.push_back(folder / name);
     }
     metadata = read_metadata(folder);
@@ -78,29 +91,43 @@ class ModelFolder final : public Checkpoint {
   }
 
   [[nodiscard]] bool stores_ties() const override {
-    return shards_.size() == 1 && shards_.front().checkpoint->stores_ties();
+    return shards_.size() == side_files.size() + 1 && shards_.front().checkpoint->stores_ties();
   }
 
   [[nodiscard]] Layout lay_out(const Changes& changes) const override {
     Layout layout;
+    std::set<std::string> written;
     for (const Shard& shard : shards_) {
+      if (shard.set == nullptr && !is_averaged(shard, changes)) continue;
       Changes share = changes;
-      share.values = changes.values.subspan(shard.first_entry, shard.checkpoint->entries.size());
+      share.values = values_of(shard, changes);
       share.keys = {};
       layout.files.push_back(std::move(shard.checkpoint->lay_out(share).files.front()));
       layout.files.back().name = shard.name;
+      written.insert(shard.name);
     }
-    for (size_t set = 0; set < sets_.size(); ++set) {
-      if (!sets_[set].index.empty()) layout.files.push_back(lay_out_index(set, changes));
+    for (const WeightSet& set : sets_) {
+      if (!set.index.empty()) layout.files.push_back(lay_out_index(set, changes));
     }
-    for (const std::string& name : side_files_.copied) {
+    for (const std::string& name : others_.copied) {
       const fs::path file(name);
-      if (changes.drop_optimizer && is_optimizer_file(file.filename().native())) continue;
-      layout.files.push_back(changes.cast && is_config_of_cast_weights(file, changes)
-                                 ? lay_out_config(name, *changes.cast)
-                                 : OutputFile::copy_of(name, open_input(path / name)));
+      const bool is_dropped = changes.drop_optimizer && is_optimizer_file(file.filename().native());
+      if (is_dropped || written.contains(name)) continue;
+      layout.files.push_back(file.filename() == "config.json" ? lay_out_config(name, changes)
+                                                              : copy_side_file(path, name));
     }
-    layout.diagnostics = side_files_.diagnostics();
+
+    SideFiles left_out = others_;
+    left_out.stale.clear();
+    for (const std::string& name : others_.stale) {
+      if (indexes_only(name, written)) {
+        layout.files.push_back(copy_side_file(path, name));
+      } else if (!written.contains(name)) {
+        left_out.stale.push_back(name);
+      }
+    }
+    layout.diagnostics = left_out.diagnostics();
+    layout.diagnostics.add(unread_side_files_);
     check_in_place();  // The side files were opened only now.
     return layout;
   }
@@ -108,7 +135,7 @@ class ModelFolder final : public Checkpoint {
  private:
   struct Shard {
     std::string name;
-    size_t set;
+    const WeightSet* set;  // Null for a side file.
     size_t first_entry;
     SourcePtr file;
     CheckpointPtr checkpoint;
@@ -118,8 +145,19 @@ class ModelFolder final : public Checkpoint {
     for (const Shard& shard : shards_) shard.file->check_in_place();
   }
 
-  void add_set(size_t index, OpenShard open_shard) {
-    WeightSet& set = sets_[index];
+  void add_shard(Shard shard, const std::string& prefix, Segment::Kind kind) {
+    for (Entry entry : shard.checkpoint->entries) {
+      if (!prefix.empty()) {
+        entry.name = entry.name.empty() ? prefix : prefix + '.' + entry.name;
+        entry.path = inside({kind, prefix.size()}, entry.path);
+      }
+      entries.push_back(std::move(entry));
+    }
+    diagnostics.add(shard.checkpoint->diagnostics);
+    shards_.push_back(std::move(shard));
+  }
+
+  void add_set(WeightSet& set) {
     WeightMap unseen;
     if (set.index.empty()) {
       check_shard_count(path, set.shards);
@@ -129,23 +167,19 @@ class ModelFolder final : public Checkpoint {
       for (const auto& [tensor, shard] : unseen) names.insert(fs::path(set.component) / shard);
       set.shards.assign(names.begin(), names.end());
     }
-    const std::string prefix = set.component.empty() ? "" : set.component + '.';
     std::unordered_map<std::string_view, std::string_view> homes;
     for (const std::string& name : set.shards) {
       const SourcePtr file = open_input(path / name);
-      shards_.push_back({name, index, entries.size(), file, open_shard(file, Scope::whole)});
-      const Checkpoint& shard = *shards_.back().checkpoint;
-      for (const Entry& entry : shard.entries) {
+      add_shard({name, &set, entries.size(), file, open_checkpoint_file(file)}, set.component,
+                Segment::Kind::component);
+      for (const Entry& entry : shards_.back().checkpoint->entries) {
         if (const auto [home, is_new] = homes.emplace(entry.name, name); !is_new) {
           fail(ErrorKind::selection,
                "{} holds {} in both {} and {}. If it is a run, choose from it with --last N",
                quote(path.native()), quote(entry.name), quote(home->second), quote(name));
         }
         unseen.erase(entry.name);
-        entries.push_back({prefix + entry.name, entry.data, entry.role, set.component.size(),
-                           entry.fence == 0 ? 0 : prefix.size() + entry.fence});
       }
-      diagnostics.add(shard.diagnostics);
     }
     if (!unseen.empty()) {
       fail(ErrorKind::corrupt, "{} lists {} in {}, but no shard holds it",
@@ -154,14 +188,50 @@ class ModelFolder final : public Checkpoint {
     }
   }
 
-  // Edited as text, so that fields that we do not know stay exactly as they were.
-  [[nodiscard]] OutputFile lay_out_index(size_t set, const Changes& changes) const {
-    const std::string& name = sets_[set].index;
-    if (!changes.cast) return OutputFile::copy_of(name, open_input(path / name));
+  void add_side_file(const std::string& name, bool is_stale) {
+    if (is_optimizer_file(fs::path(name).filename().native())) {
+      optimizer_file_bytes += open_input(path / name)->size();
+    }
+    if (is_stale && is_second_copy(path / name)) return;
+    Diagnostics unread;
+    CheckpointPtr opened = open_side_weights(path, name, unread);
+    if (!is_stale) unread_side_files_.add(unread);  // A stale one is named as left out.
+    if (!opened) return;
+    add_shard({name, nullptr, entries.size(), open_input(path / name), std::move(opened)}, name,
+              Segment::Kind::file);
+    side_files.push_back({.key = name, .needs_averaging = is_stale});
+    if (is_stale) files.push_back(path / name);
+  }
+
+  static std::span<const ValuePtr> values_of(const Shard& shard, const Changes& changes) {
+    return changes.values.subspan(shard.first_entry, shard.checkpoint->entries.size());
+  }
+
+  static bool is_averaged(const Shard& shard, const Changes& changes) {
+    return std::ranges::any_of(values_of(shard, changes),
+                               [](const ValuePtr& value) { return value != nullptr; });
+  }
+
+  // Whether `name` is a variant's index, all of whose shards are among `written`.
+  [[nodiscard]] bool indexes_only(const fs::path& name,
+                                  const std::set<std::string>& written) const {
+    if (name.extension() != ".json") return false;
+    try {
+      return std::ranges::all_of(read_weight_map(path / name), [&](const auto& item) {
+        return written.contains(name.parent_path() / item.second);
+      });
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::io) throw;
+      return false;
+    }
+  }
+
+  [[nodiscard]] OutputFile lay_out_index(const WeightSet& set, const Changes& changes) const {
+    if (!changes.cast) return copy_side_file(path, set.index);
     uint64_t total = 0;
     std::unordered_set<std::string> counted;
     for (const Shard& shard : shards_) {
-      for (size_t i = 0; shard.set == set && i < shard.checkpoint->entries.size(); ++i) {
+      for (size_t i = 0; shard.set == &set && i < shard.checkpoint->entries.size(); ++i) {
         const Entry& entry = entries[shard.first_entry + i];
         const ValuePtr& value = changes.values[shard.first_entry + i];
         if (entry.tensor() != nullptr && !counted.insert(entry.tensor()->identity()).second) {
@@ -170,47 +240,59 @@ class ModelFolder final : public Checkpoint {
         total += value ? value->bytes() : entry.bytes();
       }
     }
-    return OutputFile::of_bytes(name, replace_json_values(read_small_file(path / name),
-                                                          "total_size", std::to_string(total)));
+    return OutputFile::of_bytes(set.index,
+                                with_total_size(read_small_file(path / set.index), total));
   }
 
-  [[nodiscard]] bool is_config_of_cast_weights(const fs::path& file, const Changes& changes) const {
-    return file.filename() == "config.json" &&
-           std::ranges::any_of(shards_, [&](const Shard& shard) {
-             const auto values =
-                 changes.values.subspan(shard.first_entry, shard.checkpoint->entries.size());
-             return sets_[shard.set].component == file.parent_path() &&
-                    std::ranges::count(values, nullptr) < std::ssize(values);
-           });
+  // Whether the head and the embedding are one tensor in the donor, and two in the output.
+  static bool unties_head(const Shard& shard, const Changes& changes) {
+    static const Pattern head(
+        R"((.*\.)?(lm_head|embed_out|proj_out|predictions\.decoder|lm_head\.decoder)\.weight)");
+    const std::vector<Entry>& own = shard.checkpoint->entries;
+    const std::span<const ValuePtr> values = values_of(shard, changes);
+    if (!shard.checkpoint->stores_ties()) return false;
+    std::unordered_map<std::string, size_t> first_names;  // By identity.
+    for (size_t i = 0; i < own.size(); ++i) {
+      if (own[i].tensor() == nullptr) continue;
+      const size_t twin = first_names.emplace(own[i].tensor()->identity(), i).first->second;
+      if (values[i] != values[twin] && (head.match(own[i].name) || head.match(own[twin].name))) {
+        return true;
+      }
+    }
+    return false;
   }
 
-  [[nodiscard]] OutputFile lay_out_config(const std::string& name, DType dtype) const {
+  [[nodiscard]] OutputFile lay_out_config(const std::string& name, const Changes& changes) const {
+    bool is_cast = false;
+    bool is_untied = false;
+    for (const Shard& shard : shards_) {
+      if (shard.set == nullptr || shard.set->component != fs::path(name).parent_path()) continue;
+      is_cast = is_cast || (changes.cast && is_averaged(shard, changes));
+      is_untied = is_untied || unties_head(shard, changes);
+    }
+    if (!is_cast && !is_untied) return copy_side_file(path, name);
     read_json_object(path / name);  // Text that is not JSON cannot be edited safely.
     std::string text = read_small_file(path / name);
-    for (const char* key : {"dtype", "torch_dtype"}) {
-      text = replace_json_values(text, key, fmt::format("\"{}\"", name_of(dtype)));
-    }
+    if (is_cast) text = with_dtype(text, *changes.cast);
+    if (is_untied) text = with_untied_head(text);
     return OutputFile::of_bytes(name, std::move(text));
   }
 
   std::vector<WeightSet> sets_;
-  std::vector<Shard> shards_;
-  SideFiles side_files_;
+  std::vector<Shard> shards_;  // The model's, and then the side files that hold weights.
+  SideFiles others_;
+  Diagnostics unread_side_files_;
 };
 
 }  // namespace
 
-bool recognises(const fs::path& folder) { return !find_weights(folder).empty(); }
-
-CheckpointPtr open(const fs::path& folder, OpenShard open_shard) {
-  return std::make_shared<ModelFolder>(folder, open_shard);
-}
-
-Metadata read_metadata(const fs::path& folder) {
-  const fs::path state = folder / "trainer_state.json";
-  return {std::make_shared<const Json>(is_file(state) ? read_json_object(state) : Json()),
-          read_folder_provenance(folder)};
-}
+const Driver kDriver = {
+    .recognises =
+        [](const Probe& probe) { return probe.is_folder && !find_weights(probe.path).empty(); },
+    .open = [](const Probe& probe, Scope /*scope*/) -> CheckpointPtr {
+      return std::make_shared<ModelFolder>(probe.path);
+    },
+    .read_metadata = [](const Probe& probe) { return read_metadata(probe.path); }};
 
 Layout lay_out_weights(std::span<const NamedValue> weights, uint64_t max_shard_size,
                        const std::string& provenance) {

@@ -77,7 +77,13 @@ void check_tiling(const Source& file, uint64_t data_start, std::vector<Item>& it
 }
 
 Item computed_item(const std::string& name, const ValuePtr& value) {
-  const std::string_view dtype = info(value->dtype).safetensors;
+  std::string_view dtype = info(value->dtype).safetensors;
+  Shape shape = value->shape();
+  // torch counts pairs of 4-bit numbers, and safetensors counts the numbers.
+  if (value->dtype == DType::float4_e2m1fn_x2 && !shape.empty()) {
+    dtype = "F4";
+    shape.back() *= 2;
+  }
   if (dtype.empty()) {
     fail(ErrorKind::unsupported, "{} is {}, which safetensors cannot hold", quote(name),
          name_of(value->dtype));
@@ -85,12 +91,18 @@ Item computed_item(const std::string& name, const ValuePtr& value) {
   if (name == kMetadataKey || parse_json(to_text(name)) != name) {
     fail(ErrorKind::unsupported, "safetensors cannot hold the name {}", quote(name));
   }
-  return {name, std::string(dtype), value->shape(), Elements::whole(value)};
+  return {name, std::string(dtype), shape, Elements::whole(value)};
 }
 
 OutputFile lay_out_items(std::vector<Item> items, Annotations annotations,
                          const std::string& provenance) {
+  // These are hashes of the donor's own weights, by which kohya's tools and web UIs know a model.
+  for (const char* key : {"sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256"}) {
+    annotations.erase(key);
+  }
   annotations.erase(kProvenanceKey);
+  // transformers accepts a file with no metadata, but not one whose metadata names no framework.
+  if (annotations.empty()) annotations["format"] = "pt";
   if (!provenance.empty()) annotations[kProvenanceKey] = provenance;
   // Widest first, so that every tensor is aligned.
   std::ranges::stable_sort(items, std::greater(), bits_of);
@@ -122,7 +134,7 @@ OutputFile lay_out_items(std::vector<Item> items, Annotations annotations,
 
 class SafetensorsFile final : public Checkpoint {
  public:
-  explicit SafetensorsFile(const SourcePtr& file) : Checkpoint(file->label(), Format::safetensors) {
+  explicit SafetensorsFile(const SourcePtr& file) : Checkpoint(file->label(), kFormat) {
     const auto header_size = ByteReader(file->read(0, 8), "the header").read<uint64_t>();
     limits::kSafetensorsHeader.check(header_size);
     const Json header = parse_json(file->read(8, header_size));
@@ -140,7 +152,7 @@ class SafetensorsFile final : public Checkpoint {
       annotations_[key] = value.get<std::string>();
     }
     metadata = {std::make_shared<const Json>(annotations),
-                text_at(annotations, kProvenanceKey).value_or("")};
+                text_at(annotations, kProvenanceKey).value_or(""), format.name};
     files = {path};
   }
 
@@ -170,9 +182,8 @@ class SafetensorsFile final : public Checkpoint {
   Annotations annotations_;
 };
 
-}  // namespace
-
-bool recognises(std::string_view head) {
+bool recognises(const Probe& probe) {
+  const std::string_view head = probe.head;
   if (head.size() < 9) return false;
   const size_t start = head.find_first_not_of(" \t\r\n", 8);
   const auto header_size = ByteReader(head, "the header").read<uint64_t>();
@@ -181,15 +192,19 @@ bool recognises(std::string_view head) {
          head[start] == '{';
 }
 
-CheckpointPtr open(const SourcePtr& file) {
-  return in_file(file->label(), [&] { return std::make_shared<SafetensorsFile>(file); });
+CheckpointPtr open(const Probe& probe, Scope /*scope*/) {
+  return in_file(probe.file->label(),
+                 [&] { return std::make_shared<SafetensorsFile>(probe.file); });
 }
+
+}  // namespace
+
+const Driver kDriver = {.recognises = recognises, .open = open};
 
 OutputFile lay_out_weights(std::span<const NamedValue> weights, const std::string& provenance) {
   std::vector<Item> items;
   for (const auto& [name, value] : weights) items.push_back(computed_item(name, value));
-  // transformers refuses a file whose metadata names no framework.
-  return lay_out_items(std::move(items), {{"format", "pt"}}, provenance);
+  return lay_out_items(std::move(items), {}, provenance);
 }
 
 }  // namespace ckavg::safetensors

@@ -9,13 +9,13 @@
 #include <string>
 #include <string_view>
 
-#include "model/checkpoint.h"
+#include "formats/driver.h"
 
 namespace ckavg::safetensors {
 
-bool recognises(std::string_view head);
+constexpr Format kFormat = {.name = "safetensors", .suffix = ".safetensors"};
 
-CheckpointPtr open(const SourcePtr& file);
+extern const Driver kDriver;
 
 /// The format has no ties, so a value with two names is written twice.
 OutputFile lay_out_weights(std::span<const NamedValue> weights, const std::string& provenance);

@@ -23,6 +23,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr Format kFormat = {.name = "tensorflow",
+                            .keeps_integers = true,
+                            .donor_is_newest = true,
+                            .has_linked_files = true};
+
 constexpr const char* kGlobalStep = "global_step";
 
 // Some are floats, but their mean belongs to no step.
@@ -36,7 +41,7 @@ bool is_counter(const std::string& name) {
 class Bundle final : public Checkpoint {
  public:
   Bundle(const fs::path& given, fs::path prefix)
-      : Checkpoint(given, Format::tensorflow),
+      : Checkpoint(given, kFormat),
         prefix_(std::move(prefix)),
         index_(open_input(with_suffix(prefix_, ".index"))) {
     table_ = sstable::read(whole_record(index_)->read());
@@ -53,7 +58,7 @@ class Bundle final : public Checkpoint {
     }
     for (Entry& entry : entries) {
       const size_t slash = entry.name.find('/');
-      entry.parent_size = slash == std::string::npos ? 0 : slash;
+      if (slash != std::string::npos) entry.path = {{Segment::Kind::mapping, slash}};
       if (entry.role == Role::weight && (entry.tensor() == nullptr || is_counter(entry.name))) {
         entry.role = Role::bookkeeping;
       }
@@ -95,7 +100,7 @@ class Bundle final : public Checkpoint {
            "variables that were saved. Add --format safetensors for the weights alone",
            changes.cast ? "--dtype" : "--drop-optimizer");
     }
-    const std::string name = changes.restart ? "average-0" : output_name();
+    const std::string name = changes.restart_as.empty() ? output_name() : changes.restart_as;
     Layout layout = lay_out_variables(name, changes);
     layout.files.push_back(OutputFile::of_bytes(kStateFile, state_naming(name)));
     const auto copy_if_there = [&](const fs::path& file, const std::string& as) {
@@ -195,6 +200,7 @@ class Bundle final : public Checkpoint {
       step_ = step;
     }
     metadata.state = std::make_shared<const Json>(step_ ? Json{{kGlobalStep, *step_}} : Json());
+    metadata.format = format.name;
     // Training may have gone on in an output folder, and those checkpoints are no averages.
     const std::string record = read_folder_provenance(folder_of(prefix_));
     if (!record.empty() && std::ranges::count(listed_files(record), name + ".index") > 0) {
@@ -214,7 +220,7 @@ class Bundle final : public Checkpoint {
       const Record& record = *variables_[i].stored.front().record;
       return std::pair<std::string_view, uint64_t>(record.source->label(), record.offset);
     });
-    const bool zero_step = changes.restart && !graph_;
+    const bool zero_step = !changes.restart_as.empty() && !graph_;
     const std::optional<size_t> step = find(kGlobalStep);
     BundleWriter writer(name, table_);
     for (const size_t i : order) {
@@ -237,11 +243,38 @@ class Bundle final : public Checkpoint {
   std::optional<int64_t> step_;
 };
 
+bool recognises(const Probe& probe) { return !probe.path.empty() && find_prefix(probe.path); }
+
+CheckpointPtr open(const Probe& probe, Scope /*scope*/) {
+  const fs::path prefix = find_prefix(probe.path).value_or(probe.path);
+  return in_file(with_suffix(prefix, ".index").native(),
+                 [&] { return std::make_shared<Bundle>(probe.path, prefix); });
+}
+
+std::vector<fs::path> files(const fs::path& path) {
+  if (const std::optional<fs::path> prefix = find_prefix(path)) return files_of(*prefix);
+  // A deletion that was cut short leaves the data without the index.
+  std::vector<fs::path> left = is_file(path) ? std::vector<fs::path>() : files_of(path);
+  if (!left.empty() && !left.back().extension().native().starts_with(".data")) left.clear();
+  return left;
+}
+
+void group_names(std::vector<std::string>& names) {
+  std::vector<std::string> grouped;
+  for (const std::string& name : names) {
+    const std::optional<std::string> prefix = prefix_of(name);
+    if (!prefix || !std::ranges::binary_search(names, *prefix + ".index")) {
+      grouped.push_back(name);
+    } else if (name.ends_with(".index")) {
+      grouped.push_back(*prefix);
+    }
+  }
+  names = std::move(grouped);
+}
+
 }  // namespace
 
-CheckpointPtr open(const fs::path& path, const fs::path& prefix) {
-  return in_file(with_suffix(prefix, ".index").native(),
-                 [&] { return std::make_shared<Bundle>(path, prefix); });
-}
+const Driver kDriver = {
+    .recognises = recognises, .open = open, .files = files, .group_names = group_names};
 
 }  // namespace ckavg::tensorflow

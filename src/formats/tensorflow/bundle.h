@@ -2,13 +2,10 @@
 // so its output is a folder, which can be published in one step and has its own state file.
 #pragma once
 
-#include <filesystem>
-
-#include "model/checkpoint.h"
+#include "formats/driver.h"
 
 namespace ckavg::tensorflow {
 
-/// `path` is how the user named it.
-CheckpointPtr open(const std::filesystem::path& path, const std::filesystem::path& prefix);
+extern const Driver kDriver;
 
 }  // namespace ckavg::tensorflow

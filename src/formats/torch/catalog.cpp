@@ -1,7 +1,6 @@
 #include "formats/torch/catalog.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "base/text.h"
 #include "formats/torch/tensor_nodes.h"
@@ -59,29 +58,41 @@ Member behind(const Member& outer, Member inner) {
   return inner;
 }
 
+bool is_registry(const Member& attribute) {
+  return is_one_of(attribute.name, {"_parameters", "_buffers", "_modules"});
+}
+
 // A pickled nn.Module's members under the names that its state_dict() gives them.
-std::vector<Member> module_members(const Graph& graph, const std::vector<Member>& attributes,
-                                   Allowance& work) {
+std::vector<Member> registered_members(const Graph& graph, const std::vector<Member>& attributes,
+                                       Allowance& work) {
   std::vector<Member> members;
-  std::unordered_set<Id> own;
   for (const Member& attribute : attributes) {
-    if (!is_one_of(attribute.name, {"_parameters", "_buffers", "_modules"})) continue;
+    if (!is_registry(attribute)) continue;
     for (const Member& item : pickle::items(graph, attribute.value, work)) {
-      members.push_back(behind(attribute, item));
-      own.insert(item.value);
-    }
-  }
-  // An RNN lists its parameters again in _flat_weights, and computes with that list.
-  for (const Member& attribute : attributes) {
-    if (!pickle::is_sequence(graph, attribute.value)) continue;
-    for (Member& item : pickle::items(graph, attribute.value, work)) {
-      if (!own.contains(item.value)) continue;
-      work.spend(attribute.name.size());
-      item.name = attribute.name + '.' + item.name;
       members.push_back(behind(attribute, item));
     }
   }
   return members;
+}
+
+// The tensors that a module holds as plain attributes, or in plain lists and dicts. An RNN, for
+// one, lists its parameters again in _flat_weights, and computes with that list.
+std::vector<Member> unregistered_tensors(const Graph& graph, const std::vector<Member>& attributes,
+                                         Allowance& work) {
+  std::vector<Member> tensors;
+  for (const Member& attribute : attributes) {
+    if (is_tensor_node(graph, attribute.value)) {
+      tensors.push_back(attribute);
+    } else if (!is_registry(attribute)) {
+      for (Member& item : pickle::items(graph, attribute.value, work)) {
+        if (!is_tensor_node(graph, item.value)) continue;
+        work.spend(attribute.name.size());
+        item.name = attribute.name + '.' + item.name;
+        tensors.push_back(behind(attribute, item));
+      }
+    }
+  }
+  return tensors;
 }
 
 class Walker {
@@ -103,12 +114,15 @@ class Walker {
     std::string name;
     Route route;
     Role role = Role::weight;
-    size_t parent_size = 0;
-    size_t fence = 0;
+    TensorPath path;
 
-    void fence_off(Role new_role) {
-      role = new_role;
-      fence = std::max<size_t>(name.size(), 1);
+    void enter(Segment::Kind kind) { path.push_back({kind, name.size()}); }
+
+    [[nodiscard]] Place of(const Member& member) const {
+      Place inner = *this;
+      inner.name += (route.empty() ? "" : ".") + member.name;
+      inner.route.insert(inner.route.end(), member.route.begin(), member.route.end());
+      return inner;
     }
   };
 
@@ -117,13 +131,13 @@ class Walker {
     // them. A visit costs about as much as a name of this many bytes.
     constexpr uint64_t kWorkPerVisit = 100;
     work_.spend(kWorkPerVisit + place.name.size() + (sizeof(pickle::Edge) * place.route.size()) +
-                graph_[id].updates().size());
+                (sizeof(Segment) * place.path.size()) + graph_[id].updates().size());
     limits::kPickleDepth.check(place.route.size());
     if (is_tensor_node(graph_, id)) {
       limits::kTensors.check(catalog_.entries.size() + 1);
       catalog_.entries.push_back({place.name,
                                   decode_tensor(graph_, archive_, id, place.name, work_),
-                                  place.role, place.parent_size, place.fence});
+                                  place.role, std::move(place.path)});
       if (scope_ == Scope::whole) catalog_.routes.entries.push_back(std::move(place.route));
     } else if (is_numpy_array(graph_, id)) {
       if (place.role == Role::weight) catalog_.numpy_arrays.push_back(place.name);
@@ -137,33 +151,43 @@ class Walker {
   void visit_container(Id id, Place place) {
     if (place.role == Role::weight && is_optimizer(id, place)) {
       if (scope_ != Scope::whole) return;
-      place.fence_off(Role::optimizer);
+      place.role = Role::optimizer;
+      place.enter(Segment::Kind::optimizer);
       catalog_.routes.optimizers.push_back(place.route);
     }
     if (!holds_[id]) return;
-    if (!pickle::is_sequence(graph_, id)) {
-      // Beside a bare state dict's own tensors, a nested mapping is something else.
-      if (place.parent_size == 0) place.fence = std::max(place.fence, place.name.size());
-      place.parent_size = place.name.size();
-    }
 
-    std::vector<Member> members = pickle::items(graph_, id, work_);
-    if (members.empty()) {
-      members = pickle::attributes(graph_, id, work_);
-      if (std::ranges::count(members, "_modules", &Member::name) > 0) {
-        members = module_members(graph_, members, work_);
-      } else {
-        place.fence_off(place.role);
-      }
+    const std::vector<Member> items = pickle::items(graph_, id, work_);
+    if (!items.empty()) {
+      place.enter(pickle::is_sequence(graph_, id) ? Segment::Kind::list : Segment::Kind::mapping);
+      visit_members(id, items, place);
+      return;
     }
+    const std::vector<Member> attributes = pickle::attributes(graph_, id, work_);
+    if (std::ranges::count(attributes, "_modules", &Member::name) == 0) {
+      place.enter(Segment::Kind::object);
+      visit_members(id, attributes, place);
+      return;
+    }
+    place.enter(Segment::Kind::module);
+    visit_members(id, registered_members(graph_, attributes, work_), place);
+    for (const Member& member : unregistered_tensors(graph_, attributes, work_)) {
+      Place inner = place.of(member);
+      if (inner.role == Role::weight) inner.role = Role::attribute;
+      inner.enter(Segment::Kind::object);
+      visit(member.value, std::move(inner));
+    }
+  }
+
+  void visit_members(Id container, const std::vector<Member>& members, const Place& place) {
     for (const Member& member : members) {
       // An optimizer with no state yet holds no tensor, but is dropped all the same.
-      if (!holds_[member.value] && !(id == graph_.root && is_optimizer_key(member.name))) continue;
-      Place inner = place;
-      inner.name += (place.route.empty() ? "" : ".") + member.name;
-      inner.route.insert(inner.route.end(), member.route.begin(), member.route.end());
+      const bool may_be_optimizer = container == graph_.root && is_optimizer_key(member.name);
+      if (!holds_[member.value] && !may_be_optimizer) continue;
+      Place inner = place.of(member);
       if (member.name.ends_with("_extra_state") && !is_tensor_node(graph_, member.value)) {
-        inner.fence_off(Role::bookkeeping);
+        inner.role = Role::bookkeeping;
+        inner.enter(Segment::Kind::object);
       }
       visit(member.value, std::move(inner));
     }

@@ -14,6 +14,7 @@ namespace ckavg::pytorch {
 namespace {
 
 constexpr std::string_view kMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+constexpr std::string_view kMagicAsText = "L119547037146038801333356L\n";  // At protocol 1.
 constexpr const char* kPreamble = "preamble";
 
 // Nothing states a pickle's length, so this reads more until it ends.
@@ -40,6 +41,7 @@ RecordPtr record_between(const SourcePtr& source, std::string name, uint64_t sta
 }  // namespace
 
 bool is_legacy(std::string_view head) {
+  if (head.starts_with(kMagicAsText)) return true;
   // Protocols 4 and 5 put a frame header before the magic number.
   return head.starts_with('\x80') && contains(head.substr(0, 11 + kMagic.size()), kMagic);
 }

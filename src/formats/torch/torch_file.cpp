@@ -13,6 +13,9 @@
 namespace ckavg::pytorch {
 namespace {
 
+constexpr Format kZip = {.name = "torch", .suffix = ".pt"};
+constexpr Format kLegacy = {.name = "torch-legacy", .suffix = ".pt"};
+
 // torch.serialization.skip_data leaves holes for the storages, and no checksums on them alone.
 bool has_placeholder_data(const Archive& archive, std::span<const Entry> entries) {
   bool filled = false;
@@ -30,7 +33,7 @@ bool has_placeholder_data(const Archive& archive, std::span<const Entry> entries
 class TorchFile final : public Checkpoint {
  public:
   TorchFile(const Source& file, Archive archive, Scope scope)
-      : Checkpoint(file.label(), archive.legacy ? Format::torch_legacy : Format::torch) {
+      : Checkpoint(file.label(), archive.legacy ? kLegacy : kZip) {
     const pickle::Graph graph = pickle::read(archive.pickle->read(limits::kPickleBytes)).graph;
     Catalog catalog = make_catalog(graph, archive, scope);
     entries = std::move(catalog.entries);
@@ -38,6 +41,7 @@ class TorchFile final : public Checkpoint {
     numpy_arrays_ = std::move(catalog.numpy_arrays);
     metadata.state = plain_state(graph, archive);
     if (archive.provenance) metadata.provenance = archive.provenance->read();
+    metadata.format = format.name;
     files = {path};
     if (has_placeholder_data(archive, entries)) {
       diagnostics.add(
@@ -87,17 +91,19 @@ DType stated_dtype(const Value& value, Loader loader) {
        name_of(value.dtype));
 }
 
-}  // namespace
+bool recognises(const Probe& probe) { return is_zip(probe.head) || is_legacy(probe.head); }
 
-bool recognises(std::string_view head) { return is_zip(head) || is_legacy(head); }
-
-CheckpointPtr open(const SourcePtr& file, Scope scope) {
+CheckpointPtr open(const Probe& probe, Scope scope) {
+  const SourcePtr& file = probe.file;
   return in_file(file->label(), [&] {
-    const bool zip = is_zip(file->read(0, 4));
     return std::make_shared<TorchFile>(
-        *file, zip ? read_zip(file, 0, file->size()) : read_legacy(file), scope);
+        *file, is_zip(probe.head) ? read_zip(file, 0, file->size()) : read_legacy(file), scope);
   });
 }
+
+}  // namespace
+
+const Driver kDriver = {.recognises = recognises, .open = open};
 
 OutputFile lay_out_weights(std::span<const NamedValue> weights, Loader loader,
                            const std::string& provenance,

@@ -5,14 +5,11 @@
 #include <string>
 #include <string_view>
 
-#include "model/checkpoint.h"
+#include "formats/driver.h"
 
 namespace ckavg::pytorch {
 
-/// Whether a file that starts with `head` is in either of PyTorch's containers.
-bool recognises(std::string_view head);
-
-CheckpointPtr open(const SourcePtr& file, Scope scope);
+extern const Driver kDriver;
 
 /// Who will read a file of weights.
 enum class Loader : uint8_t {

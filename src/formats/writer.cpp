@@ -1,0 +1,69 @@
+#include "formats/writer.h"
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "formats/huggingface/model_folder.h"
+#include "formats/safetensors/safetensors_file.h"
+#include "formats/torch/torch_file.h"
+#include "io/input_file.h"
+
+namespace ckavg {
+namespace {
+
+namespace fs = std::filesystem;
+
+Writer own_format(const Checkpoint& donor, const fs::path& output) {
+  const auto lay_out = [&donor, output](const Weights& /*weights*/, const Changes& changes) {
+    Layout layout = donor.lay_out(changes);
+    if (donor.format.name == safetensors::kFormat.name &&
+        is_one_of(output.extension().native(), {".pt", ".pth", ".bin", ".ckpt"})) {
+      layout.diagnostics.add(
+          Code::misleading_suffix,
+          "{} is safetensors, as the donor is. For torch.load, add --format torch",
+          quote(output.native()));
+    }
+    return layout;
+  };
+  return {.keeps_the_rest = true, .suffix = donor.format.suffix, .lay_out = lay_out};
+}
+
+// `write` takes the named values and the record of the inputs.
+template <typename Write>
+Writer weights_alone(const Checkpoint& donor, std::string_view suffix, Write write) {
+  return {.suffix = suffix,
+          .lay_out = [&donor, write](const Weights& weights, const Changes& changes) {
+            return write(named_values(donor, weights, changes.values), changes.provenance);
+          }};
+}
+
+}  // namespace
+
+Writer choose_writer(const Checkpoint& donor, const AverageOptions& options,
+                     const fs::path& output) {
+  const bool named_safetensors = output.extension() == safetensors::kFormat.suffix;
+  if (options.format == OutputFormat::torch || options.format == OutputFormat::libtorch) {
+    if (named_safetensors) {
+      fail(ErrorKind::usage, "torch.load takes {} for safetensors. Choose another name or format",
+           quote(output.native()));
+    }
+    const auto loader =
+        options.format == OutputFormat::torch ? pytorch::Loader::python : pytorch::Loader::libtorch;
+    return weights_alone(donor, ".pt", [loader](const auto& values, const auto& provenance) {
+      return Layout::single(pytorch::lay_out_weights(values, loader, provenance));
+    });
+  }
+  const bool converts = named_safetensors && donor.format.name != safetensors::kFormat.name;
+  if (options.format == OutputFormat::same && !converts) return own_format(donor, output);
+
+  if (is_folder(donor.path) && !named_safetensors) {
+    const uint64_t shard_size = options.max_shard_size;
+    return weights_alone(donor, "", [shard_size](const auto& values, const auto& provenance) {
+      return huggingface::lay_out_weights(values, shard_size, provenance);
+    });
+  }
+  return weights_alone(donor, ".safetensors", [](const auto& values, const auto& provenance) {
+    return Layout::single(safetensors::lay_out_weights(values, provenance));
+  });
+}
+
+}  // namespace ckavg

@@ -1,0 +1,28 @@
+// Settles what form an output takes.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string_view>
+
+#include "ckavg/options.h"
+#include "model/checkpoint.h"
+
+namespace ckavg {
+
+struct Writer {
+  /// Whether the output has all that the donor has, or else its weights alone.
+  bool keeps_the_rest = false;
+
+  /// What the output's name should end in. Empty for a folder.
+  std::string_view suffix;
+
+  /// It refers to the donor, and must not outlive it.
+  std::function<Layout(const Weights&, const Changes&)> lay_out;
+};
+
+/// From `options.format`, the donor's format and the suffix of `output`, which may be empty.
+Writer choose_writer(const Checkpoint& donor, const AverageOptions& options,
+                     const std::filesystem::path& output);
+
+}  // namespace ckavg
