@@ -48,6 +48,7 @@ std::string show_checkpoint(const OrderedJson& checkpoint, bool all) {
   };
   const bool at_top = checkpoint["keys"] == OrderedJson::array({""});
   Rows facts = {{"format", cell(checkpoint["format"])},
+                {"framework", cell(checkpoint["framework"])},
                 {"step", cell(checkpoint["step"])},
                 {"epoch", cell(checkpoint["epoch"])},
                 {checkpoint["record"].is_null() ? "metrics" : "donor's metrics",

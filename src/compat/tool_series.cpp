@@ -31,7 +31,7 @@ std::vector<Member> find_numbered(const fs::path& folder, const Numbering& numbe
   for (const std::string& name : list_folder(folder)) {
     const auto groups = pattern.match(name);
     if (const auto number = groups ? parse_integer(groups->front()) : std::nullopt) {
-      members.push_back({.path = folder / name, .step = *number});
+      members.push_back({.path = folder / name, .text = name, .step = number});
     }
   }
   std::ranges::stable_sort(members, {}, &Member::step);
@@ -47,7 +47,7 @@ Run scan_numbered(const std::vector<fs::path>& inputs, const Selection& selectio
   const fs::path& folder = inputs.front();
   Run run{.label = quote(folder.native()), .members = find_numbered(folder, wanted)};
   const int64_t found = std::ranges::count_if(run.members, [&](const Member& member) {
-    return !selection.until || member.step <= *selection.until;
+    return !selection.until || member.step <= selection.until;
   });
   if (found > 0 && (found >= selection.last || selection.allow_fewer)) return run;
 
@@ -72,12 +72,10 @@ Member scored_member(const fs::path& path) {
          quote(path.native()));
   }
   const Facts stored = read_facts(path, read_metadata(path));
-  Member member{.path = path, .step = stored.step.value_or(0)};
-  const bool names_metric = contains(base_name(path), "best_");
-  member.facts.monitored =
-      names_metric || stored.monitored.empty() ? (*groups)[0] : stored.monitored;
-  member.facts.metrics[member.facts.monitored] = *score;
-  if (stored.monitored == member.facts.monitored) member.facts.direction = stored.direction;
+  const bool names_metric = contains(base_name(path), "best_") || stored.monitored.empty();
+  Member member{.path = path, .text = base_name(path), .step = stored.step.value_or(0)};
+  member.facts.monitor(names_metric ? (*groups)[0] : *stored.monitored.begin(), score);
+  member.facts.directions = stored.directions;
   return member;
 }
 
@@ -104,9 +102,9 @@ Run scan_scored(const std::vector<fs::path>& inputs) {
 }
 
 // The script takes as many of the best as there are, so a shortfall is only a warning.
-Choice choose_scored(const std::vector<fs::path>& inputs, Selection selection) {
+Choice choose_scored(const std::vector<fs::path>& inputs, Selection selection, Examiner& examiner) {
   const bool expected = std::exchange(selection.allow_fewer, true);
-  Choice choice = choose_from(scan_scored(inputs), selection);
+  Choice choice = choose_from(scan_scored(inputs), selection, examiner);
   if (!expected && std::ssize(choice.inputs) < selection.best) {
     choice.diagnostics.add(Code::too_few, "--num-best-checkpoints asks for {}, and gets only {}",
                            *selection.best, choice.inputs.size());
@@ -115,9 +113,9 @@ Choice choose_scored(const std::vector<fs::path>& inputs, Selection selection) {
 }
 
 // Checkpoint.save lists only its latest, which says nothing against the others.
-Run scan_listed(const fs::path& folder) {
+Run scan_listed(const fs::path& folder, Examiner& examiner) {
   if (!is_folder(folder)) fail(ErrorKind::io, "{} is not a folder", quote(folder.native()));
-  Run run = scan_run({folder}, "");
+  Run run = scan_run({folder}, {}, examiner);
   const std::vector<std::string> listed = tensorflow::read_state(folder).all;
   const auto is_unlisted = [&](const Member& member) {
     return std::ranges::count(listed, base_name(member.path)) == 0;
@@ -136,13 +134,15 @@ Choice choose_in_series(const std::vector<fs::path>& inputs, const Selection& se
   if (!selection.pattern.empty()) {
     fail(ErrorKind::usage, "--pattern goes with --last or --best, not with another tool's flags");
   }
+  Examiner examiner;
   if (series == Series::tensorflow_state) {
-    return choose_from(scan_listed(inputs.front()), selection);
+    return choose_from(scan_listed(inputs.front(), examiner), selection, examiner);
   }
   const bool by_epoch = series == Series::fairseq_epochs;
-  Choice choice = series == Series::fairseq_best
-                      ? choose_scored(inputs, selection)
-                      : choose_from(scan_numbered(inputs, selection, by_epoch), selection);
+  Choice choice =
+      series == Series::fairseq_best
+          ? choose_scored(inputs, selection, examiner)
+          : choose_from(scan_numbered(inputs, selection, by_epoch), selection, examiner);
   for (Choice::Input& input : choice.inputs) input.step.reset();  // These were epochs, or unknown.
   return choice;
 }

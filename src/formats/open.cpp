@@ -103,6 +103,11 @@ std::vector<std::string> list_checkpoint_names(const fs::path& folder) {
   return names;
 }
 
+std::string checkpoint_name(const fs::path& path) {
+  const std::vector<fs::path> files = paths_of_checkpoint(path);
+  return files.size() > 1 ? files.front().stem().string() : base_name(path);
+}
+
 std::vector<fs::path> paths_of_checkpoint(const fs::path& path) {
   if (is_folder(path)) return {path};
   for (const Driver* driver : kDrivers) {

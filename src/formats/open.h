@@ -25,6 +25,10 @@ std::optional<Error> unsupported_layout(const std::filesystem::path& path);
 /// The names in a folder, where a checkpoint of several files has one name for them all.
 std::vector<std::string> list_checkpoint_names(const std::filesystem::path& folder);
 
+/// The name that `list_checkpoint_names` has for the checkpoint at `path`, which may be one of its
+/// files.
+std::string checkpoint_name(const std::filesystem::path& path);
+
 /// The files and folders that make up the checkpoint at `path`, if they exist.
 std::vector<std::filesystem::path> paths_of_checkpoint(const std::filesystem::path& path);
 

@@ -1,37 +1,43 @@
 // What a checkpoint's content says of it: how far training was, and how good it was then.
 #pragma once
 
-#include <filesystem>
+#include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
-#include <string_view>
 
 #include "ckavg/options.h"
-#include "model/checkpoint.h"
 
 namespace ckavg {
 
+struct Profile;
+
 struct Facts {
+  const Profile* profile = nullptr;  ///< Null only if the checkpoint was not read.
   std::optional<int64_t> step;
   std::optional<int64_t> epoch;
   std::map<std::string, double> metrics;
-  std::string monitored;               ///< The metric by which the run itself ranks checkpoints.
-  std::optional<Direction> direction;  ///< Of that metric.
+
+  /// The metric by which the run itself ranks checkpoints. Several, where there is no telling
+  /// which.
+  std::set<std::string> monitored;
+  std::map<std::string, Direction> directions;
+
+  /// By step, a checksum of what the training logged. Checkpoints of one training agree on every
+  /// step that both have.
+  std::map<int64_t, uint32_t> history;
+
+  /// The seed, the learning rate and the like, as text that is equal when they are.
+  std::string settings;
+
   bool is_average = false;
+
+  /// Notes that the run ranks by `metric`, and this checkpoint's value if it has one.
+  void monitor(const std::string& metric, std::optional<double> value) {
+    monitored.insert(metric);
+    if (value) metrics[metric] = *value;
+  }
 };
-
-Facts read_facts(const std::filesystem::path& path, const Metadata& metadata);
-
-/// The stored step, or else the number in the name.
-std::optional<int64_t> step_of(const std::filesystem::path& path, const Metadata& metadata);
-
-/// The metrics by epoch that a run keeps beside its checkpoints rather than in them, as ESPnet
-/// does.
-std::map<int64_t, std::map<std::string, double>> read_epoch_metrics(
-    const std::filesystem::path& run);
-
-/// What a metric's name implies: "val_loss" is minimised and "bleu" maximised.
-std::optional<Direction> direction_by_name(std::string_view metric);
 
 }  // namespace ckavg

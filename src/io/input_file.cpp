@@ -149,6 +149,11 @@ std::optional<struct stat> status_of(const fs::path& path) {
   fail_system("examine", path.native(), errno);
 }
 
+// An absolute path must work even if the working folder has been deleted.
+fs::path from_root(const fs::path& path) {
+  return path.is_absolute() ? path : fs::current_path() / path;
+}
+
 }  // namespace
 
 SourcePtr open_input(const fs::path& path) {
@@ -187,6 +192,11 @@ bool same_file(const fs::path& a, const fs::path& b) {
   return first && second && first->st_dev == second->st_dev && first->st_ino == second->st_ino;
 }
 
+int64_t modified_time(const fs::path& path) {
+  const auto status = status_of(path);
+  return status ? (status->st_mtim.tv_sec * 1'000'000'000) + status->st_mtim.tv_nsec : 0;
+}
+
 FileId file_id(const fs::path& path) {
   struct stat status{};
   if (::stat(path.c_str(), &status) != 0) fail_system("open", path.native(), errno);
@@ -195,14 +205,19 @@ FileId file_id(const fs::path& path) {
 
 fs::path resolved(const fs::path& path) {
   std::error_code error;
-  const fs::path result = fs::weakly_canonical(fs::current_path() / path, error);
+  const fs::path result = fs::weakly_canonical(from_root(path), error);
   if (error) fail_system("resolve", path.native(), error.value());
   return result.has_filename() ? result : result.parent_path();
 }
 
+fs::path absolute_normal(const fs::path& path) {
+  const fs::path whole = from_root(path).lexically_normal();
+  return whole.has_filename() ? whole : whole.parent_path();
+}
+
 std::string base_name(const fs::path& path) {
-  const fs::path whole = (fs::current_path() / path).lexically_normal();
-  return (whole.has_filename() ? whole : whole.parent_path()).filename().string();
+  const bool is_plain = path.has_filename() && path.filename() != "." && path.filename() != "..";
+  return (is_plain ? path : absolute_normal(path)).filename().string();
 }
 
 bool is_within(const fs::path& path, const fs::path& folder) {

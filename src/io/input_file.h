@@ -26,12 +26,18 @@ bool is_folder(const std::filesystem::path& path);
 bool is_file(const std::filesystem::path& path);
 bool same_file(const std::filesystem::path& a, const std::filesystem::path& b);
 
+/// In nanoseconds, or 0 where the path leads nowhere.
+int64_t modified_time(const std::filesystem::path& path);
+
 /// The device and the inode, which two names of one file share.
 using FileId = std::pair<uint64_t, uint64_t>;
 FileId file_id(const std::filesystem::path& path);
 
 /// The absolute path with every link that exists resolved, and no trailing slash.
 std::filesystem::path resolved(const std::filesystem::path& path);
+
+/// The absolute path with no dots and no trailing slash. Links are left as they are.
+std::filesystem::path absolute_normal(const std::filesystem::path& path);
 
 /// The last name in `path`, also where it ends in a slash or a dot.
 std::string base_name(const std::filesystem::path& path);

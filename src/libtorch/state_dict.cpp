@@ -11,6 +11,7 @@
 #include "formats/open.h"
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/torch/torch_file.h"
+#include "frameworks/weights.h"
 #include "io/staging.h"
 #include "libtorch/tensors.h"
 #include "publish/destination.h"
@@ -125,7 +126,7 @@ void check_same_layout(const StateDict& expected, const StateDict& given) {
 
 StateDict load_state_dict(const fs::path& path, const std::vector<std::string>& keys) {
   const CheckpointPtr checkpoint = open_checkpoint(path);
-  return to_tensors(named_values(*checkpoint, checkpoint->weights(keys)), copy_layout);
+  return to_tensors(named_values(*checkpoint, find_weights(*checkpoint, keys)), copy_layout);
 }
 
 StateDict average_checkpoints(const std::vector<fs::path>& paths, const AverageOptions& options,

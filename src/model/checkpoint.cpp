@@ -20,8 +20,7 @@ uint64_t Entry::bytes() const {
 }
 
 Weights Checkpoint::weights(const std::vector<std::string>& keys) const {
-  return in_file(path.native(),
-                 [&] { return weights_under(entries, keys.empty() ? model_keys(entries) : keys); });
+  return weights_under(entries, keys.empty() ? std::vector<std::string>{""} : keys);
 }
 
 std::vector<NamedValue> named_values(const Checkpoint& checkpoint, const Weights& weights,

@@ -124,7 +124,10 @@ class Checkpoint {
   std::vector<std::string> inner_checkpoints;  ///< As when a run's folder holds its final model.
   uint64_t optimizer_file_bytes = 0;           ///< Those files are not opened.
 
-  /// The tensors under `keys` or, with no keys, under those that hold the model.
+  /// Whether the format itself says which tensors are the model. Otherwise that is for a profile.
+  [[nodiscard]] virtual bool knows_its_model() const { return false; }
+
+  /// The tensors under `keys`, which may be empty if it knows its model.
   [[nodiscard]] virtual Weights weights(const std::vector<std::string>& keys) const;
 
   /// Whether two names can share their data. Where they cannot, a tied name is left out on saving.

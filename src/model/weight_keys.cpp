@@ -1,7 +1,6 @@
 #include "model/weight_keys.h"
 
 #include <algorithm>
-#include <array>
 #include <unordered_set>
 
 #include "base/fail.h"
@@ -9,22 +8,6 @@
 
 namespace ckavg {
 namespace {
-
-// Where frameworks put the model, most telling first.
-constexpr auto kModelKeys = std::to_array<std::string_view>(
-    {"model", "state_dict", "model_state_dict", "module", "model_state", "models", "net", "network",
-     "model_weights", "weights", "params", "generator"});
-
-// A bare state dict whose names start with "model." has no mapping of that name.
-bool holds_mapping(std::span<const Entry> entries, std::string_view key) {
-  return std::ranges::any_of(entries, [&](const Entry& entry) {
-    const auto is_container = [&](const Segment& segment) {
-      return segment.end >= key.size() && segment.kind != Segment::Kind::list;
-    };
-    return entry.role == Role::weight && entry.is_under(key) &&
-           std::ranges::any_of(entry.path, is_container);
-  });
-}
 
 template <typename Key>
 std::vector<std::string> distinct_keys(std::span<const Entry> entries, const Key& key_if_wanted) {
@@ -37,12 +20,6 @@ std::vector<std::string> distinct_keys(std::span<const Entry> entries, const Key
   return keys;
 }
 
-std::vector<std::string> keys_where(std::span<const Entry> entries, bool (*wanted)(const Entry&)) {
-  return distinct_keys(entries, [&](size_t i) {
-    return wanted(entries[i]) ? std::optional(entries[i].key()) : std::nullopt;
-  });
-}
-
 }  // namespace
 
 bool looks_like_weight(const Entry& entry) {
@@ -52,35 +29,10 @@ bool looks_like_weight(const Entry& entry) {
          (family_of(component_of(tensor->dtype())) == Family::real && volume(tensor->shape()) > 1);
 }
 
-std::vector<std::string> model_keys(std::span<const Entry> entries) {
-  // A pickled module is one model, even if one of its children is called "model".
-  if (!entries.empty() && !entries.front().path.empty() &&
-      entries.front().path.front().kind == Segment::Kind::module) {
-    return {""};
-  }
-  for (const std::string_view key : kModelKeys) {
-    if (!holds_mapping(entries, key)) continue;
-    // OpenNMT-py keeps the output layer apart from the rest.
-    if (key == "model" && holds_mapping(entries, "generator")) return {"model", "generator"};
-    return {std::string(key)};
-  }
-  std::vector<std::string> keys = keys_where(entries, looks_like_weight);
-  if (keys.empty()) {
-    keys = keys_where(entries, [](const Entry& entry) { return entry.role == Role::weight; });
-  }
-  if (keys.empty()) {
-    fail(ErrorKind::selection, "it holds no weights, so there is nothing to average");
-  }
-  if (keys.size() == 1) return keys;
-
-  const auto is_nested_model = [](const std::string& key) {
-    return std::ranges::count(kModelKeys, split(key, '.').back()) > 0;
-  };
-  if (std::ranges::count_if(keys, is_nested_model) == 1) {
-    return {*std::ranges::find_if(keys, is_nested_model)};
-  }
-  fail(ErrorKind::selection, "it holds several sets of weights. Choose one or more of: {}",
-       key_options(keys));
+std::vector<std::string> keys_where(std::span<const Entry> entries, bool (*wanted)(const Entry&)) {
+  return distinct_keys(entries, [&](size_t i) {
+    return wanted(entries[i]) ? std::optional(entries[i].key()) : std::nullopt;
+  });
 }
 
 Weights weights_under(std::span<const Entry> entries, const std::vector<std::string>& keys) {

@@ -12,8 +12,8 @@ namespace ckavg {
 /// Losses, counters and random states are saved as tensors too, but not as floating arrays.
 bool looks_like_weight(const Entry& entry);
 
-/// The keys that hold the model. It is an error if there are none, or no telling which.
-std::vector<std::string> model_keys(std::span<const Entry> entries);
+/// The keys of the sets that hold a `wanted` entry, each once.
+std::vector<std::string> keys_where(std::span<const Entry> entries, bool (*wanted)(const Entry&));
 
 /// Under one key, names are relative to it. Under several, they keep their keys.
 Weights weights_under(std::span<const Entry> entries, const std::vector<std::string>& keys);

@@ -6,8 +6,6 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "engine/engine.h"
-#include "engine/tensor_reader.h"
 
 namespace ckavg {
 namespace {
@@ -28,21 +26,6 @@ std::set<std::string> without_wrappers(const std::vector<std::string>& names) {
     bare.insert(join(parts, "."));
   }
   return bare;
-}
-
-bool same_contents(const Tensor& a, const Tensor& b) {
-  if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
-  const AxisOrder order = row_major(a.shape().size());
-  const BoxCutter cutter(Box::whole(a.shape()), order, kChunkBytes / size_of(a.dtype()));
-  TensorReader reader_a;
-  TensorReader reader_b;
-  for (uint64_t i = 0; i < cutter.count(); ++i) {
-    const Box box = cutter.cut(i).box;
-    if (!std::ranges::equal(reader_a.read(a, box, order), reader_b.read(b, box, order))) {
-      return false;
-    }
-  }
-  return true;
 }
 
 }  // namespace
@@ -98,15 +81,6 @@ std::vector<const Entry*> match_names(const Candidates& donor, const Candidates&
                  : "\n  Are they from the same model? To keep the donor's values for some tensors, "
                    "name them with --exclude";
   throw Error(ErrorKind::mismatch, message);
-}
-
-bool same_contents(const Entry& a, const Entry& b) {
-  const auto* opaque_a = std::get_if<Opaque>(&a.data);
-  const auto* opaque_b = std::get_if<Opaque>(&b.data);
-  if ((opaque_a == nullptr) != (opaque_b == nullptr)) return false;
-  if (opaque_a != nullptr && opaque_a->description != opaque_b->description) return false;
-  return std::ranges::equal(a.parts(), b.parts(),
-                            [](const Tensor& x, const Tensor& y) { return same_contents(x, y); });
 }
 
 }  // namespace ckavg

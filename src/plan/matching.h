@@ -23,7 +23,4 @@ std::vector<std::string> unmatched(const Candidates& from, const std::vector<con
 /// `look_up`, where a name that only one of them has is an error.
 std::vector<const Entry*> match_names(const Candidates& donor, const Candidates& other);
 
-/// Whether two entries have the same dtypes, shapes and bits.
-bool same_contents(const Entry& a, const Entry& b);
-
 }  // namespace ckavg

@@ -7,8 +7,10 @@
 #include "base/fail.h"
 #include "base/pattern.h"
 #include "base/text.h"
+#include "engine/comparison.h"
 #include "engine/engine.h"
 #include "frameworks/quantisation.h"
+#include "frameworks/weights.h"
 #include "plan/matching.h"
 
 namespace ckavg {
@@ -46,7 +48,7 @@ class Planner {
         filter_(options),
         average_integers_(options.integers ? *options.integers == Integers::mean
                                            : !donor_.format.keeps_integers) {
-    plan_.weights = donor_.weights(options.keys);
+    plan_.weights = find_weights(donor_, options.keys);
     plan_.values.resize(donor_.entries.size());
     if (!options.dtype.empty()) plan_.cast = parse_floating_dtype(options.dtype);
     quantised_ = find_quantised(donor_, plan_.weights);
@@ -56,7 +58,7 @@ class Planner {
     const Candidates own = candidates(donor_, plan_.weights);
     std::vector<std::vector<const Entry*>> matches;
     for (const CheckpointPtr& input : inputs_) {
-      matches.push_back(match_names(own, candidates(*input, input->weights(options_.keys))));
+      matches.push_back(match_names(own, candidates(*input, find_weights(*input, options_.keys))));
     }
     for (size_t i = 0; i < own.items.size(); ++i) {
       std::vector<const Entry*> entries;

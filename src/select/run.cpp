@@ -1,157 +1,211 @@
 #include "select/run.h"
 
 #include <algorithm>
+#include <ranges>
 
-#include "base/fail.h"
-#include "base/pattern.h"
+#include "base/order.h"
 #include "base/text.h"
-#include "formats/open.h"
-#include "formats/tensorflow/bundle_files.h"
-#include "formats/tensorflow/state_file.h"
 #include "io/input_file.h"
+#include "select/candidates.h"
 #include "select/run_order.h"
+#include "select/series.h"
 
 namespace ckavg {
 namespace {
 
 namespace fs = std::filesystem;
-using Kind = Name::Kind;
-
-// A framework's file that is empty is one whose save was cut short, not a stray.
-bool is_candidate(const fs::path& path, const Name& name) {
-  if (name.kind == Kind::numbered || name.kind == Kind::copy) return true;
-  return name.kind != Kind::other && looks_like_checkpoint(path);
-}
-
-// The names in a folder, where a bundle's files count as the one name of their prefix.
-std::vector<std::string> checkpoint_names(const fs::path& folder) {
-  const std::vector<std::string> files = list_folder(folder);
-  std::vector<std::string> names;
-  for (const std::string& file : files) {
-    const std::optional<std::string> prefix = tensorflow::prefix_of(file);
-    if (!prefix || !std::ranges::binary_search(files, *prefix + ".index")) {
-      names.push_back(file);
-    } else if (file.ends_with(".index")) {
-      names.push_back(*prefix);
-    }
-  }
-  return names;
-}
-
-// Lightning and torchtitan keep the checkpoints a level or more below what users call the run.
-fs::path descend(const fs::path& folder) {
-  static const Pattern inner(R"(checkpoints?|lightning_logs|version_\d+)");
-  std::vector<fs::path> below;
-  for (const std::string& name : checkpoint_names(folder)) {
-    if (inner.match(name) && is_folder(folder / name)) {
-      below.push_back(folder / name);
-    } else if (is_candidate(folder / name, parse_name(name))) {
-      return folder;
-    }
-  }
-  return below.size() == 1 ? descend(below.front()) : folder;
-}
 
 class Scanner {
  public:
-  Scanner(const std::string& pattern, const FactsReader& read) : read_(read) {
-    if (!pattern.empty()) pattern_.emplace(pattern);
-  }
+  Scanner(Run run, const Selection& selection, Examiner& examiner)
+      : run_(std::move(run)), selection_(selection), examiner_(examiner) {}
 
-  Run scan(const std::vector<fs::path>& inputs) && {
-    if (inputs.size() == 1 && is_folder(inputs.front())) {
-      add_folder(pattern_ ? inputs.front() : descend(inputs.front()));
-    } else {
-      found_.label = "the inputs";
-      for (const fs::path& path : inputs) add_listed(path);
+  Run scan() && {
+    keep_one_series(run_, selection_, examiner_);
+    std::vector<Member> unnumbered;
+    std::vector<Chain> chains = take_chains(unnumbered);
+    for (Chain& chain : chains) open_what_matters(chain);
+    put_in_order(std::move(chains), std::move(unnumbered), run_, examiner_);
+    for (std::vector<Member>* list : {&run_.unplaced, &run_.outsiders}) {
+      std::vector<Member> left;
+      for (Member& member : *list) {
+        if (!is_accounted_for(member, left)) left.push_back(std::move(member));
+      }
+      *list = std::move(left);
     }
-    return put_in_order(std::move(found_));
+    run_.unopened = unopened_.size();
+    if (uses_metric(selection_) || !selection_.last) add_metrics_of_run();
+    return std::move(run_);
   }
 
  private:
-  [[nodiscard]] Name name_of(const std::string& text) const {
-    if (!pattern_) return parse_name(text);
-    const std::optional<Pattern::Groups> groups = pattern_->match(text);
-    if (!groups) return {.kind = Kind::other};
-    const std::optional<int64_t> step = parse_integer(groups->front());
-    if (!step) {
-      fail(ErrorKind::selection, "--pattern's group takes {} from {}, which is not a whole number",
-           quote(groups->front()), quote(text));
+  // The longest comes first.
+  std::vector<Chain> take_chains(std::vector<Member>& unnumbered) {
+    std::map<std::pair<std::string, std::string>, Chain> by_scheme;
+    for (Member& member : run_.members) {
+      Chain& list =
+          member.is_numbered() ? by_scheme[{member.folder, member.name.scheme}] : unnumbered;
+      list.push_back(std::move(member));
     }
-    return {.kind = Kind::numbered, .step = step, .metrics = parse_name(text).metrics};
+    std::vector<Chain> chains;
+    for (auto& [scheme, chain] : by_scheme) {
+      // Of two at one step the plainer name comes first, and stands for both if they are copies.
+      std::ranges::stable_sort(chain, [](const Member& a, const Member& b) {
+        return a.name.order != b.name.order ? a.name.order < b.name.order
+                                            : a.name.says_best < b.name.says_best;
+      });
+      chains.push_back(std::move(chain));
+    }
+    std::ranges::stable_sort(chains, std::greater(), &Chain::size);
+    return chains;
   }
 
-  void add_folder(const fs::path& folder) {
-    found_.label = quote(folder.native());
-    for (const std::string& text : checkpoint_names(folder)) {
-      const Name name = name_of(text);
-      if (is_candidate(folder / text, name)) {
-        add(folder / text, name);
-      } else if (!text.starts_with('.') && text != tensorflow::kStateFile) {
-        found_.pass_over(pattern_ ? "what --pattern does not match" : "what is not a checkpoint",
-                         text);
+  [[nodiscard]] bool names_can_choose(const Chain& chain) const {
+    const Name& name = chain.front().name;
+    return selection_.last && !uses_metric(selection_) && selection_.min_gap == 0 &&
+           name.doubt.empty() && (!selection_.until || name.step || name.count);
+  }
+
+  [[nodiscard]] bool is_too_new(const Member& member) const {
+    return selection_.until &&
+           (member.name.step ? member.name.step : member.name.count) > selection_.until;
+  }
+
+  // The newest that the selection can take, and one more to check them against.
+  void open_newest(Chain& chain) {
+    int64_t steps = 0;
+    const Member* newer = nullptr;
+    for (Member& member : std::views::reverse(chain)) {
+      if (is_too_new(member)) continue;
+      const bool is_new_step = newer == nullptr || newer->name.order != member.name.order;
+      if (is_new_step && steps > *selection_.last) return;
+      examiner_.open(member);
+      if (member.facts.is_average) continue;
+      steps += is_new_step ? 1 : 0;
+      newer = &member;
+    }
+  }
+
+  // A shorter second training in the same folder ends at the file that was written last. File times
+  // prove nothing, since copying resets them, but they say where to look.
+  void open_where_another_training_would_end(Chain& chain) {
+    std::vector<int64_t> times;
+    for (const Member& member : chain) times.push_back(modified_time(member.path));
+    const auto last_written = static_cast<size_t>(std::ranges::max_element(times) - times.begin());
+    if (times[last_written] == times.back()) return;
+    // Files that were written within one tick of the clock have the same time.
+    size_t end = last_written;
+    while (times[end + 1] == times[last_written]) ++end;
+    chain[end].is_written_late = true;
+    examiner_.open(chain[end]);
+    examiner_.open(chain[end + 1]);
+  }
+
+  void open_what_matters(Chain& chain) {
+    const auto opened = [&] {
+      Chain some;
+      std::ranges::copy_if(chain, std::back_inserter(some), [](const Member& member) {
+        return member.is_open() && !member.facts.is_average;
+      });
+      return some;
+    };
+    open_where_another_training_would_end(chain);
+    if (names_can_choose(chain)) {
+      open_newest(chain);
+      // Where a number is a slot that is used in turn, the first holds a later step than the last.
+      const Facts& newest = chain.back().facts;
+      if (chain.front().name.count && (newest.step || newest.epoch)) examiner_.open(chain.front());
+    }
+    if (const Chain some = opened();
+        !names_can_choose(chain) || find_contradiction(some) != some.end()) {
+      for (Member& member : chain) examiner_.open(member);
+    }
+    for (const Member& member : chain) {
+      if (member.facts.is_average) run_.pass_over(member, "earlier averages");
+      if (!member.is_open()) unopened_.push_back(member);
+    }
+    chain = opened();
+  }
+
+  // Those that `stray` may be a copy of. In a long run, only the newest and those that were written
+  // at about the same time.
+  std::vector<Member*> likely_originals(const Member& stray) {
+    constexpr size_t kShortRun = 60;
+    constexpr size_t kFew = 3;
+    std::vector<Member*> all;
+    for (Member& member : std::views::reverse(run_.members)) all.push_back(&member);
+    for (Member& member : std::views::reverse(unopened_)) all.push_back(&member);
+    if (all.size() <= kShortRun) return all;
+    const int64_t written = modified_time(stray.path);
+    std::vector<int64_t> gaps;
+    for (const Member* member : all)
+      gaps.push_back(std::abs(modified_time(member->path) - written));
+    std::vector<Member*> likely(all.begin(), all.begin() + kFew);
+    for (const size_t i :
+         order_by(all.size(), [&](size_t j) { return gaps[j]; }) | std::views::take(kFew)) {
+      likely.push_back(all[i]);
+    }
+    return likely;
+  }
+
+  // Whether it is an average, another model or a copy, and so can never matter.
+  bool is_accounted_for(Member& stray, std::vector<Member>& other_strays) {
+    examiner_.open(stray);
+    if (stray.facts.is_average) run_.pass_over(stray, "earlier averages");
+    if (stray.facts.is_average || stray.problem) return stray.facts.is_average;
+    std::vector<Member*> originals = likely_originals(stray);
+    const size_t members = originals.size();
+    for (Member& other : other_strays | std::views::take(8)) originals.push_back(&other);
+    for (size_t i = 0; i < originals.size(); ++i) {
+      if (originals[i]->folder != stray.folder) continue;
+      const Likeness likeness = examiner_.compare(*originals[i], stray);
+      if (likeness == Likeness::other_model && i == 0 && members > 0) {
+        run_.pass_over(stray, "another model");
+        return true;
       }
+      if (likeness != Likeness::same) continue;
+      originals[i]->facts.metrics.merge(stray.facts.metrics);
+      if (!run_.profile->is_known())
+        run_.pass_over(stray, "copies of a checkpoint that is counted once");
+      return true;
     }
-    // TensorFlow's state file names the latest. Any later one is unfinished, or from before a
-    // restart.
-    const std::string latest = tensorflow::read_state(folder).latest;
-    if (const Name last = name_of(latest); last.step && is_file(folder / (latest + ".index"))) {
-      found_.remove_if(
-          [&](const Member& member) {
-            return member.name.series == last.series && member.name.step > last.step;
-          },
-          "what is later than the latest in the file 'checkpoint'");
-    }
-    const auto by_epoch = read_epoch_metrics(folder);
-    for (Member& member : found_.members) {
-      const auto found = member.name.epoch ? by_epoch.find(*member.name.epoch) : by_epoch.end();
-      if (found != by_epoch.end()) {
-        member.facts.metrics.insert(found->second.begin(), found->second.end());
-      }
-    }
+    return false;
   }
 
-  void add_listed(const fs::path& path) {
-    const std::string text = base_name(path);
-    const Name name = name_of(tensorflow::prefix_of(text).value_or(text));
-    if (name.kind == Kind::other) {
-      found_.pass_over("what is not one of the series", base_name(path));
-      return;
-    }
-    if (!looks_like_checkpoint(path)) open_checkpoint(path);  // It says what is wrong.
-    add(path, name);
-  }
-
-  void add(const fs::path& path, const Name& name) {
-    Member member{.path = path, .name = name};
+  void add_metrics_of_run() {
+    if (run_.profile->read_metrics == nullptr || run_.members.empty()) return;
+    MetricsByEpoch by_epoch;
     try {
-      std::optional<Facts> facts = read_ ? read_(path) : read_facts(path, read_metadata(path));
-      if (!facts) return;
-      member.facts = std::move(*facts);
+      by_epoch = run_.profile->read_metrics(run_.members.back().path.parent_path());
     } catch (const Error& error) {
-      member.problem = error;
+      if (uses_metric(selection_) || error.kind() == ErrorKind::io) throw;
+      run_.diagnostics.add(Code::passed_over, "passed over the run's metrics: {}", error.what());
     }
-    // A name's value is rounded, so the stored one is the better.
-    member.facts.metrics.insert(name.metrics.begin(), name.metrics.end());
-    if (member.facts.is_average || name.kind == Kind::average) {
-      found_.pass_over("earlier averages", base_name(path));
-    } else if (name.kind == Kind::unknown) {
-      found_.pass_over("what has no step in its name", base_name(path));
-    } else {
-      found_.members.push_back(std::move(member));
+    for (Member& member : run_.members) {
+      const auto found = member.name.epoch ? by_epoch.find(*member.name.epoch) : by_epoch.end();
+      if (found != by_epoch.end())
+        member.facts.metrics.insert(found->second.begin(), found->second.end());
     }
   }
 
-  const FactsReader& read_;
-  std::optional<Pattern> pattern_;
-  Roll found_;
+  Run run_;
+  const Selection& selection_;
+  Examiner& examiner_;
+  std::vector<Member> unopened_;
 };
 
 }  // namespace
 
-Run scan_run(const std::vector<fs::path>& inputs, const std::string& pattern,
-             const FactsReader& read) {
-  return Scanner(pattern, read).scan(inputs);
+Diagnostics Run::findings() const {
+  Diagnostics found = diagnostics;
+  for (const auto& [reason, names] : passed_over) {
+    found.add(Code::passed_over, "passed over {}: {}", reason, quote_some(names, 5));
+  }
+  return found;
+}
+
+Run scan_run(const std::vector<fs::path>& inputs, const Selection& selection, Examiner& examiner) {
+  return Scanner(find_candidates(inputs, selection.pattern, examiner), selection, examiner).scan();
 }
 
 }  // namespace ckavg

@@ -1,40 +1,57 @@
-// Finds the checkpoints of a run and puts them in order.
+// Finds the checkpoints of a run and puts them in order. It takes four steps, each with a file:
+//
+//   candidates   what in the folder is a checkpoint, and which framework wrote it
+//   series       which of them are the one training that is meant
+//   run          which of those need to be opened
+//   run_order    their order, with each copy counted once
 #pragma once
 
 #include <filesystem>
-#include <functional>
-#include <optional>
+#include <map>
 #include <string>
 #include <vector>
 
-#include "ckavg/error.h"
-#include "frameworks/facts.h"
-#include "frameworks/naming.h"
+#include "base/diagnostics.h"
+#include "ckavg/options.h"
+#include "frameworks/profile.h"
+#include "select/examiner.h"
 
 namespace ckavg {
 
-struct Member {
-  std::filesystem::path path;
-  Name name;
-  Facts facts;       ///< With the metrics in its name, and those of its copies.
-  int64_t step = 0;  ///< The run's step or, where it does not count steps, its epoch.
-
-  /// Why it cannot be read. It still takes its place, so that choosing it fails aloud.
-  std::optional<Error> problem;
-};
-
 struct Run {
-  std::string label;            ///< For messages: the quoted folder, or "the inputs".
-  std::vector<Member> members;  ///< Oldest first, and each step once.
+  std::string label;             ///< For messages: the quoted folder, or "the inputs".
+  std::filesystem::path folder;  ///< Empty for listed inputs.
+  const Profile* profile = &unknown_framework();
+
+  /// Oldest first. It lacks those that their names show to be too old for the selection.
+  std::vector<Member> members;
+  size_t unopened = 0;
+
+  std::vector<Member> unplaced;   ///< Of the series, but nothing says where in it they belong.
+  std::vector<Member> outsiders;  ///< Lone checkpoints that are not of the series.
+
   Diagnostics diagnostics;
+  Diagnostics doubts;  ///< About the order. They do not matter to a choice by metric.
+
+  /// Names, by the reason for which they cannot matter.
+  std::map<std::string, std::vector<std::string>> passed_over;
+
+  void pass_over(const Member& member, const std::string& reason) {
+    passed_over[reason].push_back(member.text);
+  }
+
+  /// The diagnostics, and a note for each reason to pass over.
+  [[nodiscard]] Diagnostics findings() const;
 };
 
-/// Gives nothing for a checkpoint that is to be left out.
-using FactsReader = std::function<std::optional<Facts>(const std::filesystem::path&)>;
+/// `inputs` is one folder, or the checkpoints themselves. With an empty selection it opens them
+/// all.
+Run scan_run(const std::vector<std::filesystem::path>& inputs, const Selection& selection,
+             Examiner& examiner);
 
-/// `inputs` is one folder, or the checkpoints themselves. `pattern`, if not empty, picks the names
-/// that count, and its group is the step. `read` lets a caller that scans often keep the facts.
-Run scan_run(const std::vector<std::filesystem::path>& inputs, const std::string& pattern,
-             const FactsReader& read = {});
+/// Whether the selection goes by a metric, and so needs every checkpoint's.
+inline bool uses_metric(const Selection& selection) {
+  return selection.best || selection.until_best;
+}
 
 }  // namespace ckavg

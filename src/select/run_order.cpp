@@ -1,192 +1,256 @@
 #include "select/run_order.h"
 
 #include <algorithm>
-#include <tuple>
+#include <list>
+#include <ranges>
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "io/input_file.h"
 
 namespace ckavg {
 namespace {
 
-using Kind = Name::Kind;
+bool is_comparable(const Member& a, const Member& b) {
+  return compare_progress(a, b) != std::partial_ordering::unordered;
+}
 
-bool is_copy(const Member& member) { return member.name.kind == Kind::copy; }
+[[noreturn]] void refuse_restart(const Member& earlier, const Member& later, const Run& run) {
+  fail(ErrorKind::selection,
+       "there are two interleaved series in {}: {} is at step {}, but the earlier epoch {} is at "
+       "step "
+       "{}\n  Was training restarted here? Choose with --pattern, or list the checkpoints",
+       run.label, quote(later.text), later.facts.step.value_or(0), quote(earlier.text),
+       earlier.facts.step.value_or(0));
+}
+
+// What a checkpoint stores is better evidence than its name. A bare number in a name may well be a
+// slot that is used in turn, but one that is called a step or an epoch should have been right.
+void settle_contradiction(Chain& chain, Run& run) {
+  const auto earlier = find_contradiction(chain);
+  if (earlier == chain.end()) return;
+  const Member& later = *std::next(earlier);
+  if (earlier->name.epoch && earlier->facts.step > later.facts.step && later.facts.step) {
+    refuse_restart(*earlier, later, run);
+  }
+  if (!earlier->name.count) {
+    run.doubts.add(
+        Code::uncertain_order,
+        "{} stores an earlier point of training than {}, against their names. They are put "
+        "in order by what they store",
+        quote(later.text), quote(earlier->text));
+  }
+  for (Member& member : chain) {
+    member.name = {.suffix = member.name.suffix, .metrics = member.name.metrics};
+  }
+}
+
+// Whether what the members store rises just as their names do.
+bool is_confirmed(const Chain& chain) {
+  const auto is_unconfirmed = [](const Member& a, const Member& b) {
+    return !a.facts.step || !(a.facts.step < b.facts.step || a.facts.epoch < b.facts.epoch);
+  };
+  return chain.front().name.count &&
+         std::ranges::adjacent_find(chain, is_unconfirmed) == chain.end();
+}
 
 class Sorter {
  public:
-  explicit Sorter(Roll& roll) : roll_(roll) {}
+  Sorter(Run& run, Examiner& examiner) : run_(run), examiner_(examiner) {}
 
-  void run() && {
-    keep_one_series();
-    order();
-    merge_repeats();
+  void add(Chain chain) {
+    if (sorted_.empty()) {
+      std::ranges::move(chain, std::back_inserter(sorted_));
+      return;
+    }
+    // Each goes before the one after it, so the search goes on from there.
+    auto limit = sorted_.end();
+    for (Member& member : std::views::reverse(chain)) {
+      if (const auto place = find_place(member, limit)) {
+        limit = sorted_.insert(*place, std::move(member));
+      } else if (chain.size() == 1 || member.name.says_best) {
+        run_.unplaced.push_back(std::move(member));
+      } else {
+        refuse(member);
+      }
+    }
+  }
+
+  void add_unnumbered(Member member) {
+    const bool can_begin = sorted_.empty() && (member.facts.step || member.facts.epoch);
+    if (const auto place = can_begin ? sorted_.end() : find_place(member, sorted_.end())) {
+      sorted_.insert(*place, std::move(member));
+    } else {
+      run_.unplaced.push_back(std::move(member));
+    }
+  }
+
+  // A copy is next to what it repeats or, where the run counts only epochs, among that epoch's.
+  std::vector<Member> finish() && {
+    std::vector<Member> merged;
+    for (Member& member : sorted_) {
+      if (!merge_if_copy(merged, member)) merged.push_back(std::move(member));
+    }
+    return merged;
   }
 
  private:
-  void keep_one_series() {
-    std::map<std::string, std::vector<std::string>> series;
-    for (const Member& member : roll_.members) {
-      if (!is_copy(member)) series[member.name.series].push_back(base_name(member.path));
+  using Place = std::list<Member>::iterator;
+
+  // After the last that is not newer. One that does not open has no say, and stays on the newer
+  // side.
+  std::optional<Place> find_place(const Member& member, Place limit) {
+    for (auto place = limit; place != sorted_.begin(); --place) {
+      if (compare_progress(*std::prev(place), member) <= 0) return place;
     }
-    // One file with a number in its name, beside a real series, is a stray such as "init_v2.pt".
-    const auto is_lone = [&](const Member& member) {
-      return member.name.kind == Kind::guessed && series.at(member.name.series).size() == 1;
+    const auto is_other = [&](const Member& other) {
+      return (!member.is_numbered() || other.name.scheme != member.name.scheme ||
+              other.folder != member.folder) &&
+             is_comparable(other, member);
     };
-    if (std::ranges::any_of(roll_.members,
-                            [&](const auto& m) { return !is_copy(m) && !is_lone(m); })) {
-      for (const Member& member : roll_.remove_if(is_lone, "what is not one of the series")) {
-        series.erase(member.name.series);
-      }
-    }
-    if (series.size() < 2) return;
-    std::string shown;
-    for (auto next = series.begin(); next != series.end() && shown.size() < 500; ++next) {
-      shown += "\n  " + quote_some(next->second);
+    return std::ranges::any_of(sorted_, is_other) ? std::optional(sorted_.begin()) : std::nullopt;
+  }
+
+  [[noreturn]] void refuse(const Member& member) const {
+    for (const Member* culprit : {&member, &sorted_.back()}) {
+      if (culprit->problem) throw Error(*culprit->problem);
     }
     fail(ErrorKind::selection,
-         "there are {} series of checkpoints in {}:{}\n  Choose one with --pattern, or list the "
-         "checkpoints",
-         series.size(), roll_.label, shown);
+         "there are 2 series of checkpoints in {}, and nothing says whether {} or {} is the "
+         "newer\n  "
+         "Choose one with --pattern, or list the checkpoints",
+         run_.label, quote(member.text), quote(sorted_.back().text));
   }
 
-  // A guessed scheme's stored "step" could count anything, so there the name is trusted first.
-  static std::optional<int64_t> known_step(const Member& member) {
-    return member.name.step ? member.name.step : member.facts.step;
-  }
-
-  static std::optional<int64_t> known_epoch(const Member& member) {
-    return member.name.epoch ? member.name.epoch : member.facts.epoch;
-  }
-
-  [[nodiscard]] bool all_have(std::optional<int64_t> (*number)(const Member&)) const {
-    const bool only_copies = std::ranges::all_of(roll_.members, is_copy);
-    return std::ranges::all_of(roll_.members, [&](const Member& member) {
-      return number(member) || (is_copy(member) && (!only_copies || member.problem));
-    });
-  }
-
-  // Steps that stand still while the epochs go on are no count of progress.
-  [[nodiscard]] bool steps_advance() const {
-    std::map<std::optional<int64_t>, int64_t> epochs;
-    return std::ranges::all_of(roll_.members, [&](const Member& member) {
-      const std::optional<int64_t>& epoch = member.name.epoch;
-      return !epoch || epochs.emplace(known_step(member), *epoch).first->second == *epoch;
-    });
-  }
-
-  void order() {
-    by_step_ = all_have(known_step) && steps_advance();
-    if (!by_step_ && !all_have(known_epoch)) fail_to_order();
-    const auto number = by_step_ ? known_step : known_epoch;
-    roll_.remove_if([&](const Member& member) { return !number(member); },
-                    "copies whose step is unknown");
-    for (Member& member : roll_.members) member.step = number(member).value_or(0);
-    if (by_step_) align_copies();
-    std::ranges::stable_sort(roll_.members, {}, [&](const Member& member) {
-      return std::tuple(position(member), is_copy(member));
-    });
-
-    const Member* before = nullptr;
-    for (const Member& member : roll_.members) {
-      if (!member.name.epoch) continue;
-      if (before != nullptr && before->name.epoch > member.name.epoch) {
-        fail(
-            ErrorKind::selection,
-            "there are two interleaved series in {}: {} is at step {}, but the earlier epoch {} is "
-            "at step {}\n  Was training restarted here? Choose with --pattern, or list the "
-            "checkpoints",
-            roll_.label, quote(base_name(before->path)), before->step,
-            quote(base_name(member.path)), member.step);
+  bool merge_if_copy(std::vector<Member>& merged, Member& member) {
+    for (Member& other : std::views::reverse(merged)) {
+      const bool is_tie = compare_progress(other, member) == 0;
+      const bool is_neighbour = &other == &merged.back();
+      if (!is_tie && !is_neighbour) break;
+      if (other.folder != member.folder) continue;
+      if (is_tie && (other.problem || member.problem)) {
+        keep_the_sound_one(other, member);
+        return true;
       }
-      before = &member;
-    }
-  }
-
-  // A series may number its names by something other than the step that is stored inside, which is
-  // all that a copy has. Then a copy can be placed only through the checkpoint that it repeats.
-  void align_copies() {
-    std::map<std::optional<int64_t>, int64_t> numbers;
-    for (const Member& member : roll_.members) {
-      if (!is_copy(member) && member.facts.step) numbers.emplace(member.facts.step, member.step);
-    }
-    if (std::ranges::all_of(numbers, [](const auto& pair) { return pair.first == pair.second; })) {
-      return;
-    }
-    roll_.remove_if(
-        [&](const Member& member) {
-          return is_copy(member) && !numbers.contains(member.facts.step);
-        },
-        "copies whose step is unknown");
-    for (Member& member : roll_.members) {
-      if (is_copy(member)) member.step = numbers.at(member.facts.step);
-    }
-  }
-
-  [[noreturn]] void fail_to_order() const {
-    for (const Member& member : roll_.members) {
-      if (member.problem && !is_copy(member)) throw Error(*member.problem);
-    }
-    const auto stepless = std::ranges::find_if(roll_.members, std::not_fn(known_step));
-    fail(ErrorKind::selection,
-         "the checkpoints in {} cannot be put in order, as the step of {} is not known. Say where "
-         "it is in the names with --pattern, or list the checkpoints",
-         roll_.label,
-         quote(base_name(
-             (stepless == roll_.members.end() ? roll_.members.front() : *stepless).path)));
-  }
-
-  [[nodiscard]] std::pair<int64_t, int64_t> position(const Member& member) const {
-    return {member.step, by_step_ ? 0 : member.name.step.value_or(member.name.offset)};
-  }
-
-  // The numbered file stands for its copies, unless it alone is unreadable.
-  void merge_repeats() {
-    std::vector<Member> merged;
-    for (Member& member : roll_.members) {
-      // With no steps to go by, a copy from the middle of an epoch could be any of that epoch's.
-      const bool repeats =
-          !merged.empty() && (position(merged.back()) == position(member) ||
-                              (is_copy(member) && merged.back().step == member.step));
-      if (!repeats) {
-        merged.push_back(std::move(member));
-        continue;
+      // An epoch in a name may be one more than the stored one, so a copy can be off by a place.
+      const bool may_be_copy = is_tie || !other.is_numbered() || !member.is_numbered();
+      if (may_be_copy && examiner_.compare(other, member) == Likeness::same) {
+        keep_the_numbered_one(other, member);
+        return true;
       }
-      if (merged.back().problem && !member.problem) std::swap(merged.back(), member);
-      merged.back().facts.metrics.merge(member.facts.metrics);
-      roll_.pass_over("copies of a step that is counted once", base_name(member.path));
+      member.is_disputed = member.is_disputed || is_tie;
     }
-    roll_.members = std::move(merged);
+    return false;
   }
 
-  Roll& roll_;
-  bool by_step_ = true;
+  void keep_the_sound_one(Member& kept, Member& other) {
+    if (kept.problem && !other.problem) std::swap(kept, other);
+    run_.diagnostics.add(Code::input_left_out, "{} stands in for one at the same step: {}",
+                         quote(kept.text), other.problem->what());
+  }
+
+  void keep_the_numbered_one(Member& kept, Member& copy) {
+    if (!kept.is_numbered() && copy.is_numbered()) std::swap(kept, copy);
+    kept.facts.metrics.merge(copy.facts.metrics);
+    if (!run_.profile->is_known())
+      run_.pass_over(copy, "copies of a checkpoint that is counted once");
+  }
+
+  Run& run_;
+  Examiner& examiner_;
+  std::list<Member> sorted_;
 };
+
+using Scale = std::optional<int64_t> (*)(const Member&);
+
+std::optional<int64_t> named_step(const Member& member) {
+  return member.name.step ? member.name.step : member.name.count;
+}
+
+// Whether every member has a number on this scale, and the numbers rise with the order.
+bool fits(const std::vector<Member>& members, Scale scale) {
+  const auto is_out_of_step = [&](const Member& a, const Member& b) {
+    return scale(a) > scale(b) || (scale(a) == scale(b) && compare_progress(a, b) < 0);
+  };
+  return std::ranges::all_of(members,
+                             [&](const Member& member) { return scale(member).has_value(); }) &&
+         std::ranges::adjacent_find(members, is_out_of_step) == members.end();
+}
+
+// What --until and --min-gap count, and what the result calls each input's step.
+void assign_steps(std::vector<Member>& members) {
+  const Scale named = [](const Member& m) { return named_step(m) ? named_step(m) : m.facts.step; };
+  const Scale stored = [](const Member& m) { return m.facts.step; };
+  for (const Scale scale : {named, stored}) {
+    if (!fits(members, scale)) continue;
+    for (Member& member : members) {
+      member.step = scale(member);
+      member.offset = member.name.offset;
+    }
+    return;
+  }
+  const bool by_epoch =
+      std::ranges::all_of(members, [](const Member& member) { return member.epoch().has_value(); });
+  int64_t last = 0;
+  for (Member& member : members) {
+    const std::optional<int64_t> number = by_epoch ? member.epoch() : named_step(member);
+    member.step = last = number.value_or(member.name.epoch.value_or(last));
+    member.offset = by_epoch ? named_step(member).value_or(member.name.offset) : member.name.offset;
+  }
+}
+
+// A script's stored steps may count within each epoch, but then they go back at every new one.
+void check_stored_steps(Run& run) {
+  const Member* fell = nullptr;
+  bool rose = false;
+  for (size_t i = 1; i < run.members.size(); ++i) {
+    const Member& before = run.members[i - 1];
+    const Member& after = run.members[i];
+    if (!before.facts.step || !after.facts.step || before.folder != after.folder) continue;
+    if (run.profile->is_known() && before.name.epoch > after.name.epoch && after.name.epoch) {
+      refuse_restart(after, before, run);
+    }
+    if (before.facts.epoch >= after.facts.epoch) continue;
+    if (after.facts.step < before.facts.step) fell = &after;
+    rose = rose || after.facts.step > before.facts.step;
+  }
+  if (fell != nullptr && rose) {
+    run.doubts.add(
+        Code::uncertain_order,
+        "the stored steps go back at {}, though the epochs go on. Was training restarted here?",
+        quote(fell->text));
+  }
+}
 
 }  // namespace
 
-void Roll::pass_over(const std::string& reason, std::string name) {
-  passed_over[reason].push_back(std::move(name));
+Chain::const_iterator find_contradiction(const Chain& chain) {
+  return std::ranges::adjacent_find(chain, [](const Member& a, const Member& b) {
+    return a.name.order < b.name.order && compare_stored(a, b) > 0;
+  });
 }
 
-std::vector<Member> Roll::remove_if(const std::function<bool(const Member&)>& unwanted,
-                                    const std::string& reason) {
-  std::vector<Member> kept;
-  std::vector<Member> removed;
-  for (Member& member : members) (unwanted(member) ? removed : kept).push_back(std::move(member));
-  for (const Member& member : removed) pass_over(reason, base_name(member.path));
-  members = std::move(kept);
-  return removed;
-}
-
-Run put_in_order(Roll roll) {
-  Sorter(roll).run();
-  Run run{.label = std::move(roll.label), .members = std::move(roll.members)};
-  for (const auto& [reason, names] : roll.passed_over) {
-    run.diagnostics.add(Code::passed_over, "passed over {}: {}", reason, quote_some(names, 5));
+void put_in_order(std::vector<Chain> chains, std::vector<Member> unnumbered, Run& run,
+                  Examiner& examiner) {
+  Sorter sorter(run, examiner);
+  for (Chain& chain : chains) {
+    if (chain.empty()) continue;
+    settle_contradiction(chain, run);
+    if (!chain.front().is_numbered()) {
+      std::ranges::move(chain, std::back_inserter(unnumbered));
+      continue;
+    }
+    if (!chain.front().name.doubt.empty() && !is_confirmed(chain)) {
+      run.doubts.add(Code::uncertain_order,
+                     "the order of {} and those named like it is a guess: {}. Say which number is "
+                     "the step with --pattern",
+                     quote(chain.back().text), chain.front().name.doubt);
+    }
+    sorter.add(std::move(chain));
   }
-  return run;
+  for (Member& member : unnumbered) sorter.add_unnumbered(std::move(member));
+  run.members = std::move(sorter).finish();
+  check_stored_steps(run);
+  assign_steps(run.members);
 }
 
 }  // namespace ckavg

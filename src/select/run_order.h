@@ -1,29 +1,20 @@
-// Makes one series, oldest first, of the checkpoints that were found.
 #pragma once
 
-#include <functional>
-#include <map>
-#include <string>
 #include <vector>
 
 #include "select/run.h"
 
 namespace ckavg {
 
-/// What was found, in any order, and what was passed over.
-struct Roll {
-  std::string label;
-  std::vector<Member> members;
-  std::map<std::string, std::vector<std::string>> passed_over;  ///< Names, by reason.
+/// The members that one scheme names in one folder, oldest first.
+using Chain = std::vector<Member>;
 
-  void pass_over(const std::string& reason, std::string name);
+/// The first of two neighbours whose stored progress goes back as their names go on, or the end.
+Chain::const_iterator find_contradiction(const Chain& chain);
 
-  /// Passes over the `unwanted` members, and gives them.
-  std::vector<Member> remove_if(const std::function<bool(const Member&)>& unwanted,
-                                const std::string& reason);
-};
-
-/// It is an error if there are several series, or no telling the order.
-Run put_in_order(Roll roll);
+/// Makes the run's members of open `chains` and `unnumbered` files: oldest first, each with its
+/// step, and with every copy counted once. What cannot be placed goes to the run's `unplaced`.
+void put_in_order(std::vector<Chain> chains, std::vector<Member> unnumbered, Run& run,
+                  Examiner& examiner);
 
 }  // namespace ckavg

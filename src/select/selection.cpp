@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
+#include <ranges>
 
 #include "base/fail.h"
 #include "base/pattern.h"
 #include "base/text.h"
-#include "io/input_file.h"
+#include "select/account.h"
 
 namespace ckavg {
 namespace {
@@ -16,72 +16,51 @@ namespace fs = std::filesystem;
 
 using Members = std::vector<const Member*>;
 
-// What the run calls the metric that the user means, or the one that it ranks by itself.
-std::string resolve_metric(const Run& run, const std::string& wanted) {
-  std::set<std::string> known;
-  std::string meant = wanted;
-  for (const Member& member : run.members) {
-    for (const auto& [name, value] : member.facts.metrics) known.insert(name);
-    if (wanted.empty() && !member.facts.monitored.empty()) meant = member.facts.monitored;
-  }
-  if (meant.empty() && known.size() == 1) return *known.begin();
-  for (const char* prefix : {"", "eval_", "val_", "valid_", "valid.", "val/", "tune_"}) {
-    if (!meant.empty() && known.contains(prefix + meant)) return prefix + meant;
-  }
-  if (known.empty()) {
-    fail(ErrorKind::selection,
-         "the checkpoints in {} record no metric. Use --last N, or let 'ckavg search' score them",
-         run.label);
-  }
-  fail(ErrorKind::selection, "{}. Choose one with --metric: {}",
-       meant.empty()
-           ? fmt::format("the checkpoints in {} have several metrics", run.label)
-           : fmt::format("no checkpoint in {} has the metric {}", run.label, quote(meant)),
-       quote_some({known.begin(), known.end()}, 12));
-}
-
-Direction resolve_direction(const Run& run, const std::string& metric, const Selection& selection) {
-  if (selection.direction) return *selection.direction;
-  std::optional<Direction> direction = direction_by_name(metric);
-  for (const Member& member : run.members) {
-    if (member.facts.monitored == metric && member.facts.direction) {
-      direction = member.facts.direction;
-    }
-  }
-  if (direction) return *direction;
-  fail(ErrorKind::usage, "is a higher or a lower {} better? Add --maximize or --minimize",
-       quote(metric));
-}
-
 // Those of `newest_first` that have the metric, best first. Of equals, the newer comes first.
-Members by_metric(const Run& run, const Members& newest_first, const Selection& selection,
-                  Diagnostics& diagnostics) {
-  for (const Member* member : newest_first) {
-    // It might have been the best, so passing over it could change the result unseen.
-    if (member->problem) throw Error(*member->problem);
-  }
-  const std::string metric = resolve_metric(run, selection.metric);
-  const bool maximize = resolve_direction(run, metric, selection) == Direction::maximize;
+Members by_merit(const Members& newest_first, const Ranking& ranking, Diagnostics& diagnostics) {
   Members scored;
   std::vector<std::string> unscored;
   for (const Member* member : newest_first) {
-    const auto found = member->facts.metrics.find(metric);
-    if (found != member->facts.metrics.end() && std::isfinite(found->second)) {
+    if (ranking.merit(*member)) {
       scored.push_back(member);
     } else {
-      unscored.push_back(base_name(member->path));
+      unscored.push_back(member->text);
     }
   }
-  std::ranges::stable_sort(scored, {}, [&](const Member* member) {
-    return member->facts.metrics.at(metric) * (maximize ? -1 : 1);
-  });
-  diagnostics.add(Code::ranking, "ranked by {}, {} first", quote(metric),
-                  maximize ? "highest" : "lowest");
+  std::ranges::stable_sort(scored, std::greater(),
+                           [&](const Member* member) { return ranking.merit(*member); });
+  diagnostics.add(Code::ranking, "ranked by {}, {} first", quote(ranking.metric),
+                  ranking.direction == Direction::maximize ? "highest" : "lowest");
   if (!unscored.empty()) {
-    diagnostics.add(Code::passed_over, "passed over what has no usable {}: {}", quote(metric),
-                    quote_some(unscored, 5));
+    diagnostics.add(Code::passed_over, "passed over what has no usable {}: {}",
+                    quote(ranking.metric), quote_some(unscored, 5));
   }
   return scored;
+}
+
+// All that the selection may take, newest first. A choice by metric alone needs no place in the
+// run.
+Members within_reach(const Run& run, const Selection& selection) {
+  Members window;
+  for (const Member& member : std::views::reverse(run.members)) {
+    if (!selection.until || member.step <= selection.until) window.push_back(&member);
+  }
+  const bool needs_order =
+      !selection.best || selection.until || selection.until_best || selection.min_gap > 0;
+  const bool is_only_one = run.members.empty() && run.unplaced.size() == 1;
+  for (const Member& member : run.unplaced) {
+    if (is_only_one || (!needs_order && (!member.problem || run.members.empty())))
+      window.push_back(&member);
+  }
+  if (!window.empty() || run.unplaced.empty() || !run.members.empty()) return window;
+  for (const Member& member : run.unplaced) {
+    if (member.problem) throw Error(*member.problem);
+  }
+  fail(ErrorKind::selection,
+       "the checkpoints in {} cannot be put in order, as the step of {} is not known. Say where it "
+       "is in "
+       "the names with --pattern, or list the checkpoints",
+       run.label, quote(run.unplaced.front().text));
 }
 
 Members take_spaced(const Members& preferred, std::optional<int64_t> count, int64_t min_gap) {
@@ -89,7 +68,8 @@ Members take_spaced(const Members& preferred, std::optional<int64_t> count, int6
   for (const Member* member : preferred) {
     if (std::ssize(taken) == count) break;
     const auto too_near = [&](const Member* other) {
-      return std::abs(static_cast<long double>(other->step) - member->step) < min_gap;
+      return std::abs(static_cast<long double>(other->step.value_or(0)) -
+                      member->step.value_or(0)) < min_gap;
     };
     if (min_gap == 0 || std::ranges::none_of(taken, too_near)) taken.push_back(member);
   }
@@ -99,10 +79,11 @@ Members take_spaced(const Members& preferred, std::optional<int64_t> count, int6
 void check_enough(const Run& run, const Selection& selection, size_t found, Choice& choice) {
   const int64_t wanted = selection.last.value_or(selection.best.value_or(1));
   if (std::cmp_greater_equal(found, wanted)) return;
-  std::string shortfall = fmt::format("{} wanted, but only {} of the {} in {} can be chosen",
-                                      count_of(static_cast<uint64_t>(wanted), "checkpoint"), found,
-                                      run.members.size(), run.label);
-  if (found == run.members.size()) {
+  const size_t total = run.members.size() + run.unopened + run.unplaced.size();
+  std::string shortfall =
+      fmt::format("{} wanted, but only {} of the {} in {} can be chosen",
+                  count_of(static_cast<uint64_t>(wanted), "checkpoint"), found, total, run.label);
+  if (found == total) {
     shortfall =
         fmt::format("{} wanted, but there are {} in {}",
                     count_of(static_cast<uint64_t>(wanted), "checkpoint"), found, run.label);
@@ -120,7 +101,7 @@ void check_enough(const Run& run, const Selection& selection, size_t found, Choi
 }  // namespace
 
 Choice Choice::listed(const std::vector<fs::path>& paths) {
-  Choice choice;
+  Choice choice{.is_listed = true};
   for (const fs::path& path : paths) choice.inputs.push_back({path, choice.inputs.size(), {}});
   return choice;
 }
@@ -153,38 +134,52 @@ void check_selection(const Selection& selection) {
   }
 }
 
-Choice choose(const std::vector<fs::path>& inputs, const Selection& selection) {
+Choice choose(const std::vector<fs::path>& inputs, const Selection& selection,
+              std::optional<Direction> fallback) {
   if (inputs.empty()) fail(ErrorKind::usage, "no inputs are named");
   if (!selects(selection)) return Choice::listed(inputs);
-  return choose_from(scan_run(inputs, selection.pattern), selection);
+  Examiner examiner;
+  return choose_from(scan_run(inputs, selection, examiner), selection, examiner, fallback);
 }
 
-Choice choose_from(const Run& run, const Selection& selection) {
-  Choice choice{.diagnostics = run.diagnostics};
-  Members window;
-  for (const Member& member : run.members) {
-    if (!selection.until || member.step <= *selection.until) window.push_back(&member);
-  }
-  std::ranges::reverse(window);
-  if (!window.empty() && (selection.best || selection.until_best)) {
-    const Members ranked = by_metric(run, window, selection, choice.diagnostics);
-    const Member* best = ranked.empty() ? nullptr : ranked.front();
-    if (selection.best) window = ranked;
-    // Members lie in order of age, so their addresses compare as their steps do.
-    if (selection.until_best) {
-      std::erase_if(window, [&](const Member* member) { return best == nullptr || member > best; });
+Choice choose_from(const Run& run, const Selection& selection, Examiner& examiner,
+                   std::optional<Direction> fallback) {
+  Choice choice{.diagnostics = run.findings(), .doubts = run.doubts};
+  const Members newest_first = within_reach(run, selection);
+  std::map<const Member*, size_t> ages;
+  for (const Member* member : newest_first) ages.emplace(member, ages.size());
+
+  Members preferred = newest_first;
+  std::optional<Ranking> ranking;
+  if (!newest_first.empty() && uses_metric(selection)) {
+    for (const Member* member : newest_first) {
+      // It might have been the best, so passing over it could change the result unseen.
+      if (member->problem) throw Error(*member->problem);
     }
+    ranking = find_ranking(run, newest_first, selection, fallback);
+    const Members ranked = by_merit(newest_first, *ranking, choice.diagnostics);
+    if (selection.best) preferred = ranked;
+    std::erase_if(preferred, [&](const Member* member) {
+      return selection.until_best && (ranked.empty() || ages[member] < ages[ranked.front()]);
+    });
   }
   const Members chosen =
-      take_spaced(window, selection.last ? selection.last : selection.best, selection.min_gap);
+      take_spaced(preferred, selection.last ? selection.last : selection.best, selection.min_gap);
+  if (!chosen.empty()) {
+    choice.diagnostics.add(
+        account_for_run(run, chosen, selection, selection.best ? ranking : std::nullopt, examiner));
+  }
   check_enough(run, selection, chosen.size(), choice);
 
-  Members by_age = chosen;
-  std::ranges::sort(by_age);
+  std::map<size_t, size_t, std::greater<>> ranks;  // By age, so the oldest comes first.
+  for (const Member* member : chosen) ranks[ages[member]] = 0;
+  for (size_t rank = 0; auto& item : ranks) item.second = rank++;
   for (const Member* member : chosen) {
-    const auto rank =
-        static_cast<size_t>(std::ranges::lower_bound(by_age, member) - by_age.begin());
-    choice.inputs.push_back({member->path, rank, member->step});
+    choice.inputs.push_back({member->path, ranks[ages[member]], member->step});
+    if (member->step || chosen.size() == 1) continue;
+    choice.doubts.add(Code::uncertain_order,
+                      "nothing says how old {} is, so it is weighed as the oldest",
+                      quote(member->text));
   }
   return choice;
 }

@@ -20,6 +20,12 @@ struct Choice {
   std::vector<Input> inputs;
   Diagnostics diagnostics;
 
+  /// The user named the inputs, and no selection has looked into them.
+  bool is_listed = false;
+
+  /// Warnings that hold only if the inputs are weighed by their age.
+  Diagnostics doubts;
+
   /// The paths as they are, the first counting as the oldest.
   static Choice listed(const std::vector<std::filesystem::path>& paths);
 
@@ -33,8 +39,11 @@ bool selects(const Selection& selection);
 /// Throws if the options contradict themselves.
 void check_selection(const Selection& selection);
 
-/// A selection comes newest first or, for `best`, best first.
-Choice choose(const std::vector<std::filesystem::path>& inputs, const Selection& selection);
-Choice choose_from(const Run& run, const Selection& selection);
+/// A selection comes newest first or, for `best`, best first. `fallback` is the direction of a
+/// metric for which nothing else gives one.
+Choice choose(const std::vector<std::filesystem::path>& inputs, const Selection& selection,
+              std::optional<Direction> fallback = {});
+Choice choose_from(const Run& run, const Selection& selection, Examiner& examiner,
+                   std::optional<Direction> fallback = {});
 
 }  // namespace ckavg

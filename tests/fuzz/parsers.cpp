@@ -14,7 +14,7 @@
 #include "formats/tensorflow/bundle_writer.h"
 #include "formats/tensorflow/object_graph.h"
 #include "formats/tensorflow/state_file.h"
-#include "frameworks/facts.h"
+#include "frameworks/profile.h"
 #include "plan/plan.h"
 
 namespace ckavg {

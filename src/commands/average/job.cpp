@@ -8,12 +8,12 @@
 #include "commands/average/result.h"
 #include "engine/parallel.h"
 #include "formats/open.h"
-#include "frameworks/facts.h"
 #include "io/input_file.h"
 #include "io/staging.h"
 #include "model/provenance.h"
 #include "model/weight_keys.h"
 #include "publish/destination.h"
+#include "select/listed.h"
 
 namespace ckavg {
 
@@ -62,11 +62,14 @@ void Job::weigh(const Choice& choice) {
 
 void Job::open_inputs(const Choice& choice) {
   inputs_.resize(choice.inputs.size());
+  std::vector<Facts> facts(inputs_.size());
   if (options_.metadata_from == Donor::last) result_.donor = inputs_.size() - 1;
   // Only the donor's optimizer matters, unless a key leads into it.
   const auto open = [&](uint64_t i, unsigned /*thread*/ = 0) {
     const bool whole = i == result_.donor || !options_.keys.empty();
     inputs_[i] = open_checkpoint(choice.inputs[i].path, whole ? Scope::whole : Scope::weights);
+    facts[i] = read_facts(choice.inputs[i].path, inputs_[i]->metadata);
+    if (facts[i].profile->check != nullptr) facts[i].profile->check(*inputs_[i]);
   };
   parallel_for(inputs_.size(), thread_count(options_.run.threads), open,
                [&] { check_interrupt(options_.run); });
@@ -74,8 +77,7 @@ void Job::open_inputs(const Choice& choice) {
   std::map<FileId, size_t> seen;
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const Choice::Input& input = choice.inputs[i];
-    result_.inputs.push_back({input.path,
-                              input.step ? input.step : step_of(input.path, inputs_[i]->metadata),
+    result_.inputs.push_back({input.path, input.step ? input.step : step_of(input.path, facts[i]),
                               arithmetic_.share(i), input.rank});
     report(inputs_[i]->diagnostics);
     // Folders of a hub's cache share their unchanged files, so a folder counts as itself.
@@ -95,6 +97,21 @@ void Job::open_inputs(const Choice& choice) {
     result_.donor = static_cast<size_t>(newest - result_.inputs.begin());
     if (!donor().format.donor_is_newest) open(result_.donor);
   }
+  result_.framework = facts[result_.donor].profile->name;
+  check_choice(choice, facts);
+}
+
+void Job::check_choice(const Choice& choice, const std::vector<Facts>& facts) {
+  const bool by_age = !options_.weighting.empty() && options_.weighting != "uniform";
+  if (by_age) report(choice.doubts);
+  if (!choice.is_listed) return;
+  std::vector<CheckpointPtr> oldest_first(inputs_.size());
+  std::vector<Facts> their_facts(inputs_.size());
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    oldest_first[choice.inputs[i].rank] = inputs_[i];
+    their_facts[choice.inputs[i].rank] = facts[i];
+  }
+  report(check_listed(oldest_first, their_facts, by_age));
 }
 
 Layout Job::lay_out(const fs::path& output) {

@@ -54,6 +54,7 @@ class Job {
 
  private:
   void open_inputs(const Choice& choice);
+  void check_choice(const Choice& choice, const std::vector<Facts>& facts);
   void weigh(const Choice& choice);
   void count_tensors();
 

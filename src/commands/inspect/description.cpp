@@ -7,8 +7,11 @@
 
 #include "commands/average/result.h"
 #include "formats/open.h"
+#include "frameworks/weights.h"
 #include "io/input_file.h"
 #include "model/weight_keys.h"
+#include "select/listed.h"
+#include "select/names.h"
 #include "select/run.h"
 
 namespace ckavg {
@@ -19,7 +22,7 @@ namespace fs = std::filesystem;
 // A checkpoint with no clear model is still worth looking into.
 Weights weights_if_clear(const Checkpoint& checkpoint) {
   try {
-    return checkpoint.weights({});
+    return find_weights(checkpoint, {});
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::selection) throw;
     return {};
@@ -64,16 +67,20 @@ void add_tensors(const Checkpoint& checkpoint, const Weights& weights, OrderedJs
   description["tensors"] = std::move(tensors);
 }
 
-OrderedJson describe_checkpoint(const fs::path& path) {
-  const CheckpointPtr checkpoint = open_checkpoint(path);
+OrderedJson framework_of(const Profile& profile) {
+  return profile.is_known() ? OrderedJson(profile.name) : OrderedJson();
+}
+
+OrderedJson describe_checkpoint(const fs::path& path, const CheckpointPtr& checkpoint) {
   const Metadata& metadata = checkpoint->metadata;
   Facts facts = read_facts(path, metadata);
-  facts.metrics.merge(parse_name(base_name(path)).metrics);
+  facts.metrics.merge(read_name(base_name(path), *facts.profile).metrics);
   const Weights weights = weights_if_clear(*checkpoint);
   OrderedJson description = {
       {"path", path.native()},
       {"format", checkpoint->format.name},
-      {"step", or_null(step_of(path, metadata))},
+      {"framework", framework_of(*facts.profile)},
+      {"step", or_null(step_of(path, facts))},
       {"epoch", or_null(facts.epoch)},
       {"metrics", facts.metrics},
       {"keys", weights.keys},
@@ -84,44 +91,48 @@ OrderedJson describe_checkpoint(const fs::path& path) {
   return description;
 }
 
-OrderedJson describe_run(const fs::path& path, const Run& run) {
+OrderedJson describe_run(const fs::path& path, const std::string& pattern) {
+  Examiner examiner;
+  Run run = scan_run({path}, {.pattern = pattern}, examiner);
   OrderedJson checkpoints = OrderedJson::array();
   for (const Member& member : run.members) {
     checkpoints.push_back(
         {{"path", member.path.native()},
-         {"step", member.step},
-         {"epoch", or_null(member.name.epoch ? member.name.epoch : member.facts.epoch)},
+         {"step", or_null(member.step)},
+         {"epoch", or_null(member.epoch())},
          {"metrics", member.facts.metrics},
          {"problem", member.problem ? OrderedJson(member.problem->what()) : OrderedJson()}});
   }
+  for (const Member& member : run.unplaced) run.pass_over(member, "what has no known step");
+  for (const Member& member : run.outsiders) run.pass_over(member, "what is not one of the series");
   AverageResult said;
-  report_in(said, run.diagnostics, {});
-  return {{"path", path.native()},      {"format", "run"},
-          {"checkpoints", checkpoints}, {"notes", said.notes},
-          {"warnings", said.warnings},  {"diagnostics", to_json(said.diagnostics)}};
+  report_in(said, run.findings(), {});
+  report_in(said, run.doubts, {});
+  return {{"path", path.native()},
+          {"format", "run"},
+          {"framework", framework_of(*run.profile)},
+          {"checkpoints", checkpoints},
+          {"notes", said.notes},
+          {"warnings", said.warnings},
+          {"diagnostics", to_json(said.diagnostics)}};
 }
 
 }  // namespace
 
 OrderedJson describe(const fs::path& path, const std::string& pattern) {
-  if (!is_folder(path)) return describe_checkpoint(path);
-  if (!pattern.empty() || !looks_like_checkpoint(path)) {
-    return describe_run(path, scan_run({path}, pattern));
-  }
-  // A trainer's folder may be both: the final model, and the run beside it.
-  const std::vector<std::string> names = list_folder(path);
-  const bool has_series = std::ranges::any_of(names, [&](const std::string& name) {
-    return parse_name(name).kind == Name::Kind::numbered;
-  });
-  if (has_series && read_metadata(path).provenance.empty()) {
-    return describe_run(path, scan_run({path}, pattern));
-  }
+  if (!is_folder(path)) return describe_checkpoint(path, open_checkpoint(path));
+  if (!pattern.empty() || !looks_like_checkpoint(path)) return describe_run(path, pattern);
   try {
-    return describe_checkpoint(path);
+    // A trainer's folder may be both: the final model, and the run beside it.
+    const CheckpointPtr checkpoint = open_checkpoint(path);
+    const bool is_run =
+        !checkpoint->inner_checkpoints.empty() && checkpoint->metadata.provenance.empty();
+    if (!is_run) return describe_checkpoint(path, checkpoint);
   } catch (const Error& error) {
-    if (error.kind() != ErrorKind::selection) throw;
-    return describe_run(path, scan_run({path}, pattern));  // Its files are not shards of one model.
+    if (error.kind() != ErrorKind::selection)
+      throw;  // Or else its files are not shards of one model.
   }
+  return describe_run(path, pattern);
 }
 
 }  // namespace ckavg

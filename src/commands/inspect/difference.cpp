@@ -6,11 +6,13 @@
 #include <deque>
 #include <set>
 
+#include "engine/comparison.h"
 #include "engine/convert.h"
 #include "engine/engine.h"
 #include "engine/parallel.h"
 #include "engine/tensor_reader.h"
 #include "formats/open.h"
+#include "frameworks/weights.h"
 #include "model/weight_keys.h"
 #include "plan/matching.h"
 
@@ -126,8 +128,8 @@ Difference compare(const std::filesystem::path& a, const std::filesystem::path& 
                    const std::vector<std::string>& keys, const RunOptions& options) {
   const CheckpointPtr first = open_checkpoint(a);
   const CheckpointPtr second = open_checkpoint(b);
-  const Candidates in_a{first.get(), first->weights(keys).items};
-  const Candidates in_b{second.get(), second->weights(keys).items};
+  const Candidates in_a{first.get(), find_weights(*first, keys).items};
+  const Candidates in_b{second.get(), find_weights(*second, keys).items};
   const std::vector<const Entry*> counterparts = look_up(in_a, in_b);
 
   Difference difference{.only_in_a = unmatched(in_a, counterparts),

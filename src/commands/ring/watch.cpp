@@ -27,7 +27,11 @@ class Watcher {
   Watcher(fs::path run, const WatchOptions& options, const RingOptions& ring)
       : run_(std::move(run)), options_(options), ring_(ring), folder_(ring, "watch", [&] {
           fail(ErrorKind::io, "another ckavg is using {}", quote(ring.save_dir.native()));
-        }) {}
+        }) {
+    examiner_.is_ready = [this](const Member& member, const Profile& profile) {
+      return is_complete(member.path, profile);
+    };
+  }
 
   void run() {
     for (const Tracked& average : std::vector(folder_.state().averages)) {
@@ -52,7 +56,7 @@ class Watcher {
   // What is known of one name in the run, for as long as its stamp stays the same.
   struct File {
     std::optional<Stamp> stamp;
-    std::optional<Facts> facts;
+    bool is_complete = false;
     std::string fingerprint;
     std::string problem;
     bool damaged = false;  // Or else the problem may pass, and it is tried again.
@@ -60,45 +64,58 @@ class Watcher {
   };
 
   // A checkpoint counts once it has stood still for one poll, and opens.
-  std::optional<Facts> facts_if_complete(const fs::path& path) {
+  bool is_complete(const fs::path& path, const Profile& profile) {
     File& file = files_[path];
     if (const std::optional<Stamp> stamp = stamp_of(path); stamp != file.stamp) {
       file = {.stamp = stamp};
+      examiner_.forget(path);
       changed_ = true;
-    } else if (stamp && !file.facts && !file.damaged) {
+    } else if (stamp && !file.is_complete && !file.damaged) {
       try {
-        const CheckpointPtr checkpoint = open_checkpoint(path);
-        if (!is_unfinished_trainer_save(path)) {
+        read_facts(path, open_checkpoint(path)->metadata);
+        if (profile.missing_part == nullptr || profile.missing_part(path).empty()) {
           file.problem.clear();
           file.fingerprint = fingerprint_of(path);
-          file.facts = read_facts(path, checkpoint->metadata);
+          file.is_complete = true;
         }
       } catch (const Error& error) {
         file.problem = error.what();
         file.damaged = error.kind() != ErrorKind::io;
       }
     }
-    return file.facts;
+    return file.is_complete;
   }
 
-  // Trainer writes the weights first and its state last, with the optimizer between.
-  static bool is_unfinished_trainer_save(const fs::path& path) {
-    return is_file(path / "training_args.bin") && !is_file(path / "trainer_state.json");
+  // Each checkpoint gets an average, so all are needed, and not only the newest few.
+  [[nodiscard]] Selection whole_run() const {
+    Selection selection = ring_.average.selection;
+    selection.last.reset();
+    return selection;
   }
 
   void poll() {
-    const Run run = scan_run({run_}, ring_.average.selection.pattern,
-                             [&](const fs::path& path) { return facts_if_complete(path); });
+    Run run;
+    try {
+      run = scan_run({run_}, whole_run(), examiner_);
+    } catch (const Error& error) {
+      // A file that the trainer deletes or rewrites during the scan is seen again at the next poll.
+      const auto has_changed = [](const auto& item) {
+        return stamp_of(item.first) != item.second.stamp;
+      };
+      if (error.kind() != ErrorKind::io || std::ranges::none_of(files_, has_changed)) throw;
+      std::erase_if(files_, [](const auto& item) { return !stamp_of(item.first); });
+      changed_ = true;
+    }
     for (const Member& member : run.members) {
       File& file = files_[member.path];
-      if (file.done || !file.facts) continue;
+      if (file.done || !file.is_complete) continue;
       if (!was_averaged(member) && !average_at(run, member)) return;
       file.done = true;
     }
   }
 
   [[nodiscard]] static Position position_of(const Member& member) {
-    return {member.step, member.name.offset};
+    return {member.step.value_or(0), member.offset};
   }
 
   // A "best" or "last" copy stands in for a numbered file that is gone, and is then nothing new.
@@ -110,7 +127,7 @@ class Watcher {
     };
     const Tracked* record = record_of(member);
     if (record != nullptr && record->status != Tracked::Status::current) return true;
-    return (record != nullptr || member.name.kind == Name::Kind::copy) &&
+    return (record != nullptr || !member.is_numbered()) &&
            std::ranges::any_of(state.averages, at_or_after);
   }
 
@@ -126,10 +143,10 @@ class Watcher {
   // False if the run changed under it, so that it has to be scanned again.
   bool average_at(const Run& run, const Member& newest) {
     const Selection& selection = ring_.average.selection;
-    if (selection.until && newest.step > *selection.until) return true;
+    if (selection.until && newest.step > selection.until) return true;
     changed_ = true;
     warn_of_problems(files_.at(newest.path).stamp.value_or(Stamp()).modified);
-    Run so_far{.label = run.label};
+    Run so_far{.label = run.label, .profile = run.profile, .doubts = run.doubts};
     try {
       folder_.append({newest.path}, position_of(newest));
       for (const Member& member : run.members) {
@@ -138,10 +155,10 @@ class Watcher {
         if (&member <= &newest && !abandoned) so_far.members.push_back(member);
       }
       const std::string stem = fmt::format(
-          "averaged_checkpoint{}_{}", newest.name.epoch.value_or(newest.facts.epoch.value_or(0)),
-          newest.name.offset == Name::kEndOfEpoch ? newest.step : newest.name.offset);
-      announce(folder_.save_average(choose_from(so_far, selection), position_of(newest), stem,
-                                    Tracked::Status::unannounced));
+          "averaged_checkpoint{}_{}", newest.epoch().value_or(0),
+          newest.offset == Name::kEndOfEpoch ? position_of(newest).epoch : newest.offset);
+      announce(folder_.save_average(choose_from(so_far, selection, examiner_), position_of(newest),
+                                    stem, Tracked::Status::unannounced));
       return true;
     } catch (const Error& error) {
       folder_.roll_back();
@@ -210,6 +227,7 @@ class Watcher {
   const WatchOptions& options_;
   const RingOptions& ring_;
   SaveFolder folder_;
+  Examiner examiner_;
   std::map<fs::path, File> files_;
   std::set<std::string> warned_;
   bool changed_ = false;

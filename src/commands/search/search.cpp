@@ -21,19 +21,14 @@ namespace fs = std::filesystem;
 
 // A run's checkpoints, newest or best first. Listed ones count as oldest first, as everywhere.
 Choice choose_pool(const std::vector<fs::path>& run, const SearchOptions& options) {
-  Selection selection = options.average.selection;
+  const Selection& selection = options.average.selection;
   if (run.empty()) fail(ErrorKind::usage, "no run is named");
   if (!selects(selection) && (run.size() > 1 || !is_folder(run.front()))) {
     return Choice::newest_first(run);
   }
-  if (!selects(selection)) return choose_from(scan_run(run, ""), selection);
-  try {
-    return choose(run, selection);
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::usage || selection.direction) throw;
-    selection.direction = options.direction;  // The run's metric has no direction of its own.
-    return choose(run, selection);
-  }
+  Examiner examiner;
+  // The scorer's direction also serves for a metric of the run's that has none of its own.
+  return choose_from(scan_run(run, selection, examiner), selection, examiner, options.direction);
 }
 
 std::string version_of(const fs::path& checkpoint) {
@@ -68,7 +63,8 @@ class Search {
 
  private:
   [[nodiscard]] Choice choice_of(const Subset& subset) const {
-    Choice choice{.diagnostics = pool_.diagnostics};
+    Choice choice{
+        .diagnostics = pool_.diagnostics, .is_listed = pool_.is_listed, .doubts = pool_.doubts};
     for (const size_t member : subset) {
       const Choice::Input& input = pool_.inputs[member];
       const auto is_older = [&](size_t other) { return pool_.inputs[other].rank < input.rank; };

@@ -60,9 +60,7 @@ void check_shard_count(const fs::path& folder, const std::vector<std::string>& s
 }
 
 Metadata read_metadata(const fs::path& folder) {
-  const fs::path state = folder / "trainer_state.json";
-  return {std::make_shared<const Json>(is_file(state) ? read_json_object(state) : Json()),
-          read_folder_provenance(folder), kFormat.name};
+  return {.provenance = read_folder_provenance(folder), .format = kFormat.name};
 }
 
 class ModelFolder final : public Checkpoint {
@@ -86,9 +84,7 @@ class ModelFolder final : public Checkpoint {
     check_in_place();
   }
 
-  [[nodiscard]] Weights weights(const std::vector<std::string>& keys) const override {
-    return Checkpoint::weights(keys.empty() ? std::vector<std::string>{""} : keys);
-  }
+  [[nodiscard]] bool knows_its_model() const override { return true; }
 
   [[nodiscard]] bool stores_ties() const override {
     return shards_.size() == side_files.size() + 1 && shards_.front().checkpoint->stores_ties();

@@ -68,6 +68,8 @@ class Bundle final : public Checkpoint {
     read_step_and_provenance();
   }
 
+  [[nodiscard]] bool knows_its_model() const override { return true; }
+
   [[nodiscard]] Weights weights(const std::vector<std::string>& keys) const override {
     Weights chosen{.keys = keys};
     if (keys.empty()) chosen.keys = {graph_ && !graph_->under("model").empty() ? "model" : ""};

@@ -31,6 +31,10 @@ class Converter {
 
     std::vector<pickle::Member> members = pickle::items(graph_, id, work_);
     if (members.empty()) members = pickle::attributes(graph_, id, work_);
+    // Of a pickled module, only the plain attributes are of use, such as the names of its classes.
+    std::erase_if(members, [](const pickle::Member& member) {
+      return is_one_of(member.name, {"_modules", "_parameters", "_buffers"});
+    });
     if (members.size() > budget_) return {};
     budget_ -= members.size();
 
@@ -40,11 +44,12 @@ class Converter {
       if (is_one_of(member.name, {"_content", "_val"})) return convert(member.value, depth + 1);
     }
     for (const pickle::Member& member : members) {
-      if (depth == 0 && is_one_of(member.name, {"model", "state_dict"})) continue;
-      Json value = convert(member.value, depth + 1);
+      const bool is_weights = depth == 0 && is_one_of(member.name, {"model", "state_dict"}) &&
+                              graph_[member.value].kind() != Kind::new_object;
+      Json value = is_weights ? Json() : convert(member.value, depth + 1);
       if (pickle::is_sequence(graph_, id)) {
         converted.push_back(std::move(value));
-      } else if (!value.is_null()) {
+      } else if (!value.is_null() || depth == 0) {
         converted[member.name.substr(0, kLongestText)] = std::move(value);
       }
     }

@@ -1,0 +1,197 @@
+#include "engine/comparison.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "engine/convert.h"
+#include "engine/engine.h"
+#include "engine/tensor_reader.h"
+
+namespace ckavg {
+namespace {
+
+constexpr size_t kSampledTensors = 24;
+constexpr uint64_t kSampledElements = 1024;
+
+// docs/diagnostics.md has the measurements behind these.
+constexpr double kFewestElements = 128;  // With fewer, chance alone gives a cosine of 0.3.
+constexpr double kLeastCosine = 0.3;
+constexpr double kMostGrowth = 4;
+constexpr double kFarAway = 0.5;
+constexpr double kFarAwayFactor = 10;
+
+bool same_contents(const Tensor& a, const Tensor& b) {
+  if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
+  const AxisOrder order = row_major(a.shape().size());
+  const BoxCutter cutter(Box::whole(a.shape()), order, kChunkBytes / size_of(a.dtype()));
+  TensorReader reader_a;
+  TensorReader reader_b;
+  for (uint64_t i = 0; i < cutter.count(); ++i) {
+    const Box box = cutter.cut(i).box;
+    if (!std::ranges::equal(reader_a.read(a, box, order), reader_b.read(b, box, order))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+using Block = std::vector<double>;
+
+// The same elements from the middle of each input's tensor, in the order that the first stores
+// them. One that is not finite in some input, or is as large as a mask's, becomes 0 in all.
+std::vector<Block> read_blocks(const Counterparts& tensors, TensorReader& reader) {
+  const Tensor& first = *tensors.front();
+  const AxisOrder order =
+      first.pieces().front().packing().value_or(row_major(first.shape().size()));
+  const BoxCutter cutter(Box::whole(first.shape()), order, kSampledElements);
+  const Box box = cutter.cut(cutter.count() / 2).box;
+  std::vector<Block> blocks;
+  for (const Tensor* tensor : tensors) {
+    Block& block = blocks.emplace_back(volume(box.extent));
+    decode(tensor->dtype(), reader.read(*tensor, box, order).data(), std::span(block));
+  }
+  for (size_t i = 0; i < blocks.front().size(); ++i) {
+    const auto is_finite = [&](const Block& block) { return std::abs(block[i]) < 1e100; };
+    const auto is_huge = [&](const Block& block) { return std::abs(block[i]) >= 1e4; };
+    if (std::ranges::all_of(blocks, is_finite) && !std::ranges::all_of(blocks, is_huge)) continue;
+    for (Block& block : blocks) block[i] = 0;
+  }
+  return blocks;
+}
+
+double dot(const Block& a, const Block& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+// A mask, or a matrix that starts as zeros, has at most two values and is alike in any model.
+bool is_trained(const Block& block) {
+  const auto other = std::ranges::find_if(block, [&](double x) { return x != block.front(); });
+  return std::any_of(other, block.end(),
+                     [&](double x) { return x != block.front() && x != *other; });
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[(values.size() - 1) / 2];
+}
+
+// Sums over the sample, for one input.
+struct Sums {
+  double squared_difference = 0;  // From the mean of the others.
+  double squared_others = 0;
+  double squared_size = 0;  // This and the rest are over trained matrices only.
+  double squared_step = 0;  // To the next input.
+  double cosines = 0;       // Each matrix's, times its number of elements.
+  double elements = 0;
+};
+
+void add_distances(const std::vector<Block>& blocks, std::vector<Sums>& sums) {
+  const auto others = static_cast<double>(blocks.size() - 1);
+  for (size_t i = 0; i < blocks.front().size(); ++i) {
+    double total = 0;
+    for (const Block& block : blocks) total += block[i] - blocks.front()[i];
+    for (size_t input = 0; input < blocks.size(); ++input) {
+      // Taken from the first input, so that equal inputs have a distance of exactly 0.
+      const double own = blocks[input][i] - blocks.front()[i];
+      const double mean = (total - own) / others;
+      sums[input].squared_difference += (own - mean) * (own - mean);
+      sums[input].squared_others += (mean + blocks.front()[i]) * (mean + blocks.front()[i]);
+    }
+  }
+}
+
+void add_likeness(const std::vector<Block>& blocks, size_t reference, std::vector<Sums>& sums) {
+  const Block& base = blocks[reference];
+  for (size_t input = 0; input < blocks.size(); ++input) {
+    const Block& block = blocks[input];
+    const Block& next = blocks[(input + 1) % blocks.size()];
+    const double squared_size = dot(block, block);
+    sums[input].squared_size += squared_size;
+    sums[input].squared_step +=
+        std::max(squared_size + dot(next, next) - (2 * dot(block, next)), 0.0);
+    // What is frozen, such as pretrained embeddings, says nothing of the rest.
+    if (block == base || !is_trained(block) || !is_trained(base)) continue;
+    const auto elements = static_cast<double>(block.size());
+    sums[input].cosines += elements * dot(block, base) / std::sqrt(squared_size * dot(base, base));
+    sums[input].elements += elements;
+  }
+}
+
+void find_diverged(const std::vector<Sums>& sums, std::vector<Standing>& standings) {
+  std::vector<double> sizes;
+  std::vector<double> gaps;  // To the nearer of its two neighbours.
+  for (size_t input = 0; input < sums.size(); ++input) {
+    const Sums& before = sums[(input + sums.size() - 1) % sums.size()];
+    sizes.push_back(std::sqrt(sums[input].squared_size));
+    gaps.push_back(std::sqrt(std::min(sums[input].squared_step, before.squared_step)));
+  }
+  const double usual_size = median(sizes);
+  const double usual_gap = median(gaps);
+  for (size_t input = 0; usual_size > 0 && input < sums.size(); ++input) {
+    standings[input].has_diverged =
+        sizes[input] > kMostGrowth * usual_size ||
+        (gaps[input] > kFarAway * usual_size && gaps[input] > kFarAwayFactor * usual_gap);
+  }
+}
+
+// Evenly spread matrices or, in a model that has none, any floating tensors.
+std::vector<const Counterparts*> choose_sample(std::span<const Counterparts> tensors) {
+  std::vector<const Counterparts*> matrices;
+  std::vector<const Counterparts*> rest;
+  for (const Counterparts& counterparts : tensors) {
+    const Tensor& tensor = *counterparts.front();
+    if (family_of(tensor.dtype()) != Family::real || volume(tensor.shape()) == 0) continue;
+    (tensor.shape().size() > 1 ? matrices : rest).push_back(&counterparts);
+  }
+  const std::vector<const Counterparts*>& all = matrices.empty() ? rest : matrices;
+  if (all.size() <= kSampledTensors) return all;
+  // The golden ratio spreads them without falling in step with the layers, as a fixed stride could.
+  std::vector<const Counterparts*> sample;
+  for (size_t i = 0; i < kSampledTensors; ++i) {
+    const double place = std::fmod(static_cast<double>(i) * 0.6180339887, 1.0);
+    sample.push_back(all[static_cast<size_t>(place * static_cast<double>(all.size()))]);
+  }
+  return sample;
+}
+
+}  // namespace
+
+bool same_contents(const Entry& a, const Entry& b) {
+  const auto* opaque_a = std::get_if<Opaque>(&a.data);
+  const auto* opaque_b = std::get_if<Opaque>(&b.data);
+  if ((opaque_a == nullptr) != (opaque_b == nullptr)) return false;
+  if (opaque_a != nullptr && opaque_a->description != opaque_b->description) return false;
+  return std::ranges::equal(a.parts(), b.parts(),
+                            [](const Tensor& x, const Tensor& y) { return same_contents(x, y); });
+}
+
+std::vector<Standing> measure_standings(std::span<const Counterparts> tensors, size_t input_count,
+                                        size_t reference) {
+  std::vector<Standing> standings(input_count);
+  if (input_count < 2) return standings;
+  std::vector<Sums> sums(input_count);
+  double trained_elements = 0;
+  TensorReader reader;
+  for (const Counterparts* counterparts : choose_sample(tensors)) {
+    const std::vector<Block> blocks = read_blocks(*counterparts, reader);
+    add_distances(blocks, sums);
+    if (counterparts->front()->shape().size() < 2 || std::ranges::none_of(blocks, is_trained))
+      continue;
+    add_likeness(blocks, reference, sums);
+    trained_elements += static_cast<double>(blocks.front().size());
+  }
+  for (size_t input = 0; input < input_count; ++input) {
+    const Sums& sum = sums[input];
+    Standing& standing = standings[input];
+    if (sum.squared_others > 0)
+      standing.distance = std::sqrt(sum.squared_difference / sum.squared_others);
+    if (sum.elements < kFewestElements) continue;
+    standing.cosine = sum.cosines / sum.elements;
+    standing.is_unrelated = standing.cosine < kLeastCosine;
+  }
+  if (trained_elements >= kFewestElements) find_diverged(sums, standings);
+  return standings;
+}
+
+}  // namespace ckavg

@@ -1,0 +1,35 @@
+// Compares the weights of checkpoints: exactly, or on a sample.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "model/checkpoint.h"
+
+namespace ckavg {
+
+/// Whether two entries have the same dtypes, shapes and bits. It stops at the first difference.
+bool same_contents(const Entry& a, const Entry& b);
+
+/// How one input stands to the others.
+struct Standing {
+  /// |x - m| / |m|, where m is the mean of the others. Empty if there is nothing to measure.
+  std::optional<double> distance;
+
+  /// Its weights are nearly orthogonal to the reference's, as those of another initialisation are.
+  bool is_unrelated = false;
+  double cosine = 1;
+
+  /// Its weights are much larger than the others', or far from them while they are close together.
+  bool has_diverged = false;
+};
+
+/// One tensor as each input has it. All have one shape.
+using Counterparts = std::vector<const Tensor*>;
+
+/// One standing for each input, from a fixed sample of at most a few hundred kilobytes of each.
+std::vector<Standing> measure_standings(std::span<const Counterparts> tensors, size_t input_count,
+                                        size_t reference);
+
+}  // namespace ckavg

@@ -1,0 +1,30 @@
+// What most training scripts do, whatever their framework.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "codec/json.h"
+#include "frameworks/facts.h"
+
+namespace ckavg {
+
+/// The step, the epoch and the metrics under their usual keys.
+Facts conventional_facts(const Json& state);
+
+/// A finite number, also if it is stored as text, as all of safetensors' metadata is.
+std::optional<double> stored_number(const Json& state, std::string_view path);
+
+/// The values at `paths`, for `Facts::settings`.
+std::string settings_at(const Json& state, std::initializer_list<std::string_view> paths);
+
+/// Whether trainers keep the checkpoints in a subfolder of this name, below what users call the
+/// run.
+bool is_checkpoints_folder(std::string_view name);
+
+/// Whether a file of a run is a log or the like, although there are numbers in its name.
+bool is_ordinary_file(std::string_view name);
+
+}  // namespace ckavg

@@ -1,0 +1,78 @@
+// A profile says what one trainer's names, keys and files mean. docs/architecture.md shows how to
+// add one.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "frameworks/facts.h"
+#include "frameworks/name.h"
+#include "model/checkpoint.h"
+
+namespace ckavg {
+
+/// All that is known of a checkpoint before its framework is.
+struct Evidence {
+  const std::filesystem::path& path;
+  std::string name;   ///< Without its folder.
+  const Json& state;  ///< Its numbers and text. Every key at its top is there, if only as null.
+  std::string_view format;
+
+  [[nodiscard]] bool has(std::string_view key) const;
+};
+
+/// One of the ways in which a trainer names the files of a run.
+struct NameRule {
+  enum class Group : uint8_t { epoch, offset, step, metric, score, rank };
+
+  Name::Kind kind;
+  const char* pattern;        ///< It must match the whole name.
+  std::vector<Group> groups;  ///< What each of the pattern's groups holds. A group may be absent.
+};
+
+using MetricsByEpoch = std::map<int64_t, std::map<std::string, double>>;
+
+/// Only the first two fields are required. What is left out follows the common conventions.
+struct Profile {
+  std::string_view name;  ///< As the JSON's "framework" gives it.
+  bool (*recognises)(const Evidence&);
+
+  /// Adds to the facts that the conventions found, or corrects them.
+  void (*read)(const Evidence&, Facts&) = nullptr;
+
+  /// The first that matches counts. Any other name is read by its words and numbers.
+  std::vector<NameRule> names;
+
+  /// Where the weights are. The first of these that a checkpoint has is its model.
+  std::vector<std::string> model_keys;
+
+  /// Copies of the model that the trainer's loader may read in its place, and so are averaged too.
+  std::vector<std::string> copy_keys;
+
+  /// Keys of floating tensors that are no weights, and stay the donor's without a warning.
+  std::vector<std::string> bookkeeping_keys;
+
+  /// What a checkpoint lacks because its save did not finish. Empty if it is complete.
+  std::string (*missing_part)(const std::filesystem::path& checkpoint) = nullptr;
+
+  /// Throws if an open checkpoint is of a kind that cannot be averaged.
+  void (*check)(const Checkpoint&) = nullptr;
+
+  // For a trainer that keeps these in the run's folder, beside its checkpoints.
+  MetricsByEpoch (*read_metrics)(const std::filesystem::path& run) = nullptr;
+  std::string (*read_latest)(const std::filesystem::path& run) = nullptr;
+
+  [[nodiscard]] bool is_known() const { return !name.empty(); }
+};
+
+/// The profile for a checkpoint of no framework that ckavg knows. It has no name.
+const Profile& unknown_framework();
+
+const Profile& recognise(const std::filesystem::path& path, const Metadata& metadata);
+
+Facts read_facts(const std::filesystem::path& path, const Metadata& metadata);
+
+}  // namespace ckavg

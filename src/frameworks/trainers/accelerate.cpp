@@ -1,0 +1,25 @@
+// Accelerator.save_state writes a model folder under any name that the script gives it. A second
+// model is model_1.safetensors, which is averaged as any side file is.
+
+#include "frameworks/profile.h"
+#include "io/input_file.h"
+
+namespace ckavg {
+namespace {
+
+bool recognises(const Evidence& evidence) {
+  return evidence.format == "model-folder" && is_file(evidence.path / "random_states_0.pkl");
+}
+
+// The random states are written after the models and the optimizers.
+std::string missing_part(const std::filesystem::path& checkpoint) {
+  const bool has_optimizer = is_file(checkpoint / "optimizer.bin");
+  return has_optimizer && !is_file(checkpoint / "random_states_0.pkl") ? "random_states_0.pkl" : "";
+}
+
+}  // namespace
+
+extern const Profile kAccelerate = {
+    .name = "accelerate", .recognises = recognises, .missing_part = missing_part};
+
+}  // namespace ckavg

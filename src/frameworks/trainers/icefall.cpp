@@ -1,0 +1,37 @@
+// icefall saves epoch-3.pt and checkpoint-500.pt. Its "model_avg" is the mean over all of training
+// so far, which only a resumed run continues.
+
+#include "frameworks/profile.h"
+
+namespace ckavg {
+namespace {
+
+using enum Name::Kind;
+using enum NameRule::Group;
+
+bool recognises(const Evidence& evidence) { return evidence.has("batch_idx_train"); }
+
+void read(const Evidence& evidence, Facts& facts) {
+  const Json& state = evidence.state;
+  facts.step = integer_at(state, "batch_idx_train");
+  // It stores its settings at the top too, and of the losses only the best so far, which is this
+  // checkpoint's own only in the epoch that set it.
+  facts.metrics.clear();
+  const bool is_best = facts.epoch && integer_at(state, "best_valid_epoch") == facts.epoch;
+  facts.monitor("valid_loss", is_best ? number_at(state, "best_valid_loss") : std::nullopt);
+}
+
+}  // namespace
+
+extern const Profile kIcefall = {
+    .name = "icefall",
+    .recognises = recognises,
+    .read = read,
+    // A bad-model file is a dump that each rank writes when the gradient scale dips.
+    .names = {{numbered, R"(epoch-(\d+)\.pt)", {epoch}},
+              {numbered, R"(checkpoint-(\d+)\.pt)", {step}},
+              {ordinary, R"(bad-model.*\.pt|batch-.*\.pt|pretrained.*\.pt)", {}}},
+    .model_keys = {"model"},
+    .bookkeeping_keys = {"model_avg"}};
+
+}  // namespace ckavg

@@ -1,0 +1,106 @@
+#include "frameworks/weights.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "model/weight_keys.h"
+
+namespace ckavg {
+namespace {
+
+using Keys = std::vector<std::string>;
+
+// Where scripts put the model, most telling first.
+constexpr auto kUsualKeys = std::to_array<std::string_view>(
+    {"model", "state_dict", "model_state_dict", "module", "model_state", "models", "net", "network",
+     "model_weights", "weights", "params", "generator"});
+
+// A bare state dict whose names start with "model." has no container of that name.
+bool has_container(const Checkpoint& checkpoint, std::string_view key) {
+  return std::ranges::any_of(checkpoint.entries, [&](const Entry& entry) {
+    const auto is_container = [&](const Segment& segment) {
+      return segment.end >= key.size() && segment.kind != Segment::Kind::list;
+    };
+    return entry.role == Role::weight && entry.is_under(key) &&
+           std::ranges::any_of(entry.path, is_container);
+  });
+}
+
+bool is_one_module(const Checkpoint& checkpoint) {
+  if (checkpoint.entries.empty()) return false;
+  const TensorPath& path = checkpoint.entries.front().path;
+  return !path.empty() && path.front().kind == Segment::Kind::module;
+}
+
+// With none of the usual keys, the model is the only set of weights that there is.
+Keys only_set(const Checkpoint& checkpoint) {
+  Keys keys = keys_where(checkpoint.entries, looks_like_weight);
+  if (keys.empty()) {
+    keys = keys_where(checkpoint.entries,
+                      [](const Entry& entry) { return entry.role == Role::weight; });
+  }
+  if (keys.empty())
+    fail(ErrorKind::selection, "it holds no weights, so there is nothing to average");
+  if (keys.size() == 1) return keys;
+
+  const auto is_nested_model = [](const std::string& key) {
+    return std::ranges::count(kUsualKeys, split(key, '.').back()) > 0;
+  };
+  if (std::ranges::count_if(keys, is_nested_model) == 1) {
+    return {*std::ranges::find_if(keys, is_nested_model)};
+  }
+  fail(ErrorKind::selection, "it holds several sets of weights. Choose one or more of: {}",
+       key_options(keys));
+}
+
+Keys model_keys(const Checkpoint& checkpoint) {
+  // A pickled module is one model, even if one of its children is called "model".
+  if (is_one_module(checkpoint)) return {""};
+  for (const std::string& key : recognise(checkpoint.path, checkpoint.metadata).model_keys) {
+    if (has_container(checkpoint, key)) return {key};
+  }
+  for (const std::string_view key : kUsualKeys) {
+    if (!has_container(checkpoint, key)) continue;
+    // OpenNMT-py and its many forks keep the output layer apart from the rest.
+    if (key == "model" && has_container(checkpoint, "generator")) return {"model", "generator"};
+    return {std::string(key)};
+  }
+  return only_set(checkpoint);
+}
+
+bool is_bookkeeping_key(const std::string& key) {
+  return contains(key, "scheduler") || contains(key, "rng") || key.starts_with("random_state") ||
+         key.ends_with("scaler") || key.ends_with("losses") || key.ends_with("history") ||
+         is_one_of(key,
+                   {"amp", "sampler", "dataloader", "metrics", "loss", "train_loss", "val_loss"});
+}
+
+}  // namespace
+
+Weights find_weights(const Checkpoint& checkpoint, const Keys& keys) {
+  return in_file(checkpoint.path.native(), [&] {
+    const bool must_guess = keys.empty() && !checkpoint.knows_its_model();
+    return checkpoint.weights(must_guess ? model_keys(checkpoint) : keys);
+  });
+}
+
+Keys find_copies(const Checkpoint& checkpoint) {
+  Keys keys = recognise(checkpoint.path, checkpoint.metadata).copy_keys;
+  std::erase_if(keys, [&](const std::string& key) { return !has_container(checkpoint, key); });
+  return keys;
+}
+
+bool is_bookkeeping(const Entry& entry, const Profile& profile) {
+  const std::vector<std::string> parts = split(lowercase(entry.name), '.');
+  if (std::ranges::count(profile.bookkeeping_keys, parts.front()) > 0) return true;
+  // Only the keys that lead to a set of weights count, since a layer within one may have any name.
+  const size_t depth = entry.key().empty() ? 1 : split(entry.key(), '.').size();
+  const bool is_loose = parts.size() == depth + 1;
+  return std::any_of(parts.begin(),
+                     is_loose ? parts.end() : parts.begin() + static_cast<ptrdiff_t>(depth),
+                     is_bookkeeping_key);
+}
+
+}  // namespace ckavg

@@ -1,0 +1,23 @@
+// Tells which of a checkpoint's tensors are the model, and what the others are.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "frameworks/profile.h"
+
+namespace ckavg {
+
+/// The tensors under `keys` or, with no keys, the model's. It is an error if there are none, or no
+/// telling which.
+Weights find_weights(const Checkpoint& checkpoint, const std::vector<std::string>& keys);
+
+/// The keys of the model's copies that the framework's loader may read, such as an EMA.
+std::vector<std::string> find_copies(const Checkpoint& checkpoint);
+
+/// Whether a floating tensor outside the model is the state of a scheduler, a log of losses or the
+/// like.
+bool is_bookkeeping(const Entry& entry, const Profile& profile);
+
+}  // namespace ckavg

@@ -1,0 +1,139 @@
+#include "select/account.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace ckavg {
+namespace {
+
+using Members = std::vector<const Member*>;
+
+// The first step at which the two logged different things.
+std::optional<int64_t> find_parting(const Facts& a, const Facts& b) {
+  for (const auto& [step, logged] : a.history) {
+    const auto other = b.history.find(step);
+    if (other != b.history.end() && other->second != logged) return step;
+  }
+  return std::nullopt;
+}
+
+class Accountant {
+ public:
+  Accountant(const Run& run, const Members& chosen, const std::optional<Ranking>& ranking,
+             Examiner& examiner)
+      : run_(run), chosen_(chosen), ranking_(ranking), examiner_(examiner) {}
+
+  void check_neighbours(const Member& older, const Member& newer) {
+    if (older.folder != newer.folder || older.problem || newer.problem) return;
+    const auto warn = [&](const std::string& evidence) {
+      found.add(
+          Code::two_trainings,
+          "{} and {} seem to be from two trainings in {}: {}. Choose with --until or --pattern, or "
+          "list the checkpoints",
+          quote(older.text), quote(newer.text), run_.label, evidence);
+    };
+    if (newer.is_disputed) {
+      found.add(
+          Code::same_step,
+          "{} and {} are at the same point of training, but have different weights. Are there two "
+          "trainings in {}?",
+          quote(older.text), quote(newer.text), run_.label);
+    } else if (const std::optional<int64_t> step = find_parting(older.facts, newer.facts)) {
+      warn(fmt::format("their logs differ at step {}", *step));
+    } else if (older.is_written_late && older.facts.settings != newer.facts.settings) {
+      warn("the first was written last, and with other settings");
+    } else if (older.is_written_late && examiner_.compare(older, newer) >= Likeness::unrelated) {
+      warn("the first was written last, and their weights have nothing in common");
+    }
+  }
+
+  // One that is not among the members, and is no copy of one.
+  void check_stray(const Member& stray) {
+    if (std::ranges::count(chosen_, &stray) > 0) return;
+    if (stray.problem) {
+      // Anything else is some other program's file.
+      const bool is_damaged =
+          stray.problem->kind() == ErrorKind::corrupt || stray.problem->kind() == ErrorKind::io;
+      if (is_damaged && !is_older(stray)) {
+        found.add(Code::input_left_out, "passed over what might have been chosen: {}",
+                  stray.problem->what());
+      } else {
+        passed_over_.push_back(stray.text);
+      }
+    } else if (ranking_ ? is_worse(stray) : is_older(stray) || is_foreign(stray)) {
+      passed_over_.push_back(stray.text);
+    } else {
+      doubtful_.push_back(stray.text);
+    }
+  }
+
+  void finish() {
+    if (!passed_over_.empty()) {
+      found.add(Code::passed_over, "passed over what is not one of the series: {}",
+                quote_some(passed_over_, 5));
+    }
+    if (doubtful_.empty()) return;
+    found.add(
+        Code::unplaced_checkpoint,
+        "passed over {}, which may be {} than what was chosen, but cannot be placed in the series. "
+        "To take it, list the checkpoints",
+        quote_some(doubtful_, 5), ranking_ ? "better" : "newer");
+  }
+
+  Diagnostics found;
+
+ private:
+  [[nodiscard]] bool is_older(const Member& stray) const {
+    return !ranking_ && compare_progress(stray, *chosen_.back()) < 0;
+  }
+
+  [[nodiscard]] bool is_worse(const Member& stray) const {
+    return ranking_->merit(stray) <= ranking_->merit(*chosen_.back());
+  }
+
+  // With no step of its own and unrelated weights, it is not of this training.
+  [[nodiscard]] bool is_foreign(const Member& stray) const {
+    const bool has_step = stray.name.step || stray.epoch() || stray.facts.step;
+    return !has_step && examiner_.compare(*chosen_.front(), stray) == Likeness::unrelated;
+  }
+
+  const Run& run_;
+  const Members& chosen_;  // The newest or the best first.
+  const std::optional<Ranking>& ranking_;
+  Examiner& examiner_;
+  std::vector<std::string> passed_over_;
+  std::vector<std::string> doubtful_;
+};
+
+}  // namespace
+
+Diagnostics account_for_run(const Run& run, const Members& chosen, const Selection& selection,
+                            const std::optional<Ranking>& ranking, Examiner& examiner) {
+  Accountant accountant(run, chosen, ranking, examiner);
+  if (!ranking) accountant.found.add(run.doubts);
+  for (size_t i = 1; i < run.members.size(); ++i) {
+    if (selection.until && run.members[i].step > selection.until) break;
+    accountant.check_neighbours(run.members[i - 1], run.members[i]);
+  }
+  for (const Member* member : chosen) check_complete(member->path, *run.profile, accountant.found);
+  for (const std::vector<Member>* list : {&run.unplaced, &run.outsiders}) {
+    for (const Member& stray : *list) accountant.check_stray(stray);
+  }
+  accountant.finish();
+  return accountant.found;
+}
+
+void check_complete(const std::filesystem::path& checkpoint, const Profile& profile,
+                    Diagnostics& found) {
+  const std::string missing =
+      profile.missing_part != nullptr ? profile.missing_part(checkpoint) : "";
+  if (missing.empty()) return;
+  found.add(
+      Code::unfinished_save,
+      "{} lacks {}, so its save did not finish, and its other files may be cut short. Leave it out "
+      "with --until",
+      quote(checkpoint.native()), missing);
+}
+
+}  // namespace ckavg

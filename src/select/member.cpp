@@ -1,0 +1,42 @@
+#include "select/member.h"
+
+#include "frameworks/profile.h"
+
+namespace ckavg {
+namespace {
+
+std::partial_ordering compare(std::optional<int64_t> a, std::optional<int64_t> b) {
+  return a && b ? *a <=> *b : std::partial_ordering::unordered;
+}
+
+bool is_ordered(std::partial_ordering order) { return order != std::partial_ordering::unordered; }
+
+}  // namespace
+
+std::partial_ordering compare_stored(const Member& a, const Member& b) {
+  const std::partial_ordering steps = compare(a.facts.step, b.facts.step);
+  const std::partial_ordering epochs = compare(a.facts.epoch, b.facts.epoch);
+  if (!is_ordered(steps)) return epochs;
+  // A known framework counts steps from the start. A script's "step" may begin again at each epoch.
+  const bool epoch_decides = !a.facts.profile->is_known() && (epochs < 0 || epochs > 0);
+  return epoch_decides ? epochs : steps;
+}
+
+std::partial_ordering compare_progress(const Member& a, const Member& b) {
+  if (a.is_numbered() && b.is_numbered() && a.name.scheme == b.name.scheme) {
+    return a.name.order <=> b.name.order;
+  }
+  if (a.facts.step && b.facts.step) return compare_stored(a, b);
+  const auto step = [](const Member& m) { return m.name.step ? m.name.step : m.facts.step; };
+  if (step(a) && step(b)) return compare(step(a), step(b));
+
+  // A name often counts epochs from 1 where the content counts from 0, so like is compared with
+  // like.
+  const std::partial_ordering epochs =
+      a.facts.epoch && b.facts.epoch ? compare_stored(a, b) : compare(a.epoch(), b.epoch());
+  if (epochs != 0 || !a.is_numbered() || !b.is_numbered()) return epochs;
+  // Within an epoch, one that is named by the epoch alone is its end.
+  return a.name.step.value_or(a.name.offset) <=> b.name.step.value_or(b.name.offset);
+}
+
+}  // namespace ckavg

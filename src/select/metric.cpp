@@ -1,0 +1,109 @@
+#include "select/metric.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "frameworks/metric_names.h"
+
+namespace ckavg {
+namespace {
+
+using Members = std::vector<const Member*>;
+using Names = std::set<std::string>;
+
+// "loss" also means the loss on held-out data, however the trainer spells that.
+bool could_mean(const std::string& wanted, const std::string& metric) {
+  const std::string name = lowercase(metric);
+  const std::string ending = lowercase(wanted);
+  if (name == ending) return true;
+  if (name.size() <= ending.size() || !name.ends_with(ending)) return false;
+  const size_t joint = name.size() - ending.size() - 1;
+  return contains("_./-", name.substr(joint, 1)) &&
+         is_one_of(name.substr(0, joint), {"eval", "val", "valid", "validation", "dev", "tune"});
+}
+
+[[noreturn]] void ask_for_metric(const std::string& reason, const Names& choices) {
+  fail(ErrorKind::selection, "{}. Choose one with --metric: {}", reason,
+       quote_some({choices.begin(), choices.end()}, 12));
+}
+
+// A checkpoint with no score of its own, such as "last", may have been saved by anything.
+Names monitored_by(const Members& members) {
+  Names scored;
+  Names all;
+  for (const Member* member : members) {
+    for (const std::string& metric : member->facts.monitored) {
+      all.insert(metric);
+      if (member->facts.metrics.contains(metric)) scored.insert(metric);
+    }
+  }
+  return scored.empty() ? all : scored;
+}
+
+std::string resolve_metric(const Run& run, const Members& members, std::string wanted) {
+  Names known;
+  for (const Member* member : members) {
+    for (const auto& [name, value] : member->facts.metrics) known.insert(name);
+  }
+  if (known.empty()) {
+    fail(ErrorKind::selection,
+         "the checkpoints in {} record no metric. Use --last N, or let 'ckavg search' score them",
+         run.label);
+  }
+  if (wanted.empty()) {
+    const Names monitored = monitored_by(members);
+    const Names& choices = monitored.empty() ? known : monitored;
+    if (choices.size() > 1) {
+      ask_for_metric(fmt::format("the checkpoints in {} have several metrics", run.label), choices);
+    }
+    wanted = *choices.begin();
+  }
+  if (known.contains(wanted)) return wanted;
+  Names meant;
+  std::ranges::copy_if(known, std::inserter(meant, meant.end()),
+                       [&](const std::string& name) { return could_mean(wanted, name); });
+  if (meant.size() == 1) return *meant.begin();
+  if (meant.size() > 1)
+    ask_for_metric(fmt::format("{} could be several metrics", quote(wanted)), meant);
+  ask_for_metric(fmt::format("no checkpoint in {} has the metric {}", run.label, quote(wanted)),
+                 known);
+}
+
+std::optional<Direction> known_direction(const Members& members, const std::string& metric) {
+  std::set<Direction> stored;
+  for (const Member* member : members) {
+    const auto found = member->facts.directions.find(metric);
+    if (found != member->facts.directions.end()) stored.insert(found->second);
+  }
+  if (stored.empty()) return direction_by_name(metric);
+  return stored.size() == 1 ? std::optional(*stored.begin()) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<double> Ranking::merit(const Member& member) const {
+  const auto found = member.facts.metrics.find(metric);
+  if (found == member.facts.metrics.end() || !std::isfinite(found->second)) return std::nullopt;
+  return direction == Direction::maximize ? found->second : -found->second;
+}
+
+Ranking find_ranking(const Run& run, const Members& members, const Selection& selection,
+                     std::optional<Direction> fallback) {
+  const std::string metric = resolve_metric(run, members, selection.metric);
+  for (const auto direction : {selection.direction, known_direction(members, metric), fallback}) {
+    if (direction) return {metric, *direction};
+  }
+  fail(ErrorKind::usage, "is a higher or a lower {} better? Add --maximize or --minimize",
+       quote(metric));
+}
+
+bool has_metric(const Member& member, const std::string& wanted) {
+  return std::ranges::any_of(member.facts.metrics, [&](const auto& metric) {
+    return wanted.empty() || could_mean(wanted, metric.first);
+  });
+}
+
+}  // namespace ckavg

@@ -1,0 +1,255 @@
+#include "select/series.h"
+
+#include <algorithm>
+#include <ranges>
+#include <tuple>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "io/input_file.h"
+#include "select/metric.h"
+
+namespace ckavg {
+namespace {
+
+using Members = std::vector<Member>;
+
+bool has_word(const Member& member, std::initializer_list<std::string_view> words) {
+  return std::ranges::any_of(member.name.words,
+                             [&](const std::string& word) { return is_one_of(word, words); });
+}
+
+bool is_starting_point(const Member& member) {
+  return has_word(member, {"pretrained", "pretrain", "init", "initial", "base", "baseline",
+                           "teacher", "original"});
+}
+
+// One of these could be in safetensors, where nothing else shows that it holds no weights.
+bool is_named_as_state(const Member& member) {
+  return has_word(member, {"optimizer", "optim", "scheduler", "rng", "scaler"});
+}
+
+// Works on the candidates of one folder.
+class Chooser {
+ public:
+  Chooser(Run& run, const Selection& selection, Examiner& examiner)
+      : run_(run), selection_(selection), examiner_(examiner) {}
+
+  Members choose(Members candidates) && {
+    split_into_series(std::move(candidates));
+    drop_what_is_no_model();
+    if (uses_metric(selection_)) keep_the_one_with_the_metric();
+    set_lone_files_aside();
+    join_those_that_share_a_checkpoint();
+    if (series_.size() > 1 && !can_be_ordered_by_content()) refuse(series_);
+
+    Members kept;
+    for (Members& series : series_) std::ranges::move(series, std::back_inserter(kept));
+    add_unnumbered(kept);
+    return kept;
+  }
+
+ private:
+  void split_into_series(Members candidates) {
+    using Key = std::tuple<std::set<std::string>, std::set<std::string>, std::string>;
+    std::map<Key, Members> by_key;
+    for (Member& member : candidates) {
+      const Name& name = member.name;
+      Members& list =
+          member.is_numbered() ? by_key[{name.words, name.identity, name.suffix}] : unnumbered_;
+      list.push_back(std::move(member));
+    }
+    // Each is newest first, as the candidates were.
+    for (auto& [key, members] : by_key) series_.push_back(std::move(members));
+    std::ranges::stable_sort(series_, std::greater(), &Members::size);
+  }
+
+  // Passes over the series that are `unwanted`, unless all are.
+  template <typename Test>
+  void pass_over_if(const Test& unwanted, const std::string& reason) {
+    if (series_.size() < 2) return;
+    const auto rest =
+        std::ranges::stable_partition(series_, [&](Members& series) { return !unwanted(series); });
+    if (rest.size() == series_.size()) return;
+    for (const Member& member : rest | std::views::join) run_.pass_over(member, reason);
+    series_.erase(rest.begin(), rest.end());
+  }
+
+  void drop_what_is_no_model() {
+    const auto has_no_weights = [&](const Members& series) {
+      return !examiner_.holds_weights(series.front()) && !examiner_.holds_weights(series.back());
+    };
+    pass_over_if(has_no_weights, "what holds no weights, or does not open");
+    pass_over_if([](const Members& series) { return is_named_as_state(series.front()); },
+                 "what holds no weights, or does not open");
+    pass_over_if(
+        [](const Members& series) {
+          return series.size() == 1 && is_starting_point(series.front());
+        },
+        "what training started from");
+  }
+
+  void keep_the_one_with_the_metric() {
+    const auto lacks_it = [&](Members& series) {
+      return std::ranges::none_of(series, [&](Member& member) {
+        examiner_.open(member);
+        return member.problem || has_metric(member, selection_.metric);
+      });
+    };
+    pass_over_if(lacks_it, "a series that lacks the metric");
+  }
+
+  // They are accounted for once the choice is made, since only then is it known if they matter.
+  void set_lone_files_aside() {
+    while (series_.size() > 1 && series_.front().size() > 1 && series_.back().size() == 1) {
+      run_.outsiders.push_back(std::move(series_.back().front()));
+      series_.pop_back();
+    }
+  }
+
+  // Two callbacks of one training save the same weights whenever both save at one step.
+  bool share_a_checkpoint(Members& a, Members& b) {
+    if (a.front().name.identity != b.front().name.identity) return false;
+    constexpr size_t kNewest = 50;
+    for (Member& second : b | std::views::take(kNewest)) {
+      examiner_.open(second);
+      for (Member& first : a | std::views::take(kNewest)) {
+        examiner_.open(first);
+        if (compare_progress(first, second) == 0)
+          return examiner_.compare(first, second) == Likeness::same;
+      }
+    }
+    return false;
+  }
+
+  void join_those_that_share_a_checkpoint() {
+    while (series_.size() > 1 && share_a_checkpoint(series_.front(), series_.back())) {
+      std::ranges::move(series_.back(), std::back_inserter(series_.front()));
+      series_.pop_back();
+    }
+  }
+
+  // Names such as hashes have numbers in them by chance, and each looks like a series of its own.
+  bool can_be_ordered_by_content() {
+    const auto is_chance = [&](Members& series) {
+      Member& member = series.front();
+      examiner_.open(member);
+      return series.size() == 1 && member.name.count && member.name.identity.empty() &&
+             (member.facts.step || member.facts.epoch);
+    };
+    if (!std::ranges::all_of(series_, is_chance)) return false;
+    for (Members& series : series_) {
+      Name& name = series.front().name;
+      name = {.suffix = name.suffix, .metrics = name.metrics};
+      unnumbered_.push_back(std::move(series.front()));
+    }
+    series_.clear();
+    return true;
+  }
+
+  [[noreturn]] void refuse(const std::vector<Members>& all) const {
+    std::string shown;
+    for (auto series = all.begin(); series != all.end() && shown.size() < 500; ++series) {
+      std::vector<std::string> texts;
+      for (const Member& member : std::views::reverse(*series)) texts.push_back(member.text);
+      shown += "\n  " + quote_some(texts);
+    }
+    const bool are_ranks = all.back().front().name.has_rank;
+    fail(ErrorKind::selection, "there are {} series of checkpoints in {}:{}\n  {}", all.size(),
+         run_.label, shown,
+         are_ranks
+             ? "These look like the shares of several ranks, which must not be mixed. Average each "
+               "rank's files apart, with --pattern"
+             : "Choose one with --pattern, or list the checkpoints");
+  }
+
+  // With no numbered series, the words of the run are those that most of its files have. If no two
+  // have the same, as in "alpha.pt" and "beta.pt", none tells a stray from the rest.
+  [[nodiscard]] Name usual_name() const {
+    std::map<std::set<std::string>, size_t> counts;
+    for (const Member& member : unnumbered_) ++counts[member.name.words];
+    const auto& [words, count] =
+        *std::ranges::max_element(counts, {}, [](const auto& item) { return item.second; });
+    Name usual = {.words = words};
+    for (const Member& member : unnumbered_) {
+      if (count == 1) usual.words.insert(member.name.words.begin(), member.name.words.end());
+      usual.identity.insert(member.name.identity.begin(), member.name.identity.end());
+    }
+    return usual;
+  }
+
+  // One file for each seed or fold can be ranked by a metric, but is no sequence of steps.
+  void check_one_identity() const {
+    std::map<std::set<std::string>, Members> by_identity;
+    for (const Member& member : unnumbered_) {
+      const bool can_be_ranked = selection_.best && !member.name.has_rank;
+      if (!member.name.identity.empty() && !can_be_ranked)
+        by_identity[member.name.identity].push_back(member);
+    }
+    std::vector<Members> all;
+    for (auto& [identity, members] : by_identity) all.push_back(std::move(members));
+    if (all.size() > 1) refuse(all);
+  }
+
+  // False for one that cannot be a checkpoint of any run, which is then passed over.
+  bool could_be_a_step(Member& member, bool is_alone) {
+    examiner_.open(member);
+    if (member.facts.is_average || (!is_alone && has_word(member, {"ema", "swa"}))) {
+      run_.pass_over(member, "earlier averages");
+    } else if (!is_alone && is_starting_point(member)) {
+      run_.pass_over(member, "what training started from");
+    } else if (!member.problem && (!examiner_.holds_weights(member) || is_named_as_state(member))) {
+      return false;  // A file such as optimizer.pt needs no mention.
+    } else {
+      return true;
+    }
+    return false;
+  }
+
+  void add_unnumbered(Members& kept) {
+    const bool is_alone = kept.empty() && unnumbered_.size() == 1;
+    Members possible;
+    for (Member& member : unnumbered_) {
+      if (could_be_a_step(member, is_alone)) possible.push_back(std::move(member));
+    }
+    unnumbered_ = std::move(possible);
+    if (unnumbered_.empty()) return;
+    if (kept.empty()) check_one_identity();
+    const Name usual = kept.empty() ? usual_name() : kept.front().name;
+    for (Member& member : unnumbered_) {
+      const bool belongs = std::ranges::includes(usual.words, member.name.words) &&
+                           std::ranges::includes(usual.identity, member.name.identity);
+      // A known framework's content shows that it is of the run, whatever the user's template was.
+      const bool is_frameworks = run_.profile->is_known() && member.facts.profile == run_.profile &&
+                                 member.name.says_best && member.name.identity.empty();
+      (belongs || is_frameworks ? kept : run_.outsiders).push_back(std::move(member));
+    }
+  }
+
+  Run& run_;
+  const Selection& selection_;
+  Examiner& examiner_;
+  std::vector<Members> series_;  // The largest first.
+  Members unnumbered_;
+};
+
+}  // namespace
+
+void keep_one_series(Run& run, const Selection& selection, Examiner& examiner) {
+  std::map<std::string, Members> by_folder;
+  for (Member& member : run.members) by_folder[member.folder].push_back(std::move(member));
+  run.members.clear();
+  for (auto& [folder, candidates] : by_folder) {
+    std::ranges::move(Chooser(run, selection, examiner).choose(std::move(candidates)),
+                      std::back_inserter(run.members));
+  }
+  if (by_folder.size() < 2) return;
+  run.doubts.add(
+      Code::mixed_runs,
+      "the inputs are from {} folders, such as {} and {}. They are put in order as one run, "
+      "but may be several",
+      by_folder.size(), quote(base_name(by_folder.begin()->first)),
+      quote(base_name(by_folder.rbegin()->first)));
+}
+
+}  // namespace ckavg
