@@ -3,61 +3,12 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "cli/commands.h"
+#include "cli/other_tools.h"
 #include "cli/report.h"
 #include "cli/shared_options.h"
-#include "compat/imitation.h"
 
 namespace ckavg::cli {
 namespace {
-
-OptionGroup fairseq_group() {
-  return {"fairseq's",
-          {{"inputs", "PATH...", "The checkpoints, or their folder", true},
-           {"num-epoch-checkpoints", "N", "The last N named checkpoint<epoch>.pt", true},
-           {"num-update-checkpoints", "N", "The last N named checkpoint_<epoch>_<update>.pt", true},
-           {"num-best-checkpoints", "N", "The best N, by the score that ends their names", true},
-           {"checkpoint-upper-bound", "K", "Take none after this epoch or update", true}}};
-}
-
-void apply_fairseq_flags(const Arguments& arguments, Selection& selection, Imitation& imitation) {
-  arguments.at_most_one(
-      {"num-epoch-checkpoints", "num-update-checkpoints", "num-best-checkpoints", "last", "best"});
-  arguments.at_most_one({"checkpoint-upper-bound", "until"});
-  if (const auto epochs = arguments.integer("num-epoch-checkpoints")) {
-    imitation.series = Series::fairseq_epochs;
-    selection.last = epochs;
-  } else if (const auto updates = arguments.integer("num-update-checkpoints")) {
-    imitation.series = Series::fairseq_updates;
-    selection.last = updates;
-  } else if (arguments.has("checkpoint-upper-bound")) {
-    fail(ErrorKind::usage,
-         "--checkpoint-upper-bound goes with --num-epoch-checkpoints or --num-update-checkpoints");
-  } else if (const auto best = arguments.integer("num-best-checkpoints")) {
-    imitation.series = Series::fairseq_best;
-    selection.best = best;
-  }
-  if (const auto bound = arguments.integer("checkpoint-upper-bound")) selection.until = bound;
-}
-
-// Both tools name a run's folder, and take the newest that there are, up to a count.
-void apply_tensorflow_flags(const Arguments& arguments, std::vector<std::filesystem::path>& inputs,
-                            AverageOptions& options, Imitation& imitation) {
-  const bool thumt = arguments.has("path") || arguments.has("checkpoints");
-  if (!thumt && !arguments.has("model_dir") && !arguments.has("max_count")) return;
-  arguments.at_most_one({"path", "model_dir"});
-  arguments.at_most_one({"checkpoints", "max_count"});
-  if (!inputs.empty() || options.selection.last || options.selection.best) {
-    fail(ErrorKind::usage, "--{} takes the place of inputs, --last and --best",
-         thumt ? "path" : "model_dir");
-  }
-  inputs = {arguments.required(thumt ? "path" : "model_dir")};
-  imitation.series = Series::tensorflow_state;
-  options.selection.last = thumt ? arguments.integer("checkpoints").value_or(5)
-                                 : arguments.integer("max_count").value_or(8);
-  options.selection.allow_fewer = true;
-  imitation.thumt_layout = thumt;
-  options.accumulate_float64 = options.accumulate_float64 || thumt;
-}
 
 Part read_part(const std::string& text) {
   const std::vector<std::string> halves = split(text, '/');
@@ -65,17 +16,25 @@ Part read_part(const std::string& text) {
           parse_integer(halves.back()).value_or(0)};
 }
 
+void follow_plan(const std::string& file, AverageOptions& options) {
+  const Json fields = read_json_object(file);
+  const AverageResult plan = in_file(file, [&] { return result_from_json(fields); });
+  options.fixed_inputs = plan.inputs;
+  const bool is_donor_last = plan.donor > 0 && plan.donor + 1 == plan.inputs.size();
+  if (is_donor_last && !options.metadata_from && !selects(options.selection))
+    options.metadata_from = Donor::last;
+  // If inputs were struck from a plan, the weights that are left are scaled to sum to 1 again.
+  if (options.weights.empty() && options.weighting.empty()) {
+    options.normalize = at_path(fields, "normalized") == true;
+  }
+}
+
 void run(const Arguments& arguments, Console& console) {
   AverageOptions options = read_average_options(arguments, console);
   std::vector<std::filesystem::path> inputs = arguments.paths;
-  Imitation imitation;
-  apply_fairseq_flags(arguments, options.selection, imitation);
-  apply_tensorflow_flags(arguments, inputs, options, imitation);
+  const Imitation imitation = apply_other_tools_flags(arguments, inputs, options);
   if (const auto part = arguments.text("part")) options.part = read_part(*part);
-  if (const auto file = arguments.text("inputs-from")) {
-    options.fixed_inputs =
-        in_file(*file, [&] { return result_from_json(read_json_object(*file)).inputs; });
-  }
+  if (const auto file = arguments.text("inputs-from")) follow_plan(*file, options);
   arguments.at_most_one({"output", "output_dir"});
   const std::string output = arguments.text("output").value_or(
       arguments.text("output_dir").value_or(imitation.thumt_layout ? "average" : ""));
@@ -109,18 +68,12 @@ Command average_command() {
                     {"metadata-from", "first|last",
                      "The donor of all that is not averaged (default: first)"}}},
                   fairseq_group(),
-                  {"OpenNMT-tf's",
-                   {{"model_dir", "DIR", "The run"},
-                    {"output_dir", "DIR", "The folder to write"},
-                    {"max_count", "N", "At most this many of the newest (default: 8)"}}},
-                  {"THUMT's",
-                   {{"path", "DIR", "The run. --output becomes a folder with average-0"},
-                    {"checkpoints", "N", "At most this many of the newest (default: 5)"},
-                    {"gpu", "I", "Ignored"}}},
+                  opennmt_group(),
+                  thumt_group(),
                   run_group(
                       {{"part", "I/N", "Write share I, from 0, of a folder, for commit to publish"},
                        {"inputs-from", "FILE",
-                        "Take the inputs from an earlier --json result, and do not select again"},
+                        "Take the inputs and their weights from an earlier --json result"},
                        {"dry-run", "", "Check and report everything, and write nothing"},
                        {"version", "", "Print the version"}})},
        .examples = "  ckavg a.pt b.pt c.pt -o average.pt\n"

@@ -32,8 +32,10 @@ std::string describe(const Difference& difference, std::span<const Difference::I
   std::vector<std::vector<std::string>> rows = {{"", "relative distance", "largest difference"},
                                                 row("all floating weights", difference.overall)};
   for (const Difference::Item& item : shown) rows.push_back(row("  " + item.name, item.distance));
-  std::string text = table(rows) + fmt::format("{} of {} differ.\n", changed,
-                                               count_of(difference.tensors.size(), "tensor"));
+  std::string text = difference.tensors.empty()
+                         ? "Nothing was compared: no tensor has the same name and shape in both.\n"
+                         : table(rows) + fmt::format("{} of {} differ.\n", changed,
+                                                     count_of(difference.tensors.size(), "tensor"));
   for (const auto& [title, names] :
        {std::pair("Only in the first", &difference.only_in_a),
         std::pair("Only in the second", &difference.only_in_b),

@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/text.h"
 #include "ckavg/version.h"
 #include "cli/commands.h"
 #include "cli/signals.h"
+#include "io/input_file.h"
 
 namespace ckavg::cli {
 namespace {
@@ -22,14 +24,33 @@ std::string list_commands(const std::vector<Command>& commands) {
   return "\nCommands, each with its own --help:\n" + table(rows);
 }
 
+// The first word may be an input, so it is taken for a mistyped command only if nothing has its
+// name.
+void check_spelling(const std::string& word, const std::vector<Command>& commands) {
+  if (word.find_first_of("./") != std::string::npos || word.starts_with('-') || is_file(word) ||
+      is_folder(word))
+    return;
+  for (const Command& command : commands) {
+    if (word.size() > 3 && is_misspelling(word, command.syntax.name)) {
+      fail(ErrorKind::usage, "there is no command or input {}. Did you mean {}?", quote(word),
+           command.syntax.name);
+    }
+  }
+}
+
 void dispatch(std::vector<std::string> words, Console& console) {
   const std::vector<Command> commands = {average_command(), inspect_command(), diff_command(),
                                          ring_command(),    watch_command(),   search_command(),
                                          commit_command()};
   if (words.empty()) fail(ErrorKind::usage, "no inputs are named. 'ckavg --help' shows how");
+  if (words.front() == "help" && words.size() <= 2) {
+    words.erase(words.begin());
+    words.emplace_back("--help");
+  }
   const auto named = std::ranges::find(commands, words.front(),
                                        [](const Command& command) { return command.syntax.name; });
   const Command& command = named == commands.end() ? commands.front() : *named;
+  if (named == commands.end()) check_spelling(words.front(), commands);
   if (named != commands.end()) words.erase(words.begin());
 
   const Arguments arguments(command.syntax, words);

@@ -10,15 +10,18 @@ namespace ckavg::cli {
 
 void summarise(const AverageResult& result, bool written, Console& console) {
   console.show(result.diagnostics, Severity::note);
-  const bool at_top = result.keys == std::vector<std::string>{""};
-  console.note(fmt::format("{} {}{} from {}:", written ? "Averaged" : "Would average",
-                           count_of(result.tensors.averaged, "tensor"),
-                           at_top ? "" : " under " + quote_some(result.keys),
-                           count_of(result.inputs.size(), "checkpoint")));
+  std::vector<std::string> named = result.keys;
+  const bool at_top = std::erase(named, "") > 0;
+  console.note(fmt::format(
+      "{} {}{} from {}:", written ? "Averaged" : "Would average",
+      count_of(result.tensors.averaged, "tensor"),
+      named.empty() ? "" : (at_top ? ", with those under " : " under ") + quote_some(named),
+      count_of(result.inputs.size(), "checkpoint")));
   std::vector<std::vector<std::string>> rows;
   for (const AveragedInput& input : result.inputs) {
     rows.push_back({"", input.path.string(), input.step ? fmt::format("step {}", *input.step) : "",
                     fmt::format("weight {:.4g}", input.weight),
+                    input.distance ? fmt::format("distance {:.2g}", *input.distance) : "",
                     rows.size() == result.donor ? "donor" : ""});
   }
   std::string lines = table(rows);

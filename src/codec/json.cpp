@@ -126,6 +126,15 @@ Json read_json_object(const std::filesystem::path& path) {
   });
 }
 
+Json read_json_if_sound(const std::filesystem::path& path) {
+  try {
+    return is_file(path) ? read_json_object(path) : Json();
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::io) throw;
+    return {};
+  }
+}
+
 std::string to_text(const OrderedJson& value, int indent) {
   return value.dump(indent, ' ', true, OrderedJson::error_handler_t::replace);
 }

@@ -30,6 +30,10 @@ Json parse_json(std::string_view text);
 /// The object that a file holds. Errors name the file.
 Json read_json_object(const std::filesystem::path& path);
 
+/// The same, but null where the file is absent or holds something else. For files that are only
+/// hints.
+Json read_json_if_sound(const std::filesystem::path& path);
+
 template <typename Value, typename Out = OrderedJson>
 Out or_null(const std::optional<Value>& value) {
   return value ? Out(*value) : Out();

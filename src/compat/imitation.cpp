@@ -19,7 +19,9 @@ AverageResult average(const std::vector<std::filesystem::path>& inputs,
   const bool in_series = imitation.series && options.fixed_inputs.empty();
   Job job(in_series ? choose_in_series(inputs, options.selection, *imitation.series)
                     : choose_inputs(inputs, options),
-          options, output, {.writer = imitation.thumt_layout ? thumt_writer : nullptr});
+          options, output,
+          {.writer = imitation.thumt_layout ? thumt_writer : nullptr,
+           .leaves_copies = imitation.fairseq_flags});
   return options.part ? write_part(job, output, options) : job.publish(output);
 }
 

@@ -13,6 +13,9 @@ struct Imitation {
 
   /// Write THUMT's folder: average-0 or average-0.pt at step 0, and the run's *.json.
   bool thumt_layout = false;
+
+  /// fairseq's script averages the model and nothing else, so its flags do too.
+  bool fairseq_flags = false;
 };
 
 AverageResult average(const std::vector<std::filesystem::path>& inputs,

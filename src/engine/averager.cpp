@@ -48,7 +48,16 @@ std::string_view Averager::compute(const Elements& chunk) {
   } else if (!average_bfloat16(chunk, out)) {
     average_floating(chunk, narrow_, out);
   }
+  if (value.is_variance) check_sign(chunk, out);
   return {out.data(), out.size()};
+}
+
+void Averager::check_sign(const Elements& chunk, std::span<const char> out) {
+  const std::span<double> means = terms_.take<double>(component_count(chunk));
+  decode(chunk.value->dtype, out.data(), means);
+  if (std::ranges::any_of(means, [](double mean) { return mean < 0; })) {
+    findings_.add(Findings::Kind::negative, *chunk.value);
+  }
 }
 
 const char* Averager::read(const Elements& chunk, size_t input) {
@@ -115,7 +124,7 @@ void Averager::recompute(const Elements& chunk, std::span<const size_t> suspects
       sums[i].add(terms[suspects[i]], arithmetic_.factors[input]);
     }
     if (std::ranges::any_of(suspects, [&](size_t i) { return std::isnan(terms[i]); })) {
-      findings_.add(Findings::Kind::not_a_number, value.name,
+      findings_.add(Findings::Kind::not_a_number, value,
                     source.pieces().front().record->source->label());
     }
   }
@@ -138,8 +147,8 @@ void Averager::recompute(const Elements& chunk, std::span<const size_t> suspects
     const auto rounded = static_cast<double>(mean);
     encode(dtype, std::span(&rounded, 1), &out[suspects[i] * size_of(dtype)]);
   }
-  if (clamped) findings_.add(Findings::Kind::clamped, value.name);
-  if (partly_infinite) findings_.add(Findings::Kind::partly_infinite, value.name);
+  if (clamped) findings_.add(Findings::Kind::clamped, value);
+  if (partly_infinite) findings_.add(Findings::Kind::partly_infinite, value);
 }
 
 void Averager::average_integers(const Elements& chunk, std::span<char> out) {
@@ -153,7 +162,7 @@ void Averager::average_integers(const Elements& chunk, std::span<char> out) {
   }
   for (Int128& element : sum) element /= arithmetic_.integer_divisor;
   if (!encode(value.dtype, std::span<const Int128>(sum), out.data())) {
-    findings_.add(Findings::Kind::clamped, value.name);
+    findings_.add(Findings::Kind::clamped, value);
   }
 }
 

@@ -38,6 +38,7 @@ class Averager {
   bool average_bfloat16(const Elements& chunk, std::span<char> out);
   void recompute(const Elements& chunk, std::span<const size_t> suspects, std::span<char> out);
   void average_integers(const Elements& chunk, std::span<char> out);
+  void check_sign(const Elements& chunk, std::span<const char> out);
   const char* read(const Elements& chunk, size_t input);
 
   const Arithmetic& arithmetic_;

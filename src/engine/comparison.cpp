@@ -21,21 +21,6 @@ constexpr double kMostGrowth = 4;
 constexpr double kFarAway = 0.5;
 constexpr double kFarAwayFactor = 10;
 
-bool same_contents(const Tensor& a, const Tensor& b) {
-  if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
-  const AxisOrder order = row_major(a.shape().size());
-  const BoxCutter cutter(Box::whole(a.shape()), order, kChunkBytes / size_of(a.dtype()));
-  TensorReader reader_a;
-  TensorReader reader_b;
-  for (uint64_t i = 0; i < cutter.count(); ++i) {
-    const Box box = cutter.cut(i).box;
-    if (!std::ranges::equal(reader_a.read(a, box, order), reader_b.read(b, box, order))) {
-      return false;
-    }
-  }
-  return true;
-}
-
 using Block = std::vector<double>;
 
 // The same elements from the middle of each input's tensor, in the order that the first stores
@@ -118,7 +103,8 @@ void add_likeness(const std::vector<Block>& blocks, size_t reference, std::vecto
   }
 }
 
-void find_diverged(const std::vector<Sums>& sums, std::vector<Standing>& standings) {
+void find_diverged(const std::vector<Sums>& sums, size_t reference,
+                   std::vector<Standing>& standings) {
   std::vector<double> sizes;
   std::vector<double> gaps;  // To the nearer of its two neighbours.
   for (size_t input = 0; input < sums.size(); ++input) {
@@ -126,12 +112,17 @@ void find_diverged(const std::vector<Sums>& sums, std::vector<Standing>& standin
     sizes.push_back(std::sqrt(sums[input].squared_size));
     gaps.push_back(std::sqrt(std::min(sums[input].squared_step, before.squared_step)));
   }
+  const bool is_odd_one_out = std::ranges::any_of(standings, &Standing::is_unrelated);
   const double usual_size = median(sizes);
   const double usual_gap = median(gaps);
   for (size_t input = 0; usual_size > 0 && input < sums.size(); ++input) {
+    const bool is_far =
+        gaps[input] > kFarAway * usual_size && gaps[input] > kFarAwayFactor * usual_gap;
+    // An input from another initialisation is far away too, but that is the better explanation.
+    const bool is_explained =
+        standings[input].is_unrelated || (input == reference && is_odd_one_out);
     standings[input].has_diverged =
-        sizes[input] > kMostGrowth * usual_size ||
-        (gaps[input] > kFarAway * usual_size && gaps[input] > kFarAwayFactor * usual_gap);
+        sizes[input] > kMostGrowth * usual_size || (is_far && !is_explained);
   }
 }
 
@@ -156,6 +147,21 @@ std::vector<const Counterparts*> choose_sample(std::span<const Counterparts> ten
 }
 
 }  // namespace
+
+bool same_contents(const Tensor& a, const Tensor& b) {
+  if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
+  const AxisOrder order = row_major(a.shape().size());
+  const BoxCutter cutter(Box::whole(a.shape()), order, kChunkBytes / size_of(a.dtype()));
+  TensorReader reader_a;
+  TensorReader reader_b;
+  for (uint64_t i = 0; i < cutter.count(); ++i) {
+    const Box box = cutter.cut(i).box;
+    if (!std::ranges::equal(reader_a.read(a, box, order), reader_b.read(b, box, order))) {
+      return false;
+    }
+  }
+  return true;
+}
 
 bool same_contents(const Entry& a, const Entry& b) {
   const auto* opaque_a = std::get_if<Opaque>(&a.data);
@@ -190,7 +196,7 @@ std::vector<Standing> measure_standings(std::span<const Counterparts> tensors, s
     standing.cosine = sum.cosines / sum.elements;
     standing.is_unrelated = standing.cosine < kLeastCosine;
   }
-  if (trained_elements >= kFewestElements) find_diverged(sums, standings);
+  if (trained_elements >= kFewestElements) find_diverged(sums, reference, standings);
   return standings;
 }
 

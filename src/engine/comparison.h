@@ -11,6 +11,7 @@ namespace ckavg {
 
 /// Whether two entries have the same dtypes, shapes and bits. It stops at the first difference.
 bool same_contents(const Entry& a, const Entry& b);
+bool same_contents(const Tensor& a, const Tensor& b);
 
 /// How one input stands to the others.
 struct Standing {

@@ -3,14 +3,13 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
-#include "model/weight_keys.h"
 
 namespace ckavg {
 
-void Findings::add(Kind kind, const std::string& tensor, const std::string& input) {
-  if (is_placeholder(tensor)) return;
+void Findings::add(Kind kind, const Value& tensor, const std::string& input) {
+  if (tensor.may_hold_anything) return;
   const std::scoped_lock lock(mutex_);
-  tensors_[{kind, input}].insert(tensor);
+  tensors_[{kind, input}].insert(tensor.name);
 }
 
 Diagnostics Findings::diagnostics() const {
@@ -26,6 +25,13 @@ Diagnostics Findings::diagnostics() const {
         found.add(
             Code::infinite,
             "the inputs are infinite in different places in {}, so the average is not finite there",
+            names);
+        break;
+      case Kind::negative:
+        found.add(
+            Code::negative_variance,
+            "the variance {} is negative in the average, so the model will give NaN. Keep the "
+            "donor's statistics with --exclude, or compute them again",
             names);
         break;
       case Kind::clamped:

@@ -5,17 +5,17 @@
 #include <set>
 #include <string>
 
-#include "base/diagnostics.h"
+#include "model/layout.h"
 
 namespace ckavg {
 
 /// What the threads notice in the values, gathered into a few warnings in a fixed order.
 class Findings {
  public:
-  enum class Kind : uint8_t { not_a_number, partly_infinite, clamped };
+  enum class Kind : uint8_t { not_a_number, partly_infinite, clamped, negative };
 
   /// `input` names the file, where one is to blame.
-  void add(Kind kind, const std::string& tensor, const std::string& input = {});
+  void add(Kind kind, const Value& tensor, const std::string& input = {});
 
   [[nodiscard]] Diagnostics diagnostics() const;
 

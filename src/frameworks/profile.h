@@ -46,11 +46,12 @@ struct Profile {
   /// The first that matches counts. Any other name is read by its words and numbers.
   std::vector<NameRule> names;
 
-  /// Where the weights are. The first of these that a checkpoint has is its model.
+  /// Where the weights are. All of these that a checkpoint has are averaged, and the first of them
+  /// is what an output of the weights alone holds.
   std::vector<std::string> model_keys;
 
-  /// Copies of the model that the trainer's loader may read in its place, and so are averaged too.
-  std::vector<std::string> copy_keys;
+  /// The one of those that the trainer's loader reads whenever it is there, such as an EMA.
+  std::string preferred_key;
 
   /// Keys of floating tensors that are no weights, and stay the donor's without a warning.
   std::vector<std::string> bookkeeping_keys;

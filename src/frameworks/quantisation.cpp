@@ -1,7 +1,12 @@
 #include "frameworks/quantisation.h"
 
+#include <nlohmann/json.hpp>
+
 #include <array>
 #include <map>
+
+#include "codec/json.h"
+#include "io/input_file.h"
 
 namespace ckavg {
 namespace {
@@ -23,6 +28,7 @@ constexpr auto kSchemes = std::to_array<Scheme>({
     {"HQQ", "W_q", "W_q", {"W_q", "scale", "zero"}},
     {"EXL2", "q_weight", "q_weight", {"q_"}},
     {"quanto", "weight._scale", "weight._data", {"weight"}},
+    {"torchao", "_weight_qdata", "_weight_qdata", {"_weight_"}},
     {"MXFP4", "_scales", "_blocks", {"_blocks", "_scales"}},
     {"codes with scales", "scales", "weight", {"weight", "scales", "biases"}},
     {"codes with scales", "scale_weight", "weight", {"weight", "scale_"}},
@@ -38,11 +44,48 @@ bool may_be_codes(const Entry& entry) {
          (size_of(tensor->dtype()) == 1 || family_of(tensor->dtype()) == Family::integer);
 }
 
+using EntriesByName = std::map<std::string, size_t, std::less<>>;
+
+bool declares_quantisation(const std::filesystem::path& folder) {
+  if (is_file(folder / "quantize_config.json") || is_file(folder / "hf_quant_config.json"))
+    return true;
+  const Json config = read_json_if_sound(folder / "config.json");
+  return !at_path(config, "quantization_config").is_null() ||
+         !at_path(config, "quantization").is_null();
+}
+
+// Under a config that names a quantiser, any matrix of small or whole numbers is taken for codes,
+// whatever the scheme calls it, and the other tensors of its layer for its scales.
+void add_declared(const Checkpoint& checkpoint, const EntriesByName& entries,
+                  std::unordered_map<size_t, std::string_view>& found) {
+  const std::filesystem::path folder =
+      is_folder(checkpoint.path) ? checkpoint.path : checkpoint.path.parent_path();
+  std::map<std::string, bool> declared;  // By component.
+  for (const auto& [name, index] : entries) {
+    const Entry& entry = checkpoint.entries[index];
+    if (!may_be_codes(entry) || entry.tensor()->dtype() == DType::boolean ||
+        entry.tensor()->dtype() == DType::int64)
+      continue;
+    const std::string component = checkpoint.knows_its_model() ? entry.key() : "";
+    if (!declared.contains(component))
+      declared[component] = declares_quantisation(folder / component);
+    if (!declared[component]) continue;
+    found.emplace(index, "as its config says");
+    const std::string layer = name.substr(0, name.rfind('.') + 1);
+    for (auto next = entries.lower_bound(layer);
+         !layer.empty() && next != entries.end() && next->first.starts_with(layer); ++next) {
+      const std::string_view member = std::string_view(next->first).substr(layer.size());
+      if (member != "bias" && member.find('.') == std::string_view::npos)
+        found.emplace(next->second, "as its config says");
+    }
+  }
+}
+
 }  // namespace
 
 std::unordered_map<size_t, std::string_view> find_quantised(const Checkpoint& checkpoint,
                                                             const Weights& weights) {
-  std::map<std::string, size_t, std::less<>> entries;
+  EntriesByName entries;
   for (const auto& [name, entry] : weights.items) entries.emplace(name, entry);
 
   std::unordered_map<size_t, std::string_view> found;
@@ -67,6 +110,7 @@ std::unordered_map<size_t, std::string_view> find_quantised(const Checkpoint& ch
       }
     }
   }
+  add_declared(checkpoint, entries, found);
   return found;
 }
 

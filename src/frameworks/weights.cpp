@@ -87,20 +87,21 @@ Weights find_weights(const Checkpoint& checkpoint, const Keys& keys) {
 }
 
 Keys find_copies(const Checkpoint& checkpoint) {
-  Keys keys = recognise(checkpoint.path, checkpoint.metadata).copy_keys;
+  Keys keys = recognise(checkpoint.path, checkpoint.metadata).model_keys;
   std::erase_if(keys, [&](const std::string& key) { return !has_container(checkpoint, key); });
+  if (!keys.empty()) keys.erase(keys.begin());
   return keys;
 }
 
 bool is_bookkeeping(const Entry& entry, const Profile& profile) {
-  const std::vector<std::string> parts = split(lowercase(entry.name), '.');
+  const bool is_in_file = !entry.path.empty() && entry.path.front().kind == Segment::Kind::file;
+  const size_t start = is_in_file ? std::min(entry.path.front().end + 1, entry.name.size()) : 0;
+  const std::vector<std::string> parts = split(lowercase(entry.name.substr(start)), '.');
   if (std::ranges::count(profile.bookkeeping_keys, parts.front()) > 0) return true;
-  // Only the keys that lead to a set of weights count, since a layer within one may have any name.
-  const size_t depth = entry.key().empty() ? 1 : split(entry.key(), '.').size();
-  const bool is_loose = parts.size() == depth + 1;
-  return std::any_of(parts.begin(),
-                     is_loose ? parts.end() : parts.begin() + static_cast<ptrdiff_t>(depth),
-                     is_bookkeeping_key);
+  // A layer may have any name, so only the outermost keys count, as in "extra_state.metrics.loss".
+  const bool is_wrapped = is_one_of(parts.front(), {"extra_state", "state", "train_state", "meta"});
+  return is_bookkeeping_key(parts.front()) ||
+         (is_wrapped && parts.size() > 1 && is_bookkeeping_key(parts[1]));
 }
 
 }  // namespace ckavg

@@ -21,6 +21,9 @@ struct Value {
   std::vector<const Tensor*> sources;
   bool averaged = true;
 
+  bool may_hold_anything = false;  ///< It is never initialised, so NaN in it is no fault.
+  bool is_variance = false;        ///< A negative mean is a fault.
+
   [[nodiscard]] const Shape& shape() const { return sources.front()->shape(); }
   [[nodiscard]] uint64_t bytes() const { return volume(shape()) * size_of(dtype); }
 };

@@ -58,14 +58,16 @@ Weights weights_under(std::span<const Entry> entries, const std::vector<std::str
   return weights;
 }
 
-std::vector<std::string> other_weight_keys(std::span<const Entry> entries, const Weights& taken) {
-  std::vector<bool> is_taken(entries.size());
-  for (const Weights::Item& item : taken.items) is_taken[item.entry] = true;
-  return distinct_keys(entries, [&](size_t i) -> std::optional<std::string> {
-    if (is_taken[i] || !looks_like_weight(entries[i])) return std::nullopt;
-    const std::string key = entries[i].key();
-    // The empty key would select what is taken too.
-    return key.empty() && !taken.items.empty() ? split(entries[i].name, '.').front() : key;
+std::string selecting_key(const Entry& entry) {
+  const std::string key = entry.key();
+  return key.empty() ? split(entry.name, '.').front() : key;
+}
+
+std::vector<std::string> other_weight_keys(std::span<const Entry> entries,
+                                           const std::vector<bool>& taken) {
+  return distinct_keys(entries, [&](size_t i) {
+    return !taken[i] && looks_like_weight(entries[i]) ? std::optional(selecting_key(entries[i]))
+                                                      : std::nullopt;
   });
 }
 

@@ -18,15 +18,15 @@ std::vector<std::string> keys_where(std::span<const Entry> entries, bool (*wante
 /// Under one key, names are relative to it. Under several, they keep their keys.
 Weights weights_under(std::span<const Entry> entries, const std::vector<std::string>& keys);
 
-/// The keys of what looks like weights, other than those that are `taken`.
+/// The key that selects a tensor's set and nothing else. For one at the top, that is its own name.
+std::string selecting_key(const Entry& entry);
+
+/// The keys of what looks like weights, other than the entries that are `taken`.
 std::vector<std::string> other_weight_keys(std::span<const Entry> entries,
-                                           const Weights& taken = {});
+                                           const std::vector<bool>& taken);
 
 /// "--key ema, --key disc".
 std::string key_options(const std::vector<std::string>& keys);
-
-/// fairseq registers a buffer of this name only to track the device, and never initialises it.
-inline bool is_placeholder(std::string_view name) { return name.ends_with("_float_tensor"); }
 
 /// Whether frameworks save an optimizer under `name`, at the top of a checkpoint.
 bool is_optimizer_key(std::string_view name);

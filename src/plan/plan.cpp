@@ -10,7 +10,11 @@
 #include "engine/comparison.h"
 #include "engine/engine.h"
 #include "frameworks/quantisation.h"
+#include "frameworks/tensor_names.h"
 #include "frameworks/weights.h"
+#include "model/weight_keys.h"
+#include "plan/belonging.h"
+#include "plan/leftovers.h"
 #include "plan/matching.h"
 
 namespace ckavg {
@@ -33,51 +37,67 @@ class NameFilter {
   std::vector<Pattern> exclude_;
 };
 
-// Transformer Engine pickles its state into a tensor of bytes.
-bool is_serialised_state(const Entry& entry) {
-  return entry.name.ends_with("_extra_state") && entry.tensor() != nullptr &&
-         entry.tensor()->dtype() == DType::uint8;
+// A set of the donor's weights, and each one's counterparts in all the inputs.
+struct MatchedSet {
+  std::vector<Weights::Item> items;
+  std::vector<std::vector<const Entry*>> counterparts;  // For each item, one for each input.
+};
+
+// Whether they have one shape and one kind of number, so that they can be averaged.
+bool are_alike(const std::vector<const Entry*>& entries) {
+  const Tensor* first = entries.front()->tensor();
+  return std::ranges::all_of(entries, [&](const Entry* entry) {
+    const Tensor* other = entry->tensor();
+    return first == nullptr || other == nullptr ||
+           (first->shape() == other->shape() &&
+            family_of(first->dtype()) == family_of(other->dtype()));
+  });
 }
 
 class Planner {
  public:
-  Planner(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options)
+  Planner(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
+          Reach reach)
       : inputs_(inputs),
+        donor_index_(donor),
         donor_(*inputs[donor]),
         options_(options),
+        reach_(reach),
         filter_(options),
-        average_integers_(options.integers ? *options.integers == Integers::mean
-                                           : !donor_.format.keeps_integers) {
-    plan_.weights = find_weights(donor_, options.keys);
+        taken_(donor_.entries.size()) {
     plan_.values.resize(donor_.entries.size());
     if (!options.dtype.empty()) plan_.cast = parse_floating_dtype(options.dtype);
-    quantised_ = find_quantised(donor_, plan_.weights);
   }
 
   Plan run() && {
-    const Candidates own = candidates(donor_, plan_.weights);
-    std::vector<std::vector<const Entry*>> matches;
-    for (const CheckpointPtr& input : inputs_) {
-      matches.push_back(match_names(own, candidates(*input, find_weights(*input, options_.keys))));
-    }
-    for (size_t i = 0; i < own.items.size(); ++i) {
-      std::vector<const Entry*> entries;
-      entries.reserve(matches.size());
-      for (const auto& match : matches) entries.push_back(match[i]);
-      plan_.values[own.items[i].entry] = decide(own.items[i], entries);
-    }
+    plan_.weights = find_weights(donor_, options_.keys);
+    plan_.keys = plan_.weights.keys;
+    check_placeholders();
+    add_set(plan_.weights,
+            match(plan_.weights,
+                  [&](const Checkpoint& input) { return find_weights(input, options_.keys); }),
+            false);
     if (std::ranges::count(plan_.values, nullptr) == std::ssize(plan_.values)) {
       fail(ErrorKind::selection,
            "nothing in {} would be averaged: its tensors are all excluded, or of a kind that is "
            "kept",
            quote(donor_.path.native()));
     }
+    if (reach_ == Reach::model_and_copies && options_.keys.empty()) add_copies();
+    if (reach_ != Reach::weights_alone) add_side_files();
     follow_aliases();
+
     add_warnings();
+    plan_.other_keys = other_weight_keys(donor_.entries, taken_);
+    plan_.diagnostics.add(
+        account_for_leftovers(inputs_, donor_, taken_, reach_, !options_.keys.empty()));
+    check_belonging(inputs_, donor_index_, plan_);
     return std::move(plan_);
   }
 
  private:
+  using FindSet = std::function<Weights(const Checkpoint&)>;
+
   [[nodiscard]] Candidates candidates(const Checkpoint& input, const Weights& weights) const {
     Candidates chosen{&input, {}};
     for (const Weights::Item& item : weights.items) {
@@ -86,6 +106,97 @@ class Planner {
       if (!never_averaged && filter_.passes(item.name)) chosen.items.push_back(item);
     }
     return chosen;
+  }
+
+  // Throws unless every input has the same names.
+  [[nodiscard]] MatchedSet match(const Weights& own, const FindSet& find) const {
+    const Candidates chosen = candidates(donor_, own);
+    MatchedSet set = {.items = chosen.items};
+    set.counterparts.resize(set.items.size());
+    for (const CheckpointPtr& input : inputs_) {
+      const std::vector<const Entry*> found = match_names(chosen, candidates(*input, find(*input)));
+      for (size_t i = 0; i < found.size(); ++i) set.counterparts[i].push_back(found[i]);
+    }
+    return set;
+  }
+
+  void add_set(const Weights& own, const MatchedSet& set, bool is_side_file) {
+    quantised_ = find_quantised(donor_, own);
+    for (const Weights::Item& item : own.items) taken_[item.entry] = true;
+    for (size_t i = 0; i < set.items.size(); ++i) {
+      plan_.values[set.items[i].entry] = decide(set.items[i], set.counterparts[i], is_side_file);
+    }
+  }
+
+  // Unlike the model, a further set that the inputs do not share is no error. It is left over, and
+  // so gets a warning.
+  void add_further_set(const std::string& key, const FindSet& find, bool is_side_file) {
+    Weights own;
+    MatchedSet set;
+    try {
+      own = find(donor_);
+      set = match(own, find);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::selection && error.kind() != ErrorKind::mismatch) throw;
+      return;
+    }
+    if (!std::ranges::all_of(set.counterparts, are_alike)) return;
+    add_set(own, set, is_side_file);
+    plan_.keys.push_back(key);
+  }
+
+  // An input that lacks the copy is loaded from its model, so that stands in for it.
+  void add_copies() {
+    for (const std::string& key : find_copies(donor_)) {
+      const auto find = [&](const Checkpoint& input) {
+        return std::ranges::count(find_copies(input), key) > 0 ? input.weights({key})
+                                                               : find_weights(input, {});
+      };
+      add_further_set(key, find, false);
+    }
+  }
+
+  void add_side_files() {
+    for (const SideFile& file : donor_.side_files) {
+      const auto is_within = [&](const std::string& key) {
+        return file.key.starts_with(key + '/');
+      };
+      if (!options_.keys.empty() && std::ranges::none_of(options_.keys, is_within)) continue;
+      const auto find = [&](const Checkpoint& input) {
+        Weights weights = input.weights({file.key});
+        std::erase_if(weights.items, [&](const Weights::Item& item) {
+          return is_bookkeeping(input.entries[item.entry], unknown_framework());
+        });
+        return weights;
+      };
+      add_further_set(file.key, find, true);
+    }
+  }
+
+  // A sharded trainer saves an empty tensor, or one on the meta device, where a weight is
+  // elsewhere.
+  void check_placeholders() {
+    std::vector<std::string> empty;
+    size_t filled = 0;
+    for (const auto& [name, index] : plan_.weights.items) {
+      const Entry& entry = donor_.entries[index];
+      const bool is_parameter = name.ends_with("weight") || name.ends_with("bias");
+      const bool has_no_data =
+          entry.tensor() != nullptr ? entry.tensor()->shape() == Shape{0} : entry.parts().empty();
+      if (is_parameter && has_no_data && filter_.passes(name)) empty.push_back(name);
+      if (is_parameter && !has_no_data) ++filled;
+    }
+    if (empty.size() > filled) {
+      fail(ErrorKind::unsupported,
+           "{} has empty placeholders for its weights, such as {}. A trainer that shards the model "
+           "keeps them in other files. Gather them, and average the result",
+           quote(donor_.path.native()), quote(empty.front()));
+    }
+    if (!empty.empty()) {
+      plan_.diagnostics.add(Code::placeholder_data,
+                            "{} has no data for {}, so neither has the average",
+                            quote(donor_.path.native()), quote_some(empty));
+    }
   }
 
   // A pickled module may refer to one of its weights a second time, outside its state dict.
@@ -98,13 +209,15 @@ class Planner {
     }
     for (size_t i = 0; i < plan_.values.size(); ++i) {
       const Entry& entry = donor_.entries[i];
-      if (is_attribute(entry) && entry.tensor() != nullptr) {
+      if (is_attribute(entry) && !taken_[i] && entry.tensor() != nullptr) {
         plan_.values[i] = means[entry.tensor()->identity()];
+        taken_[i] = plan_.values[i] != nullptr;
       }
     }
   }
 
-  ValuePtr decide(const Weights::Item& item, const std::vector<const Entry*>& entries) {
+  ValuePtr decide(const Weights::Item& item, const std::vector<const Entry*>& entries,
+                  bool is_side_file) {
     const Entry& own = donor_.entries[item.entry];
     if (own.role == Role::optimizer && options_.drop_optimizer) {
       fail(ErrorKind::usage, "--key selects {}, which --drop-optimizer drops", quote(own.name));
@@ -113,22 +226,42 @@ class Planner {
       require_agreement(item.name, own, entries, *what);
       return nullptr;
     }
-    Value value{item.name, own.tensor()->dtype(), {}};
+    Value value{.name = item.name,
+                .dtype = own.tensor()->dtype(),
+                .may_hold_anything = is_uninitialised(item.name)};
     std::string identity;
     for (size_t i = 0; i < entries.size(); ++i) {
       check_compatible(item.name, *own.tensor(), *entries[i]->tensor(), *inputs_[i]);
       value.sources.push_back(entries[i]->tensor());
       identity += entries[i]->tensor()->identity();
     }
-    const Family family = family_of(value.dtype);
-    if (family == Family::boolean || (family == Family::integer && !average_integers_)) {
-      return nullptr;
-    }
-    if (family == Family::real) value.dtype = plan_.cast.value_or(value.dtype);
+    if (is_lora_scale(item.name) && !all_agree(own, entries))
+      differing_scales_.push_back(item.name);
 
+    const Family family = family_of(value.dtype);
+    if (family == Family::boolean || family == Family::integer) {
+      // A counter differs as a matter of course. An array is more likely to hold indexes or a mask.
+      const bool is_array = volume(value.shape()) > 1 && !is_random_state(item.name);
+      if (is_array && !options_.integers && !all_agree(own, entries))
+        differing_arrays_.push_back(item.name);
+      const Integers usual =
+          donor_.format.keeps_integers || is_side_file ? Integers::keep : Integers::mean;
+      if (family == Family::boolean || options_.integers.value_or(usual) == Integers::keep)
+        return nullptr;
+    }
+    if (family == Family::real) {
+      // A side file may be a variant in a dtype of its own, which its name or its index states.
+      if (!is_side_file) value.dtype = plan_.cast.value_or(value.dtype);
+      value.is_variance = is_variance(item.name);
+    }
     ValuePtr& shared = by_identity_[identity];
     if (!shared) shared = std::make_shared<Value>(std::move(value));
     return shared;
+  }
+
+  static bool all_agree(const Entry& own, const std::vector<const Entry*>& entries) {
+    return std::ranges::all_of(
+        entries, [&](const Entry* entry) { return entry == &own || same_contents(own, *entry); });
   }
 
   [[nodiscard]] std::optional<std::string> why_not_numbers(
@@ -182,6 +315,19 @@ class Planner {
     for (const auto& [difference, names] : other_dtypes_) {
       plan_.diagnostics.add(Code::mixed_dtypes, "{}: {}", difference, quote_some(names));
     }
+    if (!differing_arrays_.empty()) {
+      plan_.diagnostics.add(Code::integers_differ,
+                            "arrays of integers or booleans differ between the inputs: {}. If they "
+                            "are indexes, masks "
+                            "or codes, the weights that go with them do not match. Say what is to "
+                            "become of them with "
+                            "--integers",
+                            quote_some(differing_arrays_));
+    }
+    if (!differing_scales_.empty()) {
+      plan_.diagnostics.add(Code::lora_scaling, "the inputs scale LoRA's update differently, by {}",
+                            quote_some(differing_scales_));
+    }
     const auto& items = plan_.weights.items;
     for (const auto* expressions : {&options_.include, &options_.exclude}) {
       for (const std::string& expression : *expressions) {
@@ -195,12 +341,10 @@ class Planner {
                               quote(items.front().name));
       }
     }
-    const auto is_lora_factor = [&](const Weights::Item& item) {
-      return plan_.values[item.entry] &&
-             (contains(item.name, "lora_A") || contains(item.name, "lora_down") ||
-              contains(item.name, "lora.down"));
+    const auto is_averaged_factor = [&](const Weights::Item& item) {
+      return plan_.values[item.entry] && is_lora_factor(item.name);
     };
-    if (inputs_.size() > 1 && std::ranges::any_of(items, is_lora_factor)) {
+    if (inputs_.size() > 1 && std::ranges::any_of(items, is_averaged_factor)) {
       plan_.diagnostics.add(
           Code::lora_factors,
           "LoRA's factors are averaged one by one, which is not the mean of their products. It is "
@@ -209,20 +353,25 @@ class Planner {
   }
 
   std::span<const CheckpointPtr> inputs_;
+  size_t donor_index_;
   const Checkpoint& donor_;
   const AverageOptions& options_;
+  Reach reach_;
   NameFilter filter_;
-  bool average_integers_;
   Plan plan_;
-  std::unordered_map<size_t, std::string_view> quantised_;
+  std::vector<bool> taken_;  // The donor's entries that are in a set, even if they are excluded.
+  std::unordered_map<size_t, std::string_view> quantised_;  // Of the current set.
   std::unordered_map<std::string, ValuePtr> by_identity_;
   std::map<std::string, std::vector<std::string>> other_dtypes_;
+  std::vector<std::string> differing_arrays_;
+  std::vector<std::string> differing_scales_;
 };
 
 }  // namespace
 
-Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options) {
-  return Planner(inputs, donor, options).run();
+Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
+               Reach reach) {
+  return Planner(inputs, donor, options, reach).run();
 }
 
 }  // namespace ckavg

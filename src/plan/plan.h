@@ -10,14 +10,31 @@
 
 namespace ckavg {
 
+/// How much of the donor is averaged.
+enum class Reach : uint8_t {
+  /// The output holds the model's weights and nothing else.
+  weights_alone,
+
+  /// The output has all that the donor has, with the model and the weights in side files averaged.
+  model,
+
+  /// The same, and also the copies of the model that its framework's loader may read.
+  model_and_copies,
+};
+
 struct Plan {
-  Weights weights;               ///< The donor's, whether they are averaged or kept.
+  Weights weights;                ///< The model's, whether they are averaged or kept.
+  std::vector<std::string> keys;  ///< Those of the model, and then of all else that is averaged.
   std::vector<ValuePtr> values;  ///< For each of the donor's entries: its mean, or null to keep it.
   std::optional<DType> cast;
+
+  std::vector<std::string> other_keys;           ///< Of the weights that are not averaged.
+  std::vector<std::optional<double>> distances;  ///< Of each input from the others.
   Diagnostics diagnostics;
 };
 
 /// The plan refers to the inputs' tensors, and must not outlive them.
-Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options);
+Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
+               Reach reach = Reach::model_and_copies);
 
 }  // namespace ckavg

@@ -1,7 +1,9 @@
 #include "commands/average/job.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
+#include <numeric>
 
 #include "base/fail.h"
 #include "base/text.h"
@@ -11,13 +13,20 @@
 #include "io/input_file.h"
 #include "io/staging.h"
 #include "model/provenance.h"
-#include "model/weight_keys.h"
 #include "publish/destination.h"
 #include "select/listed.h"
 
 namespace ckavg {
 
+namespace {
+
 namespace fs = std::filesystem;
+
+bool has_weights(const std::vector<AveragedInput>& inputs) {
+  return std::ranges::any_of(inputs, [](const AveragedInput& input) { return input.weight != 0; });
+}
+
+}  // namespace
 
 Choice choose_inputs(const std::vector<fs::path>& inputs, const AverageOptions& options) {
   if (options.fixed_inputs.empty()) return choose(inputs, options.selection);
@@ -39,16 +48,24 @@ Job::Job(const Choice& choice, const AverageOptions& options, const fs::path& ou
   open_inputs(choice);
   writer_ =
       departures.writer ? departures.writer(donor()) : choose_writer(donor(), options, output);
-  plan_ = make_plan(inputs_, result_.donor, options);
+  const Reach whole = departures.leaves_copies ? Reach::model : Reach::model_and_copies;
+  plan_ = make_plan(inputs_, result_.donor, options,
+                    writer_.keeps_the_rest ? whole : Reach::weights_alone);
   report(plan_.diagnostics);
-  result_.keys = plan_.weights.keys;
-  result_.other_keys = other_weight_keys(donor().entries, plan_.weights);
+  result_.keys = plan_.keys;
+  result_.other_keys = plan_.other_keys;
+  for (size_t i = 0; i < inputs_.size(); ++i) result_.inputs[i].distance = plan_.distances[i];
 }
 
 void Job::weigh(const Choice& choice) {
   const size_t count = choice.inputs.size();
   std::vector<double> weights = options_.weights;
-  if (weights.empty()) {
+  bool normalize = options_.normalize;
+  if (weights.empty() && options_.weighting.empty() && has_weights(options_.fixed_inputs)) {
+    for (const AveragedInput& input : options_.fixed_inputs) weights.push_back(input.weight);
+    // Scaling weights that already sum to 1 could change their last bits.
+    normalize = normalize && std::abs(std::reduce(weights.begin(), weights.end()) - 1) >= 1e-12;
+  } else if (weights.empty()) {
     const std::vector<double> by_age =
         scheduled_weights(options_.weighting.empty() ? "uniform" : options_.weighting, count);
     for (const Choice::Input& input : choice.inputs) weights.push_back(by_age[input.rank]);
@@ -56,7 +73,7 @@ void Job::weigh(const Choice& choice) {
     fail(ErrorKind::usage, "--weights gives {} for {}", count_of(weights.size(), "weight"),
          count_of(count, "input"));
   }
-  arithmetic_ = Arithmetic::weighted(weights, options_.normalize);
+  arithmetic_ = Arithmetic::weighted(weights, normalize);
   arithmetic_.sum_in_float64 = options_.accumulate_float64;
 }
 
@@ -117,7 +134,7 @@ void Job::check_choice(const Choice& choice, const std::vector<Facts>& facts) {
 Layout Job::lay_out(const fs::path& output) {
   const std::string provenance = make_provenance(result_.inputs);
   Layout layout = writer_.lay_out(plan_.weights, {.values = plan_.values,
-                                                  .keys = plan_.weights.keys,
+                                                  .keys = plan_.keys,
                                                   .drop_optimizer = options_.drop_optimizer,
                                                   .cast = plan_.cast,
                                                   .provenance = provenance});

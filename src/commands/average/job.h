@@ -21,6 +21,9 @@ Choice choose_inputs(const std::vector<std::filesystem::path>& inputs,
 struct Departures {
   /// In place of the one that the options choose.
   std::function<Writer(const Checkpoint& donor)> writer;
+
+  /// An EMA stays the donor's, even where the framework's loader prefers it.
+  bool leaves_copies = false;
 };
 
 /// One average. Constructing it opens the inputs and finds every mismatch, and writes nothing.
@@ -43,6 +46,11 @@ class Job {
 
   /// The donor's weights, averaged or kept, without the rest of it.
   [[nodiscard]] std::vector<NamedValue> weights_alone() const;
+
+  /// The keys of what is averaged beside the model.
+  [[nodiscard]] std::span<const std::string> further_keys() const {
+    return std::span(plan_.keys).subspan(plan_.weights.keys.size());
+  }
 
   /// Every file and folder that it reads.
   [[nodiscard]] std::vector<std::filesystem::path> input_paths() const;

@@ -16,7 +16,7 @@ void check_options(const AverageOptions& options) {
   if (!options.weights.empty() && !options.weighting.empty()) {
     fail(ErrorKind::usage, "give either --weights or --weighting");
   }
-  if (options.weights.empty() && !options.normalize) {
+  if (options.weights.empty() && options.fixed_inputs.empty() && !options.normalize) {
     fail(ErrorKind::usage, "--no-normalize goes with --weights");
   }
   if (selects(options.selection) && !options.weights.empty()) {

@@ -93,6 +93,7 @@ std::string plan_digest(const Job& job, const Layout& layout, const fs::path& ou
     const Stamp stamp = stamp_of(input.path).value_or(Stamp());
     plan += fmt::format(" {}@{}", stamp.size, stamp.modified);
   }
+  for (const std::string& key : job.further_keys()) plan += " +" + key;
   for (const OutputFile& file : layout.files) plan += fmt::format(" {}={}", file.name, file.size);
   return fmt::format("{:08x}{:08x}", checksum(Crc::crc32, plan), checksum(Crc::crc32c, plan));
 }

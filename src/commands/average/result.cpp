@@ -1,6 +1,7 @@
 #include "commands/average/result.h"
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
@@ -53,8 +54,10 @@ OrderedJson to_json(const std::vector<Diagnostic>& diagnostics) {
 OrderedJson to_json(const AverageResult& result) {
   OrderedJson inputs = OrderedJson::array();
   std::vector<size_t> ranks;
+  double total = 0;
   for (const AveragedInput& input : result.inputs) {
     ranks.push_back(input.rank);
+    total += input.weight;
     inputs.push_back({{"path", input.path.native()},
                       {"step", or_null(input.step)},
                       {"weight", input.weight},
@@ -71,6 +74,7 @@ OrderedJson to_json(const AverageResult& result) {
           {"other_keys", result.other_keys},
           {"notes", result.notes},
           {"bytes", result.output_bytes},
+          {"normalized", std::abs(total - 1) < 1e-9},
           {"diagnostics", to_json(result.diagnostics)},
           {"framework", result.framework.empty() ? OrderedJson() : OrderedJson(result.framework)}};
 }

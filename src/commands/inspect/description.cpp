@@ -29,6 +29,13 @@ Weights weights_if_clear(const Checkpoint& checkpoint) {
   }
 }
 
+std::vector<std::string> other_keys(const Checkpoint& checkpoint, const Weights& weights) {
+  if (weights.items.empty()) return keys_where(checkpoint.entries, looks_like_weight);
+  std::vector<bool> taken(checkpoint.entries.size());
+  for (const Weights::Item& item : weights.items) taken[item.entry] = true;
+  return other_weight_keys(checkpoint.entries, taken);
+}
+
 OrderedJson describe_entry(const Entry& entry, std::string_view role) {
   const Tensor* tensor = entry.tensor();
   return {{"name", entry.name},
@@ -84,7 +91,7 @@ OrderedJson describe_checkpoint(const fs::path& path, const CheckpointPtr& check
       {"epoch", or_null(facts.epoch)},
       {"metrics", facts.metrics},
       {"keys", weights.keys},
-      {"other_keys", other_weight_keys(checkpoint->entries, weights)},
+      {"other_keys", other_keys(*checkpoint, weights)},
       {"record",
        metadata.provenance.empty() ? OrderedJson() : OrderedJson(parse_json(metadata.provenance))}};
   add_tensors(*checkpoint, weights, description);

@@ -12,8 +12,8 @@
 #include "engine/parallel.h"
 #include "engine/tensor_reader.h"
 #include "formats/open.h"
+#include "frameworks/tensor_names.h"
 #include "frameworks/weights.h"
-#include "model/weight_keys.h"
 #include "plan/matching.h"
 
 namespace ckavg {
@@ -137,7 +137,7 @@ Difference compare(const std::filesystem::path& a, const std::filesystem::path& 
   std::vector<Pair> pairs;
   std::set<std::string> seen;
   for (size_t i = 0; i < counterparts.size(); ++i) {
-    if (counterparts[i] == nullptr || is_placeholder(in_a.items[i].name)) continue;
+    if (counterparts[i] == nullptr || is_uninitialised(in_a.items[i].name)) continue;
     const Entry& entry = first->entries[in_a.items[i].entry];
     const Pair pair{entry.tensor(), counterparts[i]->tensor()};
     if (!are_comparable(pair.a, pair.b)) {

@@ -43,6 +43,7 @@ class Search {
         output_(output),
         scorer_(scorer),
         options_(options),
+        recipe_(describe_options(options.average, output)),
         store_(options.scores_file, options.scorer_name) {
     for (const Choice::Input& input : pool_.inputs) versions_.push_back(version_of(input.path));
   }
@@ -51,7 +52,10 @@ class Search {
     // A mismatch, or an output that cannot be replaced, should not wait for hours of scoring.
     AverageOptions rehearsal = options_.average;
     rehearsal.dry_run = true;
-    Job(pool_, rehearsal, output_).publish(output_);
+    Job job(pool_, rehearsal, output_);
+    job.publish(output_);
+    // The first release averaged only the model, so its scores do not hold for more than that.
+    for (const std::string& key : job.further_keys()) recipe_ += " +" + shell_word(key);
 
     const auto strategy = options_.strategy == Strategy::window ? try_windows : try_greedy_soup;
     strategy(pool_.inputs.size(),
@@ -82,7 +86,7 @@ class Search {
   std::optional<double> evaluate(const Subset& subset) {
     const Choice choice = choice_of(subset);
     Trial trial;
-    std::string key = describe_options(options_.average, output_);
+    std::string key = recipe_;
     for (size_t i = 0; i < subset.size(); ++i) {
       trial.inputs.push_back(choice.inputs[i].path);
       key += fmt::format(" {}#{}", versions_[subset[i]], choice.inputs[i].rank);
@@ -148,6 +152,7 @@ class Search {
   const fs::path& output_;
   const Scorer& scorer_;
   const SearchOptions& options_;
+  std::string recipe_;  // How the stored scores' keys begin.
   ScoreStore store_;
   std::vector<std::string> versions_;  // One for each of the pool.
   std::vector<Subset> subsets_;        // One for each trial.

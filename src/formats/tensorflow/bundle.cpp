@@ -83,7 +83,7 @@ class Bundle final : public Checkpoint {
       const std::vector<Weights::Item> items = items_under(key);
       if (items.empty()) {
         fail(ErrorKind::selection, "{} has no variables under {}. It has: {}", quote(path.native()),
-             quote(key), key_options(other_weight_keys(entries)));
+             quote(key), key_options(keys_where(entries, looks_like_weight)));
       }
       for (const auto& [name, entry] : items) {
         add(chosen.keys.size() > 1 ? key + '/' + name : name, entry);

@@ -23,6 +23,6 @@ extern const Profile kBasicSr = {.name = "basicsr",
                                            {unnumbered, R"(net_g_latest\.pth)", {}},
                                            {ordinary, R"(net_d_.*\.pth)", {}}},
                                  .model_keys = {"params", "params_ema"},
-                                 .copy_keys = {"params_ema"}};
+                                 .preferred_key = "params_ema"};
 
 }  // namespace ckavg

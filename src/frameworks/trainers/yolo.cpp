@@ -23,6 +23,6 @@ extern const Profile kYolo = {.name = "yolo",
                               .recognises = recognises,
                               .read = read,
                               .model_keys = {"ema", "model"},
-                              .copy_keys = {"model"}};
+                              .preferred_key = "ema"};
 
 }  // namespace ckavg

@@ -50,6 +50,7 @@ class Result:
     bytes: int
     diagnostics: list[Diagnostic] = field(default_factory=list)
     framework: str | None = None
+    normalized: bool = True
 
 
 def to_result(fields: dict[str, Any]) -> Result:
@@ -67,7 +68,7 @@ def to_result(fields: dict[str, Any]) -> Result:
 
 def average(inputs: PathLike | Iterable[PathLike], output: PathLike, **options: Any) -> Result:
     """Runs `ckavg average`. Options are its flags: last=5, drop_optimizer=True, key=["a", "b"]."""
-    words = path_words(inputs) + option_words({"output": output, **options})
+    words = path_words(inputs) + option_words("average", {"output": output, **options})
     return to_result(call("average", words))
 
 
@@ -82,7 +83,8 @@ def ring(
 ) -> Result:
     """Runs `ckavg ring`. An `offset` of None is the end of the epoch."""
     flags = {"save_dir": save_dir, "window": window, "epoch": epoch, "offset": str(offset)}
-    return to_result(call("ring", path_words(checkpoints) + option_words({**flags, **options})))
+    words = path_words(checkpoints) + option_words("ring", {**flags, **options})
+    return to_result(call("ring", words))
 
 
 def average_checkpoints(
@@ -99,10 +101,13 @@ def average_checkpoints(
     # Not /tmp, which is often in memory.
     with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR") or "/var/tmp") as folder:
         output = os.path.join(folder, "average.pt")
-        plan = call("average", paths + option_words({"output": output, "dry_run": True, **options}))
+        rehearsal = option_words("average", {"output": output, "dry_run": True, **options})
+        plan = call("average", paths + rehearsal)
         donor_format = call("inspect", path_words(plan["donor"]))["format"]
         whole = "model" in plan["keys"] and donor_format.startswith("torch")
         defaults = {"format": "same" if whole else "torch", "no_fsync": True}
-        average(paths, output, **{**defaults, **options})
+        # --inputs is fairseq's flag, under which an EMA stays the first input's.
+        flags = option_words("average", {"output": output, **defaults, **options})
+        to_result(call("average", ["--inputs", *paths, *flags]))
         state: dict[str, Any] = torch.load(output, map_location="cpu", weights_only=weights_only)
         return state

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +17,9 @@ PathLike = Union[str, "os.PathLike[str]"]
 
 # These keep their underscores, as in the tool that they come from.
 _UNDERSCORED = {"model_dir", "output_dir", "max_count"}
+
+# The command has only the negative of each of these: normalize=False is --no-normalize.
+_ON_BY_DEFAULT = {"normalize", "verify", "fsync"}
 
 
 class CkavgError(Exception):
@@ -40,15 +45,36 @@ def path_words(paths: PathLike | Iterable[PathLike]) -> list[str]:
     return ["./" + word if word.startswith("-") else word for word in words]
 
 
-def option_words(options: Mapping[str, Any]) -> list[str]:
+@functools.lru_cache
+def _flags_of(program: str, command: str) -> set[str]:
+    done = subprocess.run([program, command, "--help"], capture_output=True, text=True, check=True)
+    return set(re.findall(r"^ +(?:-\w, )?(--[\w-]+)", done.stdout, re.MULTILINE))
+
+
+def _with_falses_spelled_out(command: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Most flags are off unless given, so False needs no word. These are the ones that do."""
+    spelled = {name: value for name, value in options.items() if name not in _ON_BY_DEFAULT}
+    for name in _ON_BY_DEFAULT & options.keys():
+        if options[name] is not None and not options[name]:
+            spelled[f"no_{name}"] = True
+    ranks = command == "search" or options.get("best") or options.get("until") == "best"
+    for name, opposite in ("maximize", "minimize"), ("minimize", "maximize"):
+        if ranks and options.get(name) is False and options.get(opposite) is None:
+            spelled[opposite] = True
+    return spelled
+
+
+def option_words(command: str, options: Mapping[str, Any]) -> list[str]:
     """drop_optimizer=True gives --drop-optimizer, and key=["a", "b"] gives --key twice."""
     words = []
-    for name, value in options.items():
+    for name, value in _with_falses_spelled_out(command, options).items():
         flag = "--" + (name if name in _UNDERSCORED else name.replace("_", "-"))
         if value is True:
             words.append(flag)
-        elif value is None or value is False:
-            continue
+        elif value is None or value is False or (isinstance(value, (list, tuple)) and not value):
+            # The command never sees this option, so it cannot be the one to reject a misspelt name.
+            if flag not in _flags_of(executable(), command):
+                raise CkavgError("usage", f"there is no option '{flag}'")
         elif name == "weights" and not isinstance(value, str):
             words.append(f"{flag}={','.join(repr(float(weight)) for weight in value)}")
         else:

@@ -42,7 +42,7 @@ def search(
     Pass maximize=True or minimize=True. An exception from `score` fails that candidate alone.
     Scores are kept between calls only under a `scorer_name`, which you change when `score` does.
     """
-    words = path_words(run) + option_words({"output": output, "ask": True, **options})
+    words = path_words(run) + option_words("search", {"output": output, "ask": True, **options})
     with start("search", words) as conversation:
         while "candidate" in (fields := conversation.read()):
             try:

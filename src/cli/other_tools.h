@@ -1,0 +1,20 @@
+// The flags of fairseq's, OpenNMT-tf's and THUMT's averaging scripts.
+#pragma once
+
+#include <vector>
+
+#include "cli/arguments.h"
+#include "compat/imitation.h"
+
+namespace ckavg::cli {
+
+OptionGroup fairseq_group();
+OptionGroup opennmt_group();
+OptionGroup thumt_group();
+
+/// Turns them into ordinary inputs and options, and gives what those cannot express.
+Imitation apply_other_tools_flags(const Arguments& arguments,
+                                  std::vector<std::filesystem::path>& inputs,
+                                  AverageOptions& options);
+
+}  // namespace ckavg::cli

@@ -1,0 +1,189 @@
+#include "frameworks/meaning.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/text.h"
+#include "io/input_file.h"
+
+namespace ckavg {
+namespace {
+
+namespace fs = std::filesystem;
+
+// What each row of a matrix stands for: a token or a class.
+using Rows = std::map<int64_t, std::string>;
+
+// From a list of names, a map of rows to names, or a map of names to rows. A SentencePiece model in
+// tokenizer.json is a list of [name, score].
+Rows rows_of(const Json& table) {
+  Rows rows;
+  if (!table.is_structured()) return rows;
+  for (const auto& [key, item] : table.items()) {
+    const Json& value = item.is_array() && !item.empty() ? item.front() : item;
+    const std::optional<int64_t> row = parse_integer(key);
+    if (value.is_string() && row) rows[*row] = value.get<std::string>();
+    if (value.is_number_integer() && table.is_object()) rows[value.get<int64_t>()] = key;
+  }
+  return rows;
+}
+
+Rows read_vocabulary(const fs::path& file) {
+  if (file.extension() == ".txt") {
+    std::string text = without_byte_order_mark(read_small_file(file));
+    if (text.ends_with('\n')) text.pop_back();
+    Rows rows;
+    for (std::string& line : split(text, '\n')) {
+      if (line.ends_with('\r')) line.pop_back();
+      rows.emplace(rows.size(), std::move(line));
+    }
+    return rows;
+  }
+  const Json content = read_json_if_sound(file);
+  if (file.filename() != "tokenizer.json") return rows_of(content);
+  Rows rows = rows_of(at_path(content, "model/vocab"));
+  for (const Json& added : at_path(content, "added_tokens")) {
+    if (const auto id = integer_at(added, "id")) rows[*id] = text_at(added, "content").value_or("");
+  }
+  return rows;
+}
+
+// "LABEL_0" is what transformers calls a class that nobody has named.
+Rows read_labels(const Json& table) {
+  Rows rows = rows_of(table);
+  std::erase_if(rows, [](const auto& row) { return row.second.starts_with("LABEL_"); });
+  for (auto& [row, label] : rows) label = lowercase(label);
+  return rows;
+}
+
+bool have_same_bytes(const fs::path& a, const fs::path& b) {
+  return same_file(a, b) || read_small_file(a) == read_small_file(b);
+}
+
+class Comparer {
+ public:
+  Comparer(const Checkpoint& donor, const Checkpoint& other)
+      : donor_(quote(donor.path.native())), other_(quote(other.path.native())) {}
+
+  void compare_folders(const fs::path& a, const fs::path& b) {
+    const auto differs = [&](const char* name) {
+      return is_file(a / name) && is_file(b / name) && !have_same_bytes(a / name, b / name);
+    };
+    if (differs("adapter_config.json")) {
+      compare_adapters(read_json_if_sound(a / "adapter_config.json"),
+                       read_json_if_sound(b / "adapter_config.json"));
+    }
+    if (differs("config.json")) {
+      compare_configs(read_json_if_sound(a / "config.json"), read_json_if_sound(b / "config.json"));
+    }
+    if (differs("added_tokens.json"))
+      compare_vocabularies(a / "added_tokens.json", b / "added_tokens.json");
+
+    const std::optional<fs::path> first = find_vocabulary(a);
+    const std::optional<fs::path> second = find_vocabulary(b);
+    if (first && second) {
+      if (!have_same_bytes(*first, *second)) compare_vocabularies(*first, *second);
+      return;
+    }
+    for (const char* name : {"tokenizer.model", "spiece.model", "sentencepiece.bpe.model"}) {
+      if (differs(name))
+        found.add(Code::vocabulary, "{} and {} differ in {}, so their vocabularies may too", donor_,
+                  other_, name);
+    }
+  }
+
+  void compare_states(const Json& a, const Json& b) {
+    for (const char* path :
+         {"model/names", "ema/names", "class_to_idx", "classes", "class_names", "id2label"}) {
+      compare_rows(Code::label_order, "label", read_labels(at_path(a, path)),
+                   read_labels(at_path(b, path)));
+    }
+    for (const char* path : {"vocab", "vocab/src", "vocab/tgt"}) {
+      compare_rows(Code::vocabulary, "token", rows_of(at_path(a, path)), rows_of(at_path(b, path)));
+    }
+  }
+
+  Diagnostics found;
+
+ private:
+  static std::optional<fs::path> find_vocabulary(const fs::path& folder) {
+    for (const char* name : {"tokenizer.json", "vocab.json", "vocab.txt"}) {
+      if (is_file(folder / name)) return folder / name;
+    }
+    return std::nullopt;
+  }
+
+  void compare_vocabularies(const fs::path& a, const fs::path& b) {
+    compare_rows(Code::vocabulary, "token", read_vocabulary(a), read_vocabulary(b));
+  }
+
+  void compare_rows(Code code, std::string_view noun, const Rows& a, const Rows& b) {
+    for (const auto& [row, name] : a) {
+      const auto other = b.find(row);
+      if (other == b.end() || other->second == name) continue;
+      found.add(
+          code,
+          "{} {} is {} in {}, but {} in {}, so the average mixes rows that mean different things",
+          noun, row, quote(name), donor_, quote(other->second), other_);
+      return;
+    }
+  }
+
+  // A setting that is absent, null, false or empty has its default.
+  void compare_adapters(const Json& a, const Json& b) {
+    for (const char* key : {"lora_alpha", "alpha_pattern", "use_rslora"}) {
+      const auto setting = [&](const Json& config) {
+        const Json& value = at_path(config, key);
+        return value.empty() || value == false ? Json() : value;
+      };
+      if (a.is_null() || b.is_null() || setting(a) == setting(b)) continue;
+      found.add(Code::lora_scaling,
+                "{} is {} in {}, but {} in {}. The output has the donor's, so the other's update "
+                "is scaled wrongly",
+                key, quote(to_text(at_path(a, key))), donor_, quote(to_text(at_path(b, key))),
+                other_);
+    }
+  }
+
+  void compare_configs(const Json& a, const Json& b) {
+    compare_rows(Code::label_order, "label", read_labels(at_path(a, "id2label")),
+                 read_labels(at_path(b, "id2label")));
+    const Json& first = at_path(a, "tie_word_embeddings");
+    const Json& second = at_path(b, "tie_word_embeddings");
+    if (!first.is_boolean() || !second.is_boolean() || first == second) return;
+    found.add(Code::tied_head, "{} ties its head to its embedding, and {} does not",
+              first == true ? donor_ : other_, first == true ? other_ : donor_);
+  }
+
+  std::string donor_;
+  std::string other_;
+};
+
+// A file such as model.safetensors has its config beside it.
+fs::path folder_of(const Checkpoint& checkpoint) {
+  return is_folder(checkpoint.path) ? checkpoint.path : checkpoint.path.parent_path();
+}
+
+}  // namespace
+
+Diagnostics compare_meanings(const Checkpoint& donor, const Checkpoint& other) {
+  Comparer comparer(donor, other);
+  if (donor.metadata.state && other.metadata.state) {
+    comparer.compare_states(*donor.metadata.state, *other.metadata.state);
+  }
+  const fs::path own = folder_of(donor);
+  const fs::path others = folder_of(other);
+  if (own == others) return comparer.found;
+  // A pipeline has a config or a tokenizer in each of its subfolders.
+  std::set<fs::path> subfolders;
+  for (const fs::path& file : donor.files)
+    subfolders.insert(file.lexically_relative(own).parent_path());
+  for (const fs::path& subfolder : subfolders)
+    comparer.compare_folders(own / subfolder, others / subfolder);
+  return comparer.found;
+}
+
+}  // namespace ckavg

@@ -1,0 +1,13 @@
+// Two tensors of one name and shape can still mean different things: row 7 may be another token, or
+// a LoRA factor may be scaled by another alpha. What says so is in the configs beside the weights.
+#pragma once
+
+#include "base/diagnostics.h"
+#include "model/checkpoint.h"
+
+namespace ckavg {
+
+/// Warns of each such setting that both have, and in which they differ.
+Diagnostics compare_meanings(const Checkpoint& donor, const Checkpoint& other);
+
+}  // namespace ckavg

@@ -1,0 +1,38 @@
+#include "frameworks/tensor_names.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace ckavg {
+
+bool is_serialised_state(const Entry& entry) {
+  return entry.name.ends_with("_extra_state") && entry.tensor() != nullptr &&
+         entry.tensor()->dtype() == DType::uint8;
+}
+
+bool is_random_state(std::string_view name) {
+  return contains(name, "seed_generator") || contains(name, "_state_var") ||
+         contains(name, "StateVar") || contains(name, "rng_state");
+}
+
+bool is_variance(std::string_view name) {
+  return name.ends_with("running_var") || name.ends_with("moving_variance");
+}
+
+bool is_lora_factor(std::string_view name) {
+  return contains(name, "lora_A") || contains(name, "lora_down") || contains(name, "lora.down");
+}
+
+bool is_lora_scale(std::string_view name) {
+  return name.starts_with("lora_") && name.ends_with(".alpha");
+}
+
+bool is_recomputed(const Entry& attribute, const Checkpoint& checkpoint) {
+  return std::ranges::any_of(checkpoint.entries, [&](const Entry& entry) {
+    return entry.name.starts_with(attribute.name) &&
+           is_one_of(std::string_view(entry.name).substr(attribute.name.size()), {"_g", "_orig"});
+  });
+}
+
+}  // namespace ckavg

@@ -1,0 +1,32 @@
+// Tensors whose names show that they are not ordinary weights. A state dict may be saved bare, so
+// these hold whatever the framework.
+#pragma once
+
+#include <string_view>
+
+#include "model/checkpoint.h"
+
+namespace ckavg {
+
+/// fairseq registers such a buffer only to track the device, and never initialises it.
+inline bool is_uninitialised(std::string_view name) { return name.ends_with("_float_tensor"); }
+
+/// Transformer Engine pickles its state into a tensor of bytes.
+bool is_serialised_state(const Entry& entry);
+
+/// Keras and TensorFlow keep the state of a dropout layer's generator among the model's variables.
+bool is_random_state(std::string_view name);
+
+/// Batch norm divides by the square root of this.
+bool is_variance(std::string_view name);
+
+bool is_lora_factor(std::string_view name);
+
+/// kohya's files store each layer's LoRA scale as a tensor.
+bool is_lora_scale(std::string_view name);
+
+/// Whether a module computes this plain attribute anew at each call, as weight_norm and pruning do
+/// from "weight_g" or "weight_orig".
+bool is_recomputed(const Entry& attribute, const Checkpoint& checkpoint);
+
+}  // namespace ckavg

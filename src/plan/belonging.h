@@ -1,0 +1,14 @@
+// Checks that inputs with matching names and shapes also belong together.
+#pragma once
+
+#include <span>
+
+#include "plan/plan.h"
+
+namespace ckavg {
+
+/// Fills in the plan's distances. Warns of an input from another initialisation, of one that has
+/// diverged, and of differences in what the numbers mean.
+void check_belonging(std::span<const CheckpointPtr> inputs, size_t donor, Plan& plan);
+
+}  // namespace ckavg
