@@ -29,8 +29,9 @@ std::string scorer_name(const Arguments& arguments) {
   if (arguments.has("scorer-name") || arguments.has("ask")) {
     return arguments.text("scorer-name").value_or("");
   }
+  std::error_code is_deleted;
   return fmt::format("{} # in {}, read by {}", shell_line(arguments.command),
-                     fs::current_path().native(),
+                     fs::current_path(is_deleted).native(),
                      arguments.text("score-regex").value_or("its last number"));
 }
 

@@ -21,7 +21,7 @@ AverageResult average(const std::vector<std::filesystem::path>& inputs,
                     : choose_inputs(inputs, options),
           options, output,
           {.writer = imitation.thumt_layout ? thumt_writer : nullptr,
-           .leaves_copies = imitation.fairseq_flags});
+           .leaves_ema = imitation.fairseq_flags});
   return options.part ? write_part(job, output, options) : job.publish(output);
 }
 

@@ -6,6 +6,7 @@
 namespace ckavg {
 
 /// The number of threads to use when the caller asks for `requested`, or for 0 to have it chosen.
+/// It is fewer where the limit on open files would not allow so many.
 unsigned thread_count(unsigned requested);
 
 /// Calls `task(index, thread)` for each index below `count`, starting them in order.

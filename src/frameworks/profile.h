@@ -46,11 +46,11 @@ struct Profile {
   /// The first that matches counts. Any other name is read by its words and numbers.
   std::vector<NameRule> names;
 
-  /// Where the weights are. All of these that a checkpoint has are averaged, and the first of them
-  /// is what an output of the weights alone holds.
+  /// Where the weights are. The first of these that a checkpoint has is its model.
   std::vector<std::string> model_keys;
 
-  /// The one of those that the trainer's loader reads whenever it is there, such as an EMA.
+  /// A copy of the model, such as an EMA, that the trainer's loader reads whenever it is there. It
+  /// is averaged too.
   std::string preferred_key;
 
   /// Keys of floating tensors that are no weights, and stay the donor's without a warning.

@@ -86,11 +86,10 @@ Weights find_weights(const Checkpoint& checkpoint, const Keys& keys) {
   });
 }
 
-Keys find_copies(const Checkpoint& checkpoint) {
-  Keys keys = recognise(checkpoint.path, checkpoint.metadata).model_keys;
-  std::erase_if(keys, [&](const std::string& key) { return !has_container(checkpoint, key); });
-  if (!keys.empty()) keys.erase(keys.begin());
-  return keys;
+Weights find_loaded_weights(const Checkpoint& checkpoint) {
+  const std::string& key = recognise(checkpoint.path, checkpoint.metadata).preferred_key;
+  return find_weights(checkpoint,
+                      !key.empty() && has_container(checkpoint, key) ? Keys{key} : Keys{});
 }
 
 bool is_bookkeeping(const Entry& entry, const Profile& profile) {

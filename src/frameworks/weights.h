@@ -13,8 +13,8 @@ namespace ckavg {
 /// telling which.
 Weights find_weights(const Checkpoint& checkpoint, const std::vector<std::string>& keys);
 
-/// The keys of the model's copies that the framework's loader may read, such as an EMA.
-std::vector<std::string> find_copies(const Checkpoint& checkpoint);
+/// What the framework's loader reads: the copy that it prefers if there is one, or else the model.
+Weights find_loaded_weights(const Checkpoint& checkpoint);
 
 /// Whether a floating tensor outside the model is the state of a scheduler, a log of losses or the
 /// like.

@@ -88,9 +88,8 @@ Diagnostics account_for_leftovers(std::span<const CheckpointPtr> inputs, const C
     // What the user left out needs no warning, unless the loader would read it in the average's
     // place.
     const bool is_preferred = !profile.preferred_key.empty() && key == profile.preferred_key;
-    const bool is_copy = std::ranges::count(profile.model_keys, key) > 0;
     const bool is_expected =
-        is_dropped ? user_chose || is_copy || entry.role == Role::attribute
+        is_dropped ? user_chose || is_preferred || entry.role == Role::attribute
                    : (user_chose && !is_preferred) || is_left_out(donor, entry, taken);
     if (is_expected) {
       settled.insert(key);

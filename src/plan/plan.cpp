@@ -73,17 +73,14 @@ class Planner {
     plan_.weights = find_weights(donor_, options_.keys);
     plan_.keys = plan_.weights.keys;
     check_placeholders();
-    add_set(plan_.weights,
-            match(plan_.weights,
-                  [&](const Checkpoint& input) { return find_weights(input, options_.keys); }),
-            false);
+    add_model();
     if (std::ranges::count(plan_.values, nullptr) == std::ssize(plan_.values)) {
       fail(ErrorKind::selection,
            "nothing in {} would be averaged: its tensors are all excluded, or of a kind that is "
            "kept",
            quote(donor_.path.native()));
     }
-    if (reach_ == Reach::model_and_copies && options_.keys.empty()) add_copies();
+    if (follows_loader()) add_preferred_copy();
     if (reach_ != Reach::weights_alone) add_side_files();
     follow_aliases();
 
@@ -145,15 +142,25 @@ class Planner {
     plan_.keys.push_back(key);
   }
 
-  // An input that lacks the copy is loaded from its model, so that stands in for it.
-  void add_copies() {
-    for (const std::string& key : find_copies(donor_)) {
-      const auto find = [&](const Checkpoint& input) {
-        return std::ranges::count(find_copies(input), key) > 0 ? input.weights({key})
-                                                               : find_weights(input, {});
-      };
-      add_further_set(key, find, false);
-    }
+  [[nodiscard]] bool follows_loader() const {
+    return reach_ == Reach::model_and_copy && options_.keys.empty() &&
+           !recognise(donor_.path, donor_.metadata).preferred_key.empty();
+  }
+
+  // What the loader reads from the output is the mean of what it reads from each input. So where
+  // the donor has only a model, its counterpart may be another input's EMA.
+  void add_model() {
+    const bool is_loaded =
+        follows_loader() && find_loaded_weights(donor_).keys == plan_.weights.keys;
+    const auto find = [&](const Checkpoint& input) {
+      return is_loaded ? find_loaded_weights(input) : find_weights(input, options_.keys);
+    };
+    add_set(plan_.weights, match(plan_.weights, find), false);
+  }
+
+  void add_preferred_copy() {
+    const std::vector<std::string> keys = find_loaded_weights(donor_).keys;
+    if (keys != plan_.weights.keys) add_further_set(keys.front(), find_loaded_weights, false);
   }
 
   void add_side_files() {

@@ -18,8 +18,8 @@ enum class Reach : uint8_t {
   /// The output has all that the donor has, with the model and the weights in side files averaged.
   model,
 
-  /// The same, and also the copies of the model that its framework's loader may read.
-  model_and_copies,
+  /// The same, and also the copy of the model that its framework's loader prefers.
+  model_and_copy,
 };
 
 struct Plan {
@@ -35,6 +35,6 @@ struct Plan {
 
 /// The plan refers to the inputs' tensors, and must not outlive them.
 Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-               Reach reach = Reach::model_and_copies);
+               Reach reach = Reach::model_and_copy);
 
 }  // namespace ckavg

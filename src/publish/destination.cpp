@@ -19,7 +19,7 @@ void check_spares_inputs(const fs::path& output, const std::vector<fs::path>& in
   for (const fs::path& path : inputs) {
     // A link in the folder would be lost with it, even if its target is elsewhere.
     const bool held = folder && (is_within(path, output) ||
-                                 is_within((fs::current_path() / path).parent_path(), output));
+                                 is_within(absolute_normal(path).parent_path(), output));
     if (!held && !same_file(path, output)) continue;
     fail(ErrorKind::usage, "the output {} {} the input {}, which would be lost. Choose another",
          quote(output.native()), same_file(path, output) ? "is" : "holds", quote(path.native()));
@@ -48,7 +48,9 @@ Destination::Destination(const fs::path& output, const std::vector<std::string>&
 }
 
 void Destination::check_folder(const std::vector<std::string>& names, bool overwrite) {
-  if (is_within(fs::current_path(), path_)) {
+  std::error_code is_deleted;
+  const fs::path working_folder = fs::current_path(is_deleted);
+  if (!is_deleted && is_within(working_folder, path_)) {
     fail(
         ErrorKind::usage,
         "the output {} is or holds the current folder, and would be replaced whole. Name a new one",

@@ -14,11 +14,11 @@ namespace {
 
 using EntriesByName = std::map<std::string, const Entry*>;
 
-// The model's tensors or, if there is no telling which those are, all that could be.
+// The tensors that a loader reads or, if there is no telling which those are, all that could be.
 EntriesByName weights_of(const Checkpoint& checkpoint) {
   EntriesByName entries;
   try {
-    for (const auto& [name, entry] : find_weights(checkpoint, {}).items) {
+    for (const auto& [name, entry] : find_loaded_weights(checkpoint).items) {
       if (checkpoint.entries[entry].role == Role::weight)
         entries[name] = &checkpoint.entries[entry];
     }

@@ -234,6 +234,8 @@ class Splitter {
     }
     // The label may follow, as in "3epoch" and "500_steps", unless it has a number of its own.
     const Token* after = word_at(i + 1);
+    if (field.role == Role::unknown && after != nullptr && after->word == "of")
+      field.role = Role::rank;
     if (field.role != Role::unknown || after == nullptr || !is_progress(role_of(after->word))) {
       return field;
     }

@@ -110,12 +110,14 @@ class Table {
     return found.begin()->front() >= least && found.rbegin()->front() <= most;
   }
 
-  // Ranks and folds count from 0 or 1 with no gap, and come again at each step.
-  [[nodiscard]] bool enumerates(size_t column) const {
-    const size_t count = distinct({column}).size();
-    const auto last = static_cast<double>(count);
-    return count < rows_.size() &&
-           (lies_within(column, 0, last - 1) || lies_within(column, 1, last));
+  // Ranks and folds count from 0 or 1 with no gap.
+  [[nodiscard]] bool has_no_gap(size_t column) const {
+    const auto count = static_cast<double>(distinct({column}).size());
+    return lies_within(column, 0, count - 1) || lies_within(column, 1, count);
+  }
+
+  [[nodiscard]] bool repeats(size_t column) const {
+    return distinct({column}).size() < rows_.size();
   }
 
   [[nodiscard]] Columns progress_columns() const {
@@ -140,25 +142,33 @@ class Table {
     for (const size_t column : times) roles_[column] = Role::setting;
   }
 
-  // Some numbers are labelled as progress, so the others must be something else.
+  // As in "epoch3_500" and "e3b500".
+  [[nodiscard]] bool is_batch_of_epoch(size_t column) const {
+    return column > 0 && roles_[column - 1] == Role::epoch && columns({Role::step}).empty() &&
+           is_one_of(field(column).label, {"", "b", "i"}) && is_whole(column) &&
+           !has_no_gap(column);
+  }
+
+  // Some numbers are labelled as progress, so the others are mostly something else.
   void judge_beside_labels() {
     for (const size_t column : columns({Role::unknown, Role::setting})) {
       if (!varies(column)) continue;
       Columns key = columns({Role::time, Role::epoch, Role::step, Role::identity, Role::rank});
       const size_t without = distinct(key).size();
       key.push_back(column);
-      const bool tells_apart = distinct(key).size() > without;
-      const bool repeats = distinct({column}).size() < rows_.size();
+      const bool tells_apart = is_whole(column) && distinct(key).size() > without;
       const bool is_labelled = !field(column).label.empty();
-      if (tells_apart && !is_labelled && is_whole(column) && !enumerates(column) &&
-          columns({Role::step}).empty() && column > 0 && roles_[column - 1] == Role::epoch) {
-        roles_[column] = Role::step;  // As in "epoch3_500".
-      } else if (tells_apart && is_whole(column)) {
+      const bool is_named_choice =
+          roles_[column] == Role::setting || (is_labelled && is_whole(column));
+      if (tells_apart && is_batch_of_epoch(column)) {
+        roles_[column] = Role::step;
+      } else if (tells_apart && without == 1 && !is_labelled && !has_no_gap(column)) {
+        // The labelled numbers never change, so in "batch32_500" the batch is a setting.
+        for (const size_t other : columns({Role::epoch, Role::step})) roles_[other] = Role::setting;
+        roles_[column] = Role::count;
+      } else if (tells_apart || (repeats(column) && is_named_choice)) {
         roles_[column] = Role::identity;
-      } else if (repeats &&
-                 (roles_[column] == Role::setting || (is_labelled && is_whole(column)))) {
-        roles_[column] = Role::identity;
-      } else if (repeats && enumerates(column)) {
+      } else if (repeats(column) && has_no_gap(column) && !rise_together({column, key.front()})) {
         doubt_ = "a number in their names may be a fold or a rank";
       }
     }
@@ -170,15 +180,15 @@ class Table {
     std::erase_if(candidates, [&](size_t column) { return !is_whole(column); });
     Columns varying = candidates;
     std::erase_if(varying, [&](size_t column) { return !varies(column); });
-    if (varying.size() > 1 && enumerates(varying.back()) && !rise_together(varying)) {
+    if (varying.size() > 1 && repeats(varying.back()) && has_no_gap(varying.back()) &&
+        !rise_together(varying)) {
       roles_[varying.back()] = Role::identity;  // As in "model_500_0" and "model_500_1".
       varying.pop_back();
     }
     for (const size_t column : varying) roles_[column] = Role::count;
     if (!rise_together(varying)) doubt_ = "the numbers in their names do not rise together";
     for (const size_t column : columns({Role::setting})) {
-      if (varies(column) && distinct({column}).size() < rows_.size())
-        roles_[column] = Role::identity;
+      if (varies(column) && repeats(column)) roles_[column] = Role::identity;
     }
     if (!varying.empty()) return;
 

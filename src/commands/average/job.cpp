@@ -48,7 +48,7 @@ Job::Job(const Choice& choice, const AverageOptions& options, const fs::path& ou
   open_inputs(choice);
   writer_ =
       departures.writer ? departures.writer(donor()) : choose_writer(donor(), options, output);
-  const Reach whole = departures.leaves_copies ? Reach::model : Reach::model_and_copies;
+  const Reach whole = departures.leaves_ema ? Reach::model : Reach::model_and_copy;
   plan_ = make_plan(inputs_, result_.donor, options,
                     writer_.keeps_the_rest ? whole : Reach::weights_alone);
   report(plan_.diagnostics);

@@ -23,7 +23,7 @@ struct Departures {
   std::function<Writer(const Checkpoint& donor)> writer;
 
   /// An EMA stays the donor's, even where the framework's loader prefers it.
-  bool leaves_copies = false;
+  bool leaves_ema = false;
 };
 
 /// One average. Constructing it opens the inputs and finds every mismatch, and writes nothing.

@@ -34,7 +34,12 @@ namespace fs = std::filesystem;
 fs::path parts_folder(const fs::path& output) {
   // Where the output is a link to a folder, its parts belong on that disk.
   const fs::path place = resolved(output);
-  return place.parent_path() / fmt::format(".{}.ckavg-parts", place.filename().native());
+  // A name can have 255 bytes, so a long one is cut short and told apart by its checksum.
+  constexpr size_t kLongest = 255 - std::string_view("..ckavg-parts").size();
+  std::string name = place.filename();
+  if (name.size() > kLongest)
+    name = fmt::format("{:.50}-{:08x}", name, checksum(Crc::crc32c, name));
+  return place.parent_path() / fmt::format(".{}.ckavg-parts", name);
 }
 
 struct Receipt {

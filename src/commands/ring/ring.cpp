@@ -29,8 +29,10 @@ std::vector<fs::path> take_window(SaveFolder& folder, Position position, int64_t
   std::vector<fs::path> window;
   for (const Tracked& item : std::views::reverse(newest)) {
     if (item.is_intact()) {
-      const bool nearby = is_within(item.path.parent_path(), fs::current_path());
-      window.push_back(nearby ? item.path.lexically_relative(fs::current_path()) : item.path);
+      std::error_code is_deleted;
+      const fs::path here = fs::current_path(is_deleted);
+      const bool nearby = !is_deleted && is_within(item.path.parent_path(), here);
+      window.push_back(nearby ? item.path.lexically_relative(here) : item.path);
     } else {
       diagnostics.add(Code::input_left_out, "{} was deleted or overwritten, so it is left out",
                       quote(item.path.native()));

@@ -33,7 +33,7 @@ extern const Profile kTimm = {.name = "timm",
                               .read = read,
                               .names = {{numbered, R"(checkpoint-(\d+)\.pth\.tar)", {epoch}},
                                         {ordinary, R"(recovery-.*|tmp\.pth\.tar)", {}}},
-                              .model_keys = {"state_dict", "state_dict_ema"},
+                              .model_keys = {"state_dict"},
                               .preferred_key = "state_dict_ema"};
 
 }  // namespace ckavg

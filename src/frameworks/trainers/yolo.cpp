@@ -22,7 +22,7 @@ void read(const Evidence& evidence, Facts& facts) {
 extern const Profile kYolo = {.name = "yolo",
                               .recognises = recognises,
                               .read = read,
-                              .model_keys = {"ema", "model"},
+                              .model_keys = {"model", "ema"},
                               .preferred_key = "ema"};
 
 }  // namespace ckavg
