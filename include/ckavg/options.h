@@ -65,6 +65,7 @@ struct AverageOptions {
   Selection selection;
 
   /// The inputs of an earlier result, in place of selecting again from a run that may have grown.
+  /// Their weights apply too, unless `weights` or `weighting` is set, or they are all 0.
   std::vector<AveragedInput> fixed_inputs;
 
   std::vector<double> weights;  ///< One for each listed input.

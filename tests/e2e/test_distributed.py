@@ -40,7 +40,7 @@ def test_fsdp_runs_of_different_world_sizes():
     older, newer = fsdp(2, "save", "run/step-9", "1"), fsdp(3, "save", "run/step-10", "2")
     for path in Path("run").glob("*.pt"):
         path.unlink()
-    assert ckavg("run", "--last", 2, "-o", "out")["keys"] == ["app.model"]
+    assert ckavg("run", "--last", 2, "-o", "out", "--strict")["keys"] == ["app.model"]
     found = fsdp(4, "load", "out")
     assert_mean(found["model"], [newer["model"], older["model"]])
     assert_same(found["moment"], newer["moment"])

@@ -49,6 +49,29 @@ def test_each_folder_includes_only_those_above_it_in_the_architecture():
             assert levels[used] < levels[own], f"{path} uses {used}/"
 
 
+def test_the_general_code_names_no_framework_and_no_format():
+    trainers = [path.stem for path in (ROOT / "src/frameworks/trainers").iterdir()]
+    formats = [path.name for path in (ROOT / "src/formats").iterdir() if path.is_dir()]
+    # These two are ordinary words as well, so only their proper names are looked for.
+    names = {*trainers, *formats, "thumt", "transformers", "keras", "peft"} - {
+        "trainer",
+        "translate",
+    }
+    forbidden = re.compile(rf"(?i:(?<![a-z])({'|'.join(names)})(?![a-z]))|Trainer|trainer_state")
+    for folder in ("engine", "select", "plan", "publish"):
+        for path in (ROOT / "src" / folder).iterdir():
+            # The kernels come from LibTorch's headers, which is no knowledge of a format.
+            code = re.sub(r"#include <.*>|LibTorch|PyTorch's", "", path.read_text())
+            assert not forbidden.findall(code), path
+
+
+def test_each_diagnostic_is_listed_with_its_remedy():
+    known = re.findall(r'{Code::\w+, "([\w-]+)"', (ROOT / "src/base/diagnostics.cpp").read_text())
+    page = (ROOT / "docs/diagnostics.md").read_text()
+    listed = re.findall(r"^\| `([\w-]+)` \| [^|]+ \| [^|]+ \|$", page, re.M)
+    assert len(known) > 30 and sorted(listed) == sorted(known)
+
+
 def test_the_demonstration_shows_a_gain():
     text = subprocess.check_output([sys.executable, ROOT / "scripts/demo.py", CKAVG], text=True)
     last, average = map(float, re.findall(r"Held-out loss.* ([\d.]+)", text))

@@ -158,7 +158,7 @@ def test_tensorflows_files_are_limited():
     sparse("bomb/model.ckpt-1.index", b"", 300 * MIB)
     assert "256 MiB for an index" in refusal("bomb/model.ckpt-1")["message"]
     sparse("bomb/checkpoint", b"", 40 * MIB)
-    assert "32 MiB for an object graph or a state file" in refusal("bomb", "--last", 1)["message"]
+    assert "32 MiB for an object graph or a state file" in refusal("--model_dir", "bomb")["message"]
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,26 @@ def test_errors_and_warnings():
         ckavg.average(["0.pt", "0.pt"], "out.pt")
 
 
+def test_false_options_are_passed_on_or_rejected():
+    for step, acc in (1, 0.1), (2, 0.9):
+        save(f"run/step{step}.pt", {"model": {"w": torch.ones(1)}, "val_acc": acc})
+    paths = ["run/step1.pt", "run/step2.pt"]
+    result = ckavg.average(paths, "out.pt", weights=[1, 1], normalize=False, drop_optimizer=False)
+    assert load("out.pt")["model"]["w"] == 2 and not result.normalized
+    for options, step in ({"maximize": False}, 1), ({"maximize": False, "minimize": False}, 2):
+        assert ckavg.average("run", "out.pt", best=1, **options).inputs[0].step == step
+    for value in (False, None, []):
+        with pytest.raises(ckavg.CkavgError, match="--normalise"):
+            ckavg.average(paths, "out.pt", normalise=value)
+
+
+def test_diagnostics_reach_python():
+    (path,) = save_models({"w": torch.ones(1)})
+    result = ckavg.average([path, path], "out.pt", strict=True, allow=["same-file"])
+    assert result.diagnostics == [ckavg.Diagnostic("same-file", "note", result.notes[0])]
+    assert (result.framework, result.inputs[0].distance) == (None, 0)
+
+
 def test_importing_it_does_not_import_torch():
     subprocess.run(
         [sys.executable, "-c", "import ckavg, sys; assert 'torch' not in sys.modules"], check=True

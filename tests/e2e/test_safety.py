@@ -12,8 +12,9 @@ import numpy
 import pytest
 import torch
 
-from checkpoints import load, save, save_all, save_models
+from checkpoints import assert_mean, load, save, save_all, save_models
 from command import ckavg, fault_env, refused, run, snapshot, stopped_midway
+from formats import read_shards, write_shards
 
 
 @pytest.fixture
@@ -76,7 +77,9 @@ def test_other_bad_inputs():
     os.truncate(legacy, 2000)
     assert "'0.pt' is truncated" in refused(legacy, "-o", "x", kind="corrupt")
     numpy.savez("arrays.npz", a=[1])
-    assert "not a PyTorch checkpoint" in refused("arrays.npz", "-o", "x", kind="corrupt")
+    assert "a NumPy archive" in refused("arrays.npz", "-o", "x", kind="unsupported")
+    os.rename("arrays.npz", "arrays.zip")
+    assert "not a PyTorch checkpoint" in refused("arrays.zip", "-o", "x", kind="corrupt")
     assert "'absent.pt'" in refused("absent.pt", "-o", "x", kind="io")
     os.mkfifo("pipe")
     assert "pipe" in refused("pipe", "-o", "x", kind="io")
@@ -195,7 +198,41 @@ def test_a_live_runs_staging_is_left_alone(inputs):
 
 def test_a_failing_disk_cannot_hide_that_the_output_is_an_input(inputs):
     before = snapshot(".")
-    for at in range(1, 30):
+    for at in range(1, 80):
         done = run(*inputs, "-o", "./1.pt", env=fault_env("errno:5", "stat", at))
         assert done.returncode != 0 and snapshot(".") == before
     assert "would be lost" in done.stderr  # So the last fault came after every call.
+
+
+def test_more_threads_than_files_may_be_open():
+    model = {f"w{i}": torch.full((100_000,), float(i)) for i in range(100)}
+    write_shards(model, "a", 100)
+
+    def few_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+
+    ckavg("a", "a", "a", "-o", "out", "--threads", 64, "--no-fsync", preexec_fn=few_files)
+    assert_mean(read_shards("out"), [model])
+
+
+def test_a_deleted_working_folder():
+    home = Path.cwd()
+    for step in (1, 3):
+        write_shards({"w": torch.full((2,), float(step))}, f"run/step{step}", 1)
+    position = ["--window", 2, "--epoch", 1, "--offset", 1]
+    for command in (
+        [home / "run", "--last", 2, "-o", home / "out"],
+        [*home.glob("run/*"), "-o", home / "out"],
+        ["ring", *sorted(home.glob("run/*")), "--save-dir", home / "ring", *position],
+    ):
+        os.mkdir("gone")
+        result = ckavg(*command, cwd="gone", preexec_fn=lambda: os.rmdir(home / "gone"))
+        assert read_shards(result["output"])["w"][0] == 2
+
+
+def test_parts_of_an_output_with_the_longest_name():
+    write_shards({"v": torch.ones(2), "w": torch.ones(2)}, "a")
+    for part in ("0/2", "1/2"):
+        ckavg("a", "-o", "é" * 125, "--part", part)
+    ckavg("commit", "-o", "é" * 125)
+    assert sorted(os.listdir()) == ["a", "é" * 125] and set(read_shards("é" * 125)) == {"v", "w"}

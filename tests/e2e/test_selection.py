@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from checkpoints import fairseq_state, load, save
-from command import chosen, ckavg, refused, run
+from command import chosen, ckavg, codes, fault_env, refused, run
 
 
 def weights(value=0):
@@ -215,3 +215,94 @@ def test_inspecting_a_run():
         "eval_loss",
         "1",
     ]
+
+
+def last(count, *more):
+    return ckavg("run", "--last", count, "-o", "out", "--dry-run", *more)
+
+
+def test_scores_in_names_and_in_a_table_of_metrics():
+    for epoch, acc in enumerate([0.5, 0.93, 0.7]):
+        save(f"named/model_epoch{epoch}_acc{acc}.pth", weights(epoch))
+        save(
+            f"stored/{epoch}.pt", {"model": weights(epoch), "metrics": {"acc": numpy.float32(acc)}}
+        )
+    assert chosen("named", "--best", 2) == ["model_epoch1_acc0.93.pth", "model_epoch2_acc0.7.pth"]
+    assert chosen("stored", "--best", 2) == ["1.pt", "2.pt"]
+
+
+def test_a_negated_loss_is_maximised():
+    for epoch, score in enumerate([-3.0, -1.0, -2.0]):
+        save(f"run/{epoch}.pt", {"model": weights(epoch), "metrics": {"neg_log_loss": score}})
+    assert chosen("run", "--best", 1, "--metric", "neg_log_loss") == ["1.pt"]
+
+
+def test_a_log_that_is_cut_short_is_named():
+    names = make_run("espnet1")
+    Path("run/log").write_text('[{"epoch": 1, "validation/main/lo')
+    assert "run/log" in refused("run", "--best", 1, "-o", "x", kind="corrupt")
+    assert chosen("run", "--last", 1) == names[-1:]
+
+
+def test_a_frameworks_ordinary_files_get_no_note():
+    for name, batches in [("epoch-1", 100), ("epoch-2", 200), ("best-valid-loss", 200)]:
+        save(f"run/{name}.pt", {"model": weights(batches), "batch_idx_train": batches})
+    for rank in (0, 1):
+        save(f"run/bad-model-first-warning-{rank}.pt", {"model": weights(), "batch_idx_train": 50})
+    Path("run/events.out.tfevents.1700000000.host").write_text("events")
+    result = last(2)
+    assert (result["framework"], result["diagnostics"]) == ("icefall", [])
+    assert [item["step"] for item in result["inputs"]] == [200, 100]
+
+
+def test_fairseqs_shards_are_series():
+    for updates, rank in [(100, 0), (100, 1), (200, 0), (200, 1)]:
+        save(f"run/checkpoint_1_{updates}-shard{rank}.pt", fairseq_state(rank, updates))
+    assert "several ranks" in refused("run", "--last", 2, "-o", "x", kind="selection")
+
+
+def test_opennmts_weights_beside_its_pickles():
+    for step in (100, 200):
+        save(f"run/m_step_{step}.pt", {"vocab": {"src": ["a"]}, "opt": argparse.Namespace()})
+        save_file(weights(step), f"run/m_step_{step}.safetensors")
+    assert chosen("run", "--last", 2) == ["m_step_200.safetensors", "m_step_100.safetensors"]
+
+
+def test_a_shorter_second_training_is_noticed_though_none_of_it_is_chosen():
+    for seed, epochs in (0, 9), (1, 2):
+        torch.manual_seed(seed)
+        start = torch.randn(16, 16)
+        for epoch in range(epochs):
+            path = save(f"run/epoch{epoch}.pt", {"w": start + epoch / 100})
+            os.utime(path, (0, 100 * seed + epoch))
+        assert codes(last(2)) == (["two-trainings"] if seed else [])
+    assert codes(last(2, "--until", 1)) == []
+
+
+def test_inputs_from_different_folders_are_different_runs():
+    paths = [
+        save(f"{run}/step{step}.pt", {"model": weights(step), "val_loss": loss / step})
+        for run, loss in (("a", 9), ("b", 1))
+        for step in (1, 2)
+    ]
+    result = ckavg(*paths, "--best", 2, "-o", "out.pt")
+    assert [item["path"] for item in result["inputs"]] == ["b/step2.pt", "b/step1.pt"]
+    assert codes(result) == []
+    assert codes(ckavg(*paths, "--last", 2, "-o", "out.pt")) == ["mixed-runs"]
+
+
+def test_listed_files_take_their_steps_from_their_folders():
+    paths = [save(f"run/step_{step}/model.pt", weights(step)) for step in (10, 11, 9)]
+    result = ckavg(*paths, "--last", 2, "-o", "out.pt")
+    assert ([item["step"] for item in result["inputs"]], codes(result)) == ([11, 10], [])
+
+
+def test_the_last_five_of_five_thousand_open_few():
+    os.mkdir("run")
+    for step in range(1, 5001):
+        save_file(weights(step), f"run/step_{step}.safetensors")
+    # Choosing and then averaging each open the five. A thirtieth call would leave the mark.
+    env = fault_env("errno:5", "open", at=30, mark=Path("mark").absolute())
+    result = ckavg("run", "--last", 5, "-o", "out", "--dry-run", env=env)
+    assert [item["step"] for item in result["inputs"]] == [5000, 4999, 4998, 4997, 4996]
+    assert not Path("mark").exists()

@@ -1,5 +1,8 @@
 """Ties, layouts and where the weights are."""
 
+import itertools
+import sys
+import types
 from collections import OrderedDict
 
 import numpy
@@ -18,7 +21,7 @@ from checkpoints import (
     shares_storage,
     training_state,
 )
-from command import ckavg, refused, run
+from command import ckavg, codes, refused, run
 
 
 def full(value):
@@ -243,3 +246,72 @@ def test_dropping_the_optimizer():
     assert list(found) == ["model", "step"]
     assert_mean(found["model"], [state["model"] for state in states])
     assert result["tensors"] == {"averaged": 9, "kept": 0, "dropped": 15}
+
+
+class Head(torch.nn.Module):
+    """Its child's name is one that a dict of models could have, and it holds a weight twice."""
+
+    def __init__(self, value):
+        super().__init__()
+        self.model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        self.head = torch.nn.Linear(2, 2)
+        self.head.weight = self.model[0].weight
+        self.shortcuts = [self.model[1].weight]
+        for parameter in self.parameters():
+            parameter.data.fill_(value)
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: {"anything": m, "epoch": 1}])
+def test_a_pickled_module_is_one_model(wrap, monkeypatch):
+    monkeypatch.setitem(sys.modules, __name__, types.SimpleNamespace(Head=Head))
+    assert codes(ckavg(*save_all([wrap(Head(1)), wrap(Head(3))]), "-o", "out.pt")) == []
+    found = load("out.pt")
+    found = found["anything"] if isinstance(found, dict) else found
+    assert all(weight.eq(2).all() for weight in [*found.parameters(), *found.shortcuts])
+    assert found.head.weight is found.model[0].weight
+
+
+def test_a_modules_plain_attributes():
+    def module(value, scale):
+        layer = torch.nn.utils.weight_norm(torch.nn.Linear(2, 2))
+        layer.scale, layer.cache = full(scale), torch.ones(value)
+        return torch.nn.Sequential(layer)
+
+    assert codes(ckavg(*save_all([module(2, 1), module(3, 1)]), "-o", "out.pt")) == []
+    (warning,) = ckavg(*save_all([module(2, 1), module(3, 5)]), "-o", "out.pt")["warnings"]
+    assert "'0.scale'" in warning
+
+
+def test_yolos_loader_reads_the_average():
+    def state(model, ema):
+        layers = [value and torch.nn.Linear(2, 2) for value in (model, ema)]
+        for layer, value in zip(layers, (model, ema)):
+            if layer:
+                torch.nn.init.constant_(layer.weight, value)
+        return {"best_fitness": None, "model": layers[0], "ema": layers[1]}
+
+    # YOLOv5 saves both and Ultralytics only the EMA, which becomes the model when training ends.
+    for states in itertools.permutations([state(70, 1), state(None, 2), state(6, None)]):
+        assert codes(ckavg(*save_all(states), "-o", "out.pt")) == []
+        found = load("out.pt")
+        assert (found["ema"] or found["model"]).weight.eq(3).all()
+
+
+def test_fairseqs_flags_leave_an_ema_as_fairseq_does():
+    paths = save_all(
+        [{"best_fitness": 1, "model": {"w": full(n)}, "ema": {"w": full(n)}} for n in (1, 3)]
+    )
+    assert average(paths)["ema"]["w"][0] == 2
+    assert codes(ckavg("--inputs", *paths, "--output", "out.pt")) == ["weights-not-averaged"]
+    assert_same(load("out.pt"), {"best_fitness": 1, "model": {"w": full(2)}, "ema": {"w": full(1)}})
+
+
+def test_deepspeeds_placeholders_are_refused_by_name():
+    state = {"module": {"w": torch.empty(0), "buffer": full(1)}, "ds_version": "0.7.3"}
+    assert "ZeRO stage 3" in refused(*save_all([state, state]), "-o", "x", kind="unsupported")
+
+
+def test_a_legacy_file_of_protocol_1():
+    options = {"pickle_protocol": 1, "_use_new_zipfile_serialization": False}
+    paths = save_all([{"model": {"w": full(n)}, "done": True} for n in (1, 3)], **options)
+    assert_same(average(paths), {"model": {"w": full(2)}, "done": True})

@@ -97,11 +97,12 @@ def test_fairseqs_flags(data, run, series):
 
 def test_selection_by_what_is_stored(data, run):
     result = ckavg(run, "--last", 4, "-o", "out.pt", "--drop-optimizer", "--dtype", "float16")
+    assert (result["framework"], result["diagnostics"]) == ("fairseq", [])
     assert [item["step"] for item in result["inputs"]] == [400, 360, 350, 320]
     assert "last_optimizer_state" not in load("out.pt")
     assert bleu(data, "out.pt") > 80
 
-    (best,) = ckavg(run, "--best", 1, "-o", "out.pt")["inputs"]
+    (best,) = ckavg(run, "--best", 1, "-o", "out.pt", "--strict")["inputs"]
     losses = [load(path)["extra_state"]["val_loss"] for path in run.iterdir()]
     assert load(best["path"])["extra_state"]["val_loss"] == min(losses)
 

@@ -44,7 +44,8 @@ def test_opennmts_name_based_case():
         )
     Path("run/model_description.py").write_text("model = 1")
     before = snapshot("run")
-    ckavg("--model_dir", "run", "--output_dir", "run/avg")
+    result = ckavg("--model_dir", "run", "--output_dir", "run/avg")
+    assert (result["framework"], result["warnings"]) == ("tensorflow", [])
 
     assert tf.train.latest_checkpoint("run/avg") == "run/avg/model.ckpt-20"
     found = variables("run/avg")
@@ -160,7 +161,7 @@ def test_a_sharded_partitioned_run():
     assert len(list(Path("run").glob("model.ckpt-3.data-*"))) == 3
     newest, middle, oldest = (variables(f"run/model.ckpt-{step}")["table"] for step in (3, 2, 1))
     expected = (newest + middle + oldest) / np.float32(3)
-    ckavg("run", "--last", 3, "-o", "out")
+    assert ckavg("run", "--last", 3, "-o", "out")["diagnostics"] == []
 
     with tf.Graph().as_default():
         table, global_step = partitioned_graph(13)

@@ -1,9 +1,11 @@
 """Runs made by the real Trainer, PEFT, Lightning, timm and diffusers, and loaded by them."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
+import accelerate
 import lightning
 import peft
 import pytest
@@ -13,7 +15,7 @@ import transformers
 from safetensors.torch import load_file
 
 from checkpoints import assert_mean, load
-from command import chosen, ckavg
+from command import chosen, ckavg, codes
 
 TOKENS = torch.arange(64 * 8).view(64, 8) % 29
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
@@ -25,20 +27,23 @@ def tiny_gpt2():
     return transformers.GPT2LMHeadModel(config)
 
 
-def train(model, folder):
+def train(model, folder, steps=12, rate=0.02, compute_metrics=None, **more):
     arguments = transformers.TrainingArguments(
         folder,
-        max_steps=12,
+        max_steps=steps,
         save_steps=2,
         eval_steps=2,
         eval_strategy="steps",
-        learning_rate=0.02,
+        learning_rate=rate,
         use_cpu=True,
         report_to=[],
         label_names=["labels"],
         disable_tqdm=True,
+        **more,
     )
-    trainer = transformers.Trainer(model, arguments, train_dataset=DATA, eval_dataset=DATA[:8])
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=DATA, eval_dataset=DATA[:8], compute_metrics=compute_metrics
+    )
     trainer.train()
     trainer.save_model()
     return trainer
@@ -51,7 +56,9 @@ def trainer(tmp_path_factory):
 
 def test_trainer(trainer):
     run = Path(trainer.args.output_dir)
-    assert ckavg(run, "--last", 3, "-o", "avg")["warnings"] == []
+    assert codes(ckavg(run, "-o", "final")) == ["run-as-input"]
+    result = ckavg(run, "--last", 3, "-o", "avg")
+    assert (result["framework"], result["diagnostics"]) == ("trainer", [])
     load_model = transformers.AutoModelForCausalLM.from_pretrained
     model, report = load_model("avg", output_loading_info=True)
     assert not any(report.values())
@@ -147,6 +154,7 @@ def test_lightning(filename):
 
     result = ckavg(".", "--last", 3, "-o", "out/avg.ckpt", "--drop-optimizer")
     assert [item["step"] for item in result["inputs"]] == [16, 12, 8]
+    assert (result["framework"], result["diagnostics"]) == ("lightning", [])
     found = Regressor.load_from_checkpoint("out/avg.ckpt").state_dict()
     assert_mean(found, [load(item["path"])["state_dict"] for item in result["inputs"]])
     assert "optimizer_states" not in load("out/avg.ckpt")
@@ -170,10 +178,16 @@ def test_timm():
         saver.save_checkpoint(epoch, top1)
 
     assert chosen("run", "--last", 2) == ["checkpoint-3.pth.tar", "checkpoint-2.pth.tar"]
-    assert ckavg("run", "--best", 2, "-o", "avg.pth.tar")["other_keys"] == ["state_dict_ema"]
-    ckavg("run", "--best", 2, "-o", "avg.safetensors", "--key", "state_dict_ema")
-    for path, key in [("avg.pth.tar", "state_dict"), ("avg.safetensors", "state_dict_ema")]:
-        timm.models.load_checkpoint(model, path, use_ema=False)
+    assert ckavg("run", "--last", 2, "-o", "avg.pth.tar")["diagnostics"] == []
+    result = ckavg("run", "--best", 2, "-o", "avg.pth.tar", "--strict")
+    assert (result["framework"], result["keys"]) == ("timm", ["state_dict", "state_dict_ema"])
+    ckavg("run", "--best", 2, "-o", "avg.safetensors", "--key", "state_dict_ema", "--strict")
+    for path, use_ema, key in [
+        ("avg.pth.tar", False, "state_dict"),
+        ("avg.pth.tar", True, "state_dict_ema"),
+        ("avg.safetensors", False, "state_dict_ema"),
+    ]:
+        timm.models.load_checkpoint(model, path, use_ema=use_ema)
         assert_mean(model.state_dict(), [load(f"run/checkpoint-{n}.pth.tar")[key] for n in (1, 3)])
 
 
@@ -203,3 +217,126 @@ def test_lightnings_last_does_not_borrow_the_score_of_the_best():
     lightning.Trainer(max_epochs=3, callbacks=savers).fit(Regressor(4), batches, batches)
     assert chosen("run", "--last", 1) == ["last.ckpt"]
     assert chosen("run", "--best", 2, "--allow-fewer") == ["epoch=1-step=8.ckpt"]
+
+
+def test_trainer_ranks_by_its_own_metric_when_another_has_the_same_value():
+    scores = iter([(0.8, 0.4), (0.9, 0.6), (0.92, 0.8)])
+
+    def metrics(_):
+        return dict(zip(("accuracy", "f1"), next(scores)))
+
+    train(tiny_gpt2(), "run", 6, compute_metrics=metrics, metric_for_best_model="f1")
+    assert chosen("run", "--best", 2) == ["checkpoint-6", "checkpoint-4"]
+    for path in Path("run").rglob("training_args.bin"):
+        path.unlink()
+    assert chosen("run", "--best", 2) == ["checkpoint-6", "checkpoint-4"]
+
+
+def test_trainer_run_again_from_the_same_weights_in_the_same_folder():
+    train(tiny_gpt2(), "run", 6)
+    train(tiny_gpt2(), "run", 4, rate=0.001)
+    for count in (1, 2):
+        assert codes(ckavg("run", "--last", count, "-o", "avg")) == ["two-trainings"]
+    assert codes(ckavg("run", "--last", 2, "--until", 4, "-o", "avg")) == []
+
+
+def test_trainer_resumed_for_longer_is_one_training():
+    train(tiny_gpt2(), "run", 4)
+    trainer = train(tiny_gpt2(), "unused", 1)
+    trainer.args.output_dir, trainer.args.max_steps = "run", 8
+    trainer.train(resume_from_checkpoint=True)
+    result = ckavg("run", "--last", 4, "-o", "avg")
+    assert ([item["step"] for item in result["inputs"]], codes(result)) == ([8, 6, 4, 2], [])
+
+
+@pytest.mark.parametrize("kept", [[], ["training_args.bin", "optimizer.pt"]])
+def test_trainer_killed_while_saving(kept):
+    train(tiny_gpt2(), "run", 6)
+    for name in set(os.listdir("run/checkpoint-6")) - {"model.safetensors", "config.json", *kept}:
+        Path("run/checkpoint-6", name).unlink()
+    assert codes(ckavg("run", "--last", 2, "-o", "avg")) == ["unfinished-save"]
+    assert codes(ckavg("run", "--last", 2, "--until", 4, "-o", "avg")) == []
+
+
+def test_accelerates_further_models():
+    accelerator = accelerate.Accelerator(cpu=True)
+    models = accelerator.prepare(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+    accelerator.prepare(torch.optim.SGD(models[0].parameters(), lr=0.1))
+    for step in (100, 200):
+        for model in models:
+            torch.nn.init.constant_(model.weight, step)
+        accelerator.save_state(f"run/step_{step}")
+    result = ckavg("run", "--last", 2, "-o", "avg")
+    assert (result["framework"], result["diagnostics"]) == ("accelerate", [])
+    accelerator.load_state("avg")
+    assert all(model.weight.eq(150).all() for model in models)
+
+
+@pytest.mark.parametrize("variants", [["fp16"], [None, "fp16"]])
+@pytest.mark.parametrize("shard_size", ["3KB", "1GB"])
+def test_every_variant_of_the_donor_loads(variants, shard_size):
+    models = [tiny_gpt2().half(), tiny_gpt2().half()]
+    models[1].apply(lambda m: [p.data.mul_(1.5) for p in m.parameters(False)])
+    for name, model in zip("ab", models):
+        for variant in variants:
+            model.save_pretrained(name, variant=variant, max_shard_size=shard_size)
+    assert codes(ckavg("a", "b", "-o", "avg")) == []
+    for variant in variants:
+        found = type(models[0]).from_pretrained("avg", variant=variant, dtype=torch.half)
+        assert_mean(found.state_dict(), [m.state_dict() for m in models])
+
+
+def test_a_head_that_only_the_donor_ties():
+    tied = tiny_gpt2()
+    untied = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**{**tied.config.to_dict(), "tie_word_embeddings": False})
+    )
+    untied.transformer.load_state_dict(tied.transformer.state_dict())
+    for name, model in ("tied", tied), ("untied", untied):
+        model.config.save_pretrained(name)
+        torch.save(model.state_dict(), f"{name}/pytorch_model.bin")
+    assert set(codes(ckavg("tied", "untied", "-o", "avg"))) >= {"tied-head"}
+    found = transformers.AutoModelForCausalLM.from_pretrained("avg")
+    assert_mean(found.state_dict(), [tied.state_dict(), untied.state_dict()])
+
+
+class TwoMetrics(Regressor):
+    def validation_step(self, batch):
+        self.log_dict({"val/loss": 0.1 * (1 + self.current_epoch), "acc": self.current_epoch / 10})
+
+
+def fit(*savers, seed=0, epochs=4):
+    torch.manual_seed(seed)
+    batches = torch.utils.data.DataLoader(TOKENS.float(), 16)
+    trainer = lightning.Trainer(max_epochs=epochs, callbacks=list(savers), logger=False)
+    trainer.fit(TwoMetrics(32), batches, batches)
+
+
+def steps_of(*args):
+    result = ckavg(*args, "-o", "avg.ckpt")
+    assert result["warnings"] == []
+    return [item["step"] for item in result["inputs"]]
+
+
+def test_lightning_with_several_callbacks():
+    saver = lightning.pytorch.callbacks.ModelCheckpoint
+    fit(
+        saver("by_loss", "{epoch}-{val/loss:.2f}", "val/loss", save_top_k=3, save_last=True),
+        saver("by_acc", "{epoch}-{acc:.2f}", "acc", mode="max", save_top_k=3),
+        saver("by_acc", "every-{epoch}", save_top_k=-1),
+    )
+    assert steps_of("by_loss", "--best", 2) == [4, 8]
+    assert steps_of(*Path("by_loss").glob("*/*.ckpt"), "--last", 2) == [12, 8]
+    assert steps_of("by_acc", "--best", 2) == [16, 12]
+    assert steps_of("by_acc", "--last", 4) == [16, 12, 8, 4]
+
+
+def test_lightning_with_two_trainings_in_one_folder():
+    for seed, epochs in (1, 4), (2, 3):
+        template = f"{{epoch}}-{{acc:.{seed}f}}"
+        fit(
+            lightning.pytorch.callbacks.ModelCheckpoint("run", template, save_top_k=-1),
+            seed=seed,
+            epochs=epochs,
+        )
+    assert "same-step" in codes(ckavg("run", "--last", 3, "-o", "avg.ckpt"))

@@ -59,6 +59,11 @@ def refused(*args, kind, **options):
     return error["message"]
 
 
+def codes(result):
+    """Those of a result's warnings."""
+    return [item["code"] for item in result["diagnostics"] if item["severity"] == "warning"]
+
+
 def chosen(*args):
     """The names of the checkpoints that a selection gives, in the order of the sum."""
     result = ckavg(*args, "-o", "unwritten", "--dry-run")

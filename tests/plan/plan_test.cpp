@@ -1,0 +1,194 @@
+#include "plan/plan.h"
+
+#include <random>
+
+#include "small_checkpoints.h"
+#include "testing.h"
+
+namespace ckavg {
+namespace {
+
+using Texts = std::vector<std::string>;
+
+// Each name is a tensor that differs between two inputs, unless it contains "frozen". It holds
+// integers if it contains "index" or "qweight", and nothing if it contains "empty".
+struct Case {
+  std::string title;
+  Texts names;
+  std::string state = "{}";
+  AverageOptions options;
+  Reach reach = Reach::model_and_copy;
+  Texts averaged;
+  Texts warnings;
+  std::string refusal;
+};
+
+constexpr const char* kTimm = R"({"state_dict_ema": null})";
+
+std::vector<Case> cases() {
+  return {
+      {.title = "OtherWeights",
+       .names = {"model.w", "teacher.w"},
+       .averaged = {"model.w"},
+       .warnings = {"weights-not-averaged"}},
+      {.title = "OtherWeightsThatAllInputsShare",
+       .names = {"model.w", "frozen.w"},
+       .averaged = {"model.w"}},
+      {.title = "ALooseTensor",
+       .names = {"model.w", "centres"},
+       .averaged = {"model.w"},
+       .warnings = {"weights-not-averaged"}},
+      {.title = "Bookkeeping",
+       .names = {"model.w", "lr_scheduler.lrs", "train_losses", "extra_state.metrics.x"},
+       .averaged = {"model.w"}},
+      {.title = "WhatTheUserLeftOut",
+       .names = {"model.w", "teacher.w"},
+       .options = {.keys = {"teacher"}},
+       .averaged = {"teacher.w"}},
+      {.title = "MostWeightsLeftOutOfTheOutput",
+       .names = {"encoder.w", "generator.w"},
+       .reach = Reach::weights_alone,
+       .averaged = {"generator.w"},
+       .warnings = {"weights-not-averaged"}},
+      {.title = "TheEmaThatTheLoaderPrefers",
+       .names = {"state_dict.w", "state_dict_ema.w"},
+       .state = kTimm,
+       .averaged = {"state_dict.w", "state_dict_ema.w"}},
+      {.title = "TheEmaUnderFairseqsFlags",
+       .names = {"state_dict.w", "state_dict_ema.w"},
+       .state = kTimm,
+       .reach = Reach::model,
+       .averaged = {"state_dict.w"},
+       .warnings = {"weights-not-averaged"}},
+      {.title = "TheEmaLeftOutByAKey",
+       .names = {"state_dict.w", "state_dict_ema.w"},
+       .state = kTimm,
+       .options = {.keys = {"state_dict"}},
+       .averaged = {"state_dict.w"},
+       .warnings = {"weights-not-averaged"}},
+      {.title = "TheEmaInTheWeightsAlone",
+       .names = {"state_dict.w", "state_dict_ema.w"},
+       .state = kTimm,
+       .reach = Reach::weights_alone,
+       .averaged = {"state_dict.w"}},
+      {.title = "BasicSr",
+       .names = {"params.w", "params_ema.w"},
+       .state = R"({"params_ema": null})",
+       .averaged = {"params.w", "params_ema.w"}},
+      {.title = "IcefallsRunningMean",
+       .names = {"model.w", "model_avg.w"},
+       .state = R"({"batch_idx_train": 1})",
+       .averaged = {"model.w"}},
+      {.title = "IndexesThatDiffer",
+       .names = {"w", "index"},
+       .averaged = {"w", "index"},
+       .warnings = {"integers-differ"}},
+      {.title = "IndexesThatAgree",
+       .names = {"w", "frozen_index"},
+       .averaged = {"w", "frozen_index"}},
+      {.title = "IndexesThatTheUserKeeps",
+       .names = {"w", "index"},
+       .options = {.integers = Integers::keep},
+       .averaged = {"w"}},
+      {.title = "Codes", .names = {"w", "qweight"}, .refusal = "GPTQ"},
+      {.title = "Placeholders",
+       .names = {"empty_weight", "empty_bias", "running_mean"},
+       .refusal = "empty placeholders"},
+      {.title = "OnePlaceholder",
+       .names = {"empty_weight", "a_weight"},
+       .averaged = {"empty_weight", "a_weight"},
+       .warnings = {"placeholder-data"}},
+      {.title = "LoraScalesThatDiffer",
+       .names = {"model.lora_fc.alpha"},
+       .averaged = {"model.lora_fc.alpha"},
+       .warnings = {"lora-scaling"}},
+  };
+}
+
+CheckpointPtr input_for(const Case& row, float value) {
+  auto input = std::make_shared<SmallCheckpoint>(row.state);
+  for (const std::string& name : row.names) {
+    const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
+    input->add(name, std::vector<float>(has("empty") ? 0 : 2, has("frozen") ? 7 : value),
+               has("index") || has("qweight") ? DType::int32 : DType::float32);
+  }
+  return input;
+}
+
+class Planning : public testing::TestWithParam<Case> {};
+
+TEST_P(Planning, AccountsForEveryTensor) {
+  const Case& expected = GetParam();
+  const std::vector inputs = {input_for(expected, 1), input_for(expected, 3)};
+  const auto run = [&] { return make_plan(inputs, 0, expected.options, expected.reach); };
+  if (!expected.refusal.empty()) {
+    EXPECT_THAT(run, fails(ErrorKind::unsupported, expected.refusal));
+    return;
+  }
+  const Plan plan = run();
+  Texts averaged;
+  for (size_t i = 0; i < plan.values.size(); ++i) {
+    if (plan.values[i]) averaged.push_back(expected.names[i]);
+  }
+  EXPECT_EQ(averaged, expected.averaged);
+  EXPECT_EQ(warning_codes(plan.diagnostics), expected.warnings);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Planning, testing::ValuesIn(cases()),
+                         [](const auto& row) { return row.param.title; });
+
+// One model's weights: an initialisation, scaled, plus noise of its own.
+struct Model {
+  unsigned seed = 1;
+  float noise = 0.01F;
+  float scale = 1;
+};
+
+CheckpointPtr random_model(Model model, size_t number) {
+  std::mt19937 initial(model.seed);
+  std::mt19937 own(1000 + number);
+  std::normal_distribution<float> first;
+  std::normal_distribution<float> second;
+  std::vector<float> weights(1024);
+  std::vector<float> mask(1024);
+  for (size_t i = 0; i < weights.size(); ++i) {
+    weights[i] = (model.scale * first(initial)) + (model.noise * second(own));
+    mask[i] = i % 3 == 0 ? 0 : 50;
+  }
+  auto input = std::make_shared<SmallCheckpoint>();
+  input->add("weight", weights, DType::float32, {32, 32});
+  // These are alike in any model, and must not hide a difference.
+  input->add("mask", mask, DType::float32, {32, 32});
+  input->add("gain", std::vector<float>(1024, 9));
+  return input;
+}
+
+TEST(Distances, WarnOfInputsThatDoNotBelong) {
+  const std::vector<std::pair<std::vector<Model>, Texts>> rows = {
+      {{{}, {}, {}}, {}},
+      {{{}, {.noise = 1.5}}, {}},
+      {{{.noise = 0.8F}, {.noise = 0.8F}, {.noise = 0.8F}}, {}},
+      {{{}, {.seed = 2}}, {"unrelated"}},
+      {{{.seed = 2}, {}, {}}, {"unrelated"}},
+      {{{}, {}, {.seed = 2}, {.seed = 2}}, {"unrelated"}},
+      {{{}, {.scale = 50}}, {"diverged"}},
+      {{{}, {}, {.noise = 1}, {}}, {"diverged"}},
+  };
+  for (size_t row = 0; row < rows.size(); ++row) {
+    std::vector<CheckpointPtr> inputs;
+    for (const Model model : rows[row].first) inputs.push_back(random_model(model, inputs.size()));
+    EXPECT_EQ(warning_codes(make_plan(inputs, 0, {}).diagnostics), rows[row].second)
+        << "row " << row;
+  }
+}
+
+TEST(Distances, AreFromTheMeanOfTheOthers) {
+  std::vector<CheckpointPtr> inputs;
+  for (const float value : {1.F, 3.F, 5.F}) inputs.push_back(input_for({.names = {"w"}}, value));
+  EXPECT_THAT(make_plan(inputs, 0, {}).distances, testing::ElementsAre(0.75, 0, 1.5));
+  EXPECT_THAT(make_plan(std::span(inputs).first(1), 0, {}).distances,
+              testing::ElementsAre(std::nullopt));
+}
+
+}  // namespace
+}  // namespace ckavg
