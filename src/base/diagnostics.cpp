@@ -58,7 +58,6 @@ constexpr auto kRows = std::to_array<Row>({
     {Code::passed_over, "passed-over", Severity::note},
     {Code::ranking, "ranking", Severity::note},
     {Code::fewer_allowed, "fewer-allowed", Severity::note},
-    {Code::other_weights, "other-weights", Severity::note},
     {Code::dangling_link, "dangling-link", Severity::note},
     {Code::part_exists, "part-exists", Severity::note},
     {Code::earlier_note, "earlier-note", Severity::note},

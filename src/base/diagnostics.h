@@ -56,7 +56,6 @@ enum class Code : uint8_t {
   passed_over,
   ranking,
   fewer_allowed,
-  other_weights,
   dangling_link,
   part_exists,
   earlier_note,

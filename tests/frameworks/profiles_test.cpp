@@ -138,7 +138,8 @@ INSTANTIATE_TEST_SUITE_P(, Profiles, testing::ValuesIn(cases()),
                          [](const auto& row) { return row.param.title; });
 
 TEST(NameRules, HoldOnlyForTheirOwnTrainer) {
-  const Profile& icefall = recognise("file", SmallCheckpoint(R"({"batch_idx_train": 1})").metadata);
+  const SmallCheckpoint checkpoint(R"({"batch_idx_train": 1})");
+  const Profile icefall = recognise("file", checkpoint.metadata);
   EXPECT_EQ(read_name("bad-model-0.pt", icefall).kind, Name::Kind::ordinary);
   EXPECT_EQ(read_name("bad-model-0.pt", unknown_framework()).kind, Name::Kind::numbered);
 }
