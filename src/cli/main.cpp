@@ -7,7 +7,7 @@
 #include "ckavg/version.h"
 #include "cli/commands.h"
 #include "cli/signals.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg::cli {
 namespace {

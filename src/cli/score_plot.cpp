@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "base/text.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg::cli {
 namespace {

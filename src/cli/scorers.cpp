@@ -12,7 +12,7 @@
 #include "base/pattern.h"
 #include "base/text.h"
 #include "cli/signals.h"
-#include "io/process.h"
+#include "os/process.h"
 
 namespace ckavg::cli {
 namespace {

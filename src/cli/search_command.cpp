@@ -11,8 +11,8 @@
 #include "cli/scorers.h"
 #include "cli/shared_options.h"
 #include "formats/open.h"
-#include "io/input_file.h"
-#include "io/staging.h"
+#include "store/files.h"
+#include "store/local/staging.h"
 
 namespace ckavg::cli {
 namespace {

@@ -7,7 +7,7 @@
 #include "cli/report.h"
 #include "cli/shared_options.h"
 #include "cli/signals.h"
-#include "io/process.h"
+#include "os/process.h"
 
 namespace ckavg::cli {
 namespace {

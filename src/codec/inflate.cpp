@@ -12,8 +12,8 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "io/descriptor.h"
-#include "io/positional.h"
+#include "os/descriptor.h"
+#include "os/positional.h"
 
 namespace ckavg {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "io/record.h"
+#include "store/record.h"
 
 namespace ckavg {
 

@@ -9,7 +9,7 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "codec/bytes.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

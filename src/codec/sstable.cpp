@@ -3,10 +3,10 @@
 #include <bit>
 #include <vector>
 
+#include "base/checksum.h"
 #include "base/fail.h"
 #include "base/limits.h"
 #include "codec/protobuf.h"
-#include "io/checksum.h"
 
 namespace ckavg::sstable {
 namespace {

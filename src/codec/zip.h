@@ -18,7 +18,7 @@
 
 #include "codec/bytes.h"
 #include "codec/inflate.h"
-#include "io/record.h"
+#include "store/record.h"
 
 namespace ckavg::zip {
 

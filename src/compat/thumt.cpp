@@ -1,7 +1,7 @@
 #include "compat/thumt.h"
 
 #include "formats/torch/torch_file.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

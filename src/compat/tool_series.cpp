@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "formats/open.h"
 #include "formats/tensorflow/state_file.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

@@ -9,8 +9,8 @@
 #include "ckavg/options.h"
 #include "engine/arithmetic.h"
 #include "engine/verifier.h"
-#include "io/sink.h"
 #include "model/layout.h"
+#include "store/sink.h"
 
 namespace ckavg {
 

@@ -6,7 +6,7 @@
 
 #include "base/pattern.h"
 #include "base/text.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

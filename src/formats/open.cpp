@@ -11,7 +11,7 @@
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/tensorflow/bundle.h"
 #include "formats/torch/torch_file.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

@@ -7,10 +7,10 @@
 #include "base/pattern.h"
 #include "base/text.h"
 #include "formats/open.h"
-#include "io/input_file.h"
-#include "io/staging.h"
 #include "model/provenance.h"
 #include "model/weight_keys.h"
+#include "store/files.h"
+#include "store/local/staging.h"
 
 namespace ckavg {
 namespace {

@@ -5,7 +5,7 @@
 #include "formats/huggingface/model_folder.h"
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/torch/torch_file.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

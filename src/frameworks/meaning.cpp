@@ -7,7 +7,7 @@
 #include <set>
 
 #include "base/text.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "frameworks/conventions.h"
 #include "frameworks/profile.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 

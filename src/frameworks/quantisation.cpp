@@ -6,7 +6,7 @@
 #include <map>
 
 #include "codec/json.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

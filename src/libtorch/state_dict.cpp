@@ -12,9 +12,9 @@
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/torch/torch_file.h"
 #include "frameworks/weights.h"
-#include "io/staging.h"
 #include "libtorch/tensors.h"
 #include "publish/destination.h"
+#include "store/local/staging.h"
 
 namespace ckavg {
 namespace {

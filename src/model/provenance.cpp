@@ -4,7 +4,7 @@
 
 #include "ckavg/version.h"
 #include "codec/json.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "io/record.h"
 #include "model/box.h"
 #include "model/dtype.h"
+#include "store/record.h"
 
 namespace ckavg {
 

@@ -5,9 +5,9 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "formats/side_files.h"
-#include "io/input_file.h"
-#include "io/staging.h"
 #include "model/provenance.h"
+#include "store/files.h"
+#include "store/local/staging.h"
 
 namespace ckavg {
 namespace {

@@ -7,8 +7,8 @@
 #include "base/fail.h"
 #include "engine/engine.h"
 #include "formats/open.h"
-#include "io/input_file.h"
-#include "io/staging.h"
+#include "store/files.h"
+#include "store/local/staging.h"
 
 namespace ckavg {
 namespace {

@@ -8,9 +8,9 @@
 #include "base/text.h"
 #include "formats/open.h"
 #include "frameworks/conventions.h"
-#include "io/input_file.h"
 #include "select/name_fields.h"
 #include "select/names.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

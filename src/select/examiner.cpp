@@ -6,8 +6,8 @@
 #include "engine/comparison.h"
 #include "formats/open.h"
 #include "frameworks/weights.h"
-#include "io/input_file.h"
 #include "model/weight_keys.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

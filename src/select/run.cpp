@@ -5,10 +5,10 @@
 
 #include "base/order.h"
 #include "base/text.h"
-#include "io/input_file.h"
 #include "select/candidates.h"
 #include "select/run_order.h"
 #include "select/series.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "io/input_file.h"
 #include "select/metric.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

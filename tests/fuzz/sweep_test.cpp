@@ -1,8 +1,8 @@
 // Each seed, cut at every length and changed at every byte, must parse or give an Error. So
 // must any input that libFuzzer has failed on.
 
-#include "io/input_file.h"
 #include "parsers.h"
+#include "store/files.h"
 #include "testing.h"
 
 namespace ckavg {

@@ -6,8 +6,8 @@
 #include <torch/nn/modules/batchnorm.h>
 
 #include "ckavg/average.h"
-#include "io/input_file.h"
 #include "same_bits.h"
+#include "store/files.h"
 #include "testing.h"
 
 namespace ckavg {

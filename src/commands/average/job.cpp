@@ -10,11 +10,11 @@
 #include "commands/average/result.h"
 #include "engine/parallel.h"
 #include "formats/open.h"
-#include "io/input_file.h"
-#include "io/staging.h"
 #include "model/provenance.h"
 #include "publish/destination.h"
 #include "select/listed.h"
+#include "store/files.h"
+#include "store/local/staging.h"
 
 namespace ckavg {
 

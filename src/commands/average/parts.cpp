@@ -19,12 +19,12 @@
 #include "ckavg/version.h"
 #include "commands/average/option_checks.h"
 #include "commands/average/result.h"
-#include "io/input_file.h"
-#include "io/lock.h"
-#include "io/staging.h"
 #include "model/provenance.h"
 #include "publish/destination.h"
 #include "publish/on_disk.h"
+#include "store/files.h"
+#include "store/local/lock.h"
+#include "store/local/staging.h"
 
 namespace ckavg {
 namespace {

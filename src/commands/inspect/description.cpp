@@ -8,11 +8,11 @@
 #include "commands/average/result.h"
 #include "formats/open.h"
 #include "frameworks/weights.h"
-#include "io/input_file.h"
 #include "model/weight_keys.h"
 #include "select/listed.h"
 #include "select/names.h"
 #include "select/run.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

@@ -8,8 +8,8 @@
 #include "commands/ring/save_folder.h"
 #include "engine/engine.h"
 #include "formats/open.h"
-#include "io/input_file.h"
 #include "publish/on_disk.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "ckavg/ring.h"
 #include "commands/ring/ring_state.h"
-#include "io/descriptor.h"
+#include "os/descriptor.h"
 #include "select/selection.h"
 
 namespace ckavg {

@@ -5,8 +5,8 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "codec/json.h"
-#include "io/input_file.h"
-#include "io/staging.h"
+#include "store/files.h"
+#include "store/local/staging.h"
 
 namespace ckavg {
 

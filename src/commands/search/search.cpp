@@ -10,9 +10,9 @@
 #include "commands/average/option_checks.h"
 #include "commands/search/score_store.h"
 #include "commands/search/strategies.h"
-#include "io/input_file.h"
-#include "io/staging.h"
 #include "publish/on_disk.h"
+#include "store/files.h"
+#include "store/local/staging.h"
 
 namespace ckavg {
 namespace {

@@ -10,9 +10,9 @@
 #include "formats/dcp/metadata_file.h"
 #include "formats/side_files.h"
 #include "formats/torch/tensor_zip.h"
-#include "io/input_file.h"
 #include "model/provenance.h"
 #include "model/weight_keys.h"
+#include "store/files.h"
 
 namespace ckavg::dcp {
 namespace {

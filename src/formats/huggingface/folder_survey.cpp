@@ -5,7 +5,7 @@
 #include "base/pattern.h"
 #include "base/text.h"
 #include "formats/side_files.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg::huggingface {
 namespace {

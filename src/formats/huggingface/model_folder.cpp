@@ -16,8 +16,8 @@
 #include "formats/open.h"
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/side_files.h"
-#include "io/input_file.h"
 #include "model/provenance.h"
+#include "store/files.h"
 
 namespace ckavg::huggingface {
 namespace {

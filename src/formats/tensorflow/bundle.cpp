@@ -14,9 +14,9 @@
 #include "formats/tensorflow/bundle_writer.h"
 #include "formats/tensorflow/object_graph.h"
 #include "formats/tensorflow/state_file.h"
-#include "io/input_file.h"
 #include "model/provenance.h"
 #include "model/weight_keys.h"
+#include "store/files.h"
 
 namespace ckavg::tensorflow {
 namespace {

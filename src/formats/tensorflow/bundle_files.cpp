@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "base/pattern.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg::tensorflow {
 

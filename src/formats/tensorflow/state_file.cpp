@@ -5,7 +5,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg::tensorflow {
 namespace {

@@ -2,7 +2,7 @@
 // model is model_1.safetensors, which is averaged as any side file is.
 
 #include "frameworks/profile.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

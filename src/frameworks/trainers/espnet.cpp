@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "formats/open.h"
 #include "frameworks/profile.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

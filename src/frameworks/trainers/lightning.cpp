@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "frameworks/conventions.h"
 #include "frameworks/profile.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

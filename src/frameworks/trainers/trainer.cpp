@@ -10,7 +10,7 @@
 #include "formats/open.h"
 #include "frameworks/conventions.h"
 #include "frameworks/profile.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

@@ -1,4 +1,4 @@
-#include "io/process.h"
+#include "os/process.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -15,7 +15,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "io/descriptor.h"
+#include "os/descriptor.h"
 
 namespace ckavg {
 namespace {

@@ -1,4 +1,4 @@
-#include "io/positional.h"
+#include "os/positional.h"
 
 #include <unistd.h>
 

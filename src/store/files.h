@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/limits.h"
-#include "io/source.h"
+#include "store/source.h"
 
 namespace ckavg {
 

@@ -4,9 +4,9 @@
 #include <memory>
 #include <string>
 
+#include "base/checksum.h"
 #include "base/limits.h"
-#include "io/checksum.h"
-#include "io/source.h"
+#include "store/source.h"
 
 namespace ckavg {
 

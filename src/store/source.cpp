@@ -1,4 +1,4 @@
-#include "io/source.h"
+#include "store/source.h"
 
 #include "base/fail.h"
 #include "base/text.h"

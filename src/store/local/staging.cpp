@@ -4,7 +4,7 @@
 //   new       the file or folder being built
 //   old/NAME  the folder being replaced, only where the filesystem cannot swap two names
 
-#include "io/staging.h"
+#include "store/local/staging.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -16,7 +16,7 @@
 #include <cstdlib>
 
 #include "base/fail.h"
-#include "io/input_file.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "io/descriptor.h"
-#include "io/sink.h"
+#include "os/descriptor.h"
+#include "store/sink.h"
 
 namespace ckavg {
 

@@ -1,4 +1,4 @@
-#include "io/sink.h"
+#include "store/sink.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -7,8 +7,8 @@
 #include <cerrno>
 
 #include "base/fail.h"
-#include "io/descriptor.h"
-#include "io/positional.h"
+#include "os/descriptor.h"
+#include "os/positional.h"
 
 namespace ckavg {
 namespace {

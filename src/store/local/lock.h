@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <functional>
 
-#include "io/descriptor.h"
+#include "os/descriptor.h"
 
 namespace ckavg {
 

@@ -1,4 +1,4 @@
-#include "io/input_file.h"
+#include "store/files.h"
 
 #include <fcntl.h>
 #include <sys/resource.h>
@@ -13,9 +13,9 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "io/descriptor.h"
-#include "io/positional.h"
-#include "io/record.h"
+#include "os/descriptor.h"
+#include "os/positional.h"
+#include "store/record.h"
 
 namespace ckavg {
 namespace {

@@ -1,4 +1,4 @@
-#include "io/descriptor.h"
+#include "os/descriptor.h"
 
 #include <fcntl.h>
 #include <unistd.h>

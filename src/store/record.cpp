@@ -1,4 +1,4 @@
-#include "io/record.h"
+#include "store/record.h"
 
 #include "base/fail.h"
 #include "base/text.h"
