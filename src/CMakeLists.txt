@@ -6,7 +6,12 @@ target_link_libraries(ckavg_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
   base/*.cpp os/*.cpp store/*.cpp codec/*.cpp model/*.cpp formats/*.cpp frameworks/*.cpp engine/*.cpp
   select/*.cpp plan/*.cpp publish/*.cpp commands/*.cpp compat/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/(kernels_vec|convert)\\.cpp$")
+list(FILTER core_sources EXCLUDE REGEX "/(kernels_vec|convert|os/linux|os/posix)\\.cpp$")
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  list(APPEND core_sources os/linux.cpp)
+else()
+  list(APPEND core_sources os/posix.cpp)
+endif()
 add_library(ckavg_core STATIC ${core_sources})
 add_library(ckavg::ckavg ALIAS ckavg_core)
 set_target_properties(ckavg_core PROPERTIES OUTPUT_NAME ckavg EXPORT_NAME ckavg)
@@ -50,9 +55,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(ckavg ${cli_sources})
-target_link_libraries(ckavg PRIVATE ckavg_core ckavg_internal cxxopts::cxxopts)
-target_precompile_headers(ckavg PRIVATE <filesystem> <functional> <fmt/format.h> <nlohmann/json.hpp>)
+add_library(ckavg_cli OBJECT ${cli_sources})
+target_link_libraries(ckavg_cli PUBLIC ckavg_core PRIVATE ckavg_internal cxxopts::cxxopts)
+target_precompile_headers(ckavg_cli PRIVATE <filesystem> <functional> <fmt/format.h> <nlohmann/json.hpp>)
+add_executable(ckavg)
+target_link_libraries(ckavg PRIVATE ckavg_cli)
 
 if(CKAVG_LIBTORCH)
   if(NOT TARGET LibTorch::cpu)

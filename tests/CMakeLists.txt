@@ -26,6 +26,10 @@ if(CKAVG_FUZZER)
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
 endif()
 
+# The command with the plain POSIX calls. They come first, so the library's own are never linked.
+add_executable(ckavg_posix ../src/os/posix.cpp)
+target_link_libraries(ckavg_posix PRIVATE ckavg_cli ckavg_internal)
+
 add_library(faults MODULE support/faults.cpp)
 target_link_libraries(faults PRIVATE ${CMAKE_DL_LIBS})
 

@@ -1,5 +1,6 @@
 #include "base/checksum.h"
 
+#include <fmt/core.h>
 #include <isa-l/crc.h>
 
 #include <algorithm>
@@ -85,9 +86,17 @@ uint32_t concatenate(Crc kind, uint32_t first, uint32_t second, uint64_t second_
   return (kind == Crc::crc32 ? kCrc32 : kCrc32c).shift(first, second_size) ^ second;
 }
 
+std::string digest_of(std::string_view text) {
+  return fmt::format("{:08x}{:08x}", checksum(Crc::crc32, text), checksum(Crc::crc32c, text));
+}
+
 void ChecksumLedger::add(uint64_t offset, std::string_view bytes) {
-  if (bytes.empty()) return;
-  const Run run{offset + bytes.size(), checksum(kind_, bytes)};
+  add_known(offset, bytes.size(), checksum(kind_, bytes));
+}
+
+void ChecksumLedger::add_known(uint64_t offset, uint64_t size, uint32_t checksum) {
+  if (size == 0) return;
+  const Run run{offset + size, checksum};
   const std::scoped_lock lock(mutex_);
   const auto next = runs_.lower_bound(offset);
   if (next != runs_.end() && next->first < run.end) return;

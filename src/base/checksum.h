@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -21,6 +22,9 @@ uint32_t checksum(Crc kind, std::string_view bytes, uint32_t before = 0);
 /// The checksum of two runs of bytes, one after the other, from their separate checksums.
 uint32_t concatenate(Crc kind, uint32_t first, uint32_t second, uint64_t second_size);
 
+/// Sixteen hexadecimal digits that stand for `text`. It tells accidents apart, not forgeries.
+std::string digest_of(std::string_view text);
+
 /// Builds the checksum of a run of bytes from pieces that threads see in any order.
 class ChecksumLedger {
  public:
@@ -33,6 +37,9 @@ class ChecksumLedger {
 
   /// Enters a piece. One that overlaps an earlier piece is ignored, and may leave a gap.
   void add(uint64_t offset, std::string_view bytes);
+
+  /// The same for a piece whose checksum is known.
+  void add_known(uint64_t offset, uint64_t size, uint32_t checksum);
 
   /// The checksum of the whole, once there are no gaps.
   [[nodiscard]] std::optional<uint32_t> total() const;

@@ -29,7 +29,10 @@ constexpr auto kRows = std::to_array<Row>({
     {Code::infinite, "infinite"},
     {Code::clamped, "clamped"},
     {Code::misleading_suffix, "misleading-suffix"},
-    {Code::added_files_removed, "added-files-removed"},
+    {Code::set_aside, "set-aside"},
+    {Code::resumed, "resumed"},
+    {Code::restarted, "restarted"},
+    {Code::window_not_full, "window-not-full"},
     {Code::too_few, "too-few"},
     {Code::input_left_out, "input-left-out"},
     {Code::not_deleted, "not-deleted"},
@@ -60,6 +63,7 @@ constexpr auto kRows = std::to_array<Row>({
     {Code::fewer_allowed, "fewer-allowed", Severity::note},
     {Code::dangling_link, "dangling-link", Severity::note},
     {Code::part_exists, "part-exists", Severity::note},
+    {Code::link_target_kept, "link-target-kept", Severity::note},
     {Code::earlier_note, "earlier-note", Severity::note},
 });
 

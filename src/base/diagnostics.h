@@ -26,7 +26,10 @@ enum class Code : uint8_t {
   infinite,
   clamped,
   misleading_suffix,
-  added_files_removed,
+  set_aside,
+  resumed,
+  restarted,
+  window_not_full,
   too_few,
   input_left_out,
   not_deleted,
@@ -58,6 +61,7 @@ enum class Code : uint8_t {
   fewer_allowed,
   dangling_link,
   part_exists,
+  link_target_kept,
   earlier_note,
 };
 

@@ -12,7 +12,6 @@
 #include "cli/shared_options.h"
 #include "formats/open.h"
 #include "store/files.h"
-#include "store/local/staging.h"
 
 namespace ckavg::cli {
 namespace {
@@ -29,9 +28,8 @@ std::string scorer_name(const Arguments& arguments) {
   if (arguments.has("scorer-name") || arguments.has("ask")) {
     return arguments.text("scorer-name").value_or("");
   }
-  std::error_code is_deleted;
   return fmt::format("{} # in {}, read by {}", shell_line(arguments.command),
-                     fs::current_path(is_deleted).native(),
+                     working_folder().value_or("").native(),
                      arguments.text("score-regex").value_or("its last number"));
 }
 
@@ -154,7 +152,7 @@ void run(const Arguments& arguments, Console& console) {
     }
   };
   const SearchResult result = search(arguments.paths, output, scorer, options);
-  if (plot) write_atomically(*plot, score_plot(result, options));
+  if (plot) replace_small_file(*plot, score_plot(result, options), options.average.run.fsync);
   report_search(result, failures, arguments, console);
 }
 

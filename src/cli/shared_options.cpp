@@ -73,7 +73,7 @@ OptionGroup output_group(std::vector<Option> own) {
        {"drop-optimizer", "", "Leave out the optimizer's state"},
        {"format", "NAME", "same (default), or the weights alone as torch, libtorch or safetensors"},
        {"max-shard-size", "SIZE", "For a folder that becomes safetensors (default: 5GB)"},
-       {"overwrite", "", "Replace a folder that ckavg did not write"}});
+       {"overwrite", "", "Replace a folder that ckavg did not write, or that has changed since"}});
 }
 
 OptionGroup ring_group(std::vector<Option> own) {

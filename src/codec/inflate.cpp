@@ -1,7 +1,5 @@
 #include "codec/inflate.h"
 
-#include <fcntl.h>
-#include <unistd.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -12,7 +10,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "os/descriptor.h"
+#include "os/platform.h"
 #include "os/positional.h"
 
 namespace ckavg {
@@ -27,10 +25,8 @@ class Inflater::Scratch {
   uint64_t reserve(uint64_t size) {
     const std::scoped_lock lock(mutex_);
     if (!file_) {
-      std::string name = folder_ + "/ckavg-XXXXXX";
-      file_ = Descriptor(::mkostemp(name.data(), O_CLOEXEC));
+      file_ = os::open_unnamed_file(folder_);
       if (!file_) fail_system("make scratch space in", folder_, errno);
-      ::unlink(name.c_str());
     }
     return std::exchange(size_, checked_add(size_, size));
   }
@@ -55,7 +51,9 @@ namespace {
 class InflatedSource final : public Source {
  public:
   InflatedSource(const Record& deflated, uint64_t size, std::shared_ptr<Inflater::Scratch> scratch)
-      : Source(deflated.source->label(), size), deflated_(deflated), scratch_(std::move(scratch)) {}
+      : Source(deflated.source->label(), size, deflated.source->version()),
+        deflated_(deflated),
+        scratch_(std::move(scratch)) {}
 
   void check_unchanged() const override { deflated_.source->check_unchanged(); }
 

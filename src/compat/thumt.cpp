@@ -37,7 +37,7 @@ Writer thumt_writer(const Checkpoint& donor) {
           .lay_out = [&donor, is_bundle](const Weights& weights, const Changes& changes) {
             Layout layout = is_bundle ? lay_out_bundle(donor, changes)
                                       : lay_out_torch_file(donor, weights, changes);
-            add_settings(fs::absolute(donor.path).parent_path(), layout);
+            add_settings(place_of(donor.path).parent_path(), layout);
             return layout;
           }};
 }

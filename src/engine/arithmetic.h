@@ -10,7 +10,7 @@ namespace ckavg {
 
 /// How the inputs are combined: the sum of factor times input, over a divisor.
 struct Arithmetic {
-  /// One for each input. A plain mean has factors of 1 and divides once, as fairseq does.
+  /// One for each input. A plain mean has factors of 1 and divides once, as the usual scripts do.
   std::vector<double> factors;
   double divisor = 1;
 

@@ -21,6 +21,14 @@ BoxCutter cut_elements(const Elements& elements, uint64_t chunk_bytes) {
   return {elements.box, elements.order, chunk_bytes / width};
 }
 
+// Where a range's CRC32C will be once it is written, if the format needs that anyway. Otherwise
+// null.
+const uint32_t* known_crc32c(const Range& range) {
+  if (range.crc == Crc::crc32c) return &range.checksum;
+  const auto* record = std::get_if<RecordPtr>(&range.content);
+  return record != nullptr && (*record)->crc == Crc::crc32c ? &(*record)->checksum : nullptr;
+}
+
 class Engine {
  public:
   Engine(Layout& layout, const Arithmetic& arithmetic, const OpenSink& open_sink,
@@ -60,9 +68,10 @@ class Engine {
  private:
   // A file is open only from its first chunk to its last, so any number of them can be written.
   struct FileJob {
-    explicit FileJob(OutputFile& output) : file(output) {}
+    explicit FileJob(OutputFile& output) : file(output), ledger(Crc::crc32c, output.size) {}
 
     OutputFile& file;
+    ChecksumLedger ledger;
     std::mutex mutex;
     std::unique_ptr<Sink> sink;
     std::atomic<uint64_t> chunks_left = 0;
@@ -132,6 +141,9 @@ class Engine {
 
   void write(const RangeJob& job, uint64_t start, std::string_view bytes) {
     if (job.ledger) job.ledger->add(start, bytes);
+    if (job.file->file.wants_checksum && !known_crc32c(*job.range)) {
+      job.file->ledger.add(job.range->offset + start, bytes);
+    }
     sink_of(*job.file).write(job.range->offset + start, bytes);
     if (job.ledger) {
       const std::scoped_lock lock(job.file->mutex);
@@ -151,11 +163,25 @@ class Engine {
     if (job.file.frame) {
       for (const Patch& patch : job.file.frame(job.file, layout_)) {
         sink.write(patch.offset, patch.bytes);
+        if (job.file.wants_checksum) job.ledger.add(patch.offset, patch.bytes);
       }
     }
+    if (job.file.wants_checksum) finish_checksum(job);
     sink.finish();
     job.sink.reset();
     job.finished = true;
+  }
+
+  static void finish_checksum(FileJob& job) {
+    for (const Range& range : job.file.ranges) {
+      if (const uint32_t* known = known_crc32c(range)) {
+        job.ledger.add_known(range.offset, size_of(range.content), *known);
+      }
+    }
+    // What was never written is padding.
+    for (const auto& [offset, size] : job.ledger.gaps())
+      job.ledger.add(offset, std::string(size, '\0'));
+    job.file.checksum = job.ledger.total().value_or(0);
   }
 
   Layout& layout_;
@@ -200,6 +226,31 @@ void finish_verifying(Verifier& verifier, const RunOptions& options) {
       },
       [&] { check_interrupt(options); });
   verifier.check_unchanged();
+}
+
+std::vector<uint32_t> checksums_of(std::span<const RecordPtr> records, Crc kind,
+                                   const RunOptions& options) {
+  std::deque<ChecksumLedger> ledgers;
+  Lane chunks;
+  for (const RecordPtr& record : records) {
+    chunks.add(ledgers.size(), (record->size + kChunkBytes - 1) / kChunkBytes);
+    ledgers.emplace_back(kind, record->size);
+  }
+  std::vector<TensorReader> readers(thread_count(options.threads));
+  parallel_for(
+      chunks.total(), static_cast<unsigned>(readers.size()),
+      [&](uint64_t number, unsigned thread) {
+        const auto [index, chunk] = chunks.locate(number);
+        const Record& record = *records[index];
+        const uint64_t start = chunk * kChunkBytes;
+        const std::span<char> bytes =
+            readers[thread].read(record, start, std::min(kChunkBytes, record.size - start));
+        ledgers[index].add(start, {bytes.data(), bytes.size()});
+      },
+      [&] { check_interrupt(options); });
+  std::vector<uint32_t> checksums;
+  for (const ChecksumLedger& ledger : ledgers) checksums.push_back(ledger.total().value_or(0));
+  return checksums;
 }
 
 void check_interrupt(const RunOptions& options) {

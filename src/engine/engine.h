@@ -27,6 +27,10 @@ Diagnostics run_engine(Layout& layout, const Arithmetic& arithmetic, const OpenS
 /// Reads what `verifier` has not yet seen of its records, and checks that no file has changed.
 void finish_verifying(Verifier& verifier, const RunOptions& options);
 
+/// Reads all of each record, and gives their checksums.
+std::vector<uint32_t> checksums_of(std::span<const RecordPtr> records, Crc kind,
+                                   const RunOptions& options);
+
 /// Throws if the caller has asked to stop.
 void check_interrupt(const RunOptions& options);
 

@@ -1,8 +1,5 @@
 #include "engine/parallel.h"
 
-#include <sched.h>
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
@@ -11,22 +8,19 @@
 #include <thread>
 #include <vector>
 
+#include "os/platform.h"
+
 namespace ckavg {
 
 unsigned thread_count(unsigned requested) {
   // Each thread may hold an input and an output open, beside the half of all descriptors that the
   // inputs' cache takes.
-  rlimit descriptors{};
-  ::getrlimit(RLIMIT_NOFILE, &descriptors);
   const auto affordable =
-      static_cast<unsigned>(std::clamp<rlim_t>(descriptors.rlim_cur / 8, 1, 1024));
+      static_cast<unsigned>(std::clamp<uint64_t>(descriptor_limit() / 8, 1, 1024));
   if (requested > 0) return std::min(requested, affordable);
   // More would only queue for the memory bus or the disk, and take cores from a trainer.
-  constexpr int kMost = 8;
-  cpu_set_t allowed;
-  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0)
-    return std::min<unsigned>(kMost, affordable);
-  return std::min(static_cast<unsigned>(std::clamp(CPU_COUNT(&allowed), 1, kMost)), affordable);
+  constexpr unsigned kMost = 8;
+  return std::min(std::clamp(os::usable_cores(), 1U, kMost), affordable);
 }
 
 void parallel_for(uint64_t count, unsigned threads,

@@ -82,6 +82,14 @@ Metadata read_metadata(const fs::path& path) {
                                          : open_with(driver, probe, Scope::metadata)->metadata;
 }
 
+bool is_own_output(const fs::path& path) {
+  try {
+    return !read_metadata(path).provenance.empty();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 bool looks_like_checkpoint(const fs::path& path) {
   try {
     return find_driver(probe_path(path)) != nullptr;
@@ -114,8 +122,7 @@ std::vector<fs::path> paths_of_checkpoint(const fs::path& path) {
     if (driver->files == nullptr) continue;
     if (std::vector<fs::path> files = driver->files(path); !files.empty()) return files;
   }
-  std::error_code ignored;
-  if (fs::exists(fs::symlink_status(path, ignored))) return {path};
+  if (is_taken(path)) return {path};
   return {};
 }
 

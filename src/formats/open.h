@@ -39,4 +39,7 @@ bool is_remnant(const std::filesystem::path& path);
 /// The metadata alone, which is much quicker than opening it.
 Metadata read_metadata(const std::filesystem::path& path);
 
+/// Whether it has ckavg's record. False for what does not open.
+bool is_own_output(const std::filesystem::path& path);
+
 }  // namespace ckavg

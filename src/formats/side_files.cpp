@@ -10,7 +10,6 @@
 #include "model/provenance.h"
 #include "model/weight_keys.h"
 #include "store/files.h"
-#include "store/local/staging.h"
 
 namespace ckavg {
 namespace {
@@ -29,7 +28,7 @@ void list_files(const fs::path& root, const std::string& folder, Names& files, i
       files.push_back(path);
     } else if (is_separate_checkpoint(root / path)) {
       files.push_back(path + '/');
-    } else if (!is_one_of(name, {".git", ".cache", ".huggingface"}) && !is_staging_name(name)) {
+    } else if (!is_one_of(name, {".git", ".cache", ".huggingface"})) {
       list_files(root, path, files, depth + 1);
     }
   }
@@ -75,12 +74,12 @@ SideFiles find_side_files(const fs::path& folder, const Names& used) {
   SideFiles side;
   for (const std::string& path : files) {
     if (is_used.contains(path) || path == kProvenanceFile) continue;
-    std::error_code ignored;
     if (is_resumed_from(path)) {
       side.stale.push_back(path);
     } else if (path.ends_with('/')) {
       side.checkpoints.push_back(path);
-    } else if (!is_file(folder / path) && fs::is_symlink(folder / path, ignored)) {
+    } else if (const Status status = status_of(folder / path);
+               status.is_link && status.kind != Status::Kind::file) {
       side.dangling.push_back(path);
     } else {
       (is_weight_file(fs::path(path).filename().native()) ? side.stale : side.copied)

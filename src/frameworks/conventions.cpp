@@ -77,6 +77,10 @@ bool is_checkpoints_folder(std::string_view name) {
   return names.match(lowercase(name)).has_value();
 }
 
+bool is_checkpoint_suffix(std::string_view suffix) {
+  return is_one_of(suffix, {".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors"});
+}
+
 bool is_ordinary_file(std::string_view name) {
   return name.starts_with('.') || name.starts_with("events.out.tfevents.");
 }

@@ -27,4 +27,8 @@ bool is_checkpoints_folder(std::string_view name);
 /// Whether a file of a run is a log or the like, although there are numbers in its name.
 bool is_ordinary_file(std::string_view name);
 
+/// Whether a file with this suffix is nearly always a checkpoint, so that one which does not open
+/// is damaged and not a stray.
+bool is_checkpoint_suffix(std::string_view suffix);
+
 }  // namespace ckavg

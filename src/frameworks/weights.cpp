@@ -92,6 +92,22 @@ Weights find_loaded_weights(const Checkpoint& checkpoint) {
                       !key.empty() && has_container(checkpoint, key) ? Keys{key} : Keys{});
 }
 
+EntriesByName weights_by_name(const Checkpoint& checkpoint) {
+  EntriesByName entries;
+  try {
+    for (const auto& [name, entry] : find_loaded_weights(checkpoint).items) {
+      if (checkpoint.entries[entry].role == Role::weight)
+        entries[name] = &checkpoint.entries[entry];
+    }
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::selection) throw;
+    for (const Entry& entry : checkpoint.entries) {
+      if (entry.role == Role::weight) entries[entry.name] = &entry;
+    }
+  }
+  return entries;
+}
+
 bool is_bookkeeping(const Entry& entry, const Profile& profile) {
   const bool is_in_file = !entry.path.empty() && entry.path.front().kind == Segment::Kind::file;
   const size_t start = is_in_file ? std::min(entry.path.front().end + 1, entry.name.size()) : 0;

@@ -1,6 +1,7 @@
 // Tells which of a checkpoint's tensors are the model, and what the others are.
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,6 +16,11 @@ Weights find_weights(const Checkpoint& checkpoint, const std::vector<std::string
 
 /// What the framework's loader reads: the copy that it prefers if there is one, or else the model.
 Weights find_loaded_weights(const Checkpoint& checkpoint);
+
+using EntriesByName = std::map<std::string, const Entry*>;
+
+/// The tensors that a loader reads or, if there is no telling which those are, all that could be.
+EntriesByName weights_by_name(const Checkpoint& checkpoint);
 
 /// Whether a floating tensor outside the model is the state of a scheduler, a log of losses or the
 /// like.

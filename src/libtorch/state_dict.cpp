@@ -14,7 +14,6 @@
 #include "frameworks/weights.h"
 #include "libtorch/tensors.h"
 #include "publish/destination.h"
-#include "store/local/staging.h"
 
 namespace ckavg {
 namespace {
@@ -165,9 +164,12 @@ void save_state_dict(const StateDict& state, const fs::path& path) {
       Layout::single(path.extension() == ".safetensors"
                          ? safetensors::lay_out_weights(weights, "")
                          : pytorch::lay_out_weights(weights, pytorch::Loader::python, ""));
-  Staging staging(Destination(path, {}, {}, false).path(), true);
-  copy_layout(layout, [&](const OutputFile& file) { return staging.create(file.name, file.size); });
-  staging.publish();
+  const RunOptions options;
+  store_of(path).recover(path);
+  Destination destination(path, {}, options);
+  const std::unique_ptr<Draft> draft = destination.begin();
+  copy_layout(layout, [&](const OutputFile& file) { return draft->create(file.name, file.size); });
+  destination.publish(*draft);
 }
 
 StateDict state_dict(const torch::nn::Module& module) {

@@ -89,6 +89,7 @@ struct Metadata {
   std::shared_ptr<const Json> state;  ///< Steps, metrics and settings, as its framework nests them.
   std::string provenance;             ///< JSON, if ckavg wrote it.
   std::string_view format;
+  bool has_room_for_provenance = true;
 };
 
 /// A file beside a folder's model that holds weights of its own, such as a second model.

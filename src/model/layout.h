@@ -64,6 +64,10 @@ struct OutputFile {
   /// framed last, so it may use the checksums of the whole layout.
   std::function<std::vector<Patch>(const OutputFile&, const Layout&)> frame;
 
+  bool wants_checksum = false;
+  uint32_t checksum =
+      0;  ///< The CRC32C of the whole file, which the engine fills in if it is wanted.
+
   static OutputFile of_bytes(std::string name, std::string bytes);
   static OutputFile copy_of(std::string name, const SourcePtr& source);
 };

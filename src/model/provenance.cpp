@@ -1,5 +1,6 @@
 #include "model/provenance.h"
 
+#include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
 #include "ckavg/version.h"
@@ -23,6 +24,20 @@ std::string with_file_list(std::string_view provenance, const std::vector<std::s
   return to_text(record, 2) + '\n';
 }
 
+std::string describe_contents(uint64_t size, uint32_t crc32c) {
+  return fmt::format("{}-{:08x}", size, crc32c);
+}
+
+std::string with_contents(std::string_view provenance, const Contents& contents) {
+  Contents by_listed_name;
+  for (const auto& [name, description] : contents) by_listed_name[as_listed(name)] = description;
+  OrderedJson record = OrderedJson::parse(provenance);
+  record["version"] = 2;
+  OrderedJson& list = record["contents"] = OrderedJson::array();
+  for (const std::string& name : listed_files(provenance)) list.push_back(by_listed_name[name]);
+  return to_text(record, 2) + '\n';
+}
+
 std::string read_folder_provenance(const std::filesystem::path& folder) {
   if (!is_file(folder / kProvenanceFile)) return {};
   try {
@@ -43,5 +58,20 @@ std::vector<std::string> listed_files(std::string_view provenance) {
   }
   return files;
 }
+
+Contents listed_contents(std::string_view provenance) {
+  const Json record = parse_json(provenance);
+  Contents contents;
+  const Json& list = at_path(record, "contents");
+  size_t place = 0;
+  for (const std::string& name : listed_files(provenance)) {
+    const bool is_described = list.is_array() && place < list.size() && list[place].is_string();
+    contents[name] = is_described ? list[place].get<std::string>() : "";
+    ++place;
+  }
+  return contents;
+}
+
+std::string as_listed(const std::string& name) { return Json::parse(to_text(name)); }
 
 }  // namespace ckavg

@@ -1,6 +1,7 @@
 #include "os/descriptor.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -19,5 +20,11 @@ Descriptor Descriptor::open(const std::filesystem::path& path, int flags, mode_t
 }
 
 bool Descriptor::close() { return ::close(std::exchange(number_, -1)) == 0 || errno == EINTR; }
+
+uint64_t descriptor_limit() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  return limit.rlim_cur;
+}
 
 }  // namespace ckavg

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <filesystem>
 #include <utility>
 
@@ -33,5 +34,8 @@ class Descriptor {
  private:
   int number_ = -1;
 };
+
+/// How many this process may have open.
+uint64_t descriptor_limit();
 
 }  // namespace ckavg

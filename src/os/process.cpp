@@ -16,6 +16,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "os/descriptor.h"
+#include "os/platform.h"
 
 namespace ckavg {
 namespace {
@@ -27,10 +28,10 @@ struct Pipe {
   Descriptor theirs;
 
   void open() {
-    std::array<int, 2> ends{};
-    if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail_system("create", "a pipe", errno);
-    ours = Descriptor(ends[0]);
-    theirs = Descriptor(ends[1]);
+    std::array<Descriptor, 2> ends = os::open_pipe();
+    if (!ends[0]) fail_system("create", "a pipe", errno);
+    ours = std::move(ends[0]);
+    theirs = std::move(ends[1]);
   }
 };
 

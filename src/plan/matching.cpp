@@ -75,11 +75,12 @@ std::vector<const Entry*> match_names(const Candidates& donor, const Candidates&
   if (!extra.empty()) {
     message += fmt::format("\n  it has {} extra: {}", extra.size(), quote_some(extra));
   }
-  message += without_wrappers(missing) == without_wrappers(extra)
-                 ? "\n  The names differ only by a 'module.' or '_orig_mod.' prefix, which "
-                   "DistributedDataParallel and torch.compile add. Save the unwrapped model in both"
-                 : "\n  Are they from the same model? To keep the donor's values for some tensors, "
-                   "name them with --exclude";
+  message +=
+      without_wrappers(missing) == without_wrappers(extra)
+          ? "\n  The names differ only by a 'module.' or '_orig_mod.' prefix, which "
+            "DistributedDataParallel and PyTorch's compile add. Save the unwrapped model in both"
+          : "\n  Are they from the same model? To keep the donor's values for some tensors, "
+            "name them with --exclude";
   throw Error(ErrorKind::mismatch, message);
 }
 

@@ -1,102 +1,181 @@
 #include "publish/destination.h"
 
+#include <algorithm>
 #include <set>
+#include <tuple>
+#include <utility>
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "formats/open.h"
 #include "formats/side_files.h"
-#include "model/provenance.h"
+#include "publish/earlier_output.h"
 #include "store/files.h"
-#include "store/local/staging.h"
 
 namespace ckavg {
 namespace {
 
-namespace fs = std::filesystem;
-
-void check_spares_inputs(const fs::path& output, const std::vector<fs::path>& inputs) {
-  const bool folder = is_folder(output);
-  for (const fs::path& path : inputs) {
-    // A link in the folder would be lost with it, even if its target is elsewhere.
-    const bool held = folder && (is_within(path, output) ||
-                                 is_within(absolute_normal(path).parent_path(), output));
-    if (!held && !same_file(path, output)) continue;
-    fail(ErrorKind::usage, "the output {} {} the input {}, which would be lost. Choose another",
-         quote(output.native()), same_file(path, output) ? "is" : "holds", quote(path.native()));
+// Tells which added files cannot stay beside the new ones.
+class NewFiles {
+ public:
+  explicit NewFiles(const std::vector<std::string>& names) : files_(names.begin(), names.end()) {
+    for (const Location& file : files_) folders_.insert(file.parent_path());
   }
-}
+
+  // A loader might take added weights in place of the average.
+  [[nodiscard]] bool clash_with(const Location& added) const {
+    if (is_weight_file(added.filename().native()) && folders_.contains(added.parent_path())) {
+      return true;
+    }
+    const auto next = files_.lower_bound(added);
+    return (next != files_.end() && starts_with(*next, added)) ||
+           (next != files_.begin() && starts_with(added, *std::prev(next)));
+  }
+
+ private:
+  std::set<Location> files_;
+  std::set<Location> folders_;
+};
 
 }  // namespace
 
-Destination::Destination(const fs::path& output, const std::vector<std::string>& names,
-                         const std::vector<fs::path>& inputs, bool overwrite)
-    : path_(output) {
-  std::error_code error;
-  const fs::file_status status = fs::status(output, error);
-  if (status.type() == fs::file_type::none) fail_system("write", output.native(), error.value());
-  if (names.empty() && (fs::is_directory(status) || !output.has_filename())) {
-    fail(ErrorKind::usage, "the output {} is a folder, but this average is one file. Name the file",
-         quote(output.native()));
+Destination::Destination(Location output, Publication publication, const RunOptions& options)
+    : path_(std::move(output)), publication_(std::move(publication)), options_(options) {
+  check_kind();
+  store_of(path_).check_writable(path_, form());
+  at_first_ = snapshot_of(path_);
+  examine(at_first_);
+  if (!objection_.empty()) {
+    fail(ErrorKind::usage, "the output {} {}. Choose another, or add --overwrite to replace it{}",
+         quote(path_.native()), objection_, seen_.contains("") ? "" : " and all that it holds");
   }
-  if (!fs::exists(status)) return;
-  if (fs::is_other(status)) {
-    fail(ErrorKind::usage, "the output {} is a device or a pipe, and must be a file or a folder",
-         quote(output.native()));
-  }
-  check_spares_inputs(output, inputs);
-  if (fs::is_directory(status)) check_folder(names, overwrite);
 }
 
-void Destination::check_folder(const std::vector<std::string>& names, bool overwrite) {
-  std::error_code is_deleted;
-  const fs::path working_folder = fs::current_path(is_deleted);
-  if (!is_deleted && is_within(working_folder, path_)) {
+void Destination::check_kind() {
+  const Status status = status_of(path_);
+  const bool is_a_folder = status.kind == Status::Kind::folder;
+  if (form() == Form::file && (is_a_folder || !path_.has_filename())) {
+    fail(ErrorKind::usage, "the output {} is a folder, but this average is one file. Name the file",
+         quote(path_.native()));
+  }
+  if (status.kind == Status::Kind::other) {
+    fail(ErrorKind::usage, "the output {} is a device or a pipe, and must be a file or a folder",
+         quote(path_.native()));
+  }
+  if (status.kind != Status::Kind::absent) check_spares_inputs();
+  if (const std::optional<Location> here = working_folder();
+      is_a_folder && here && is_within(*here, path_)) {
     fail(
         ErrorKind::usage,
         "the output {} is or holds the current folder, and would be replaced whole. Name a new one",
         quote(path_.native()));
   }
   // A link to a folder often leads to a larger disk, so it is followed.
-  if (fs::is_symlink(path_) || !path_.has_filename()) path_ = resolved(path_);
-  if (overwrite || list_folder(path_).empty()) return;
-  const std::string earlier = read_folder_provenance(path_);
-  if (earlier.empty()) {
-    fail(
-        ErrorKind::usage,
-        "the output {} is a folder that ckavg did not write. Choose another, or add --overwrite to "
-        "replace it and all that it holds",
-        quote(path_.native()));
-  }
-
-  const std::vector<std::string> listed = listed_files(earlier);
-  std::set<fs::path> ours(listed.begin(), listed.end());
-  ours.emplace(kProvenanceFile);
-  std::set<fs::path> written;
-  std::set<fs::path> written_folders;
-  for (const fs::path name : names) {
-    written.insert(name);
-    written_folders.insert(name.parent_path());
-  }
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(path_)) {
-    const fs::path name = entry.path().lexically_relative(path_);
-    if ((entry.is_directory() && !entry.is_symlink()) || ours.contains(name)) continue;
-    const bool shadows = written.contains(name) || (written_folders.contains(name.parent_path()) &&
-                                                    is_weight_file(name.filename().native()));
-    (shadows ? replaced_ : added_).push_back(name.string());
+  if (is_a_folder && (status.is_link || place_of(path_).filename() != path_.filename())) {
+    path_ = resolved(path_);
   }
 }
 
-Diagnostics Destination::diagnostics() const {
-  Diagnostics found;
-  if (!replaced_.empty()) {
-    found.add(Code::added_files_removed, "replacing {} removes files that were added to it: {}",
-              quote(path_.native()), quote_some(replaced_));
+void Destination::check_spares_inputs() const {
+  const bool folder = is_folder(path_);
+  for (const Location& input : publication_.inputs) {
+    // A link in the folder would be lost with it, even if its target is elsewhere.
+    const bool held = folder && (is_within(input, path_) ||
+                                 is_within(absolute_normal(input).parent_path(), path_));
+    if (!held && !same_file(input, path_)) continue;
+    fail(ErrorKind::usage, "the output {} {} the input {}, which would be lost. Choose another",
+         quote(path_.native()), same_file(input, path_) ? "is" : "holds", quote(input.native()));
   }
-  return found;
 }
 
-void Destination::carry_over(const fs::path& staged) const {
-  for (const std::string& name : added_) link_or_copy(path_ / name, staged / name);
+void Destination::examine(Snapshot files) {
+  seen_ = std::move(files);
+  kept_.clear();
+  moves_.clear();
+  objection_.clear();
+  if (seen_.empty()) return;
+  const auto& is_expendable = publication_.is_expendable;
+  if (is_expendable && !publication_.overwrite && !is_expendable(path_)) {
+    objection_ = "is not ckavg's to replace";
+  } else {
+    objection_ = seen_.contains("") ? object_to_file() : object_to_folder();
+  }
+  if (is_expendable && !objection_.empty()) {
+    plan_to_set_aside(path_, path_.parent_path() / path_.stem(), path_.extension(),
+                      std::exchange(objection_, ""));
+  }
+}
+
+std::string Destination::object_to_file() const {
+  const Version& now = seen_.at("");
+  if (publication_.overwrite || (now.is_link && !is_file(path_))) return {};
+  if (form() == Form::folder) return "is a file, but this average is a folder";
+  // Whoever names a file as the output means to replace it, but not what was saved there since.
+  const auto first = at_first_.find("");
+  const bool is_as_at_first = first != at_first_.end() && first->second.size == now.size &&
+                              first->second.modified == now.modified;
+  return is_as_at_first || is_own_output(path_) ? "" : "was written by another program";
+}
+
+std::string Destination::object_to_folder() {
+  if (form() == Form::file) return "has become a folder";
+  const bool overwrite = publication_.overwrite;
+  const EarlierOutput earlier = examine_earlier_output(
+      path_, seen_, publication_.reads_earlier_output && !overwrite, options_);
+  const NewFiles new_files(publication_.names);
+  std::vector<std::string> clashing;
+  for (const std::string& name : earlier.added) {
+    if (overwrite && at_first_.contains(name)) continue;
+    (new_files.clash_with(name) ? clashing : kept_).push_back(name);
+  }
+  if (overwrite) return {};
+  if (!earlier.has_record && !at_first_.empty()) return "is a folder that ckavg did not write";
+  if (!earlier.changed.empty()) {
+    return "has files that have changed since ckavg wrote them: " + quote_some(earlier.changed);
+  }
+  // Weights in the place of ours are a model that was saved here, and no mere addition.
+  const auto has_nowhere_to_go = [&](const std::string& name) {
+    return new_files.clash_with(name + ".kept-1");
+  };
+  if (!clashing.empty() && (!earlier.has_record || earlier.lacks_weights ||
+                            std::ranges::any_of(clashing, has_nowhere_to_go))) {
+    return "has files that ckavg did not write, and would displace: " + quote_some(clashing);
+  }
+  for (const std::string& name : clashing) {
+    plan_to_set_aside(path_ / name, path_ / name, "",
+                      "was added, and would hide a file of the average");
+  }
+  return {};
+}
+
+void Destination::plan_to_set_aside(const Location& from, const std::string& stem,
+                                    const std::string& suffix, const std::string& reason) {
+  Location to;
+  for (int number = 1; to.empty() || is_taken(to); ++number) {
+    to = fmt::format("{}.kept-{}{}", stem, number, suffix);
+  }
+  moves_.emplace_back(from, to);
+  diagnostics_.add(Code::set_aside, "{} {}, so it is kept as {}", quote(from.native()), reason,
+                   quote(base_name(to)));
+  if (options_.strict) refuse_warnings(diagnostics_.allowing(options_.allow));
+}
+
+std::unique_ptr<Draft> Destination::begin() const {
+  return store_of(path_).begin(path_, form(), options_.fsync);
+}
+
+void Destination::publish(Draft& draft) {
+  for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
+    if (!objection_.empty()) {
+      fail(ErrorKind::io, "the output {} changed meanwhile, and is left as it is: it {}",
+           quote(path_.native()), objection_);
+    }
+    if (moves_.empty() && draft.commit(seen_, kept_)) return;
+    // A name that was taken meanwhile is noticed by the next look.
+    for (const auto& [from, to] : moves_) std::ignore = store_of(from).move(from, to);
+    examine(snapshot_of(path_));
+  }
+  fail_as_contended(path_);
 }
 
 }  // namespace ckavg

@@ -12,25 +12,6 @@
 namespace ckavg {
 namespace {
 
-using EntriesByName = std::map<std::string, const Entry*>;
-
-// The tensors that a loader reads or, if there is no telling which those are, all that could be.
-EntriesByName weights_of(const Checkpoint& checkpoint) {
-  EntriesByName entries;
-  try {
-    for (const auto& [name, entry] : find_loaded_weights(checkpoint).items) {
-      if (checkpoint.entries[entry].role == Role::weight)
-        entries[name] = &checkpoint.entries[entry];
-    }
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::selection) throw;
-    for (const Entry& entry : checkpoint.entries) {
-      if (entry.role == Role::weight) entries[entry.name] = &entry;
-    }
-  }
-  return entries;
-}
-
 // A copy of a checksummed file is known by its checksums, without reading it.
 bool have_same_checksums(const Tensor& a, const Tensor& b) {
   const auto are_same = [](const Piece& x, const Piece& y) {
@@ -42,8 +23,8 @@ bool have_same_checksums(const Tensor& a, const Tensor& b) {
 }
 
 Likeness compare_weights(const Checkpoint& first, const Checkpoint& second) {
-  const EntriesByName a = weights_of(first);
-  const EntriesByName b = weights_of(second);
+  const EntriesByName a = weights_by_name(first);
+  const EntriesByName b = weights_by_name(second);
   if (a.empty() || a.size() != b.size()) return Likeness::other_model;
   std::vector<Counterparts> pairs;
   bool are_same = true;

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "base/text.h"
+#include "frameworks/conventions.h"
 #include "frameworks/metric_names.h"
 
 namespace ckavg {
@@ -275,9 +276,5 @@ class Splitter {
 }  // namespace
 
 NameFields split_name(std::string_view name) { return Splitter(name).run(); }
-
-bool is_checkpoint_suffix(std::string_view suffix) {
-  return is_one_of(suffix, {".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors"});
-}
 
 }  // namespace ckavg

@@ -52,8 +52,4 @@ struct NameFields {
 
 NameFields split_name(std::string_view name);
 
-/// Whether a file with this suffix is nearly always a checkpoint, so that one which does not open
-/// is damaged and not a stray.
-bool is_checkpoint_suffix(std::string_view suffix);
-
 }  // namespace ckavg

@@ -144,7 +144,7 @@ Choice choose(const std::vector<fs::path>& inputs, const Selection& selection,
 
 Choice choose_from(const Run& run, const Selection& selection, Examiner& examiner,
                    std::optional<Direction> fallback) {
-  Choice choice{.diagnostics = run.findings(), .doubts = run.doubts};
+  Choice choice{.diagnostics = run.findings(), .doubts = run.doubts, .run = run.folder};
   const Members newest_first = within_reach(run, selection);
   std::map<const Member*, size_t> ages;
   for (const Member* member : newest_first) ages.emplace(member, ages.size());

@@ -26,6 +26,9 @@ struct Choice {
   /// Warnings that hold only if the inputs are weighed by their age.
   Diagnostics doubts;
 
+  /// The folder that it was chosen from. Empty if the candidates were listed.
+  std::filesystem::path run;
+
   /// The paths as they are, the first counting as the oldest.
   static Choice listed(const std::vector<std::filesystem::path>& paths);
 

@@ -24,7 +24,7 @@ bool is_starting_point(const Member& member) {
                            "teacher", "original"});
 }
 
-// One of these could be in safetensors, where nothing else shows that it holds no weights.
+// One of these could be in a flat format, where nothing else shows that it holds no weights.
 bool is_named_as_state(const Member& member) {
   return has_word(member, {"optimizer", "optim", "scheduler", "rng", "scaler"});
 }

@@ -7,12 +7,15 @@
 #include <string_view>
 #include <utility>
 
+#include "store/version.h"
+
 namespace ckavg {
 
 /// Bytes that are read by position, from any number of threads.
 class Source {
  public:
-  Source(std::string label, uint64_t size) : label_(std::move(label)), size_(size) {}
+  Source(std::string label, uint64_t size, Version version = {})
+      : label_(std::move(label)), size_(size), version_(std::move(version)) {}
   Source(const Source&) = delete;
   Source& operator=(const Source&) = delete;
   virtual ~Source() = default;
@@ -20,6 +23,9 @@ class Source {
   /// What messages call it: for a file, its path as the user gave it.
   [[nodiscard]] const std::string& label() const { return label_; }
   [[nodiscard]] uint64_t size() const { return size_; }
+
+  /// That of the file that the bytes come from, when it was opened.
+  [[nodiscard]] const Version& version() const { return version_; }
 
   /// Fills all of `out`, or throws.
   void read(uint64_t offset, std::span<char> out) const;
@@ -40,6 +46,7 @@ class Source {
 
   std::string label_;
   uint64_t size_;
+  Version version_;
 };
 
 using SourcePtr = std::shared_ptr<const Source>;

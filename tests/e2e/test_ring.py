@@ -175,7 +175,7 @@ def test_a_state_of_version_1_opens():
 
 
 @pytest.mark.parametrize(
-    ("text", "kind"), [("{", "corrupt"), (json.dumps({"version": 2}), "unsupported")]
+    ("text", "kind"), [("{", "corrupt"), (json.dumps({"version": 3}), "unsupported")]
 )
 def test_a_state_that_cannot_be_read_is_left_alone(text, kind):
     ring(1)

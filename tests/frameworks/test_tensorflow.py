@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from command import BUILD, READS, WRITES, chosen, ckavg, refused, snapshot, with_each_fault
+from command import BUILD, READS, WRITES, chosen, ckavg, codes, refused, snapshot, with_each_fault
 
 v1 = tf.compat.v1
 
@@ -161,7 +161,8 @@ def test_a_sharded_partitioned_run():
     assert len(list(Path("run").glob("model.ckpt-3.data-*"))) == 3
     newest, middle, oldest = (variables(f"run/model.ckpt-{step}")["table"] for step in (3, 2, 1))
     expected = (newest + middle + oldest) / np.float32(3)
-    assert ckavg("run", "--last", 3, "-o", "out")["diagnostics"] == []
+    # Each step is initialised afresh, so that a misplaced slice cannot go unseen.
+    assert codes(ckavg("run", "--last", 3, "-o", "out")) == ["unrelated"]
 
     with tf.Graph().as_default():
         table, global_step = partitioned_graph(13)

@@ -10,11 +10,10 @@
 #include "commands/average/result.h"
 #include "engine/parallel.h"
 #include "formats/open.h"
-#include "model/provenance.h"
-#include "publish/destination.h"
+#include "publish/folder_record.h"
 #include "select/listed.h"
+#include "select/sparing.h"
 #include "store/files.h"
-#include "store/local/staging.h"
 
 namespace ckavg {
 
@@ -42,7 +41,7 @@ Choice choose_inputs(const std::vector<fs::path>& inputs, const AverageOptions& 
 
 Job::Job(const Choice& choice, const AverageOptions& options, const fs::path& output,
          const Departures& departures)
-    : options_(options) {
+    : options_(options), choice_(choice) {
   report(choice.diagnostics);
   weigh(choice);
   open_inputs(choice);
@@ -91,16 +90,16 @@ void Job::open_inputs(const Choice& choice) {
   parallel_for(inputs_.size(), thread_count(options_.run.threads), open,
                [&] { check_interrupt(options_.run); });
 
-  std::map<FileId, size_t> seen;
+  std::map<std::string, size_t> seen;
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const Choice::Input& input = choice.inputs[i];
     result_.inputs.push_back({input.path, input.step ? input.step : step_of(input.path, facts[i]),
                               arithmetic_.share(i), input.rank});
     report(inputs_[i]->diagnostics);
     // Folders of a hub's cache share their unchanged files, so a folder counts as itself.
-    const auto [first, is_new] =
-        seen.emplace(file_id(is_folder(input.path) ? input.path : inputs_[i]->files.front()), i);
-    if (!is_new) {
+    const auto [first, is_new] = seen.emplace(
+        status_of(is_folder(input.path) ? input.path : inputs_[i]->files.front()).identity, i);
+    if (!is_new && !first->first.empty()) {
       Diagnostics twice;
       twice.add(Code::same_file, "{} is the same file as {}, and is counted twice",
                 quote(input.path.native()), quote(choice.inputs[first->second].path.native()));
@@ -138,13 +137,16 @@ Layout Job::lay_out(const fs::path& output) {
                                                   .drop_optimizer = options_.drop_optimizer,
                                                   .cast = plan_.cast,
                                                   .provenance = provenance});
+  result_.output_bytes = layout.size();
   if (layout.is_folder()) {
-    layout.files.push_back(
-        OutputFile::of_bytes(kProvenanceFile, with_file_list(provenance, layout.names())));
+    const std::string listing = with_file_list(provenance, layout.names());
+    // The length of the complete record does not depend on the checksums.
+    result_.output_bytes += with_contents(listing, contents_of(layout)).size();
+    layout.files.push_back(OutputFile::of_bytes(kProvenanceFile, listing));
+    for (OutputFile& file : layout.files) file.wants_checksum = true;
   }
   report(layout.diagnostics);
   result_.output = output;
-  result_.output_bytes = layout.size();
   count_tensors();
   return layout;
 }
@@ -172,25 +174,43 @@ void Job::count_tensors() {
 
 AverageResult Job::publish(const fs::path& output) {
   Layout layout = lay_out(output);
-  const Destination destination(output, layout.names(), input_paths(), options_.overwrite);
-  report(destination.diagnostics());
-  enforce_strictness(result_, options_.run);
+  if (!options_.dry_run) store_of(output).recover(output);
+  Destination destination = check_destination(layout);
   if (options_.dry_run) return result_;
 
-  Staging staging(destination.path(), options_.run.fsync);
-  write(layout, [&](const OutputFile& file) { return staging.create(file.name, file.size); });
-  destination.carry_over(staging.path());
-  staging.publish();
+  const std::unique_ptr<Draft> draft = destination.begin();
+  write_whole(layout, *draft);
+  destination.publish(*draft);
+  report(destination.diagnostics());
   return result_;
 }
 
-std::vector<fs::path> Job::input_paths() const {
-  std::vector<fs::path> paths;
+Destination Job::check_destination(const Layout& layout, Publication publication) {
+  publication.names = layout.names();
+  publication.overwrite = options_.overwrite;
   for (const CheckpointPtr& input : inputs_) {
-    paths.push_back(input->path);
-    paths.insert(paths.end(), input->files.begin(), input->files.end());
+    publication.inputs.push_back(input->path);
+    std::ranges::copy(input->files, std::back_inserter(publication.inputs));
   }
-  return paths;
+  // A caller that sets things aside loses no checkpoint, whatever is in its way.
+  const bool could_replace_member = !publication.is_expendable;
+  Destination destination(result_.output, std::move(publication), options_.run);
+  if (could_replace_member) check_spares_run(choice_, result_.output, options_.overwrite);
+  report(destination.diagnostics());
+  enforce_strictness(result_, options_.run);
+  return destination;
+}
+
+Contents Job::write_whole(Layout& layout, Draft& draft) {
+  std::string listing;
+  if (layout.is_folder()) {
+    listing = std::get<RecordPtr>(layout.files.back().ranges.front().content)->read();
+    layout.files.pop_back();
+  }
+  write(layout, [&](const OutputFile& file) { return draft.create(file.name, file.size); });
+  Contents contents = contents_of(layout);
+  if (!listing.empty()) add_record(listing, contents, draft);
+  return contents;
 }
 
 void Job::write(Layout& layout, const OpenSink& open_sink) {

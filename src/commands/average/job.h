@@ -8,7 +8,9 @@
 #include "engine/arithmetic.h"
 #include "engine/engine.h"
 #include "formats/writer.h"
+#include "model/provenance.h"
 #include "plan/plan.h"
+#include "publish/destination.h"
 #include "select/selection.h"
 
 namespace ckavg {
@@ -37,9 +39,19 @@ class Job {
   /// Lays out, checks the destination and then, unless this is a dry run, writes and publishes.
   AverageResult publish(const std::filesystem::path& output);
 
-  /// The steps of `publish`, for callers with a destination of their own.
+  // The steps of `publish`, for callers that take them apart.
+
+  /// A folder's last file is its record, which so far only lists the others.
   Layout lay_out(const std::filesystem::path& output);
+
+  /// This fills in the rest of `publication`.
+  Destination check_destination(const Layout& layout, Publication publication = {});
+
   void write(Layout& layout, const OpenSink& open_sink);
+
+  /// Writes all of the layout, and completes a folder's record. If `layout` asks for checksums, as
+  /// a folder's does, this gives what each file holds.
+  Contents write_whole(Layout& layout, Draft& draft);
 
   /// Adds to the result's warnings and notes.
   void report(const Diagnostics& found);
@@ -51,9 +63,6 @@ class Job {
   [[nodiscard]] std::span<const std::string> further_keys() const {
     return std::span(plan_.keys).subspan(plan_.weights.keys.size());
   }
-
-  /// Every file and folder that it reads.
-  [[nodiscard]] std::vector<std::filesystem::path> input_paths() const;
 
   [[nodiscard]] const std::vector<CheckpointPtr>& inputs() const { return inputs_; }
   [[nodiscard]] const AverageResult& result() const { return result_; }
@@ -67,6 +76,7 @@ class Job {
   void count_tensors();
 
   const AverageOptions& options_;
+  Choice choice_;
   std::vector<CheckpointPtr> inputs_;
   Arithmetic arithmetic_;
   Writer writer_;

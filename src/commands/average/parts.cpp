@@ -2,8 +2,11 @@
 //
 //   PLAN/...        the files, in a folder named by the digest of all that decides their bytes
 //   part-I.json     written once part I is whole:
-//                   {"version": 1, "plan", "count", "files": {name: size}, "overwrite", "result"}
+//                   {"version": 2, "plan", "count", "files": {name: size}, "overwrite", "result",
+//                    "contents": {name: size and checksum}}. Version 1 has no contents
 //   part-I.lock
+//
+// One of the parts writes the folder's record as a list of names, and `commit` adds the contents.
 
 #include "commands/average/parts.h"
 
@@ -21,10 +24,9 @@
 #include "commands/average/result.h"
 #include "model/provenance.h"
 #include "publish/destination.h"
-#include "publish/on_disk.h"
+#include "publish/folder_record.h"
+#include "publish/inventory.h"
 #include "store/files.h"
-#include "store/local/lock.h"
-#include "store/local/staging.h"
 
 namespace ckavg {
 namespace {
@@ -48,6 +50,7 @@ struct Receipt {
   std::map<std::string, uint64_t> files;
   bool overwrite = false;
   AverageResult result;
+  Contents contents;
 
   static fs::path path(const fs::path& folder, int64_t part) {
     return folder / fmt::format("part-{}.json", part);
@@ -57,12 +60,17 @@ struct Receipt {
     if (!is_file(file)) return std::nullopt;
     return in_file(file.native(), [&] {
       const Json stored = read_json_object(file);
-      if (integer_at(stored, "version") != 1) {
+      if (const int64_t version = integer_at(stored, "version").value_or(0);
+          version < 1 || version > 2) {
         fail(ErrorKind::unsupported, "another version of ckavg wrote it");
       }
       try {
-        return Receipt{stored.at("plan"), stored.at("count"), stored.at("files"),
-                       stored.at("overwrite"), result_from_json(stored.at("result"))};
+        return Receipt{stored.at("plan"),
+                       stored.at("count"),
+                       stored.at("files"),
+                       stored.at("overwrite"),
+                       result_from_json(stored.at("result")),
+                       stored.value("contents", Contents())};
       } catch (const Json::exception&) {
         fail(ErrorKind::corrupt, "it is damaged. Delete it, and run that part again");
       }
@@ -70,20 +78,21 @@ struct Receipt {
   }
 
   void write(const fs::path& file, bool durable) const {
-    write_atomically(file,
-                     to_text({{"version", 1},
-                              {"plan", plan},
-                              {"count", count},
-                              {"files", files},
-                              {"overwrite", overwrite},
-                              {"result", to_json(result)}}),
-                     durable);
+    replace_small_file(file,
+                       to_text({{"version", 2},
+                                {"plan", plan},
+                                {"count", count},
+                                {"files", files},
+                                {"overwrite", overwrite},
+                                {"result", to_json(result)},
+                                {"contents", contents}}),
+                       durable);
   }
 
   [[nodiscard]] bool has_its_files(const fs::path& folder) const {
     return std::ranges::all_of(files, [&](const auto& file) {
-      std::error_code missing;
-      return fs::file_size(folder / plan / file.first, missing) == file.second;
+      const Status status = status_of(folder / plan / file.first);
+      return status.kind == Status::Kind::file && status.version.size == file.second;
     });
   }
 };
@@ -95,13 +104,34 @@ std::string plan_digest(const Job& job, const Layout& layout, const fs::path& ou
   std::string plan = fmt::format("{} {} {} {} {}", version(), options.part->count, result.donor,
                                  describe_options(options, output), make_provenance(result.inputs));
   for (const AveragedInput& input : result.inputs) {
-    const Stamp stamp = stamp_of(input.path).value_or(Stamp());
-    plan += fmt::format(" {}@{}", stamp.size, stamp.modified);
+    const Inventory files(input.path);
+    plan += fmt::format(" {}@{}", files.bytes(), files.modified());
   }
   for (const std::string& key : job.further_keys()) plan += " +" + key;
   for (const OutputFile& file : layout.files) plan += fmt::format(" {}={}", file.name, file.size);
-  return fmt::format("{:08x}{:08x}", checksum(Crc::crc32, plan), checksum(Crc::crc32c, plan));
+  return digest_of(plan);
 }
+
+// Each file of a part is published on its own, as soon as it is whole.
+class PartFile final : public Sink {
+ public:
+  PartFile(fs::path path, uint64_t size, bool durable)
+      : path_(std::move(path)),
+        draft_(store_of(path_).begin(path_, Form::file, durable)),
+        sink_(draft_->create("", size)) {}
+
+  void write(uint64_t offset, std::string_view bytes) override { sink_->write(offset, bytes); }
+
+  void finish() override {
+    sink_->finish();
+    if (!draft_->commit(snapshot_of(path_), {})) fail_as_contended(path_);
+  }
+
+ private:
+  fs::path path_;
+  std::unique_ptr<Draft> draft_;
+  std::unique_ptr<Sink> sink_;
+};
 
 // A file costs what is read for it. One of optimizer state alone is cheap for its size.
 uint64_t cost_of(const OutputFile& file) {
@@ -140,7 +170,7 @@ std::vector<Receipt> collect_receipts(const fs::path& folder, const fs::path& ou
          quote(output.native()));
   }
   const std::string latest = std::ranges::max(
-      names, {}, [&](const std::string& name) { return fs::last_write_time(folder / name); });
+      names, {}, [&](const std::string& name) { return modified_time(folder / name); });
   const Receipt reference = Receipt::read(folder / latest).value_or(Receipt());
 
   std::vector<Receipt> receipts;
@@ -162,6 +192,30 @@ std::vector<Receipt> collect_receipts(const fs::path& folder, const fs::path& ou
        receipts.size(), count_of(static_cast<uint64_t>(reference.count), "part"),
        quote(output.native()), missing.empty() ? "" : "\n  missing: " + list_parts(missing),
        foreign.empty() ? "" : "\n  from another plan than the latest: " + list_parts(foreign));
+}
+
+// The files are adopted and not moved, so that a commit that fails leaves the parts for the next.
+// It gives their size.
+uint64_t assemble(const fs::path& files, const std::vector<Receipt>& receipts, Draft& draft,
+                  const RunOptions& options) {
+  Contents contents;
+  std::vector<std::string> unrecorded;
+  uint64_t bytes = 0;
+  for (const Receipt& receipt : receipts) {
+    contents.insert(receipt.contents.begin(), receipt.contents.end());
+    for (const auto& [name, size] : receipt.files) {
+      if (name == kProvenanceFile) continue;
+      draft.adopt(name, files / name);
+      bytes += size;
+      if (!contents.contains(name)) unrecorded.push_back(name);
+    }
+  }
+  contents.merge(read_contents(files, unrecorded, options));
+  if (read_folder_provenance(files).empty()) {
+    fail(ErrorKind::corrupt, "{} is damaged. Delete it, and run the parts again",
+         quote((files / kProvenanceFile).native()));
+  }
+  return bytes + add_record(read_small_file(files / kProvenanceFile), contents, draft);
 }
 
 }  // namespace
@@ -186,22 +240,24 @@ AverageResult write_part(Job& job, const fs::path& output, const AverageOptions&
     fail(ErrorKind::unsupported, "--part shares out the files of a folder, and this output is {}",
          layout.is_folder() ? "a bundle, whose index needs all of its data" : "one file");
   }
-  const Destination checked(output, layout.names(), job.input_paths(), options.overwrite);
+  job.check_destination(layout, {.reads_earlier_output = false});
+  const fs::path folder = parts_folder(output);
+  Store& store = store_of(folder);
+  store.check_writable(Receipt::path(folder, options.part->index), Form::file);
   const std::string plan = plan_digest(job, layout, output, options);
+  const uint64_t added_by_commit = job.result().output_bytes - layout.size();
   Layout share = share_of(std::move(layout), *options.part);
   const auto as_share = [&](AverageResult result) {
-    result.output_bytes = share.size();
+    const bool has_record = std::ranges::count(share.names(), kProvenanceFile) > 0;
+    result.output_bytes = share.size() + (has_record ? added_by_commit : 0);
     return result;
   };
-  enforce_strictness(job.result(), options.run);
   if (options.dry_run) return as_share(job.result());
 
-  const fs::path folder = parts_folder(output);
   const bool durable = options.run.fsync;
-  create_folders(folder / plan, durable);
   const fs::path receipt_file = Receipt::path(folder, options.part->index);
-  const Descriptor lock = lock_file(fs::path(receipt_file).replace_extension(".lock"),
-                                    [&] { check_interrupt(options.run); });
+  const Lock lock = store.lock(fs::path(receipt_file).replace_extension(".lock"), durable,
+                               [&] { check_interrupt(options.run); });
   if (auto earlier = Receipt::read(receipt_file);
       earlier && earlier->plan == plan && earlier->has_its_files(folder)) {
     Diagnostics found;
@@ -214,20 +270,16 @@ AverageResult write_part(Job& job, const fs::path& output, const AverageOptions&
     return as_share(job.result());
   }
 
-  fs::remove(receipt_file);
-  Receipt receipt{plan, options.part->count, {}, options.overwrite, {}};
-  std::set<fs::path> subfolders;
-  for (const OutputFile& file : share.files) {
-    const fs::path path = folder / plan / file.name;
-    create_folders(path.parent_path(), durable);
-    fs::remove(path);  // It may be linked into an output that a killed commit published.
-    subfolders.insert(path.parent_path());
-    receipt.files[file.name] = file.size;
-  }
+  remove_whatever_is_at(receipt_file);
+  store.recover(folder / plan);
   job.write(share, [&](const OutputFile& file) {
-    return file_sink(folder / plan / file.name, (output / file.name).string(), file.size, durable);
+    return std::make_unique<PartFile>(folder / plan / file.name, file.size, durable);
   });
-  if (durable) std::ranges::for_each(subfolders, flush_folder);
+  Receipt receipt{.plan = plan,
+                  .count = options.part->count,
+                  .overwrite = options.overwrite,
+                  .contents = contents_of(share)};
+  for (const OutputFile& file : share.files) receipt.files[file.name] = file.size;
   receipt.result = job.result();
   receipt.write(receipt_file, durable);
   return as_share(receipt.result);
@@ -251,21 +303,22 @@ AverageResult commit(const fs::path& output, const RunOptions& options) {
   }
   std::vector<fs::path> inputs;
   for (const AveragedInput& input : result.inputs) inputs.push_back(input.path);
-  const Destination destination(output, names, inputs,
-                                std::ranges::all_of(receipts, &Receipt::overwrite));
+  store_of(output).recover(output);
+  Destination destination(output,
+                          {.names = names,
+                           .inputs = inputs,
+                           .overwrite = std::ranges::all_of(receipts, &Receipt::overwrite)},
+                          options);
   found.add(destination.diagnostics());
   report_in(result, found, options);
   enforce_strictness(result, options);
 
-  // Linked and not moved, so that a commit that fails leaves the parts for the next.
-  Staging staging(destination.path(), options.fsync);
-  for (const std::string& name : names) {
-    link_or_copy(folder / receipts.front().plan / name, staging.path() / name);
-  }
-  destination.carry_over(staging.path());
+  const std::unique_ptr<Draft> draft = destination.begin();
+  result.output_bytes = assemble(folder / receipts.front().plan, receipts, *draft, options);
   check_interrupt(options);
-  staging.publish();
-  remove_checkpoint(folder);
+  destination.publish(*draft);
+  report_in(result, destination.diagnostics(), options);
+  remove_whatever_is_at(folder);
   return result;
 }
 

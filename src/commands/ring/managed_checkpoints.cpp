@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "publish/on_disk.h"
+#include "formats/open.h"
+#include "store/files.h"
 
 namespace ckavg {
 
@@ -20,7 +21,7 @@ void ManagedCheckpoints::append(const std::filesystem::path& path) {
   if (std::ssize(kept_) <= capacity_) return;
   const std::filesystem::path oldest = kept_.front().place;
   kept_.pop_front();
-  if (auto_clear_) remove_checkpoint(oldest);
+  if (auto_clear_) std::ranges::for_each(paths_of_checkpoint(oldest), remove_whatever_is_at);
 }
 
 std::vector<std::filesystem::path> ManagedCheckpoints::get_last_n(int64_t n) const {

@@ -1,112 +1,228 @@
 #include "ckavg/ring.h"
 
 #include <algorithm>
+#include <deque>
 #include <ranges>
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "commands/ring/one_model.h"
+#include "commands/ring/resuming.h"
 #include "commands/ring/save_folder.h"
 #include "engine/engine.h"
 #include "formats/open.h"
-#include "publish/on_disk.h"
 #include "store/files.h"
 
 namespace ckavg {
 namespace {
 
-namespace fs = std::filesystem;
+// Another caller stored its step first, so this one has to be thought through again.
+struct Overtaken {};
 
-// The newest checkpoints up to `position` that are still what they were, oldest first.
-std::vector<fs::path> take_window(SaveFolder& folder, Position position, int64_t size,
-                                  Diagnostics& diagnostics) {
-  std::vector<Tracked> newest;
-  for (const Tracked& item : std::views::reverse(folder.state().checkpoints)) {
-    if (std::ssize(newest) == size) break;
-    if (item.status == Tracked::Status::current && item.position <= position) {
-      newest.push_back(item);
-    }
-  }
-  std::vector<fs::path> window;
-  for (const Tracked& item : std::views::reverse(newest)) {
-    if (item.is_intact()) {
-      std::error_code is_deleted;
-      const fs::path here = fs::current_path(is_deleted);
-      const bool nearby = !is_deleted && is_within(item.path.parent_path(), here);
-      window.push_back(nearby ? item.path.lexically_relative(here) : item.path);
-    } else {
-      diagnostics.add(Code::input_left_out, "{} was deleted or overwritten, so it is left out",
-                      quote(item.path.native()));
-      folder.abandon(item.path);
-    }
-  }
-  return window;
+// Messages and results name a checkpoint as the user would.
+Location as_shown(const Location& path) {
+  const std::optional<Location> here = working_folder();
+  return here && starts_with(path.parent_path(), *here) ? path.lexically_relative(*here) : path;
 }
 
-// One damaged file must not stop every step for as long as it is in the window.
-bool abandon_damaged(SaveFolder& folder, const std::vector<fs::path>& window,
-                     const std::vector<fs::path>& given, const RunOptions& options,
-                     Diagnostics& diagnostics) {
-  bool found = false;
-  for (const fs::path& path : window) {
-    if (std::ranges::count(given, place_of(path), place_of) > 0) continue;
-    if (const std::optional<std::string> damage = find_damage(path, options)) {
-      diagnostics.add(Code::input_left_out, "left out: {}", *damage);
-      found = true;
-      folder.abandon(path);
-    }
-  }
-  return found;
-}
+// One call of `ring`. It changes the state in memory, and the folder stores that with the average.
+class Call {
+ public:
+  Call(SaveFolder& folder, Position position, const RingOptions& options, Diagnostics diagnostics)
+      : folder_(folder), position_(position), options_(options), found_(std::move(diagnostics)) {}
 
-AverageResult step(SaveFolder& folder, const std::vector<fs::path>& given, Position position,
-                   const RingOptions& options, Diagnostics diagnostics) {
-  const std::string stem =
-      fmt::format("averaged_checkpoint{}_{}", position.epoch,
-                  position.offset == Position::kEnd ? "None" : std::to_string(position.offset));
-  folder.append(given, position);
-  while (true) {
-    const std::vector<fs::path> window = take_window(folder, position, options.window, diagnostics);
-    if (window.empty() || place_of(window.back()) != place_of(given.back())) {
-      fail(ErrorKind::io, "{} changed while it was being read", quote(given.back().native()));
-    }
-    Choice choice = Choice::newest_first(window);
-    choice.diagnostics = diagnostics;
-    try {
-      return folder.save_average(choice, position, stem);
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::corrupt ||
-          !abandon_damaged(folder, window, given, options.average.run, diagnostics)) {
-        throw;
+  AverageResult run(const std::vector<Location>& named) {
+    enter_checkpoints(named);
+    while (true) {
+      std::deque<Sighting> window = take_window();
+      try {
+        return folder_.save_average(make_step(window));
+      } catch (const Error& error) {
+        if (error.kind() != ErrorKind::corrupt || !abandon_damaged(window)) throw;
       }
     }
   }
-}
+
+ private:
+  [[nodiscard]] const RingState& state() const { return folder_.state(); }
+  [[nodiscard]] const RunOptions& run_options() const { return options_.average.run; }
+
+  void enter_checkpoints(const std::vector<Location>& named) {
+    // A link such as "last" leads elsewhere tomorrow, so it counts as its target.
+    for (const Location& path : named) given_.push_back(resolved(path));
+    Sighting newest(given_.back(), run_options());
+    check_one_model(state(), newest, position_, options_.average);
+    const std::vector<Location> companions(given_.begin(), given_.end() - 1);
+    if (const auto resumption =
+            find_resumption(state(), newest, position_, run_options(), companions)) {
+      is_resumed_ = true;
+      least_number_ = resumption->number;
+      found_.add(resumption->warning(named.back()));
+      folder_.file().apply([resumption](RingState& state) { resumption->apply_to(state); });
+    }
+    for (size_t i = 0; i < companions.size(); ++i) {
+      Sighting companion(companions[i], run_options());
+      enter_checkpoint(companion, named[i]);
+    }
+    if (const Tracked* original = find_original(newest)) {
+      given_.back() = original->path;
+    } else {
+      enter_checkpoint(newest, named.back());
+    }
+  }
+
+  // The checkpoint at this position of which `copy` is one, as "best.pt" may be.
+  const Tracked* find_original(Sighting& copy) const {
+    for (const Tracked& item : state().checkpoints) {
+      if (given_.size() == 1 && item.is_live() && item.position == position_ &&
+          !item.is_at(copy.path()) && copy.has_weights_of(item) &&
+          Sighting(item.path, run_options()).has_weights_of(item)) {
+        return &item;
+      }
+    }
+    return nullptr;
+  }
+
+  void enter_checkpoint(Sighting& sighting, const Location& named) {
+    const auto known = std::ranges::find(state().checkpoints, sighting.path(), &Tracked::path);
+    const bool is_known = known != state().checkpoints.end() && sighting.has_weights_of(*known);
+    const bool is_untouched = is_known && known->versions == sighting.files().versions();
+    Tracked item = is_untouched ? *known : sighting.describe();
+    item.position = position_;
+    item.status = Tracked::Status::current;
+    item.number = is_known && known->is_live() ? known->number : next_number(state(), position_);
+    if (item.path == given_.back()) item.number = std::max(item.number, least_number_);
+    item.is_borrowed = is_known && known->is_borrowed;
+    if (place_of(named) != item.path) item.link = place_of(named);
+    // Only this shows, once the run has been copied, that a checkpoint is unchanged and may go.
+    if (options_.prune_inputs && item.contents.empty()) {
+      item.contents = sighting.files().read_contents(run_options());
+    }
+    folder_.file().apply([item](RingState& state) { enter(state.checkpoints, item); });
+  }
+
+  // The newest checkpoints up to the position that still have their weights, oldest first.
+  std::deque<Sighting> take_window() {
+    std::vector<Tracked> newest;
+    for (const Tracked& item : std::views::reverse(state().checkpoints)) {
+      if (std::ssize(newest) == options_.window) break;
+      if (item.is_live() && item.position <= position_) newest.push_back(item);
+    }
+    std::deque<Sighting> window;
+    for (const Tracked& item : std::views::reverse(newest)) {
+      if (window.emplace_back(as_shown(item.path), run_options()).has_weights_of(item)) continue;
+      window.pop_back();
+      found_.add(Code::input_left_out, "{} was deleted or overwritten, so it is left out",
+                 quote(item.path.native()));
+      abandon(item.path);
+    }
+    if (window.empty() || place_of(window.back().path()) != given_.back()) {
+      fail(ErrorKind::io, "{} changed while it was being read", quote(given_.back().native()));
+    }
+    newest_ = newest.front();
+    return window;
+  }
+
+  Step make_step(const std::deque<Sighting>& window) {
+    Step step{.position = position_};
+    std::vector<Location> paths;
+    for (const Sighting& input : window) {
+      step.inputs.push_back(&input);
+      paths.push_back(input.path());
+    }
+    step.choice = Choice::newest_first(paths);
+    step.choice.diagnostics = found_;
+    check_window(newest_, window.size(), options_.window, step.choice.diagnostics);
+    const bool is_at_end = position_.offset == Position::kEnd;
+    step.stem = fmt::format("averaged_checkpoint{}_{}", position_.epoch,
+                            is_at_end ? "None" : std::to_string(position_.offset));
+    // Storing now keeps the checkpoint in later windows, if this step is killed. A resumption waits
+    // for the end, or else the next call would prune what it abandoned without having warned.
+    step.before_writing = [this] {
+      forget_what_is_gone();
+      if (!is_resumed_ && !folder_.file().store_unless_overtaken()) throw Overtaken();
+    };
+    return step;
+  }
+
+  // Those that a window may yet reach stay on record, so that it can say what it lacks.
+  void forget_what_is_gone() {
+    std::vector<Location> gone;
+    int64_t newer = 0;
+    for (const Tracked& item : std::views::reverse(state().checkpoints)) {
+      const bool is_within_reach = item.is_live() && ++newer <= options_.window;
+      if (!is_within_reach && paths_of_checkpoint(item.path).empty()) gone.push_back(item.path);
+    }
+    folder_.file().apply([gone](RingState& state) {
+      std::erase_if(state.checkpoints,
+                    [&](const Tracked& item) { return std::ranges::count(gone, item.path) > 0; });
+    });
+  }
+
+  // One damaged file must not stop every step for as long as it is in the window.
+  bool abandon_damaged(const std::deque<Sighting>& window) {
+    bool is_any = false;
+    for (const Sighting& input : window) {
+      const Location place = place_of(input.path());
+      if (std::ranges::count(given_, place) > 0) continue;
+      if (const std::optional<std::string> damage = input.find_damage()) {
+        found_.add(Code::input_left_out, "left out: {}", *damage);
+        abandon(place);
+        is_any = true;
+      }
+    }
+    return is_any;
+  }
+
+  void abandon(const Location& checkpoint) {
+    folder_.file().apply([checkpoint](RingState& state) {
+      for (Tracked& item : state.checkpoints) {
+        if (item.is_at(checkpoint)) item.status = Tracked::Status::abandoned;
+      }
+      sort_by_age(state.checkpoints);
+    });
+  }
+
+  SaveFolder& folder_;
+  Position position_;
+  const RingOptions& options_;
+  Diagnostics found_;
+  std::vector<Location> given_;  // Resolved.
+  Tracked newest_;
+  bool is_resumed_ = false;
+  int64_t least_number_ = 0;
+};
 
 }  // namespace
 
-AverageResult ring(const std::vector<fs::path>& checkpoints, int64_t epoch,
+AverageResult ring(const std::vector<Location>& checkpoints, int64_t epoch,
                    std::optional<int64_t> offset, const RingOptions& options) {
   check_options(options);
   Choice choice = choose(checkpoints, options.average.selection);
   std::ranges::sort(choice.inputs, {}, &Choice::Input::rank);
-  std::vector<fs::path> given;
+  std::vector<Location> named;
   for (const Choice::Input& input : choice.inputs) {
     // What the ring records it may delete, so it must be a checkpoint. Opening says why it is not.
     if (!looks_like_checkpoint(input.path)) open_checkpoint(input.path);
     if (is_within(options.save_dir, input.path)) {
       fail(ErrorKind::usage, "--save-dir is inside the checkpoint {}", quote(input.path.native()));
     }
-    given.push_back(input.path);
+    named.push_back(input.path);
   }
 
   SaveFolder folder(options, "ring", [&] { check_interrupt(options.average.run); });
-  try {
-    return step(folder, given, {epoch, offset.value_or(Position::kEnd)}, options,
-                choice.diagnostics);
-  } catch (const Error&) {
-    folder.roll_back();
-    throw;
+  const Position position = {epoch, offset.value_or(Position::kEnd)};
+  for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
+    try {
+      return Call(folder, position, options, choice.diagnostics).run(named);
+    } catch (const Overtaken&) {
+      continue;
+    } catch (const Error&) {
+      folder.file().roll_back();
+      throw;
+    }
   }
+  fail_as_contended(options.save_dir / RingState::kFileName);
 }
 
 }  // namespace ckavg

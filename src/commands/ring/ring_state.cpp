@@ -8,16 +8,16 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "codec/json.h"
-#include "publish/on_disk.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kVersion = 1;
-constexpr auto kStatusNames =
-    std::to_array<std::string_view>({"current", "abandoned", "expired", "unannounced"});
+constexpr int64_t kVersion = 2;
+constexpr auto kStatusNames = std::to_array<std::string_view>(
+    {"current", "abandoned", "expired", "unannounced", "pending", "spared"});
 
 [[noreturn]] void reject(std::string_view what) {
   fail(ErrorKind::corrupt,
@@ -48,35 +48,66 @@ fs::path unescape_path(const Json& fields, std::string_view field) {
   return path;
 }
 
-Tracked parse_tracked(const Json& fields, const fs::path& folder) {
-  const fs::path relative = unescape_path(fields, "path");
-  const std::optional<int64_t> epoch = integer_at(fields, "epoch");
-  const std::optional<std::string> fingerprint = text_at(fields, "fingerprint");
-  const auto status = std::ranges::find(kStatusNames, text_at(fields, "status").value_or(""));
-  if (!epoch || !fingerprint || status == kStatusNames.end()) reject("an entry lacks a field");
-  return {(folder / relative).lexically_normal(),
-          {*epoch, integer_at(fields, "offset").value_or(Position::kEnd)},
-          *fingerprint,
-          static_cast<Tracked::Status>(status - kStatusNames.begin())};
+// What is in the folder's own store is stored relative to the folder, so that both can be moved.
+Location relative_to(const Location& folder, const Location& path) {
+  return &store_of(path) == &store_of(folder) ? path.lexically_relative(folder) : path;
 }
 
-OrderedJson list_to_json(const std::vector<Tracked>& list, const fs::path& folder) {
+Location parse_location(const Json& fields, std::string_view field, const Location& folder) {
+  const Location stored = unescape_path(fields, field);
+  return absolute_normal(is_url(stored) ? stored : folder / stored);
+}
+
+Tracked parse_tracked(const Json& fields, const Location& folder) {
+  const std::optional<int64_t> epoch = integer_at(fields, "epoch");
+  const auto status = std::ranges::find(kStatusNames, text_at(fields, "status").value_or(""));
+  if (!epoch || status == kStatusNames.end()) reject("an entry lacks a field");
+  constexpr int64_t kLargestNumber = int64_t{1} << 60U;  // So that counting on cannot overflow.
+  return {.path = parse_location(fields, "path", folder),
+          .position = {*epoch, integer_at(fields, "offset").value_or(Position::kEnd)},
+          .status = static_cast<Tracked::Status>(status - kStatusNames.begin()),
+          .versions = text_at(fields, "versions").value_or(""),
+          .contents = text_at(fields, "contents").value_or(""),
+          .weights = text_at(fields, "weights").value_or(""),
+          .fingerprint = text_at(fields, "fingerprint").value_or(""),
+          .modified = integer_at(fields, "modified").value_or(0),
+          .number = std::min(integer_at(fields, "number").value_or(0), kLargestNumber),
+          .link = fields.contains("link") ? parse_location(fields, "link", folder) : Location(),
+          .is_borrowed = at_path(fields, "borrowed") == true};
+}
+
+OrderedJson to_json(const Tracked& item, const Location& folder) {
+  const auto [epoch, offset] = item.position;
+  OrderedJson entry = {{"path", escape_path(relative_to(folder, item.path))},
+                       {"epoch", epoch},
+                       {"offset", offset == Position::kEnd ? OrderedJson() : OrderedJson(offset)},
+                       {"status", kStatusNames.at(static_cast<size_t>(item.status))}};
+  if (!item.versions.empty()) entry["versions"] = item.versions;
+  if (!item.contents.empty()) entry["contents"] = item.contents;
+  if (!item.weights.empty()) entry["weights"] = item.weights;
+  if (!item.fingerprint.empty()) entry["fingerprint"] = item.fingerprint;
+  if (item.modified != 0) entry["modified"] = item.modified;
+  if (item.number != 0) entry["number"] = item.number;
+  if (!item.link.empty()) entry["link"] = escape_path(relative_to(folder, item.link));
+  if (item.is_borrowed) entry["borrowed"] = true;
+  return entry;
+}
+
+OrderedJson list_to_json(const std::vector<Tracked>& list, const Location& folder) {
   OrderedJson entries = OrderedJson::array();
-  for (const auto& [path, position, fingerprint, status] : list) {
-    entries.push_back({{"path", escape_path(path.lexically_relative(folder))},
-                       {"epoch", position.epoch},
-                       {"offset", position.offset == Position::kEnd ? OrderedJson()
-                                                                    : OrderedJson(position.offset)},
-                       {"fingerprint", fingerprint},
-                       {"status", kStatusNames.at(static_cast<size_t>(status))}});
-  }
+  for (const Tracked& item : list) entries.push_back(to_json(item, folder));
   return entries;
 }
 
+std::pair<bool, Position> age_of(const Tracked& item) { return {item.is_live(), item.position}; }
+
 }  // namespace
 
-bool Tracked::is_intact() const {
-  return !fingerprint.empty() && fingerprint_of(path) == fingerprint;
+void sort_by_age(std::vector<Tracked>& list) { std::ranges::stable_sort(list, {}, age_of); }
+
+void enter(std::vector<Tracked>& list, const Tracked& item) {
+  std::erase_if(list, [&](const Tracked& other) { return other.is_at(item.path); });
+  list.insert(std::ranges::upper_bound(list, age_of(item), {}, age_of), item);
 }
 
 RingState RingState::parse(std::string_view text) {
@@ -92,33 +123,18 @@ RingState RingState::parse(std::string_view text) {
     fail(ErrorKind::unsupported, "the ring's state has version {}, so a newer ckavg wrote it",
          *version);
   }
-  const fs::path folder = unescape_path(stored, "folder").lexically_normal();
-  if (!folder.is_absolute()) reject("its folder is not an absolute path");
+  const Location named = unescape_path(stored, "folder");
+  if (!named.is_absolute() && !is_url(named)) reject("its folder is not an absolute path");
+  const Location folder = absolute_normal(named);
   const auto parse_list = [&](std::string_view name) {
     if (!at_path(stored, name).is_array()) reject("a list is missing");
     std::vector<Tracked> list;
     for (const Json& fields : at_path(stored, name)) list.push_back(parse_tracked(fields, folder));
+    sort_by_age(list);
     return list;
   };
   return {text_at(stored, "command").value_or(""), folder, parse_list("checkpoints"),
           parse_list("averages")};
-}
-
-void RingState::move_to(const fs::path& new_folder) {
-  if (new_folder == folder) return;
-  // If the old folder still has a ring, this one is a copy, and may delete nothing of the
-  // original's.
-  const bool is_copy = stamp_of(folder / kFileName).has_value();
-  for (auto* list : {&checkpoints, &averages}) {
-    for (Tracked& item : *list) {
-      const fs::path relative = item.path.lexically_relative(folder);
-      Tracked moved = item;
-      moved.path = (new_folder / relative).lexically_normal();
-      // What lies outside the folder may have stayed behind.
-      if (is_copy || *relative.begin() != ".." || moved.is_intact()) item = std::move(moved);
-    }
-  }
-  folder = new_folder;
 }
 
 std::string RingState::to_json() const {

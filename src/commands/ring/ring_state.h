@@ -4,11 +4,12 @@
 
 #include <compare>
 #include <cstdint>
-#include <filesystem>
 #include <limits>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "store/store.h"
 
 namespace ckavg {
 
@@ -29,30 +30,53 @@ struct Tracked {
     abandoned,    ///< Training was resumed from before it, or it is damaged.
     expired,      ///< It is to be deleted.
     unannounced,  ///< An average that the user's command has yet to see.
+    pending,      ///< An average that is written, and is about to be given its name.
+    spared,       ///< It is out of the ring, but is never deleted or replaced.
   };
 
-  std::filesystem::path path;  ///< Absolute.
+  Location path;  ///< Absolute.
   Position position;
-  std::string fingerprint;  ///< Empty while an average is being written.
   Status status = Status::current;
 
-  /// Whether the path still holds what was recorded.
-  [[nodiscard]] bool is_intact() const;
+  // Digests of it as it was recorded. Any of them may be empty.
+  std::string versions;     ///< If this is the same, so are the rest.
+  std::string contents;     ///< Of every byte.
+  std::string weights;      ///< Of the weights alone.
+  std::string fingerprint;  ///< All that version 1 recorded.
+
+  int64_t modified = 0;  ///< When the weights were written.
+  int64_t number = 0;    ///< 1 for the first checkpoint of a training, 2 for the next.
+  Location link;         ///< The link by which it was named, if it was.
+
+  /// It belongs to the ring that this one was copied from. It can be averaged, but not deleted.
+  bool is_borrowed = false;
+
+  [[nodiscard]] bool is_live() const {
+    return status == Status::current || status == Status::unannounced;
+  }
+
+  /// Quicker than comparing the paths, which goes name by name.
+  [[nodiscard]] bool is_at(const Location& place) const { return path.native() == place.native(); }
 };
 
 struct RingState {
   static constexpr const char* kFileName = "ckavg-ring.json";
 
-  std::string command;               ///< "ring" or "watch". They count positions differently.
-  std::filesystem::path folder;      ///< Absolute.
-  std::vector<Tracked> checkpoints;  ///< Oldest first, as are the averages.
+  std::string command;  ///< "ring" or "watch". They count positions differently.
+  Location folder;      ///< Absolute.
+
+  /// In each list those that are not live come first, and then the live ones from the oldest.
+  std::vector<Tracked> checkpoints;
   std::vector<Tracked> averages;
 
   static RingState parse(std::string_view text);
   [[nodiscard]] std::string to_json() const;
-
-  /// Makes the paths follow the folder, if it was moved or copied since the state was stored.
-  void move_to(const std::filesystem::path& new_folder);
 };
+
+/// Puts a list in order again, after a change of status.
+void sort_by_age(std::vector<Tracked>& list);
+
+/// Puts `item` into its place in a list, instead of any entry with its path.
+void enter(std::vector<Tracked>& list, const Tracked& item);
 
 }  // namespace ckavg

@@ -1,53 +1,34 @@
 #include "commands/ring/save_folder.h"
 
 #include <algorithm>
-#include <set>
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "commands/average/job.h"
 #include "commands/average/option_checks.h"
 #include "commands/average/result.h"
 #include "formats/open.h"
-#include "publish/on_disk.h"
 #include "store/files.h"
-#include "store/local/lock.h"
-#include "store/local/staging.h"
 
 namespace ckavg {
 namespace {
 
-namespace fs = std::filesystem;
-using Status = Tracked::Status;
-
-bool is_live(const Tracked& item) {
-  return item.status == Status::current || item.status == Status::unannounced;
+Lock take_folder(const RingOptions& options, const std::function<void()>& waiting) {
+  Store& store = store_of(options.save_dir);
+  const Location lock = options.save_dir / ".ckavg-ring.lock";
+  Lock held = store.lock(lock, options.average.run.fsync, waiting);
+  store.recover(lock);
+  return held;
 }
 
-// Abandoned entries go first, so that they are the first to expire.
-void sort_by_age(std::vector<Tracked>& list) {
-  std::ranges::stable_sort(
-      list, {}, [](const Tracked& item) { return std::pair(is_live(item), item.position); });
-}
-
-void forget(std::vector<Tracked>& list, const fs::path& path) {
-  std::erase_if(list, [&](const Tracked& item) { return item.path == path; });
-}
-
-bool is_our_output(const fs::path& path) {
-  try {
-    return !read_metadata(path).provenance.empty();
-  } catch (const Error&) {
-    return false;
-  }
-}
-
-bool may_delete(const Tracked& item) { return item.is_intact() || is_remnant(item.path); }
-
-void warn_if_changed(const Tracked& item, Diagnostics& found) {
-  if (!stamp_of(item.path)) return;
-  found.add(Code::not_deleted, "{} has changed since the ring recorded it, so it is not deleted",
-            quote(item.path.native()));
+// The versions spare reading the average before it is deleted. They are left out if the folder has
+// files of others as well, since those must not be deleted with it.
+std::string versions_if_only(const Location& average, const Contents& written) {
+  const Inventory files(average);
+  const auto is_same = [](const auto& found, const auto& ours) {
+    return found.first == ours.first &&
+           ours.second.starts_with(fmt::format("{}-", found.second.size));
+  };
+  return std::ranges::equal(files.snapshot(), written, is_same) ? files.versions() : "";
 }
 
 }  // namespace
@@ -65,181 +46,137 @@ void check_options(const RingOptions& options) {
 
 SaveFolder::SaveFolder(const RingOptions& options, const std::string& command,
                        const std::function<void()>& waiting)
-    : options_(options) {
-  create_folders(options.save_dir, options.average.run.fsync);
-  folder_ = resolved(options.save_dir);
-  lock_ = lock_file(options.save_dir / ".ckavg-ring.lock", waiting);
-  load(command);
-  settled_ = state_;
-}
+    : options_(options),
+      lock_(take_folder(options, waiting)),
+      file_(options.save_dir, command, options.average.run) {}
 
-void SaveFolder::load(const std::string& command) {
-  const fs::path file = options_.save_dir / RingState::kFileName;
-  state_.command = command;
-  state_.folder = folder_;
-  if (!fs::exists(file)) return;
-  state_ = in_file(file.native(), [&] { return RingState::parse(read_small_file(file)); });
-  state_.move_to(folder_);
-  if (state_.command != command) {
-    fail(ErrorKind::usage, "{} is used by the command {}. Give {} a --save-dir of its own",
-         quote(options_.save_dir.native()), quote(state_.command), command);
+AverageResult SaveFolder::save_average(const Step& step) {
+  Job job(step.choice, options_.average, {});
+  // Once the inputs are open, the engine notices any change. This covers the time before.
+  for (const Sighting* input : step.inputs) {
+    if (input->is_still_current()) continue;
+    fail(ErrorKind::io, "{} changed while it was being read", quote(input->path().native()));
   }
-  // A step that was killed may have published its average without recording the fact.
-  for (Tracked& average : state_.averages) {
-    if (average.fingerprint.empty() && is_our_output(average.path)) {
-      average.fingerprint = fingerprint_of(average.path);
-    }
+  const std::string name = step.stem + std::string(job.writer().suffix);
+  Tracked average{.path = state().folder / name, .position = step.position};
+  const Retention retention = retention_at(step);
+  job.report(foresee_pruning(average, retention));
+  Layout layout = job.lay_out(options_.save_dir / name);
+  for (OutputFile& file : layout.files) file.wants_checksum = true;
+  Destination destination = job.check_destination(
+      layout, {.is_expendable = [&](const Location&) { return is_expendable(average.path); }});
+  if (step.before_writing) step.before_writing();
+
+  const std::unique_ptr<Draft> draft = destination.begin();
+  const Contents contents = job.write_whole(layout, *draft);
+  average.contents = digest_of(contents);
+  average.status = Tracked::Status::pending;
+  file_.apply(
+      [average](RingState& state) { state.averages.insert(state.averages.begin(), average); });
+  if (!may_put_off_storing()) store();
+  try {
+    destination.publish(*draft);
+  } catch (const Error&) {
+    // It may have failed after the average took its name, and then that must stay on record.
+    if (is_own_output(average.path)) file_.settle();
+    throw;
   }
-  std::erase_if(state_.averages, [](const Tracked& item) {
-    return item.fingerprint.empty() || !stamp_of(item.path);
+  file_.settle();
+  job.report(destination.diagnostics());
+
+  average.versions = versions_if_only(average.path, contents);
+  average.status =
+      state().command == "watch" ? Tracked::Status::unannounced : Tracked::Status::current;
+  file_.apply([average, retention](RingState& state) {
+    enter(state.averages, average);
+    expire(state, retention);
   });
+  file_.settle();
+  if (!may_put_off_storing()) job.report(finish());
+  return job.result();
 }
 
-void SaveFolder::append(const std::vector<fs::path>& checkpoints, Position position) {
-  const fs::path newest = place_of(checkpoints.back());
-  const int64_t written = stamp_of(newest).value_or(Stamp()).modified;
-  // A later position is usually the mark of a resumed run, but callers may also get here out of
-  // turn. Then the later checkpoint is the younger file, and this position is a new one.
-  const bool resumed = std::ranges::any_of(state_.checkpoints, [&](const Tracked& item) {
-    if (!is_live(item) || item.position < position) return false;
-    return item.position == position || stamp_of(item.path).value_or(Stamp()).modified < written ||
-           item.path == newest;
-  });
-  for (auto* list : {&state_.checkpoints, &state_.averages}) {
-    for (Tracked& item : *list) {
-      if (resumed && is_live(item) && item.position >= position) item.status = Status::abandoned;
-    }
-  }
-  for (const fs::path& checkpoint : checkpoints) {
-    const fs::path place = place_of(checkpoint);
-    forget(state_.checkpoints, place);
-    state_.checkpoints.push_back({place, position, fingerprint_of(place)});
-  }
-  sort_by_age(state_.checkpoints);
-}
-
-void SaveFolder::abandon(const fs::path& checkpoint) {
-  const fs::path place = place_of(checkpoint);
-  for (Tracked& item : state_.checkpoints) {
-    if (item.path == place) item.status = Status::abandoned;
-  }
-  sort_by_age(state_.checkpoints);
-}
-
-AverageResult SaveFolder::save_average(const Choice& choice, Position position,
-                                       const std::string& stem, Status status) {
-  Job job(choice, options_.average, {});
-  const std::string name = stem + std::string(job.writer().suffix);
-  forget(state_.averages, folder_ / name);
-  state_.averages.push_back({folder_ / name, position, "", status});
-  job.report(foresee_deletion(position, choice));
-  store();
-
-  AverageResult result = job.publish(options_.save_dir / name);
-  state_.averages.back().fingerprint = fingerprint_of(result.output);
-  sort_by_age(state_.averages);
-  expire(position, choice);
-  store();
-  settled_ = state_;
-  stored_since_settled_ = false;
-
-  report_in(result, delete_expired(), options_.average.run);
-  return result;
+Retention SaveFolder::retention_at(const Step& step) const {
+  const int64_t kept = options_.max_checkpoints_kept;
+  const bool prunes_inputs = options_.prune_inputs && kept >= 0;
+  Retention retention{.averages = kept,
+                      .checkpoints = prunes_inputs ? std::max(options_.window, kept) : -1,
+                      .newest = step.position};
+  for (const Choice::Input& input : step.choice.inputs)
+    retention.inputs.insert(resolved(input.path));
+  return retention;
 }
 
 // These warnings come before anything is published, so that --strict can still stop the step.
-Diagnostics SaveFolder::foresee_deletion(Position position, const Choice& choice) {
+Diagnostics SaveFolder::foresee_pruning(const Tracked& average, const Retention& retention) const {
   Diagnostics found;
   if (options_.prune_inputs && options_.max_checkpoints_kept < 0) {
     found.add(Code::nothing_pruned,
               "--prune-inputs deletes nothing while --max-checkpoints-kept keeps all");
   }
-  const RingState before = state_;
-  sort_by_age(state_.averages);
-  expire(position, choice);
-  for (const auto* list : {&state_.averages, &state_.checkpoints}) {
-    for (const Tracked& item : *list) {
-      if (item.status == Status::expired && !may_delete(item)) warn_if_changed(item, found);
-    }
-  }
-  state_ = before;
+  if (!options_.average.run.strict || options_.max_checkpoints_kept < 0) return found;
+  RingState after = {
+      .command = state().command, .folder = state().folder, .averages = state().averages};
+  if (state().command == "ring") after.checkpoints = state().checkpoints;
+  enter(after.averages, average);
+  expire(after, retention);
+  found.add(prune(after, options_.average.run, true).diagnostics);
   return found;
 }
 
-void SaveFolder::expire(Position position, const Choice& choice) {
-  std::erase_if(state_.checkpoints, [](const Tracked& item) { return !stamp_of(item.path); });
-  if (options_.max_checkpoints_kept < 0) return;
-  // An input may be a link to an older checkpoint, which must then stay too.
-  std::set<fs::path> in_use;
-  for (const Choice::Input& input : choice.inputs) in_use.insert(resolved(input.path));
-  const auto expire_beyond = [&](std::vector<Tracked>& list, int64_t kept) {
-    for (auto item = list.begin(); list.end() - item > kept; ++item) {
-      const bool just_made = is_live(*item) && item->position == position;
-      if (!just_made && !in_use.contains(resolved(item->path))) item->status = Status::expired;
-    }
+bool SaveFolder::is_expendable(const Location& average) const {
+  const auto is_known = [&](const Tracked& item) { return item.is_at(average); };
+  const auto known =
+      std::ranges::find_if(state().averages.rbegin(), state().averages.rend(), is_known);
+  const bool is_on_record = known != state().averages.rend();
+  if (is_on_record && known->status == Tracked::Status::spared) return false;
+  if (is_folder(average)) return true;  // Its own record tells what in it has changed.
+  const Sighting found(average, options_.average.run);
+  const auto matches = [&](const Tracked& item) {
+    return is_known(item) && found.is_unchanged_since(item);
   };
-  expire_beyond(state_.averages, options_.max_checkpoints_kept);
-  if (options_.prune_inputs) {
-    expire_beyond(state_.checkpoints, std::max(options_.window, options_.max_checkpoints_kept));
-  }
+  if (std::ranges::any_of(state().averages, matches)) return true;
+  const auto was_published = [&](const Tracked& item) {
+    return is_known(item) && item.status != Tracked::Status::pending;
+  };
+  return std::ranges::none_of(state().averages, was_published) && is_own_output(average);
 }
 
-Diagnostics SaveFolder::delete_expired() {
-  Diagnostics found;
-  const auto deleted = [&](const Tracked& item) {
-    if (item.status != Status::expired) return false;
-    try {
-      if (may_delete(item)) {
-        remove_checkpoint(item.path);
-      } else {
-        warn_if_changed(item, found);
-      }
-      return true;
-    } catch (const Error& error) {
-      // The average is safe, and the next step tries again.
-      found.add(Code::not_deleted, "{}", error.what());
-      return false;
-    }
-  };
-  if (std::erase_if(state_.averages, deleted) + std::erase_if(state_.checkpoints, deleted) > 0) {
-    settled_ = state_;
-    store();
-  }
-  return found;
-}
-
-void SaveFolder::mark_announced(const fs::path& average) {
-  for (Tracked& item : state_.averages) {
-    if (item.path == place_of(average) && is_live(item)) item.status = Status::current;
-  }
-  settled_ = state_;
-  store();
+// Writing a long state for each of many quick steps would take quadratic time. If `watch` is killed
+// before it has stored some steps, it takes them again.
+bool SaveFolder::may_put_off_storing() const {
+  constexpr size_t kShortState = 32;
+  return state().command == "watch" && state().checkpoints.size() > kShortState &&
+         Clock::now() < store_again_at_;
 }
 
 void SaveFolder::store() {
-  stored_since_settled_ = true;
-  write_atomically(options_.save_dir / RingState::kFileName, state_.to_json(),
-                   options_.average.run.fsync);
+  constexpr int kWorkForEachStoring = 20;
+  const Clock::time_point start = Clock::now();
+  if (!file_.store()) return;
+  store_again_at_ = Clock::now() + kWorkForEachStoring * (Clock::now() - start);
 }
 
-void SaveFolder::roll_back() {
-  // An average that was published before the failure is ours to delete in time, so it stays known.
-  const auto is_published = [](const Tracked& item) {
-    return is_live(item) && is_our_output(item.path);
-  };
-  const auto is_new = [&](const Tracked& item) {
-    return std::ranges::count(settled_.averages, item.path, &Tracked::path) == 0;
-  };
-  if (std::ranges::any_of(state_.averages,
-                          [&](const auto& item) { return is_new(item) && is_published(item); })) {
-    return;
+Diagnostics SaveFolder::finish() {
+  store();
+  file_.settle();
+  const Pruning done = prune(state(), options_.average.run);
+  if (!done.gone.empty() || !done.changed.empty()) {
+    file_.apply([done](RingState& state) { done.apply_to(state); });
+    store();
+    file_.settle();
   }
-  state_ = settled_;
-  try {
-    if (stored_since_settled_) store();
-  } catch (const Error&) {
-    return;  // The disk holds what a kill would have left, which the next step copes with.
-  }
+  return done.diagnostics;
+}
+
+void SaveFolder::mark_announced(const Location& average) {
+  file_.apply([place = place_of(average)](RingState& state) {
+    for (Tracked& item : state.averages) {
+      if (item.is_at(place) && item.is_live()) item.status = Tracked::Status::current;
+    }
+  });
+  if (!may_put_off_storing()) store();
+  file_.settle();
 }
 
 }  // namespace ckavg

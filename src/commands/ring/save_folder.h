@@ -1,61 +1,67 @@
 #pragma once
 
-#include <filesystem>
+#include <chrono>
 #include <functional>
 #include <string>
 #include <vector>
 
 #include "ckavg/ring.h"
-#include "commands/ring/ring_state.h"
-#include "os/descriptor.h"
-#include "select/selection.h"
+#include "commands/average/job.h"
+#include "commands/ring/pruning.h"
+#include "commands/ring/sighting.h"
+#include "commands/ring/state_file.h"
 
 namespace ckavg {
 
 void check_options(const RingOptions& options);
 
-/// The folder of a ring, locked against other callers, with its state.
+/// One average that the ring is to save.
+struct Step {
+  Choice choice;
+  std::vector<const Sighting*> inputs;  ///< As they were when they were chosen.
+  Position position;
+  std::string stem;  ///< Its name, but for the format's suffix.
+
+  /// Called once nothing speaks against the step, before the work. It may throw.
+  std::function<void()> before_writing;
+};
+
+/// The folder of a ring, with its state. Other callers wait, where locks work.
 ///
-/// A step records what it is about to do, writes the average, records that and what has expired,
-/// and only then deletes. So a kill at any point loses nothing and leaves no file unaccounted for.
+/// A step writes the average, records it as pending, publishes it, records that and what has
+/// expired, and only then deletes. So a kill at any point loses nothing and leaves no file
+/// unaccounted for.
 class SaveFolder {
  public:
   /// `waiting` is called while another process has the folder, and may throw.
   SaveFolder(const RingOptions& options, const std::string& command,
              const std::function<void()>& waiting);
 
-  [[nodiscard]] const RingState& state() const { return state_; }
+  [[nodiscard]] StateFile& file() { return file_; }
+  [[nodiscard]] const RingState& state() const { return file_.state(); }
 
-  /// Enters checkpoints, and abandons those that a resumed run has left behind.
-  void append(const std::vector<std::filesystem::path>& checkpoints, Position position);
+  /// If it fails, `file().roll_back()` undoes the changes that were made for it.
+  AverageResult save_average(const Step& step);
 
-  /// Keeps a checkpoint out of every later average.
-  void abandon(const std::filesystem::path& checkpoint);
+  void mark_announced(const Location& average);
 
-  /// Writes the average as `stem` plus its format's suffix, and deletes what has expired.
-  AverageResult save_average(const Choice& choice, Position position, const std::string& stem,
-                             Tracked::Status status = Tracked::Status::current);
-
-  void mark_announced(const std::filesystem::path& average);
-
-  /// Writes the state as it now is.
-  void store();
-
-  /// Returns to the state as it was after the last step that succeeded.
-  void roll_back();
+  /// Stores what was put off, and deletes what has expired.
+  Diagnostics finish();
 
  private:
-  void load(const std::string& command);
-  void expire(Position position, const Choice& choice);
-  [[nodiscard]] Diagnostics foresee_deletion(Position position, const Choice& choice);
-  Diagnostics delete_expired();
+  using Clock = std::chrono::steady_clock;
+
+  [[nodiscard]] Retention retention_at(const Step& step) const;
+  [[nodiscard]] Diagnostics foresee_pruning(const Tracked& average,
+                                            const Retention& retention) const;
+  [[nodiscard]] bool is_expendable(const Location& average) const;
+  [[nodiscard]] bool may_put_off_storing() const;
+  void store();
 
   const RingOptions& options_;
-  std::filesystem::path folder_;
-  Descriptor lock_;
-  RingState state_;
-  RingState settled_;
-  bool stored_since_settled_ = false;
+  Lock lock_;
+  StateFile file_;
+  Clock::time_point store_again_at_;
 };
 
 }  // namespace ckavg

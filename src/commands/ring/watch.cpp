@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <chrono>
-#include <map>
 #include <ranges>
 #include <set>
 #include <thread>
@@ -8,30 +7,33 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "ckavg/ring.h"
+#include "commands/ring/resuming.h"
 #include "commands/ring/save_folder.h"
+#include "commands/ring/watched_run.h"
 #include "engine/engine.h"
-#include "formats/open.h"
-#include "publish/on_disk.h"
 #include "store/files.h"
 
 namespace ckavg {
 namespace {
 
-namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
+
+Position position_of(const Member& member) { return {member.step.value_or(0), member.offset}; }
 
 // It polls, since a network filesystem tells no one of another machine's writes.
 class Watcher {
  public:
-  Watcher(fs::path run, const WatchOptions& options, const RingOptions& ring)
-      : run_(std::move(run)), options_(options), ring_(ring), folder_(ring, "watch", [&] {
-          fail(ErrorKind::io, "another ckavg is using {}", quote(ring.save_dir.native()));
-        }) {
-    examiner_.is_ready = [this](const Member& member, const Profile& profile) {
-      return is_complete(member.path, profile);
-    };
-  }
+  Watcher(const Location& run, const WatchOptions& options, const RingOptions& ring)
+      : path_(run),
+        options_(options),
+        ring_(ring),
+        selection_(ring.average.selection),
+        folder_(ring, "watch",
+                [&] {
+                  fail(ErrorKind::io, "another ckavg is using {}", quote(ring.save_dir.native()));
+                }),
+        watched_(run, ring.average) {}
 
   void run() {
     for (const Tracked& average : std::vector(folder_.state().averages)) {
@@ -39,149 +41,227 @@ class Watcher {
       announce({.output = ring_.save_dir / average.path.filename()});
     }
     for (auto last_change = Clock::now();; sleep()) {
-      changed_ = false;
-      if (is_folder(run_)) poll();
-      if (changed_) {
+      if (poll()) {
         last_change = Clock::now();
       } else if (options_.idle_exit_seconds &&
                  Seconds(Clock::now() - last_change).count() >= *options_.idle_exit_seconds) {
         break;
       }
     }
-    if (!is_folder(run_)) fail(ErrorKind::io, "the run {} is not a folder", quote(run_.native()));
+    if (!is_folder(path_)) fail(ErrorKind::io, "the run {} is not a folder", quote(path_.native()));
+    if (obstacle_) throw Error(*obstacle_);
     warn_of_problems(std::numeric_limits<int64_t>::max());
+    if (run_.members.empty() && !run_.unplaced.empty()) {
+      warn(Code::no_average, fmt::format("the step of {} is not known, so nothing was averaged",
+                                         quote(run_.unplaced.front().text)));
+    }
   }
 
  private:
-  // What is known of one name in the run, for as long as its stamp stays the same.
-  struct File {
-    std::optional<Stamp> stamp;
-    bool is_complete = false;
-    std::string fingerprint;
-    std::string problem;
-    bool damaged = false;  // Or else the problem may pass, and it is tried again.
-    bool done = false;
-  };
-
-  // A checkpoint counts once it has stood still for one poll, and opens.
-  bool is_complete(const fs::path& path, const Profile& profile) {
-    File& file = files_[path];
-    if (const std::optional<Stamp> stamp = stamp_of(path); stamp != file.stamp) {
-      file = {.stamp = stamp};
-      examiner_.forget(path);
-      changed_ = true;
-    } else if (stamp && !file.is_complete && !file.damaged) {
-      try {
-        read_facts(path, open_checkpoint(path)->metadata);
-        if (profile.missing_part == nullptr || profile.missing_part(path).empty()) {
-          file.problem.clear();
-          file.fingerprint = fingerprint_of(path);
-          file.is_complete = true;
-        }
-      } catch (const Error& error) {
-        file.problem = error.what();
-        file.damaged = error.kind() != ErrorKind::io;
-      }
+  // True if anything happened.
+  bool poll() {
+    if (!scan()) return watched_.is_changing();
+    bool is_busy = watched_.is_changing();
+    shortlist_.clear();
+    for (size_t i = 0; i < run_.members.size(); ++i) {
+      const Member& member = run_.members[i];
+      shortlist_.push_back(i);
+      if (watched_.is_done(member) || (selection_.until && member.step > selection_.until))
+        continue;
+      is_busy = true;
+      if (watched_.awaits_one_before(member) || !take_step_or_explain(i)) break;
+      watched_.is_done(member) = true;
     }
-    return file.is_complete;
+    if (is_busy) {
+      forget_what_is_gone();
+      for (const Diagnostic& diagnostic : folder_.finish()) pass_on(diagnostic);
+    }
+    return is_busy;
   }
 
-  // Each checkpoint gets an average, so all are needed, and not only the newest few.
-  [[nodiscard]] Selection whole_run() const {
-    Selection selection = ring_.average.selection;
-    selection.last.reset();
-    return selection;
-  }
-
-  void poll() {
-    Run run;
+  // A folder that holds only strays so far makes no run, but may do once the trainer has saved.
+  bool scan() {
     try {
-      run = scan_run({run_}, whole_run(), examiner_);
+      run_ = watched_.poll();
+      obstacle_.reset();
     } catch (const Error& error) {
-      // A file that the trainer deletes or rewrites during the scan is seen again at the next poll.
-      const auto has_changed = [](const auto& item) {
-        return stamp_of(item.first) != item.second.stamp;
-      };
-      if (error.kind() != ErrorKind::io || std::ranges::none_of(files_, has_changed)) throw;
-      std::erase_if(files_, [](const auto& item) { return !stamp_of(item.first); });
-      changed_ = true;
+      if (error.kind() != ErrorKind::selection && error.kind() != ErrorKind::unsupported) throw;
+      obstacle_ = error;
+      warn(Code::no_average, fmt::format("waiting, because {}", error.what()));
     }
-    for (const Member& member : run.members) {
-      File& file = files_[member.path];
-      if (file.done || !file.is_complete) continue;
-      if (!was_averaged(member) && !average_at(run, member)) return;
-      file.done = true;
-    }
+    return !obstacle_;
   }
 
-  [[nodiscard]] static Position position_of(const Member& member) {
-    return {member.step.value_or(0), member.offset};
+  // What the state has on this member, if it had the same weights then.
+  const Tracked* record_of(const Member& member) {
+    const Location place = place_of(member.path);
+    for (const Tracked& item : std::views::reverse(folder_.state().checkpoints)) {
+      const bool could_be = item.position == position_of(member) || item.is_at(place);
+      if (could_be && watched_.sighting_of(member).has_weights_of(item)) return &item;
+    }
+    return nullptr;
   }
 
   // A "best" or "last" copy stands in for a numbered file that is gone, and is then nothing new.
-  [[nodiscard]] bool was_averaged(const Member& member) const {
-    const Position position = position_of(member);
-    const RingState& state = folder_.state();
-    const auto at_or_after = [&](const Tracked& average) {
-      return average.status != Tracked::Status::abandoned && average.position >= position;
-    };
+  bool is_new(const Member& member) {
     const Tracked* record = record_of(member);
-    if (record != nullptr && record->status != Tracked::Status::current) return true;
-    return (record != nullptr || !member.is_numbered()) &&
-           std::ranges::any_of(state.averages, at_or_after);
-  }
-
-  [[nodiscard]] const Tracked* record_of(const Member& member) const {
-    const auto& checkpoints = folder_.state().checkpoints;
-    const auto found = std::ranges::find_if(checkpoints, [&](const Tracked& item) {
-      return item.fingerprint == files_.at(member.path).fingerprint &&
-             item.position == position_of(member);
-    });
-    return found == checkpoints.end() ? nullptr : &*found;
+    if (record != nullptr && !record->is_live()) return false;
+    const std::vector<Tracked>& averages = folder_.state().averages;
+    const bool is_passed =
+        !averages.empty() && averages.back().is_live() &&
+        averages.back().position >= (record != nullptr ? record->position : position_of(member));
+    return !is_passed || (record == nullptr && member.is_numbered());
   }
 
   // False if the run changed under it, so that it has to be scanned again.
-  bool average_at(const Run& run, const Member& newest) {
-    const Selection& selection = ring_.average.selection;
-    if (selection.until && newest.step > selection.until) return true;
-    changed_ = true;
-    warn_of_problems(files_.at(newest.path).stamp.value_or(Stamp()).modified);
-    Run so_far{.label = run.label, .profile = run.profile, .doubts = run.doubts};
+  bool take_step_or_explain(size_t newest) {
+    std::optional<AverageResult> result;
+    candidates_ = {newest};
     try {
-      folder_.append({newest.path}, position_of(newest));
-      for (const Member& member : run.members) {
-        const Tracked* record = record_of(member);
-        const bool abandoned = record != nullptr && record->status != Tracked::Status::current;
-        if (&member <= &newest && !abandoned) so_far.members.push_back(member);
-      }
-      const std::string stem = fmt::format(
-          "averaged_checkpoint{}_{}", newest.epoch().value_or(0),
-          newest.offset == Name::kEndOfEpoch ? position_of(newest).epoch : newest.offset);
-      announce(folder_.save_average(choose_from(so_far, selection, examiner_), position_of(newest),
-                                    stem, Tracked::Status::unannounced));
-      return true;
+      if (is_new(run_.members[newest])) result = take_step(newest);
     } catch (const Error& error) {
-      folder_.roll_back();
+      folder_.file().roll_back();
       if (error.kind() == ErrorKind::interrupted) throw;
-      if (explain_failure(so_far, newest, error)) return false;
+      if (is_explained(error)) return false;
       // The first checkpoints of a run often have no metric yet.
-      if (error.kind() != ErrorKind::selection || !(selection.best || selection.until_best)) throw;
+      if (error.kind() != ErrorKind::selection || !uses_metric(selection_)) throw;
       warn(Code::no_average, error.what());
-      return true;
+    }
+    if (result) announce(*result);
+    return true;
+  }
+
+  AverageResult take_step(size_t index) {
+    const Member& newest = run_.members[index];
+    Diagnostics found;
+    const Tracked entered = enter_checkpoint(index, found);
+    warn_of_problems(entered.modified);
+    find_candidates(index);
+    Run so_far{.label = run_.label, .profile = run_.profile, .doubts = run_.doubts};
+    for (const size_t i : candidates_) so_far.members.push_back(run_.members[i]);
+
+    Step step{.choice = choose_from(so_far, selection_, watched_.examiner()),
+              .position = position_of(newest),
+              .stem = fmt::format(
+                  "averaged_checkpoint{}_{}", newest.epoch().value_or(0),
+                  newest.offset == Name::kEndOfEpoch ? position_of(newest).epoch : newest.offset)};
+    std::vector<size_t> chosen;
+    for (const size_t i : candidates_) {
+      if (std::ranges::count(step.choice.inputs, run_.members[i].path, &Choice::Input::path) == 0)
+        continue;
+      step.inputs.push_back(&watched_.sighting_of(run_.members[i]));
+      chosen.push_back(i);
+    }
+    if (takes_the_newest()) {
+      warn_of_gaps(entered, so_far, found);
+      check_window(entered, chosen.size(), ring_.window, found);
+    }
+    step.choice.diagnostics.add(found);
+    AverageResult result = folder_.save_average(step);
+    // What is not among the best now never will be.
+    if (selection_.best && !selection_.until_best && selection_.min_gap == 0) shortlist_ = chosen;
+    return result;
+  }
+
+  Tracked enter_checkpoint(size_t index, Diagnostics& found) {
+    const Member& member = run_.members[index];
+    if (const Tracked* record = record_of(member)) return *record;
+    Sighting& sighting = watched_.sighting_of(member);
+    const Position position = position_of(member);
+    std::optional<Resumption> resumption =
+        find_resumption(folder_.state(), sighting, position, ring_.average.run);
+    if (resumption) {
+      add_unseen_leftovers(index, *resumption);
+      found.add(resumption->warning(member.path));
+      folder_.file().apply([resumption](RingState& state) { resumption->apply_to(state); });
+    }
+    Tracked item = sighting.describe();
+    item.position = position;
+    item.number =
+        std::max(next_number(folder_.state(), position), resumption ? resumption->number : 0);
+    folder_.file().apply([item](RingState& state) { enter(state.checkpoints, item); });
+    return item;
+  }
+
+  // The training that was given up may have gone on while nothing watched it.
+  void add_unseen_leftovers(size_t resumed, Resumption& resumption) {
+    const int64_t resumed_at = watched_.sighting_of(run_.members[resumed]).modified();
+    for (const Member& later : run_.members | std::views::drop(resumed + 1)) {
+      Sighting& sighting = watched_.sighting_of(later);
+      if (sighting.modified() >= resumed_at || record_of(later) != nullptr) continue;
+      Tracked& item = resumption.checkpoints.emplace_back(sighting.describe());
+      item.position = position_of(later);
+      folder_.file().apply([item](RingState& state) { enter(state.checkpoints, item); });
     }
   }
 
+  [[nodiscard]] bool takes_the_newest() const {
+    return selection_.last && !uses_metric(selection_) && selection_.min_gap == 0;
+  }
+
+  // Only as much of the run as the selection can reach, so that a step's cost does not grow with
+  // it.
+  void find_candidates(size_t newest) {
+    candidates_.clear();
+    int64_t reached = 0;
+    std::optional<int64_t> spaced_from;
+    for (const size_t i : std::views::reverse(shortlist_)) {
+      const Member& member = run_.members[i];
+      if (selection_.last && !uses_metric(selection_) && reached == *selection_.last) break;
+      const Tracked* record = record_of(member);
+      if (i != newest && record != nullptr && !record->is_live()) continue;
+      candidates_.push_back(i);
+      if (spaced_from && *spaced_from - member.step.value_or(0) < selection_.min_gap) continue;
+      spaced_from = member.step.value_or(0);
+      ++reached;
+    }
+    std::ranges::reverse(candidates_);
+  }
+
+  // A trainer that also keeps its best checkpoint leaves enough to fill the window, but wrong ones.
+  void warn_of_gaps(const Tracked& newest, const Run& so_far, Diagnostics& found) {
+    std::set<const Tracked*> present;
+    for (const Member& member : so_far.members) present.insert(record_of(member));
+    int64_t count = 0;
+    for (const Tracked& item : std::views::reverse(folder_.state().checkpoints)) {
+      if (item.position > newest.position) continue;
+      if (!item.is_live() || ++count > ring_.window) break;
+      if (present.contains(&item)) continue;
+      found.add(Code::input_left_out, "{} was deleted or overwritten, so it is left out",
+                quote(base_name(item.path)));
+    }
+  }
+
+  // Those that a window may yet reach stay on record, so that it can say what it lacks.
+  void forget_what_is_gone() {
+    std::set<Position> present;
+    for (const Member& member : run_.members) present.insert(position_of(member));
+    std::set<Location> gone;
+    int64_t newer = 0;
+    for (const Tracked& item : std::views::reverse(folder_.state().checkpoints)) {
+      const bool is_within_reach = item.is_live() && ++newer <= ring_.window;
+      if (!is_within_reach && !present.contains(item.position) && Inventory(item.path).empty()) {
+        gone.insert(item.path);
+      }
+    }
+    if (gone.empty()) return;
+    folder_.file().apply([gone](RingState& state) {
+      std::erase_if(state.checkpoints,
+                    [&](const Tracked& item) { return gone.contains(item.path); });
+    });
+  }
+
   // Whether a checkpoint that is gone, rewritten or damaged accounts for the failure.
-  bool explain_failure(const Run& run, const Member& newest, const Error& error) {
-    const auto has_changed = [&](const Member& member) {
-      return stamp_of(member.path) != files_.at(member.path).stamp;
-    };
-    if (has_changed(newest) || std::ranges::any_of(run.members, has_changed)) return true;
+  bool is_explained(const Error& error) {
+    for (const Member& member : run_.members) {
+      if (error.kind() != ErrorKind::strict && !watched_.sighting_of(member).is_still_current())
+        return true;
+    }
     if (error.kind() != ErrorKind::corrupt) return false;
-    for (const Member& member : std::views::reverse(run.members)) {
-      if (const std::optional<std::string> damage = find_damage(member.path, ring_.average.run)) {
-        File& file = files_.at(member.path);
-        file = {.stamp = file.stamp, .problem = *damage, .damaged = true};
+    for (const size_t i : std::views::reverse(candidates_)) {
+      const Member& member = run_.members[i];
+      if (const std::optional<std::string> damage = watched_.sighting_of(member).find_damage()) {
+        watched_.leave_out(member, *damage);
         warn(Code::input_left_out, "left out: " + *damage);
         return true;
       }
@@ -191,10 +271,8 @@ class Watcher {
 
   // A file that is older than a complete checkpoint is no longer being written.
   void warn_of_problems(int64_t older_than) {
-    for (const auto& [path, file] : files_) {
-      const std::optional<Stamp> now = file.problem.empty() ? std::nullopt : stamp_of(path);
-      if (now && now->modified < older_than)
-        warn(Code::input_left_out, "left out: " + file.problem);
+    for (const std::string& problem : watched_.problems(older_than)) {
+      warn(Code::input_left_out, "left out: " + problem);
     }
   }
 
@@ -204,38 +282,49 @@ class Watcher {
   }
 
   void warn(Code code, const std::string& message) {
-    if (!warned_.insert(message).second) return;
     Diagnostics found;
     found.add(code, "{}", message);
+    pass_on(*found.begin());
+  }
+
+  // Each is passed on only once, however many polls find it.
+  void pass_on(const Diagnostic& raised) {
+    if (!passed_on_.insert(raised.message).second) return;
+    Diagnostics found;
+    found.add(raised);
     const Diagnostic diagnostic = found.allowing(ring_.average.run.allow).front();
     if (ring_.average.run.strict) refuse_warnings({diagnostic});
     if (options_.on_diagnostic) options_.on_diagnostic(diagnostic);
     if (options_.on_warning && diagnostic.severity == Severity::warning) {
-      options_.on_warning(message);
+      options_.on_warning(diagnostic.message);
     }
   }
 
   void sleep() const {
+    const Seconds nap(std::min(options_.poll_seconds, 0.02));
     const auto start = Clock::now();
     do {
       check_interrupt(ring_.average.run);
-      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      std::this_thread::sleep_for(nap);
     } while (Seconds(Clock::now() - start).count() < options_.poll_seconds);
   }
 
-  fs::path run_;
+  Location path_;
   const WatchOptions& options_;
   const RingOptions& ring_;
+  const Selection& selection_;
   SaveFolder folder_;
-  Examiner examiner_;
-  std::map<fs::path, File> files_;
-  std::set<std::string> warned_;
-  bool changed_ = false;
+  WatchedRun watched_;
+  Run run_;
+  std::optional<Error> obstacle_;   // Why the last poll found no run.
+  std::vector<size_t> shortlist_;   // The members so far that an average could still take.
+  std::vector<size_t> candidates_;  // Those that the present step chooses from.
+  std::set<std::string> passed_on_;
 };
 
 }  // namespace
 
-void watch(const fs::path& run, const WatchOptions& options) {
+void watch(const Location& run, const WatchOptions& options) {
   RingOptions ring = options.ring;
   Selection& selection = ring.average.selection;
   if (!selection.best) selection.last = ring.window;

@@ -6,7 +6,6 @@
 #include "base/text.h"
 #include "codec/json.h"
 #include "store/files.h"
-#include "store/local/staging.h"
 
 namespace ckavg {
 
@@ -31,7 +30,7 @@ ScoreStore::Scores ScoreStore::parse(std::string_view text) {
 }
 
 void ScoreStore::load() {
-  if (file_.empty() || !std::filesystem::exists(file_)) return;
+  if (file_.empty() || status_of(file_).kind == Status::Kind::absent) return;
   scores_ = in_file(file_.native(), [&] { return parse(read_small_file(file_)); });
 }
 
@@ -44,9 +43,15 @@ std::optional<double> ScoreStore::find(const std::string& candidate) const {
 
 void ScoreStore::add(const std::string& candidate, double score) {
   if (file_.empty()) return;
-  load();  // Another search may have added its own meanwhile.
-  scores_[scorer_][printable(candidate)] = score;
-  write_atomically(file_, to_text({{"version", 1}, {"scores", scores_}}, 1) + '\n');
+  // Another search may be adding its own.
+  for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
+    const Snapshot seen = snapshot_of(file_);
+    load();
+    scores_[scorer_][printable(candidate)] = score;
+    const std::string text = to_text({{"version", 1}, {"scores", scores_}}, 1) + '\n';
+    if (write_small_file(file_, text, seen, true)) return;
+  }
+  fail_as_contended(file_);
 }
 
 }  // namespace ckavg

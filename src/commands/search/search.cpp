@@ -10,9 +10,9 @@
 #include "commands/average/option_checks.h"
 #include "commands/search/score_store.h"
 #include "commands/search/strategies.h"
-#include "publish/on_disk.h"
+#include "publish/inventory.h"
 #include "store/files.h"
-#include "store/local/staging.h"
+#include "store/local/local_store.h"
 
 namespace ckavg {
 namespace {
@@ -32,8 +32,8 @@ Choice choose_pool(const std::vector<fs::path>& run, const SearchOptions& option
 }
 
 std::string version_of(const fs::path& checkpoint) {
-  return fmt::format("{}@{}", fingerprint_of(checkpoint),
-                     stamp_of(checkpoint).value_or(Stamp()).modified);
+  const Inventory files(checkpoint);
+  return fmt::format("{}@{}", files.read_fingerprint(), files.modified());
 }
 
 class Search {
@@ -49,6 +49,7 @@ class Search {
   }
 
   SearchResult run() && {
+    store_of(output_).recover(output_);
     // A mismatch, or an output that cannot be replaced, should not wait for hours of scoring.
     AverageOptions rehearsal = options_.average;
     rehearsal.dry_run = true;
@@ -67,8 +68,10 @@ class Search {
 
  private:
   [[nodiscard]] Choice choice_of(const Subset& subset) const {
-    Choice choice{
-        .diagnostics = pool_.diagnostics, .is_listed = pool_.is_listed, .doubts = pool_.doubts};
+    Choice choice{.diagnostics = pool_.diagnostics,
+                  .is_listed = pool_.is_listed,
+                  .doubts = pool_.doubts,
+                  .run = pool_.run};
     for (const size_t member : subset) {
       const Choice::Input& input = pool_.inputs[member];
       const auto is_older = [&](size_t other) { return pool_.inputs[other].rank < input.rank; };
@@ -107,8 +110,8 @@ class Search {
   Score write_and_score(const Subset& subset) {
     AverageOptions scratch_options = options_.average;
     scratch_options.run.fsync = false;
-    const Staging scratch(output_, false);
-    const fs::path candidate = fs::absolute(scratch.path() / base_name(output_));
+    const std::shared_ptr<const fs::path> scratch = make_scratch_folder(output_);
+    const fs::path candidate = *scratch / "candidate" / base_name(output_);
     open_unchanged(subset, scratch_options).publish(candidate);
     Score score = scorer_(candidate);
     check_interrupt(options_.average.run);

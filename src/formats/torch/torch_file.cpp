@@ -42,6 +42,7 @@ class TorchFile final : public Checkpoint {
     metadata.state = plain_state(graph, archive);
     if (archive.provenance) metadata.provenance = archive.provenance->read();
     metadata.format = format.name;
+    metadata.has_room_for_provenance = !archive.legacy;
     files = {path};
     if (has_placeholder_data(archive, entries)) {
       diagnostics.add(

@@ -1,0 +1,75 @@
+#include "commands/ring/one_model.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "select/examiner.h"
+#include "select/names.h"
+#include "store/files.h"
+
+namespace ckavg {
+namespace {
+
+// As "generator_3.pt" and "discriminator_3.pt" are, or "fold0_3.pt" and "fold1_3.pt".
+bool are_named_apart(const Location& a, const Location& b) {
+  const std::vector<Name> names = read_names({a.filename(), b.filename()});
+  return names[0].words != names[1].words || names[0].identity != names[1].identity;
+}
+
+// Names that hold a hash all differ, and then say nothing.
+bool names_tell(const RingState& state) {
+  const std::vector<Tracked>& all = state.checkpoints;
+  return all.size() < 2 || !are_named_apart(all.back().path, all[all.size() - 2].path);
+}
+
+// Two trainings in folders of their own that take turns: one goes on where it was abandoned.
+bool continues_abandoned(const RingState& state, const Location& arrival, Position position) {
+  const auto is_beside = [&](const Tracked& item) {
+    return item.path.parent_path() == arrival.parent_path();
+  };
+  const auto newest = std::ranges::find_if(std::views::reverse(state.checkpoints), is_beside);
+  return newest != state.checkpoints.rend() && !is_beside(state.checkpoints.back()) &&
+         (newest->status == Tracked::Status::abandoned ||
+          newest->status == Tracked::Status::spared) &&
+         newest->position < position && is_taken(newest->path);
+}
+
+}  // namespace
+
+void check_one_model(const RingState& state, Sighting& arrival, Position position,
+                     const AverageOptions& options) {
+  if (state.checkpoints.empty() || !state.checkpoints.back().is_live()) return;
+  const Tracked& newest = state.checkpoints.back();
+  const Location& path = arrival.path();
+  const bool goes_on = position > newest.position;
+  const bool is_beside = path.parent_path() == newest.path.parent_path();
+  const bool is_named_apart = are_named_apart(path, newest.path) && names_tell(state);
+  if (newest.is_at(path) || (goes_on && is_beside && !is_named_apart)) return;
+  if (arrival.has_weights_of(newest) ||
+      !Sighting(newest.path, options.run).has_weights_of(newest)) {
+    return;
+  }
+
+  const auto refuse_if = [&](bool is_so, std::string_view evidence) {
+    if (!is_so) return;
+    fail(ErrorKind::mismatch,
+         "{} is not of the same model as {}, which is in this ring: {}. Give each model a "
+         "--save-dir "
+         "of its own, or delete {} to start afresh",
+         quote(path.native()), quote(newest.path.native()), evidence, RingState::kFileName);
+  };
+  const Likeness likeness = Examiner().compare({.path = newest.path}, {.path = path});
+  // What is left out of the average need not match.
+  const bool must_match =
+      options.keys.empty() && options.include.empty() && options.exclude.empty();
+  refuse_if(likeness == Likeness::other_model && must_match, "they have different tensors");
+  refuse_if(likeness == Likeness::unrelated && (is_named_apart || (!is_beside && !goes_on)),
+            "their weights have nothing in common");
+  refuse_if(is_named_apart && position == newest.position,
+            "they are named differently, and are at the same point of training");
+  refuse_if(continues_abandoned(state, path, position), "their folders take turns");
+}
+
+}  // namespace ckavg

@@ -1,0 +1,130 @@
+#include "commands/ring/sighting.h"
+
+#include <fmt/ranges.h>
+
+#include <set>
+#include <unordered_map>
+
+#include "engine/engine.h"
+#include "formats/open.h"
+#include "frameworks/weights.h"
+#include "store/files.h"
+
+namespace ckavg {
+namespace {
+
+std::vector<RecordPtr> records_of(const EntriesByName& weights) {
+  std::vector<RecordPtr> records;
+  std::set<const Record*> seen;
+  for (const auto& [name, entry] : weights) {
+    for (const Tensor& part : entry->parts()) {
+      for (const Piece& piece : part.pieces()) {
+        if (seen.insert(piece.record.get()).second) records.push_back(piece.record);
+      }
+    }
+  }
+  return records;
+}
+
+// Where the format stores checksums, no weights are read.
+std::string digest_weights(const Checkpoint& checkpoint, const RunOptions& options) {
+  const EntriesByName weights = weights_by_name(checkpoint);
+  std::vector<RecordPtr> unchecked = records_of(weights);
+  std::erase_if(unchecked, [](const RecordPtr& record) { return record->crc != Crc::none; });
+  std::unordered_map<const Record*, uint32_t> computed;
+  for (const uint32_t sum : checksums_of(unchecked, Crc::crc32, options)) {
+    computed.emplace(unchecked[computed.size()].get(), sum);
+  }
+  std::string text;
+  for (const auto& [name, entry] : weights) {
+    for (const Tensor& part : entry->parts()) {
+      text += fmt::format("{} {} {}", name, name_of(part.dtype()), part.shape());
+      for (const Piece& piece : part.pieces()) {
+        const Record& record = *piece.record;
+        text += fmt::format(" {} {} {}\n", piece.offset, piece.strides,
+                            record.crc == Crc::none ? computed.at(&record) : record.checksum);
+      }
+    }
+  }
+  return digest_of(text);
+}
+
+}  // namespace
+
+Sighting::Sighting(Location path, const RunOptions& options)
+    : path_(std::move(path)), options_(&options), files_(path_), versions_(files_.versions()) {}
+
+void Sighting::look_at_weight_files() {
+  if (!weight_versions_.empty()) return;
+  const CheckpointPtr checkpoint = open_checkpoint(path_, Scope::weights);
+  std::set<std::string> versions;
+  for (const RecordPtr& record : records_of(weights_by_name(*checkpoint))) {
+    const Version& version = record->source->version();
+    modified_ = std::max(modified_, version.modified);
+    versions.insert(fmt::format("{} {} {}", version.size, version.modified, version.tag));
+  }
+  weight_versions_ = digest_of(fmt::format("{}", versions));
+}
+
+int64_t Sighting::modified() {
+  look_at_weight_files();
+  return modified_;
+}
+
+const std::string& Sighting::weight_versions() {
+  look_at_weight_files();
+  return weight_versions_;
+}
+
+const std::string& Sighting::weights() {
+  if (weights_.empty())
+    weights_ = digest_weights(*open_checkpoint(path_, Scope::weights), *options_);
+  return weights_;
+}
+
+Tracked Sighting::describe() {
+  return {
+      .path = place_of(path_), .versions = versions_, .weights = weights(), .modified = modified()};
+}
+
+bool Sighting::has_weights_of(const Tracked& recorded) {
+  if (files_.empty()) return false;
+  if (versions_ == recorded.versions) return true;
+  try {
+    if (!recorded.weights.empty()) return weights() == recorded.weights;
+    // Version 1 knew only the files as a whole. In a folder, the weights have times of their own.
+    return files_.read_fingerprint() == recorded.fingerprint ||
+           (is_folder(path_) && place_of(path_) == recorded.path &&
+            modified() <= recorded.modified);
+  } catch (const Error& error) {
+    const bool says_nothing = error.kind() == ErrorKind::interrupted ||
+                              (error.kind() == ErrorKind::io && is_still_current());
+    if (says_nothing) throw;
+    return false;
+  }
+}
+
+bool Sighting::is_unchanged_since(const Tracked& recorded) const {
+  if (files_.empty()) return false;
+  if (versions_ == recorded.versions) return true;
+  if (!recorded.contents.empty()) return files_.read_contents(*options_) == recorded.contents;
+  return !recorded.fingerprint.empty() && files_.modified() <= recorded.modified &&
+         files_.read_fingerprint() == recorded.fingerprint;
+}
+
+std::optional<std::string> Sighting::find_damage() const {
+  try {
+    const CheckpointPtr opened = open_checkpoint(path_);
+    Verifier verifier(true);
+    for (const Entry& entry : opened->entries) {
+      for (const Tensor& part : entry.parts()) verifier.expect(part, Box::whole(part.shape()));
+    }
+    finish_verifying(verifier, *options_);
+    return std::nullopt;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::corrupt) throw;
+    return error.what();
+  }
+}
+
+}  // namespace ckavg

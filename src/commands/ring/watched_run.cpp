@@ -1,0 +1,130 @@
+#include "commands/ring/watched_run.h"
+
+#include <algorithm>
+
+#include "formats/open.h"
+#include "store/files.h"
+
+namespace ckavg {
+
+WatchedRun::WatchedRun(Location folder, const AverageOptions& options)
+    : folder_(std::move(folder)), options_(options) {
+  examiner_.is_ready = [this](const Member& member, const Profile& profile) {
+    return is_ready(member, profile);
+  };
+}
+
+Run WatchedRun::poll() {
+  is_changing_ = false;
+  being_written_.clear();
+  unready_.clear();
+  ++polls_;
+  if (!is_folder(folder_)) return {};
+  // Each checkpoint gets an average, so all are needed, and not only the newest few.
+  Selection whole = options_.selection;
+  whole.last.reset();
+  const std::vector<std::string> names = list_folder(folder_);
+  try {
+    Run run = scan_run({folder_}, whole, examiner_);
+    std::erase_if(files_, [&](const auto& item) {
+      if (item.second.last_poll != polls_) examiner_.forget(item.first);
+      return item.second.last_poll != polls_;
+    });
+    return run;
+  } catch (const Error& error) {
+    // What the trainer deletes or rewrites during the scan is seen again at the next poll.
+    const auto has_changed = [](const auto& item) {
+      return !item.second.sighting->is_still_current();
+    };
+    if (error.kind() != ErrorKind::io) throw;
+    if (is_folder(folder_) && list_folder(folder_) == names &&
+        std::ranges::none_of(files_, has_changed)) {
+      throw;
+    }
+    std::erase_if(files_, has_changed);
+    is_changing_ = true;
+    return {};
+  }
+}
+
+bool WatchedRun::is_ready(const Member& member, const Profile& profile) {
+  constexpr int kMostPollsToWait = 5;
+  auto known = files_.find(member.path);
+  if (known == files_.end() || !known->second.is_complete ||
+      !known->second.sighting->is_still_current()) {
+    Sighting now(member.path, options_.run);
+    known = files_.try_emplace(member.path).first;
+    File& file = known->second;
+    if (!file.sighting || file.sighting->files().versions() != now.files().versions()) {
+      take_in_change(file, std::move(now));
+    } else if (!now.files().empty() && !file.is_damaged) {
+      try_to_open(file, profile);
+    }
+    // A later checkpoint's average would lack this one, but cannot wait for ever.
+    if (!file.is_complete && !file.is_damaged && ++file.unready_polls <= kMostPollsToWait) {
+      being_written_.push_back(member);
+      is_changing_ = is_changing_ || !file.problem.empty();
+    }
+  }
+  known->second.last_poll = polls_;
+  if (!known->second.is_complete) unready_.push_back(member.path);
+  return known->second.is_complete;
+}
+
+// A checkpoint stays ready while only its side files change, as when results are added to it.
+void WatchedRun::take_in_change(File& file, Sighting now) {
+  bool has_same_weights = false;
+  try {
+    has_same_weights =
+        file.is_complete && now.weight_versions() == file.sighting->weight_versions();
+  } catch (const Error&) {
+    has_same_weights = false;
+  }
+  examiner_.forget(now.path());
+  file = {.sighting = std::move(now),
+          .is_complete = has_same_weights,
+          .is_done = has_same_weights && file.is_done,
+          .unready_polls = file.is_complete ? 0 : file.unready_polls};
+  is_changing_ = true;
+}
+
+void WatchedRun::try_to_open(File& file, const Profile& profile) {
+  const Location& path = file.sighting->path();
+  try {
+    read_facts(path, open_checkpoint(path)->metadata);
+    if (profile.missing_part != nullptr && !profile.missing_part(path).empty()) return;
+    file.sighting->weight_versions();
+    file.problem.clear();
+    file.is_complete = true;
+  } catch (const Error& error) {
+    file.problem = error.what();
+    file.is_damaged = error.kind() != ErrorKind::io;
+  }
+}
+
+bool WatchedRun::awaits_one_before(const Member& member) const {
+  return std::ranges::any_of(being_written_, [&](const Member& other) {
+    return other.is_numbered() && compare_progress(other, member) < 0;
+  });
+}
+
+void WatchedRun::leave_out(const Member& member, const std::string& damage) {
+  File& file = files_.at(member.path);
+  file.is_complete = false;
+  file.is_damaged = true;
+  file.problem = damage;
+}
+
+std::vector<std::string> WatchedRun::problems(int64_t older_than) const {
+  std::vector<std::string> found;
+  for (const Location& path : unready_) {
+    const auto known = files_.find(path);
+    if (known == files_.end()) continue;
+    const File& file = known->second;
+    if (file.problem.empty() || file.sighting->files().modified() >= older_than) continue;
+    if (file.sighting->is_still_current()) found.push_back(file.problem);
+  }
+  return found;
+}
+
+}  // namespace ckavg

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "commands/ring/sighting.h"
+#include "select/run.h"
+
+namespace ckavg {
+
+/// A run that a trainer is writing, as it is seen at one poll after another. What is found out
+/// about a checkpoint is kept for as long as its files stay the same.
+class WatchedRun {
+ public:
+  /// `options` must outlive it.
+  WatchedRun(Location folder, const AverageOptions& options);
+  WatchedRun(const WatchedRun&) = delete;
+  WatchedRun& operator=(const WatchedRun&) = delete;
+
+  /// Its members are the checkpoints that have stood still for one poll, and open.
+  Run poll();
+
+  /// Whether the last poll saw anything new.
+  [[nodiscard]] bool is_changing() const { return is_changing_; }
+
+  /// Whether a checkpoint before `member` is being written, and is worth waiting for.
+  [[nodiscard]] bool awaits_one_before(const Member& member) const;
+
+  Sighting& sighting_of(const Member& member) { return *files_.at(member.path).sighting; }
+  bool& is_done(const Member& member) { return files_.at(member.path).is_done; }
+  void leave_out(const Member& member, const std::string& damage);
+
+  /// What is wrong with the checkpoints that do not open, and were written before this time.
+  [[nodiscard]] std::vector<std::string> problems(int64_t older_than) const;
+
+  Examiner& examiner() { return examiner_; }
+
+ private:
+  struct File {
+    std::optional<Sighting> sighting;
+    bool is_complete = false;
+    bool is_done = false;
+    int unready_polls = 0;
+    int64_t last_poll = 0;  // The last that saw it.
+    std::string problem;
+    bool is_damaged = false;  // Or else the problem may pass, and it is tried again.
+  };
+
+  bool is_ready(const Member& member, const Profile& profile);
+  void take_in_change(File& file, Sighting now);
+  static void try_to_open(File& file, const Profile& profile);
+
+  Location folder_;
+  const AverageOptions& options_;
+  Examiner examiner_;
+  std::map<Location, File> files_;
+  std::vector<Member> being_written_;
+  std::vector<Location> unready_;
+  int64_t polls_ = 0;
+  bool is_changing_ = false;
+};
+
+}  // namespace ckavg

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "store/sink.h"
+
+namespace ckavg::local {
+
+/// Writes the file at `path`, which errors call `label`. `size` bytes are reserved at once, so that
+/// a full disk shows early. If `durable`, `finish` returns only when the bytes are on the disk.
+std::unique_ptr<Sink> file_sink(const std::filesystem::path& path, std::string label, uint64_t size,
+                                bool durable);
+
+}  // namespace ckavg::local

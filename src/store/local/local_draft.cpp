@@ -1,0 +1,221 @@
+// A filesystem has no "replace if unchanged". So a commit first moves the old content out of
+// everyone's reach, then compares it with what the caller saw, and puts it back if it differs.
+
+#include "store/local/local_draft.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <mutex>
+#include <set>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "os/platform.h"
+#include "store/files.h"
+#include "store/local/disk.h"
+#include "store/local/file_sink.h"
+#include "store/local/placement.h"
+#include "store/local/staging.h"
+
+namespace ckavg::local {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::vector<std::string>;
+
+void link_or_copy(const fs::path& from, const fs::path& to) {
+  std::error_code error;
+  fs::create_hard_link(from, to, error);
+  if (!error) return;
+  fs::copy(from, to, fs::copy_options::copy_symlinks, error);
+  if (error) fail_system("copy", from.native(), error.value());
+  const Descriptor copy = Descriptor::open(to, O_RDONLY | O_NOFOLLOW);
+  if (copy && ::fsync(copy.get()) != 0) fail_system("flush", to.native(), errno);
+}
+
+fs::path folder_to_stage_in(const fs::path& destination, bool is_in_place, bool durable) {
+  if (is_in_place) return destination;
+  create_folders(parent_of(destination), durable);
+  return parent_of(destination);
+}
+
+class LocalDraft final : public Draft {
+ public:
+  LocalDraft(fs::path destination, Form form, bool durable)
+      : destination_(std::move(destination)),
+        form_(form),
+        durable_(durable),
+        is_in_place_(form == Form::folder && is_fixed_in_place(destination_)),
+        staging_(folder_to_stage_in(destination_, is_in_place_, durable), destination_) {
+    if (form == Form::folder) make_folder(staging_.built());
+  }
+
+  std::unique_ptr<Sink> create(const std::string& name, uint64_t size) override {
+    return file_sink(enter(name, size), file_in(destination_, name), size, durable_);
+  }
+
+  void adopt(const std::string& name, const Location& file) override {
+    link_or_copy(file, enter(name, status_of(file).version.size));
+  }
+
+  bool commit(const Snapshot& seen, const Names& kept) override {
+    if (!is_as_seen(snapshot(destination_), seen, kept)) return false;
+    const std::optional<struct stat> old = examine(destination_, Links::keep);
+    for (const std::string& name : kept) link_or_copy(destination_ / name, make_way_for(name));
+    if (old) take_group_and_mode(*old);
+    if (durable_) std::ranges::for_each(folders_, flush_folder);
+    check_complete();
+
+    const bool is_done = !old           ? take_free_name()
+                         : is_in_place_ ? replace_files(seen, kept)
+                                        : replace_whole(seen, kept);
+    if (is_done && durable_) flush_folder(staging_.path().parent_path());
+    if (is_done) return true;
+    for (const std::string& name : kept) ::unlink((staging_.built() / name).c_str());
+    return false;
+  }
+
+ private:
+  [[noreturn]] void fail_to_replace() const {
+    fail_system("replace", destination_.native(), errno);
+  }
+
+  // Never its parents: if the staging folder is gone, so are the files that were in it.
+  void make_folder(const fs::path& folder) {
+    if (folders_.contains(folder)) return;
+    if (::mkdir(folder.c_str(), 0777) != 0) fail_system("write", destination_.native(), errno);
+    folders_.insert(folder);
+  }
+
+  fs::path make_way_for(const std::string& name) {
+    fs::path folder = staging_.built();
+    for (const fs::path& part : fs::path(name).parent_path()) make_folder(folder /= part);
+    return file_in(staging_.built(), name);
+  }
+
+  fs::path enter(const std::string& name, uint64_t size) {
+    const std::scoped_lock lock(mutex_);
+    sizes_[name] = size;
+    return make_way_for(name);
+  }
+
+  void check_complete() const {
+    for (const auto& [name, size] : sizes_) {
+      const std::optional<struct stat> status =
+          examine(file_in(staging_.built(), name), Links::keep);
+      if (status && std::cmp_equal(status->st_size, size)) continue;
+      fail(ErrorKind::io, "cannot write {}: something removed or cut it short in {}",
+           quote(file_in(destination_, name).native()), quote(staging_.path().native()));
+    }
+  }
+
+  // What was private stays private, and what a team could read it still can. Some filesystems have
+  // neither groups nor modes, so a failure here is none of the commit's.
+  void take_group_and_mode(const struct stat& old) const {
+    if (!(form_ == Form::folder ? S_ISDIR(old.st_mode) : S_ISREG(old.st_mode))) return;
+    const auto take_group = [&](const fs::path& path) {
+      return ::lchown(path.c_str(), static_cast<uid_t>(-1), old.st_gid) == 0;
+    };
+    for (const auto& [name, size] : sizes_) take_group(file_in(staging_.built(), name));
+    for (const fs::path& folder : folders_) take_group(folder);
+    if (is_in_place_) return;
+    mode_t mode = old.st_mode & 07777U;
+    // Only a member may choose a group. The user's own then gets no more than everyone has.
+    if (!take_group(staging_.built())) mode &= ~mode_t{S_IRWXG} | ((mode & S_IRWXO) << 3U);
+    ::chmod(staging_.built().c_str(), mode);
+  }
+
+  // `ours` is where the draft now is. A kept file may have changed, if it is still the same file.
+  static bool was_as_seen(const fs::path& old, const fs::path& ours, const Snapshot& seen,
+                          const Names& kept) {
+    const std::set<std::string_view> is_kept(kept.begin(), kept.end());
+    return std::ranges::equal(snapshot(old), seen, [&](const auto& now, const auto& before) {
+      const std::string& name = now.first;
+      return name == before.first &&
+             (is_same_but_renamed(now.second, before.second) ||
+              (is_kept.contains(name) && same_file(old / name, ours / name)));
+    });
+  }
+
+  [[nodiscard]] bool take_free_name() const {
+    if (rename_unless_taken(staging_.built(), destination_)) return true;
+    if (errno != EEXIST && errno != ENOTEMPTY) fail_to_replace();
+    return false;
+  }
+
+  bool replace_whole(const Snapshot& seen, const Names& kept) {
+    const os::Outcome swapping = os::swap_names(staging_.built(), destination_);
+    if (swapping == os::Outcome::unsupported) return replace_without_swap(seen, kept);
+    if (swapping == os::Outcome::failed && errno == ENOENT) return false;
+    if (swapping == os::Outcome::failed) fail_to_replace();
+    const auto swap_back = [&] {
+      if (os::swap_names(staging_.built(), destination_) != os::Outcome::done) fail_to_replace();
+    };
+    try {
+      if (was_as_seen(staging_.built(), destination_, seen, kept)) return true;
+    } catch (const Error&) {
+      swap_back();
+      throw;
+    }
+    swap_back();
+    return false;
+  }
+
+  // As on NFS. A file is renamed over, so that its name is never absent, and a change in the moment
+  // since the commit's own look goes unseen.
+  bool replace_without_swap(const Snapshot& seen, const Names& kept) {
+    if (form_ == Form::folder) {
+      const fs::path old = staging_.set_aside() / destination_.filename();
+      set_aside(destination_);
+      if (!was_as_seen(old, staging_.built(), seen, kept)) return put_back();
+    }
+    if (::rename(staging_.built().c_str(), destination_.c_str()) != 0) fail_to_replace();
+    return true;
+  }
+
+  // All the old files leave before any new one arrives, so the folder never holds a mix.
+  bool replace_files(const Snapshot& seen, const Names& kept) {
+    make_folder(staging_.set_aside());
+    for (const Listed& item : list(destination_)) {
+      if (item.name != "lost+found") set_aside(destination_ / item.name);
+    }
+    if (!was_as_seen(staging_.set_aside(), staging_.built(), seen, kept)) return put_back();
+    if (::rename(staging_.built().c_str(), staging_.ready().c_str()) != 0 ||
+        !staging_.move_out(staging_.ready())) {
+      fail_to_replace();
+    }
+    return true;
+  }
+
+  void set_aside(const fs::path& path) {
+    make_folder(staging_.set_aside());
+    const fs::path aside = staging_.set_aside() / path.filename();
+    if (::rename(path.c_str(), aside.c_str()) != 0) fail_to_replace();
+  }
+
+  [[nodiscard]] bool put_back() const {
+    if (!staging_.move_out(staging_.set_aside())) fail_to_replace();
+    return false;
+  }
+
+  fs::path destination_;
+  Form form_;
+  bool durable_;
+  bool is_in_place_;
+  Staging staging_;
+  std::mutex mutex_;
+  std::map<std::string, uint64_t> sizes_;
+  std::set<fs::path> folders_;
+};
+
+}  // namespace
+
+std::unique_ptr<Draft> begin_draft(const fs::path& destination, Form form, bool durable) {
+  return std::make_unique<LocalDraft>(destination, form, durable);
+}
+
+}  // namespace ckavg::local

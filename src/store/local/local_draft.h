@@ -1,0 +1,14 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "store/store.h"
+
+namespace ckavg::local {
+
+/// A draft in a staging folder. It creates the destination's parent folders if need be.
+std::unique_ptr<Draft> begin_draft(const std::filesystem::path& destination, Form form,
+                                   bool durable);
+
+}  // namespace ckavg::local
