@@ -1,6 +1,7 @@
 #include "select/selection.h"
 
 #include "small_checkpoints.h"
+#include "store/memory/memory_store.h"
 #include "testing.h"
 
 namespace ckavg {
@@ -151,9 +152,11 @@ class Choosing : public testing::TestWithParam<Case> {};
 
 TEST_P(Choosing, FromARun) {
   const Case& expected = GetParam();
-  const ScratchFolder folder;
-  for (const File& file : expected.files)
-    write_checkpoint(folder / "run" / file.name, file.weight, file.stored);
+  MemoryStore store;
+  const Location folder = "mem://disk";
+  for (const File& file : expected.files) {
+    store.write(folder / "run" / file.name, checkpoint_bytes(file.weight, file.stored));
+  }
   const auto run = [&] { return choose({folder / "run"}, expected.selection); };
   if (!expected.refusal.empty()) {
     EXPECT_THAT(run, fails(ErrorKind::selection, expected.refusal));

@@ -3,8 +3,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include <filesystem>
-#include <fstream>
 #include <string>
 #include <vector>
 
@@ -19,14 +17,19 @@ inline std::string bytes_of(const std::vector<float>& values) {
 }
 
 /// A safetensors file of one weight. `stored` is a JSON object of text, such as {"step": "5"}.
-inline void write_checkpoint(const std::filesystem::path& path, float weight,
-                             const std::string& stored) {
+inline std::string checkpoint_bytes(float weight, const std::string& stored = "{}") {
   const std::string header =
       R"({"w":{"dtype":"F32","shape":[2],"data_offsets":[0,8]},"__metadata__":)" + stored + "}";
   std::string bytes;
   put<uint64_t>(bytes, header.size());
-  std::filesystem::create_directories(path.parent_path());
-  std::ofstream(path, std::ios::binary) << bytes << header << bytes_of({weight, weight});
+  return bytes + header + bytes_of({weight, weight});
+}
+
+/// The weight of such a file, or of an average of them.
+inline float weight_in(const std::string& bytes) {
+  float weight = 0;
+  bytes.copy(reinterpret_cast<char*>(&weight), sizeof weight, bytes.size() - sizeof weight);
+  return weight;
 }
 
 /// Held in memory. Each dot of a name leads into a mapping, as in a pickle of nested dicts.
