@@ -173,10 +173,26 @@ def run_balance(options: argparse.Namespace) -> None:
     print_table("Balance", race(contenders, options.runs, lambda: warm([folder])))
 
 
+def run_watch(options: argparse.Namespace) -> None:
+    """How long `watch` takes to catch up with a run of tiny checkpoints, as the run grows."""
+    contenders = []
+    for count in (100, 1000, 4000):
+        run = options.folder / f"watch-{count}"
+        Workload("torch_workload.py", "blocks:1:4", count).make(run)
+        averages = options.folder / "watch-averages"
+        flags = "--window 5 --max-checkpoints-kept 2 --poll 0.01 --idle-exit 0 --no-fsync --quiet"
+        command: list[str | Path] = [TOOLS / "ckavg", "watch", run, "--save-dir", averages]
+        contenders.append(Contender(f"{count:,} checkpoints", [*command, *flags.split()], averages))
+    print_table("Catching up", race(contenders, options.runs))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument(
-        "workloads", nargs="*", choices=[*WORKLOADS, *SERIES, "balance"], help="default: fairseq"
+        "workloads",
+        nargs="*",
+        choices=[*WORKLOADS, *SERIES, "balance", "watch"],
+        help="default: fairseq",
     )
     parser.add_argument("--runs", type=int, default=5, help="from the page cache (default: 5)")
     parser.add_argument("--cold-runs", type=int, default=3, help="from the disk (default: 3)")
@@ -205,6 +221,8 @@ def main() -> None:
             run_workload(name, options)
         elif name in SERIES:
             run_series(name, options)
+        elif name == "watch":
+            run_watch(options)
         else:
             run_balance(options)
 

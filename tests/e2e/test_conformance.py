@@ -1,7 +1,10 @@
 """What holds for every format."""
 
 import json
+import math
 import os
+import random
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -17,12 +20,17 @@ pytestmark = pytest.mark.parametrize("form", FORMATS)
 
 
 def model(seed):
-    torch.manual_seed(seed)
+    # The same on any processor, and quick to compress, since some inputs are committed.
+    generator = random.Random(seed)
+
+    def draw(*shape):
+        return torch.tensor([generator.uniform(-2, 2) for _ in range(math.prod(shape))]).view(shape)
+
     return {
-        "a.weight": torch.randn(300, 301),
-        "a.bias": torch.randn(5).bfloat16(),
-        "b.half": torch.randn(2, 3).half(),
-        "b.double": torch.randn(()).double(),
+        "a.weight": draw(7, 301).repeat(43, 1)[:300].clone(),
+        "a.bias": draw(5).bfloat16(),
+        "b.half": draw(2, 3).half(),
+        "b.double": draw().double(),
         "count": torch.tensor([seed, -seed]),
         "empty": torch.empty(0, 2),
         "mask": torch.tensor([seed == 1]),
@@ -39,6 +47,11 @@ def write(form, models=MODELS):
     return [f"in{i}" for i in range(len(models))]
 
 
+def as_the_others(form):
+    """TensorFlow's defaults are those of its own tools."""
+    return ["--integers", "mean", "--metadata-from", "first"] if form == "tensorflow" else []
+
+
 def read(form, path="out"):
     return FORMATS[form][1](path)
 
@@ -49,7 +62,7 @@ def check(found):
 
 
 def test_the_mean(form):
-    ckavg(*write(form), "-o", "out")
+    ckavg(*write(form), *as_the_others(form), "-o", "out")
     check(read(form))
 
 
@@ -57,12 +70,12 @@ def test_inputs_of_every_other_format(form):
     write(form)
     for other, (write_other, _) in FORMATS.items():
         write_other(MODELS[1], other)
-        ckavg("in0", other, "in2", "-o", "out", "--no-fsync")
+        ckavg("in0", other, "in2", *as_the_others(form), "-o", "out", "--no-fsync")
         check(read(form))
 
 
 def test_conversions(form):
-    paths = write(form)
+    paths = [*write(form), *as_the_others(form)]
     ckavg(*paths, "-o", "out.safetensors")
     check(load_file("out.safetensors"))
     for name in ("torch", "libtorch"):
@@ -71,8 +84,12 @@ def test_conversions(form):
 
 
 def test_content_options(form):
-    ckavg(*write(form), "-o", "out", "--dtype", "float16", "--exclude", "bias")
-    found = read(form)
+    command = [*write(form), *as_the_others(form), "--dtype", "float16", "--exclude", "bias"]
+    if form == "tensorflow":  # A bundle restores only into variables of the dtypes that it had.
+        refused(*command, "-o", "out", kind="unsupported")
+        found = load_file(ckavg(*command, "-o", "out.safetensors")["output"])
+    else:
+        found = read(form, ckavg(*command, "-o", "out")["output"])
     assert_same(found["a.weight"], sequential_mean([m["a.weight"] for m in MODELS]).half())
     assert_same(found["a.bias"], MODELS[0]["a.bias"])
 
@@ -82,6 +99,34 @@ def test_the_bytes_depend_only_on_the_inputs(form):
     ckavg(*paths, "-o", "first", "--threads", 1)
     ckavg(*map(os.path.abspath, paths), "-o", "second", "--threads", 4, env=fault_env("short"))
     assert snapshot("first") == snapshot("second")
+
+
+def test_a_copy_of_an_output_is_replaced_but_not_one_with_a_changed_byte(form):
+    paths = write(form)
+    ckavg(*paths, "-o", "first")
+    for file in Path("first").glob("*"):
+        shutil.copytree("first", "out", copy_function=shutil.copy)
+        ckavg(*paths, "-o", "out", "--dry-run")
+        if file.name != "ckavg.json":
+            data = bytearray(file.read_bytes())
+            data[len(data) // 2] ^= 1
+            Path("out", file.name).write_bytes(data)
+            assert file.name in refused(*paths, "-o", "out", kind="usage")
+        shutil.rmtree("out")
+    ckavg("in0", "-o", "first")
+    assert_same(read(form, "first")["a.weight"], MODELS[0]["a.weight"])
+
+
+def test_the_ring_keeps_a_window(form):
+    options = ["--window", 2, "--max-checkpoints-kept", 1, "--prune-inputs", "--offset", "None"]
+    for epoch, path in enumerate(write(form)):
+        result = ckavg("ring", path, "--save-dir", "ring", "--epoch", epoch, *options)
+    assert_same(
+        read(form, result["output"])["a.weight"],
+        sequential_mean([m["a.weight"] for m in (MODELS[2], MODELS[1])]),
+    )
+    assert sorted(os.listdir()) == ["in1", "in2", "ring"]
+    assert list(map(str, Path("ring").glob("averaged*"))) == [result["output"]]
 
 
 def test_mismatches(form):

@@ -65,6 +65,16 @@ def test_the_general_code_names_no_framework_and_no_format():
             assert not forbidden.findall(code), path
 
 
+def test_only_the_local_store_and_os_touch_the_disk():
+    # A path is only text. Everything else in that namespace, and the file streams, go to the disk.
+    operation = re.compile(
+        r"(?:\bfs|filesystem)::(?!path\b)\w+|<(?:fstream|fcntl\.h|sys/stat\.h|dirent\.h)>"
+    )
+    for path in [*(ROOT / "src").rglob("*.h"), *(ROOT / "src").rglob("*.cpp")]:
+        if not str(path.relative_to(ROOT / "src")).startswith(("os/", "store/local/")):
+            assert not operation.findall(path.read_text()), path
+
+
 def test_each_diagnostic_is_listed_with_its_remedy():
     known = re.findall(r'{Code::\w+, "([\w-]+)"', (ROOT / "src/base/diagnostics.cpp").read_text())
     page = (ROOT / "docs/diagnostics.md").read_text()

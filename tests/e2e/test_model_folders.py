@@ -92,6 +92,7 @@ def test_only_ckavgs_own_folder_is_replaced_unasked(folders):
     assert (
         len(list(Path("out").glob("*.safetensors"))) == 3 and Path("out/eval/results.txt").exists()
     )
+    assert load_file("out/model.safetensors.kept-1").keys() == model(9).keys()
 
 
 def test_a_folder_that_holds_an_input_is_never_replaced(folders):

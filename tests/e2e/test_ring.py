@@ -5,9 +5,22 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from checkpoints import fairseq_state, load, save
-from command import CKAVG, ROOT, WRITES, ckavg, fault_env, refused, run, with_each_fault
+from command import (
+    CKAVG,
+    ROOT,
+    WRITES,
+    ckavg,
+    codes,
+    fault_env,
+    refused,
+    run,
+    snapshot,
+    with_each_fault,
+)
 
 
 def checkpoint(step, value=None, folder="run"):
@@ -93,8 +106,158 @@ def test_a_path_that_is_reused_is_not_deleted():
 def test_a_resumed_run_leaves_the_later_checkpoints_out():
     for step in (10, 20, 30, 40):
         ring(step)
-    assert value_of(ring(25, value=3)) == 11
-    assert value_of(ring(45, value=4)) == 9
+    refused("ring", checkpoint(25, 3), *flags(25, "--strict"), kind="strict")
+    result = ring(25, value=3)
+    assert (value_of(result), codes(result)) == (11, ["resumed"])
+    assert all(
+        f"'{kind}1_40.pt'" in result["warnings"][0]
+        for kind in ("checkpoint", "averaged_checkpoint")
+    )
+    result = ring(45, value=4)
+    assert (value_of(result), codes(result)) == (9, [])
+
+
+@pytest.mark.parametrize(
+    "touch",
+    [os.utime, lambda path: save(path, {"model": load(path)["model"]})],
+    ids=["touched", "stripped"],
+)
+def test_only_new_weights_mean_a_resume(touch):
+    for step in (1, 2, 3):
+        ring(step)
+    touch("run/checkpoint1_2.pt")
+    assert ckavg("ring", "run/checkpoint1_2.pt", *flags(2))["warnings"] == []
+    result = ring(4)
+    assert (value_of(result), result["warnings"]) == (3, [])
+
+
+def test_a_restart_spares_the_finished_run():
+    for step in range(1, 7):
+        ring(step, *PRUNING)
+    finished = {name: data for name, data in snapshot("run").items() if name.endswith(".pt")}
+    assert codes(ring(1, *PRUNING, value=101)) == ["restarted"]
+    ring(2, *PRUNING, value=102)
+    result = ring(3, *PRUNING, value=103)
+    assert (value_of(result), codes(result)) == (102, [])
+    assert finished.items() <= snapshot("run").items()
+
+    ring(4, *PRUNING, value=104)
+    assert codes(ring(5, *PRUNING, value=105)) == ["set-aside"]
+    assert snapshot("run/averaged_checkpoint1_5.kept-1.pt") == finished["averaged_checkpoint1_5.pt"]
+
+
+def matrix(seed, step):
+    torch.manual_seed(seed)
+    return {"model": {"w": torch.randn(16, 16) + step / 100}}
+
+
+def test_a_restart_that_first_saves_later_is_known_by_its_weights():
+    for step in (10, 20, 30):
+        ckavg(
+            "ring",
+            save(f"run/step{step}.pt", matrix(1, step)),
+            *flags(step, "--max-checkpoints-kept", 1),
+        )
+    result = ckavg(
+        "ring", save("run/step15.pt", matrix(2, 15)), *flags(15, "--max-checkpoints-kept", 1)
+    )
+    assert codes(result) == ["restarted", "unrelated"] and steps("averaged*") == [15, 30]
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "step"),
+    [
+        ("a/gen_2.pt", {"model": {"other": torch.ones(2)}}, 1),
+        ("a/ema_1.pt", matrix(1, 2), 1),
+        ("b/gen_1.pt", matrix(2, 1), 1),
+        ("a/critic_2.pt", matrix(2, 2), 2),
+    ],
+    ids=["tensors", "names", "folders", "weights"],
+)
+def test_two_models_in_one_ring_are_refused(name, state, step):
+    ckavg("ring", save("a/gen_1.pt", matrix(1, 1)), *flags(1, *PRUNING))
+    assert "--save-dir" in refused(
+        "ring", save(name, state), *flags(step, *PRUNING), kind="mismatch"
+    )
+
+
+def test_a_run_may_move_to_a_new_folder_but_two_may_not_take_turns():
+    for folder, step, expected in [("v0", 1, []), ("v0", 2, []), ("v1", 2, ["resumed"])]:
+        path = save(f"{folder}/step{step}.pt", matrix(1, step + int(folder[1])))
+        assert codes(ckavg("ring", path, *flags(step))) == expected
+    assert "take turns" in refused(
+        "ring", save("v0/step3.pt", matrix(1, 9)), *flags(3), kind="mismatch"
+    )
+
+
+def test_a_last_link_counts_as_its_target_and_a_linked_checkpoint_stays():
+    for step in range(1, 7):
+        for name in ("last", "best")[: 2 if step == 1 else 1]:
+            Path(f"run/{name}.pt").unlink(missing_ok=True)
+            os.symlink(Path(checkpoint(step)).name, f"run/{name}.pt")
+        result = ckavg("ring", "run/last.pt", *flags(step, *PRUNING))
+    assert (value_of(result), result["warnings"]) == (5, [])
+    assert steps("checkpoint*") == [1, 4, 5, 6]
+    os.remove("run/best.pt")
+    ring(7, *PRUNING)
+    assert steps("checkpoint*") == [5, 6, 7]
+
+
+def test_a_copy_of_a_checkpoint_counts_once():
+    ring(1), ring(2)
+    result = ckavg("ring", shutil.copy("run/checkpoint1_2.pt", "run/best.pt"), *flags(2))
+    assert (value_of(result), result["warnings"]) == (1.5, [])
+
+
+def test_a_window_that_cannot_fill_warns_once_training_is_past_it():
+    results = [
+        ckavg("ring", save("run/last.pt", fairseq_state(n, n)), *flags(n)) for n in (1, 2, 3, 4)
+    ]
+    assert [codes(result) for result in results] == [[], [], *[["window-not-full"]] * 2]
+
+
+@pytest.mark.parametrize("victim", ["checkpoint1_1", "averaged_checkpoint1_2"])
+def test_an_edit_that_keeps_the_size_and_the_time_is_noticed(victim):
+    def step(number):
+        os.makedirs("run", exist_ok=True)
+        save_file(
+            {"w": torch.full((2**20,), float(number))},
+            path := f"run/checkpoint1_{number}.safetensors",
+        )
+        return ckavg("ring", path, *flags(number, *PRUNING))
+
+    step(1), step(2), step(3)
+    times = os.stat(path := f"run/{victim}.safetensors")
+    with open(path, "r+b") as file:
+        file.seek(100_000)
+        file.write(b"!")
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert codes(step(4)) == ["not-deleted"] and os.path.exists(path)
+
+
+def test_an_average_that_was_fine_tuned_is_set_aside_by_a_repeated_step():
+    ring(1)
+    save("run/averaged_checkpoint1_1.pt", fairseq_state(42, 1))
+    refused("ring", "run/checkpoint1_1.pt", *flags(1, "--strict"), kind="strict")
+    result = ckavg("ring", "run/checkpoint1_1.pt", *flags(1))
+    assert (value_of(result), codes(result)) == (1, ["set-aside"])
+    assert value_of({"output": "run/averaged_checkpoint1_1.kept-1.pt"}) == 42
+
+
+@pytest.mark.parametrize("copied", [["out"], ["out", "run"]])
+def test_a_copy_prunes_its_own_and_nothing_of_the_originals(copied):
+    for step in (1, 2, 3):
+        ckavg("ring", checkpoint(step, folder="a/run"), *flags(step, *PRUNING, folder="a/out"))
+    original = snapshot("a")
+    for name in copied:
+        shutil.copytree(f"a/{name}", f"b/{name}", copy_function=shutil.copy)
+    for step in (4, 5, 6):
+        result = ckavg(
+            "ring", checkpoint(step, folder="b/run"), *flags(step, *PRUNING, folder="b/out")
+        )
+        assert (value_of(result), result["warnings"]) == (step - 1, [])
+    assert snapshot("a") == original
+    assert (steps("checkpoint*", "b/run"), steps("averaged*", "b/out")) == ([4, 5, 6], [5, 6])
 
 
 @pytest.mark.parametrize("moved", ["everything", "averages"])
@@ -109,9 +272,14 @@ def test_a_moved_folder(moved):
     assert value_of(result) == 2 and steps("averaged*", "b/out") == [2, 3]
 
 
-def test_callers_at_once():
+@pytest.mark.parametrize(
+    "env", [{}, {**fault_env(""), "FAULT_NO_LOCKS": "1"}], ids=["locks", "none"]
+)
+def test_callers_at_once(env):
     commands = [[CKAVG, "ring", checkpoint(n), *map(str, flags(n, window=9))] for n in range(1, 9)]
-    processes = [subprocess.Popen(command) for command in reversed(commands)]
+    processes = [
+        subprocess.Popen(command, env={**os.environ, **env}) for command in reversed(commands)
+    ]
     assert [process.wait() for process in processes] == [0] * 8
     assert value_of(ring(9, window=9)) == 5
 
@@ -141,6 +309,7 @@ def test_a_failed_step_leaves_the_ring_as_it_was():
 
 @pytest.mark.parametrize("retry", [True, False], ids=["retried", "passed_over"])
 @pytest.mark.parametrize("fault", ["signal:9", "errno:5"], ids=["killed", "failed"])
+@pytest.mark.heavy
 def test_a_fault_at_each_step_loses_nothing(fault, retry):
     for step in (1, 2, 3):
         ring(step, *PRUNING)

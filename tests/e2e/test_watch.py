@@ -1,11 +1,17 @@
 import os
+import shutil
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+import torch
+
 from checkpoints import fairseq_state, load, save
-from command import CKAVG, ckavg, refused, wait_until
+from command import CKAVG, ckavg, codes, refused, wait_until
+from formats import read_shards, write_shards
 
 WATCH = ["watch", "run", "--save-dir", "out", "--window", "2", "--poll", "0.02"]
 LOG_PATH = [sys.executable, "-c", "import sys; print(sys.argv[1], file=open('log', 'a'))", "at={}"]
@@ -81,9 +87,113 @@ def test_a_damaged_checkpoint_is_left_out():
 def test_a_resumed_run_leaves_the_later_checkpoints_out():
     checkpoint(10), checkpoint(30, value=1000)
     catch_up()
+    checkpoint(35, value=2000)  # No watch ever saw this one.
+    os.utime("run/checkpoint_1_35.pt", (1, 1))
     checkpoint(20), checkpoint(40)
-    catch_up()
+    first, second = catch_up()["averages"]
     assert (averages()[20], averages()[40]) == (15, 30)
+    assert (codes(first), codes(second)) == (["resumed"], [])
+    assert "'checkpoint_1_35.pt', 'checkpoint_1_30.pt'" in first["warnings"][0]
+
+
+def folder(step):
+    path = Path(write_shards({"w": torch.full((2,), float(step))}, f"run/step-{step}", 1))
+    save(path / "optimizer.pt", {})
+    return path
+
+
+@pytest.mark.parametrize(
+    "touch",
+    [
+        lambda: os.remove("run/step-1/optimizer.pt"),
+        lambda: Path("run/step-3/results.json").write_text("{}"),
+        lambda: subprocess.run(
+            "cp -r run copy && rm -r run && mv copy run", shell=True, check=True
+        ),
+    ],
+    ids=["stripped", "added_to", "copied"],
+)
+def test_only_new_weights_mean_a_resume(touch):
+    folder(1), folder(2), folder(3)
+    catch_up()
+    touch()
+    folder(5)
+    (result,) = catch_up()["averages"]
+    assert read_shards(result["output"])["w"][0] == 4 and result["warnings"] == []
+
+
+def test_a_trainer_that_keeps_only_the_window():
+    with watching("--strict"):
+        for step in range(1, 6):
+            folder(step)
+            # It strips the checkpoint before and deletes the one before that, while watch looks.
+            Path(f"run/step-{step - 1}/optimizer.pt").unlink(missing_ok=True)
+            shutil.rmtree(f"run/step-{step - 2}", ignore_errors=True)
+            wait_until(Path(f"out/averaged_checkpoint0_{step}").exists)
+            assert read_shards(f"out/averaged_checkpoint0_{step}")["w"][0] == max(step - 0.5, 1)
+
+
+@pytest.mark.parametrize(
+    ("deleted", "value", "expected"),
+    [([4], 6, ["input-left-out"]), ([2, 4], 10, ["input-left-out", "window-not-full"])],
+)
+def test_it_says_why_a_window_is_not_the_newest_checkpoints(deleted, value, expected):
+    checkpoint(2), checkpoint(4)
+    catch_up()
+    for step in deleted:
+        os.remove(f"run/checkpoint_1_{step}.pt")
+    checkpoint(10)
+    (result,) = catch_up()["averages"]
+    assert (averages()[10], codes(result)) == (value, expected)
+    assert "checkpoint_1_4.pt" in result["warnings"][0]
+
+
+@pytest.mark.parametrize("strays", [["config.yaml"], ["model.onnx"], ["vocab_1.pt", "stats_2.pt"]])
+def test_it_waits_while_the_run_holds_only_strays(strays):
+    for name in strays:
+        path = Path(save(f"run/{name}", [1]))
+        if path.suffix != ".pt":
+            path.write_text("some other program's file")
+    with watching():
+        wait_until(Path("out/.ckavg-ring.lock").exists)
+        time.sleep(0.2)
+        checkpoint(2), checkpoint(4)
+        wait_until(lambda: averages() == {2: 2, 4: 3})
+
+
+@pytest.mark.parametrize(
+    ("selection", "expected"),
+    [
+        (["--window", 3], [60, 59, 58]),
+        (["--window", 2, "--min-gap", 7], [60, 53]),
+        (["--best", 2], [30, 31]),
+    ],
+)
+def test_a_long_run_is_caught_up_with(selection, expected):
+    for step in range(1, 61):
+        save(f"run/step{step}.pt", {**fairseq_state(step, step), "val_loss": abs(step - 30.4)})
+    command = ["watch", "run", "--save-dir", "out", *selection, "--max-checkpoints-kept", 2]
+    command += ["--poll", 0.01, "--idle-exit", 0, "--no-fsync"]
+    results = ckavg(*command)["averages"]
+    assert len(results) == 60 and [item["step"] for item in results[-1]["inputs"]] == expected
+    assert sorted(averages()) == [59, 60] and ckavg(*command)["averages"] == []
+
+
+@pytest.mark.heavy
+def test_catching_up_costs_the_same_for_each_checkpoint():
+    """It counts system calls and the bytes that they move, which unlike seconds do not vary."""
+
+    def cost(count):
+        for step in range(1, count + 1):
+            save(f"run{count}/step{step}.pt", fairseq_state(step, step))
+        command = [f"run{count}", "--save-dir", f"out{count}", "--window", 3, "--no-fsync", "-q"]
+        script = '"$0" watch "$@" --poll 0.01 --idle-exit 0 > /dev/null; cat /proc/$$/io'
+        text = subprocess.check_output(["sh", "-c", script, CKAVG, *map(str, command)], text=True)
+        counts = dict(line.split(": ") for line in text.splitlines())
+        return int(counts["syscr"]), int(counts["wchar"])
+
+    (few_reads, few_bytes), (many_reads, many_bytes) = cost(100), cost(800)
+    assert many_reads < 10 * few_reads and many_bytes < 20 * few_bytes
 
 
 def test_a_command_that_was_cut_short_runs_again():

@@ -11,7 +11,19 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from command import BUILD, READS, WRITES, chosen, ckavg, codes, refused, snapshot, with_each_fault
+from bundles import read_bundle
+from command import (
+    BUILD,
+    READS,
+    ROOT,
+    WRITES,
+    chosen,
+    ckavg,
+    codes,
+    refused,
+    snapshot,
+    with_each_fault,
+)
 
 v1 = tf.compat.v1
 
@@ -34,6 +46,18 @@ def simple_run(*steps):
 def variables(path):
     reader = tf.train.load_checkpoint(path)
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def test_the_reader_of_the_default_suite_agrees_with_tensorflow():
+    fixtures = list((ROOT / "tests/fixtures/bundles").iterdir())
+    ckavg(fixtures[0], "-o", "out")
+    for folder in [*fixtures, Path("out")]:
+        real = variables(str(folder / "model.ckpt"))
+        arrays = {name: np.asarray(value) for name, value in real.items()}
+        assert read_bundle(folder) == {
+            name: (array.dtype.name, [*array.shape], array.tobytes())
+            for name, array in arrays.items()
+        }
 
 
 def test_opennmts_name_based_case():

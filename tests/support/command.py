@@ -19,7 +19,7 @@ os.environ["CKAVG_EXECUTABLE"] = CKAVG
 os.environ["PYTHONPATH"] = str(ROOT / "src" / "python")
 
 READS = "open,stat,pread"
-WRITES = "mkdir,fallocate,pwrite,fsync,link,rename,renameat2,remove,unlinkat"
+WRITES = "mkdir,fallocate,pwrite,fsync,link,rename,renameat2,remove,rmdir,unlinkat"
 
 
 def run(*args, env=None, **options):

@@ -7,12 +7,15 @@
 //                 interrupts some.
 //   FAULT_MARK    a file that is created when the fault happens
 //   FAULT_NO_SWAP makes renameat2 refuse, as on a network filesystem
+//   FAULT_NO_LOCKS makes every flock succeed, as on a machine that does not see the others' locks
+//   FAULT_NFS     makes statfs say that the filesystem is NFS
 
 #undef _FORTIFY_SOURCE
 
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/syscall.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -84,7 +87,11 @@ int new_stat(const char* path, void* status) __asm__("stat");
 int new_lstat(const char* path, void* status) __asm__("lstat");
 int old_stat(int version, const char* path, void* status) __asm__("__xstat");
 int old_lstat(int version, const char* path, void* status) __asm__("__lxstat");
+int lock_file(int descriptor, int operation) __asm__("flock");
 
+int lock_file(int descriptor, int operation) {
+  return setting("FAULT_NO_LOCKS").empty() ? forward<int>("flock", descriptor, operation) : 0;
+}
 int open_file(const char* path, int flags, mode_t mode) {
   if (disturbed("open")) return -1;
   return ::openat(AT_FDCWD, path, flags, mode);
@@ -113,6 +120,12 @@ int mkdir(const char* path, mode_t mode) noexcept { return forward<int>("mkdir",
 int remove(const char* path) noexcept { return forward<int>("remove", path); }
 int unlinkat(int folder, const char* path, int flags) noexcept {
   return forward<int>("unlinkat", folder, path, flags);
+}
+int rmdir(const char* path) noexcept { return forward<int>("rmdir", path); }
+int statfs(const char* path, struct statfs* about) noexcept {
+  const int result = forward<int>("statfs", path, about);
+  if (!setting("FAULT_NFS").empty()) about->f_type = 0x6969;
+  return result;
 }
 int rename(const char* from, const char* to) noexcept { return forward<int>("rename", from, to); }
 int renameat2(int from_folder, const char* from, int to_folder, const char* to,

@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from bundles import read_bundle, write_bundle
 from checkpoints import load
 
 
@@ -48,7 +49,27 @@ def read_distributed(path):
         return load(whole.name)
 
 
+def write_tensorflow(model, path):
+    def as_array(tensor):
+        data = bytes(tensor.flatten().view(torch.uint8).numpy())
+        return str(tensor.dtype).removeprefix("torch."), [*tensor.shape], data
+
+    write_bundle({name: as_array(tensor) for name, tensor in model.items()}, path)
+
+
+def read_tensorflow(path):
+    def as_tensor(dtype, shape, data):
+        dtype = getattr(torch, dtype)
+        flat = (
+            torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+        )
+        return flat.reshape(shape)
+
+    return {name: as_tensor(*array) for name, array in read_bundle(path).items()}
+
+
 FORMATS = {
+    "tensorflow": (write_tensorflow, read_tensorflow),
     "distributed": (write_distributed, lambda p: read_distributed(p)["model"]),
     "torch": (lambda m, p: torch.save({"model": m}, p), lambda p: load(p)["model"]),
     "legacy": (lambda m, p: torch.save(m, p, _use_new_zipfile_serialization=False), load),

@@ -1,8 +1,5 @@
 #include "commands/ring/one_model.h"
 
-#include <algorithm>
-#include <ranges>
-
 #include "base/fail.h"
 #include "base/text.h"
 #include "select/examiner.h"
@@ -29,8 +26,11 @@ bool continues_abandoned(const RingState& state, const Location& arrival, Positi
   const auto is_beside = [&](const Tracked& item) {
     return item.path.parent_path() == arrival.parent_path();
   };
-  const auto newest = std::ranges::find_if(std::views::reverse(state.checkpoints), is_beside);
-  return newest != state.checkpoints.rend() && !is_beside(state.checkpoints.back()) &&
+  const Tracked* newest = nullptr;
+  for (const Tracked& item : state.checkpoints) {
+    if (is_beside(item) && (newest == nullptr || item.position >= newest->position)) newest = &item;
+  }
+  return newest != nullptr && !is_beside(state.checkpoints.back()) &&
          (newest->status == Tracked::Status::abandoned ||
           newest->status == Tracked::Status::spared) &&
          newest->position < position && is_taken(newest->path);
