@@ -9,11 +9,19 @@
 #include "base/text.h"
 #include "formats/open.h"
 #include "formats/side_files.h"
+#include "model/provenance.h"
 #include "publish/earlier_output.h"
 #include "store/files.h"
 
 namespace ckavg {
 namespace {
+
+constexpr const char* kForeignFolder = "is a folder that ckavg did not write";
+
+bool is_plainly_foreign(const Location& output) {
+  return is_folder(output) && !is_taken(output / kProvenanceFile) &&
+         !std::ranges::all_of(store_of(output).list(output), &Listed::is_folder);
+}
 
 // Tells which added files cannot stay beside the new ones.
 class NewFiles {
@@ -42,13 +50,18 @@ class NewFiles {
 Destination::Destination(Location output, Publication publication, const RunOptions& options)
     : path_(std::move(output)), publication_(std::move(publication)), options_(options) {
   check_kind();
+  const auto refuse = [&](std::string_view objection) {
+    fail(ErrorKind::usage, "the output {} {}. Choose another, or add --overwrite to replace it{}",
+         quote(path_.native()), objection, is_folder(path_) ? " and all that it holds" : "");
+  };
+  // Somebody's folder of a million files is refused without going through them.
+  if (!publication_.overwrite && !publication_.is_expendable && is_plainly_foreign(path_)) {
+    refuse(kForeignFolder);
+  }
   store_of(path_).check_writable(path_, form());
   at_first_ = snapshot_of(path_);
   examine(at_first_);
-  if (!objection_.empty()) {
-    fail(ErrorKind::usage, "the output {} {}. Choose another, or add --overwrite to replace it{}",
-         quote(path_.native()), objection_, seen_.contains("") ? "" : " and all that it holds");
-  }
+  if (!objection_.empty()) refuse(objection_);
 }
 
 void Destination::check_kind() {
@@ -129,7 +142,7 @@ std::string Destination::object_to_folder() {
     (new_files.clash_with(name) ? clashing : kept_).push_back(name);
   }
   if (overwrite) return {};
-  if (!earlier.has_record && !at_first_.empty()) return "is a folder that ckavg did not write";
+  if (!earlier.has_record && !at_first_.empty()) return kForeignFolder;
   if (!earlier.changed.empty()) {
     return "has files that have changed since ckavg wrote them: " + quote_some(earlier.changed);
   }

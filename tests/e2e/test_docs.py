@@ -68,7 +68,7 @@ def test_the_general_code_names_no_framework_and_no_format():
 def test_only_the_local_store_and_os_touch_the_disk():
     # A path is only text. Everything else in that namespace, and the file streams, go to the disk.
     operation = re.compile(
-        r"(?:\bfs|filesystem)::(?!path\b)\w+|<(?:fstream|fcntl\.h|sys/stat\.h|dirent\.h)>"
+        r"(?:\bfs|filesystem)::(?!path\b|filesystem_error)\w+|<(?:fstream|fcntl\.h|sys/stat\.h|dirent\.h)>"
     )
     for path in [*(ROOT / "src").rglob("*.h"), *(ROOT / "src").rglob("*.cpp")]:
         if not str(path.relative_to(ROOT / "src")).startswith(("os/", "store/local/")):

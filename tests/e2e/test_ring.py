@@ -338,6 +338,23 @@ def test_a_fault_at_each_step_loses_nothing(fault, retry):
         assert not list(Path("run").glob(".ckavg-staging-*"))
 
 
+@pytest.mark.heavy
+def test_a_kill_while_pruning_another_folder_leaves_nothing_hidden_there():
+    def step(number):
+        return ["ring", checkpoint(number), *flags(number, *PRUNING, folder="out", window=2)]
+
+    def restore():
+        shutil.rmtree("out", ignore_errors=True), shutil.rmtree("run", ignore_errors=True)
+        ckavg(*step(1)), ckavg(*step(2)), checkpoint(3)
+
+    for _ in with_each_fault(step(3), "signal:9", "rmdir,rename", restore):
+        ckavg(*step(4)), ckavg(*step(5))
+        assert set(os.listdir("run")) - {"checkpoint1_3.pt"} == {
+            "checkpoint1_4.pt",
+            "checkpoint1_5.pt",
+        }
+
+
 def test_a_state_of_version_1_opens():
     shutil.copytree(ROOT / "tests/fixtures/ring-v1", "run")
     assert value_of(ring(3, *PRUNING)) == 2 and steps("averaged*") == [2, 3]

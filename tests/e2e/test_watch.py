@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from checkpoints import fairseq_state, load, save
-from command import CKAVG, ckavg, codes, refused, wait_until
+from command import CKAVG, ckavg, codes, refused, run, wait_until
 from formats import read_shards, write_shards
 
 WATCH = ["watch", "run", "--save-dir", "out", "--window", "2", "--poll", "0.02"]
@@ -148,11 +148,19 @@ def test_it_says_why_a_window_is_not_the_newest_checkpoints(deleted, value, expe
     assert "checkpoint_1_4.pt" in result["warnings"][0]
 
 
-@pytest.mark.parametrize("strays", [["config.yaml"], ["model.onnx"], ["vocab_1.pt", "stats_2.pt"]])
-def test_it_waits_while_the_run_holds_only_strays(strays):
+@pytest.mark.parametrize(
+    ("strays", "content"),
+    [
+        (["config.yaml"], None),
+        (["model.onnx"], None),
+        (["data.train.0.pt", "data.valid.0.pt"], [1]),
+        (["resnet50.pt", "vgg16.pt"], {"features": torch.ones(3)}),
+    ],
+)
+def test_it_waits_while_the_run_holds_only_strays(strays, content):
     for name in strays:
-        path = Path(save(f"run/{name}", [1]))
-        if path.suffix != ".pt":
+        path = Path(save(f"run/{name}", content))
+        if content is None:
             path.write_text("some other program's file")
     with watching():
         wait_until(Path("out/.ckavg-ring.lock").exists)
@@ -204,6 +212,15 @@ def test_a_command_that_was_cut_short_runs_again():
     assert Path("log").read_text() == "at=out/averaged_checkpoint1_2.pt\n"
 
 
+def test_an_average_that_a_link_leads_to_stays():
+    checkpoint(2)
+    catch_up()
+    os.symlink("../out/averaged_checkpoint1_2.pt", "run/deployed")
+    checkpoint(4), checkpoint(6)
+    catch_up("--max-checkpoints-kept", 1)
+    assert sorted(averages()) == [2, 6]
+
+
 def test_a_failing_command_is_a_warning():
     checkpoint(2), checkpoint(4)
     result = catch_up("--", "false")
@@ -214,6 +231,13 @@ def test_its_own_averages_in_the_run_are_not_inputs():
     checkpoint(2), checkpoint(4)
     catch_up("--save-dir", "run")
     assert catch_up("--save-dir", "run")["averages"] == []
+
+
+def test_what_it_still_waits_for_when_it_falls_idle_is_an_error():
+    assert "not a folder" in run(*WATCH, "--idle-exit", 0).stderr
+    for name in ("fold0_step1", "fold0_step2", "fold1_step1", "fold1_step2"):
+        save(f"run/{name}.pt", {"w": torch.ones(2)})
+    assert "2 series" in refused(*WATCH, "--idle-exit", 0, kind="selection")
 
 
 def test_a_second_watcher_is_refused():

@@ -117,7 +117,8 @@ TEST(Property, FilesTensorsAndARunningAverageAgreeWithPlainArithmetic) {
     RunningAverage running;
     for (const StateDict& state : random.states) running.add(state);
     const StateDict live = running.mean();
-    const StateDict in_memory = average_checkpoints(paths);
+    std::vector<std::string> warnings;  // Random inputs give many, which would fill the log.
+    const StateDict in_memory = average_checkpoints(paths, {}, &warnings);
     AverageOptions options;
     options.weights = random.weights;
     options.run.fsync = false;

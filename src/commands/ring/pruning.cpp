@@ -30,7 +30,8 @@ class Links {
     std::set<Location> folders = {state.folder};
     for (const Tracked& item : state.averages) tracked_.insert(item.path.native());
     for (const Tracked& item : state.checkpoints) {
-      if (state.command == "watch") break;  // It deletes only averages.
+      // `watch` deletes only averages, so its many checkpoints need not be looked into.
+      if (state.command == "watch") tracked_.insert(item.path.native());
       folders.insert(item.path.parent_path());
       if (!item.link.empty()) folders.insert(item.link.parent_path());
     }
@@ -86,7 +87,11 @@ void expire(RingState& state, const Retention& retention) {
 Pruning prune(const RingState& state, const RunOptions& options, bool is_rehearsal) {
   Pruning done;
   std::optional<Links> links;
+  std::set<Location> recovered = {state.folder};
   const auto prune_one = [&](const Tracked& item) {
+    // A deletion that was killed may have left the file in hiding.
+    if (!is_rehearsal && recovered.insert(item.path.parent_path()).second)
+      store_of(item.path).recover(item.path);
     if (!links) links.emplace(state);
     const Sighting found(item.path, options);
     if (const Location link = links->leading_into(found.files()); !link.empty()) {

@@ -151,6 +151,7 @@ class Call {
     int64_t newer = 0;
     for (const Tracked& item : std::views::reverse(state().checkpoints)) {
       const bool is_within_reach = item.is_live() && ++newer <= options_.window;
+      if (item.status == Tracked::Status::expired) continue;  // Pruning sees to it.
       if (!is_within_reach && paths_of_checkpoint(item.path).empty()) gone.push_back(item.path);
     }
     folder_.file().apply([gone](RingState& state) {

@@ -41,7 +41,7 @@ class Watcher {
       announce({.output = ring_.save_dir / average.path.filename()});
     }
     for (auto last_change = Clock::now();; sleep()) {
-      if (poll()) {
+      if (poll_and_store()) {
         last_change = Clock::now();
       } else if (options_.idle_exit_seconds &&
                  Seconds(Clock::now() - last_change).count() >= *options_.idle_exit_seconds) {
@@ -49,7 +49,10 @@ class Watcher {
       }
     }
     if (!is_folder(path_)) fail(ErrorKind::io, "the run {} is not a folder", quote(path_.native()));
-    if (obstacle_) throw Error(*obstacle_);
+    // Two lone models, such as a teacher and a backbone, are strays and not two series.
+    if (obstacle_ && (obstacle_->kind() != ErrorKind::selection || watched_.complete_count() > 2)) {
+      throw Error(*obstacle_);
+    }
     warn_of_problems(std::numeric_limits<int64_t>::max());
     if (run_.members.empty() && !run_.unplaced.empty()) {
       warn(Code::no_average, fmt::format("the step of {} is not known, so nothing was averaged",
@@ -58,6 +61,17 @@ class Watcher {
   }
 
  private:
+  // Steps whose storing was put off are stored even if a later one fails or is interrupted.
+  bool poll_and_store() {
+    try {
+      return poll();
+    } catch (const Error&) {
+      folder_.file().roll_back();
+      folder_.file().store();
+      throw;
+    }
+  }
+
   // True if anything happened.
   bool poll() {
     if (!scan()) return watched_.is_changing();

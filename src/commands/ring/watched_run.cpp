@@ -57,11 +57,11 @@ bool WatchedRun::is_ready(const Member& member, const Profile& profile) {
     File& file = known->second;
     if (!file.sighting || file.sighting->files().versions() != now.files().versions()) {
       take_in_change(file, std::move(now));
-    } else if (!now.files().empty() && !file.is_damaged) {
-      try_to_open(file, profile);
+    } else if (!now.files().empty() && !file.is_given_up) {
+      try_to_open(member, profile, file);
     }
     // A later checkpoint's average would lack this one, but cannot wait for ever.
-    if (!file.is_complete && !file.is_damaged && ++file.unready_polls <= kMostPollsToWait) {
+    if (!file.is_complete && !file.is_given_up && ++file.unready_polls <= kMostPollsToWait) {
       being_written_.push_back(member);
       is_changing_ = is_changing_ || !file.problem.empty();
     }
@@ -88,18 +88,25 @@ void WatchedRun::take_in_change(File& file, Sighting now) {
   is_changing_ = true;
 }
 
-void WatchedRun::try_to_open(File& file, const Profile& profile) {
-  const Location& path = file.sighting->path();
+void WatchedRun::try_to_open(const Member& member, const Profile& profile, File& file) {
+  const Location& path = member.path;
   try {
     read_facts(path, open_checkpoint(path)->metadata);
     if (profile.missing_part != nullptr && !profile.missing_part(path).empty()) return;
     file.sighting->weight_versions();
     file.problem.clear();
-    file.is_complete = true;
+    // A trainer may keep its data in numbered files of the same format.
+    file.is_complete = examiner_.holds_weights(member);
+    file.is_given_up = !file.is_complete;
   } catch (const Error& error) {
     file.problem = error.what();
-    file.is_damaged = error.kind() != ErrorKind::io;
+    file.is_given_up = error.kind() != ErrorKind::io;
   }
+}
+
+size_t WatchedRun::complete_count() const {
+  return static_cast<size_t>(
+      std::ranges::count_if(files_, [](const auto& item) { return item.second.is_complete; }));
 }
 
 bool WatchedRun::awaits_one_before(const Member& member) const {
@@ -111,7 +118,7 @@ bool WatchedRun::awaits_one_before(const Member& member) const {
 void WatchedRun::leave_out(const Member& member, const std::string& damage) {
   File& file = files_.at(member.path);
   file.is_complete = false;
-  file.is_damaged = true;
+  file.is_given_up = true;
   file.problem = damage;
 }
 

@@ -25,6 +25,9 @@ class WatchedRun {
   /// Whether the last poll saw anything new.
   [[nodiscard]] bool is_changing() const { return is_changing_; }
 
+  /// How many files hold weights, whether or not they make a run.
+  [[nodiscard]] size_t complete_count() const;
+
   /// Whether a checkpoint before `member` is being written, and is worth waiting for.
   [[nodiscard]] bool awaits_one_before(const Member& member) const;
 
@@ -45,12 +48,12 @@ class WatchedRun {
     int unready_polls = 0;
     int64_t last_poll = 0;  // The last that saw it.
     std::string problem;
-    bool is_damaged = false;  // Or else the problem may pass, and it is tried again.
+    bool is_given_up = false;  // Or else the problem may pass, and it is tried again.
   };
 
   bool is_ready(const Member& member, const Profile& profile);
   void take_in_change(File& file, Sighting now);
-  static void try_to_open(File& file, const Profile& profile);
+  void try_to_open(const Member& member, const Profile& profile, File& file);
 
   Location folder_;
   const AverageOptions& options_;
