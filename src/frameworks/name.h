@@ -25,8 +25,7 @@ struct Name {
   Kind kind = Kind::unnumbered;
 
   // Checkpoints are of one series if these three are equal. For "gpt2_fold1_best_step30.pt" they
-  // are
-  // {"gpt", "gpt=2"}, {"fold=1"} and ".pt". Words that any series might use are left out.
+  // are {"gpt", "gpt=2"}, {"fold=1"} and ".pt". Words that any series might use are left out.
   std::set<std::string> words;
   std::set<std::string> identity;
   std::string suffix;

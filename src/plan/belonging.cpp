@@ -67,8 +67,7 @@ void check_distances(std::span<const CheckpointPtr> inputs, size_t donor,
     plan.diagnostics.add(
         Code::unrelated,
         "the weights of {} have next to nothing in common with those of {} (a cosine of {:.2f}), "
-        "as "
-        "when two trainings start from different initialisations. Their mean is no useful model",
+        "as when two trainings start from different initialisations. Their mean is no useful model",
         quote_some(unrelated), quote(inputs[donor]->path.native()), cosine);
   }
   if (!diverged.empty()) {

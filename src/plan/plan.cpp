@@ -325,10 +325,8 @@ class Planner {
     if (!differing_arrays_.empty()) {
       plan_.diagnostics.add(Code::integers_differ,
                             "arrays of integers or booleans differ between the inputs: {}. If they "
-                            "are indexes, masks "
-                            "or codes, the weights that go with them do not match. Say what is to "
-                            "become of them with "
-                            "--integers",
+                            "are indexes, masks or codes, the weights that go with them do not "
+                            "match. Say what is to become of them with --integers",
                             quote_some(differing_arrays_));
     }
     if (!differing_scales_.empty()) {

@@ -17,8 +17,7 @@ bool is_comparable(const Member& a, const Member& b) {
 [[noreturn]] void refuse_restart(const Member& earlier, const Member& later, const Run& run) {
   fail(ErrorKind::selection,
        "there are two interleaved series in {}: {} is at step {}, but the earlier epoch {} is at "
-       "step "
-       "{}\n  Was training restarted here? Choose with --pattern, or list the checkpoints",
+       "step {}\n  Was training restarted here? Choose with --pattern, or list the checkpoints",
        run.label, quote(later.text), later.facts.step.value_or(0), quote(earlier.text),
        earlier.facts.step.value_or(0));
 }
@@ -116,8 +115,7 @@ class Sorter {
     }
     fail(ErrorKind::selection,
          "there are 2 series of checkpoints in {}, and nothing says whether {} or {} is the "
-         "newer\n  "
-         "Choose one with --pattern, or list the checkpoints",
+         "newer\n  Choose one with --pattern, or list the checkpoints",
          run_.label, quote(member.text), quote(sorted_.back().text));
   }
 

@@ -58,8 +58,7 @@ Members within_reach(const Run& run, const Selection& selection) {
   }
   fail(ErrorKind::selection,
        "the checkpoints in {} cannot be put in order, as the step of {} is not known. Say where it "
-       "is in "
-       "the names with --pattern, or list the checkpoints",
+       "is in the names with --pattern, or list the checkpoints",
        run.label, quote(run.unplaced.front().text));
 }
 

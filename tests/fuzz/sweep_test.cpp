@@ -1,5 +1,5 @@
-// Each seed, cut at every length and changed at every byte, must parse or give an Error. So
-// must any input that libFuzzer has failed on.
+// Each seed, cut at every length and changed at every byte, must parse or give an Error. So must
+// any input that libFuzzer has failed on.
 
 #include "parsers.h"
 #include "store/files.h"

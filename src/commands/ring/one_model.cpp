@@ -56,8 +56,7 @@ void check_one_model(const RingState& state, Sighting& arrival, Position positio
     if (!is_so) return;
     fail(ErrorKind::mismatch,
          "{} is not of the same model as {}, which is in this ring: {}. Give each model a "
-         "--save-dir "
-         "of its own, or delete {} to start afresh",
+         "--save-dir of its own, or delete {} to start afresh",
          quote(path.native()), quote(newest.path.native()), evidence, RingState::kFileName);
   };
   const Likeness likeness = Examiner().compare({.path = newest.path}, {.path = path});
