@@ -221,6 +221,21 @@ def test_a_mount_point_is_an_ordinary_output_folder(folders):
     assert snapshot("volume") == {**snapshot("plain"), "added": b"mine\n", "lost+found": {}}
 
 
+def test_so_is_a_folder_that_came_with_a_containers_image(folders):
+    for name in ("image/out", "scratch", "merged"):
+        os.makedirs(name)
+    done = with_mounts("""mount -t tmpfs tmpfs scratch
+        mkdir scratch/upper scratch/work
+        layers=lowerdir=image,upperdir=scratch/upper,workdir=scratch/work
+        mount -t overlay overlay -o "$layers,userxattr" merged
+        "$0" run --last 1 -o merged/out
+        "$0" run --last 2 -o merged/out
+        cp -r merged found""")
+    assert done.returncode == 0, done.stderr
+    ckavg(*AVERAGE)
+    assert snapshot("found") == {"out": snapshot("out")}
+
+
 @pytest.mark.parametrize("mount", ["volume out/data", "volume/file out.safetensors"])
 def test_what_is_mounted_in_the_way_is_refused(folders, mount):
     ckavg(*AVERAGE)

@@ -122,6 +122,12 @@ def test_only_new_weights_mean_a_resume(touch):
     assert read_shards(result["output"])["w"][0] == 4 and result["warnings"] == []
 
 
+def test_a_new_file_that_is_plainly_whole_is_not_waited_for():
+    checkpoint(2), checkpoint(4)
+    with watching("--poll", "600"):
+        wait_until(lambda: averages() == {2: 2, 4: 3})
+
+
 def test_a_trainer_that_keeps_only_the_window():
     with watching("--strict"):
         for step in range(1, 6):

@@ -1,7 +1,9 @@
 """Runs made by the real Trainer, PEFT, Lightning, timm and diffusers, and loaded by them."""
 
 import argparse
+import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +17,7 @@ import transformers
 from safetensors.torch import load_file
 
 from checkpoints import assert_mean, load
-from command import chosen, ckavg, codes
+from command import CKAVG, chosen, ckavg, codes, wait_until
 
 TOKENS = torch.arange(64 * 8).view(64, 8) % 29
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
@@ -27,7 +29,7 @@ def tiny_gpt2():
     return transformers.GPT2LMHeadModel(config)
 
 
-def train(model, folder, steps=12, rate=0.02, compute_metrics=None, **more):
+def train(model, folder, steps=12, rate=0.02, compute_metrics=None, callbacks=None, **more):
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=steps,
@@ -42,7 +44,12 @@ def train(model, folder, steps=12, rate=0.02, compute_metrics=None, **more):
         **more,
     )
     trainer = transformers.Trainer(
-        model, arguments, train_dataset=DATA, eval_dataset=DATA[:8], compute_metrics=compute_metrics
+        model,
+        arguments,
+        train_dataset=DATA,
+        eval_dataset=DATA[:8],
+        compute_metrics=compute_metrics,
+        callbacks=callbacks,
     )
     trainer.train()
     trainer.save_model()
@@ -75,6 +82,34 @@ def test_trainer(trainer):
     assert (
         load_model("avg").config.dtype == torch.bfloat16 and not Path("avg/optimizer.pt").exists()
     )
+
+
+def test_watch_beside_a_trainer_that_keeps_only_the_window():
+    class Pace(transformers.TrainerCallback):
+        """Stands for the minutes between a real run's saves."""
+
+        def on_save(self, args, state, control, **_):
+            saved.append(load_file(f"run/checkpoint-{state.global_step}/model.safetensors"))
+            saved[-1] = {name: tensor.clone() for name, tensor in saved[-1].items()}
+            wait_until(Path(f"averages/averaged_checkpoint0_{state.global_step}").exists)
+
+    saved = []
+    command = [CKAVG, "watch", "run", "--save-dir", "averages", "--window", "3", "--poll", "0.05"]
+    with subprocess.Popen([*command, "--strict"]) as watch:
+        try:
+            train(tiny_gpt2(), "run", save_total_limit=3, callbacks=[Pace()])
+            assert watch.poll() is None
+        finally:
+            watch.terminate()
+    assert len(list(Path("run").glob("checkpoint-*"))) == 3
+    for count in range(1, 7):
+        average = f"averages/averaged_checkpoint0_{2 * count}"
+        assert_mean(load_file(f"{average}/model.safetensors"), saved[:count][::-1][:3])
+        assert (
+            json.loads(Path(average, "trainer_state.json").read_text())["global_step"] == 2 * count
+        )
+    _, report = transformers.AutoModelForCausalLM.from_pretrained(average, output_loading_info=True)
+    assert not any(report.values())
 
 
 def test_shards_cut_differently():

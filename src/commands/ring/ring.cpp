@@ -139,25 +139,10 @@ class Call {
     // Storing now keeps the checkpoint in later windows, if this step is killed. A resumption waits
     // for the end, or else the next call would prune what it abandoned without having warned.
     step.before_writing = [this] {
-      forget_what_is_gone();
+      folder_.forget_what_is_gone();
       if (!is_resumed_ && !folder_.file().store_unless_overtaken()) throw Overtaken();
     };
     return step;
-  }
-
-  // Those that a window may yet reach stay on record, so that it can say what it lacks.
-  void forget_what_is_gone() {
-    std::vector<Location> gone;
-    int64_t newer = 0;
-    for (const Tracked& item : std::views::reverse(state().checkpoints)) {
-      const bool is_within_reach = item.is_live() && ++newer <= options_.window;
-      if (item.status == Tracked::Status::expired) continue;  // Pruning sees to it.
-      if (!is_within_reach && paths_of_checkpoint(item.path).empty()) gone.push_back(item.path);
-    }
-    folder_.file().apply([gone](RingState& state) {
-      std::erase_if(state.checkpoints,
-                    [&](const Tracked& item) { return std::ranges::count(gone, item.path) > 0; });
-    });
   }
 
   // One damaged file must not stop every step for as long as it is in the window.

@@ -1,6 +1,7 @@
 #include "commands/ring/save_folder.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/fail.h"
 #include "base/text.h"
@@ -167,6 +168,24 @@ Diagnostics SaveFolder::finish() {
     file_.settle();
   }
   return done.diagnostics;
+}
+
+// Those that a window may yet reach stay, so that it can say what it lacks. Pruning sees to those
+// that have expired.
+void SaveFolder::forget_what_is_gone(const std::function<bool(const Tracked&)>& is_present) {
+  std::set<Location> gone;
+  int64_t newer = 0;
+  for (const Tracked& item : std::views::reverse(state().checkpoints)) {
+    const bool is_within_reach = item.is_live() && ++newer <= options_.window;
+    if (is_within_reach || item.status == Tracked::Status::expired ||
+        (is_present && is_present(item)))
+      continue;
+    if (paths_of_checkpoint(item.path).empty()) gone.insert(item.path);
+  }
+  if (gone.empty()) return;
+  file_.apply([gone](RingState& state) {
+    std::erase_if(state.checkpoints, [&](const Tracked& item) { return gone.contains(item.path); });
+  });
 }
 
 void SaveFolder::mark_announced(const Location& average) {

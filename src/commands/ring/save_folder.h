@@ -43,6 +43,9 @@ class SaveFolder {
   /// If it fails, `file().roll_back()` undoes the changes that were made for it.
   AverageResult save_average(const Step& step);
 
+  /// Takes checkpoints that no longer exist off the record. `is_present` may spare it a look.
+  void forget_what_is_gone(const std::function<bool(const Tracked&)>& is_present = {});
+
   void mark_announced(const Location& average);
 
   /// Stores what was put off, and deletes what has expired.

@@ -87,7 +87,10 @@ class Watcher {
       watched_.is_done(member) = true;
     }
     if (is_busy) {
-      forget_what_is_gone();
+      std::set<Position> present;
+      for (const Member& member : run_.members) present.insert(position_of(member));
+      folder_.forget_what_is_gone(
+          [&](const Tracked& item) { return present.contains(item.position); });
       for (const Diagnostic& diagnostic : folder_.finish()) pass_on(diagnostic);
     }
     return is_busy;
@@ -244,25 +247,6 @@ class Watcher {
       found.add(Code::input_left_out, "{} was deleted or overwritten, so it is left out",
                 quote(base_name(item.path)));
     }
-  }
-
-  // Those that a window may yet reach stay on record, so that it can say what it lacks.
-  void forget_what_is_gone() {
-    std::set<Position> present;
-    for (const Member& member : run_.members) present.insert(position_of(member));
-    std::set<Location> gone;
-    int64_t newer = 0;
-    for (const Tracked& item : std::views::reverse(folder_.state().checkpoints)) {
-      const bool is_within_reach = item.is_live() && ++newer <= ring_.window;
-      if (!is_within_reach && !present.contains(item.position) && Inventory(item.path).empty()) {
-        gone.insert(item.path);
-      }
-    }
-    if (gone.empty()) return;
-    folder_.file().apply([gone](RingState& state) {
-      std::erase_if(state.checkpoints,
-                    [&](const Tracked& item) { return gone.contains(item.path); });
-    });
   }
 
   // Whether a checkpoint that is gone, rewritten or damaged accounts for the failure.

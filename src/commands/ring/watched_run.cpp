@@ -6,6 +6,27 @@
 #include "store/files.h"
 
 namespace ckavg {
+namespace {
+
+// By the file that its trainer writes last, or by being one file with checksums, which come last.
+bool shows_that_it_is_whole(const Location& path, const Profile& profile) {
+  try {
+    const CheckpointPtr checkpoint = open_checkpoint(path, Scope::weights);
+    if (!is_file(path)) {
+      const Facts facts = read_facts(path, checkpoint->metadata);
+      return profile.missing_part != nullptr && facts.profile == &profile && facts.step;
+    }
+    return std::ranges::all_of(checkpoint->entries, [](const Entry& entry) {
+      const Tensor* tensor = entry.tensor();
+      return tensor != nullptr && !tensor->pieces().empty() &&
+             tensor->pieces().front().record->crc != Crc::none;
+    });
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace
 
 WatchedRun::WatchedRun(Location folder, const AverageOptions& options)
     : folder_(std::move(folder)), options_(options) {
@@ -56,7 +77,13 @@ bool WatchedRun::is_ready(const Member& member, const Profile& profile) {
     known = files_.try_emplace(member.path).first;
     File& file = known->second;
     if (!file.sighting || file.sighting->files().versions() != now.files().versions()) {
+      const bool is_new = !file.sighting;
       take_in_change(file, std::move(now));
+      // Waiting a poll could cost the window its oldest checkpoint, if the trainer keeps no more.
+      // One that is being overwritten has to wait, since what shows it to be whole may be the old
+      // one's.
+      if (is_new && shows_that_it_is_whole(member.path, profile))
+        try_to_open(member, profile, file);
     } else if (!now.files().empty() && !file.is_given_up) {
       try_to_open(member, profile, file);
     }

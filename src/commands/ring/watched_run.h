@@ -19,7 +19,8 @@ class WatchedRun {
   WatchedRun(const WatchedRun&) = delete;
   WatchedRun& operator=(const WatchedRun&) = delete;
 
-  /// Its members are the checkpoints that have stood still for one poll, and open.
+  /// Its members are the checkpoints that open, and are plainly whole or have stood still for a
+  /// poll.
   Run poll();
 
   /// Whether the last poll saw anything new.

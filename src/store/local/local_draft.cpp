@@ -50,8 +50,9 @@ class LocalDraft final : public Draft {
         form_(form),
         durable_(durable),
         is_in_place_(form == Form::folder && is_fixed_in_place(destination_)),
-        staging_(folder_to_stage_in(destination_, is_in_place_, durable), destination_) {
-    if (form == Form::folder) make_folder(staging_.built());
+        staging_(std::make_unique<Staging>(folder_to_stage_in(destination_, is_in_place_, durable),
+                                           destination_)) {
+    if (form == Form::folder) make_folder(staging_->built());
   }
 
   std::unique_ptr<Sink> create(const std::string& name, uint64_t size) override {
@@ -73,9 +74,9 @@ class LocalDraft final : public Draft {
     const bool is_done = !old           ? take_free_name()
                          : is_in_place_ ? replace_files(seen, kept)
                                         : replace_whole(seen, kept);
-    if (is_done && durable_) flush_folder(staging_.path().parent_path());
+    if (is_done && durable_) flush_folder(staging_->path().parent_path());
     if (is_done) return true;
-    for (const std::string& name : kept) ::unlink((staging_.built() / name).c_str());
+    for (const std::string& name : kept) ::unlink((staging_->built() / name).c_str());
     return false;
   }
 
@@ -92,9 +93,9 @@ class LocalDraft final : public Draft {
   }
 
   fs::path make_way_for(const std::string& name) {
-    fs::path folder = staging_.built();
+    fs::path folder = staging_->built();
     for (const fs::path& part : fs::path(name).parent_path()) make_folder(folder /= part);
-    return file_in(staging_.built(), name);
+    return file_in(staging_->built(), name);
   }
 
   fs::path enter(const std::string& name, uint64_t size) {
@@ -106,10 +107,10 @@ class LocalDraft final : public Draft {
   void check_complete() const {
     for (const auto& [name, size] : sizes_) {
       const std::optional<struct stat> status =
-          examine(file_in(staging_.built(), name), Links::keep);
+          examine(file_in(staging_->built(), name), Links::keep);
       if (status && std::cmp_equal(status->st_size, size)) continue;
       fail(ErrorKind::io, "cannot write {}: something removed or cut it short in {}",
-           quote(file_in(destination_, name).native()), quote(staging_.path().native()));
+           quote(file_in(destination_, name).native()), quote(staging_->path().native()));
     }
   }
 
@@ -120,13 +121,13 @@ class LocalDraft final : public Draft {
     const auto take_group = [&](const fs::path& path) {
       return ::lchown(path.c_str(), static_cast<uid_t>(-1), old.st_gid) == 0;
     };
-    for (const auto& [name, size] : sizes_) take_group(file_in(staging_.built(), name));
+    for (const auto& [name, size] : sizes_) take_group(file_in(staging_->built(), name));
     for (const fs::path& folder : folders_) take_group(folder);
     if (is_in_place_) return;
     mode_t mode = old.st_mode & 07777U;
     // Only a member may choose a group. The user's own then gets no more than everyone has.
-    if (!take_group(staging_.built())) mode &= ~mode_t{S_IRWXG} | ((mode & S_IRWXO) << 3U);
-    ::chmod(staging_.built().c_str(), mode);
+    if (!take_group(staging_->built())) mode &= ~mode_t{S_IRWXG} | ((mode & S_IRWXO) << 3U);
+    ::chmod(staging_->built().c_str(), mode);
   }
 
   // `ours` is where the draft now is. A kept file may have changed, if it is still the same file.
@@ -142,21 +143,25 @@ class LocalDraft final : public Draft {
   }
 
   [[nodiscard]] bool take_free_name() const {
-    if (rename_unless_taken(staging_.built(), destination_)) return true;
+    if (rename_unless_taken(staging_->built(), destination_)) return true;
     if (errno != EEXIST && errno != ENOTEMPTY) fail_to_replace();
     return false;
   }
 
   bool replace_whole(const Snapshot& seen, const Names& kept) {
-    const os::Outcome swapping = os::swap_names(staging_.built(), destination_);
+    const os::Outcome swapping = os::swap_names(staging_->built(), destination_);
     if (swapping == os::Outcome::unsupported) return replace_without_swap(seen, kept);
     if (swapping == os::Outcome::failed && errno == ENOENT) return false;
+    if (swapping == os::Outcome::failed && errno == EXDEV && form_ == Form::folder) {
+      move_staging_inside();
+      return replace_files(seen, kept);
+    }
     if (swapping == os::Outcome::failed) fail_to_replace();
     const auto swap_back = [&] {
-      if (os::swap_names(staging_.built(), destination_) != os::Outcome::done) fail_to_replace();
+      if (os::swap_names(staging_->built(), destination_) != os::Outcome::done) fail_to_replace();
     };
     try {
-      if (was_as_seen(staging_.built(), destination_, seen, kept)) return true;
+      if (was_as_seen(staging_->built(), destination_, seen, kept)) return true;
     } catch (const Error&) {
       swap_back();
       throw;
@@ -165,40 +170,52 @@ class LocalDraft final : public Draft {
     return false;
   }
 
+  // A folder that came with a container's image cannot be renamed, which shows only on trying.
+  void move_staging_inside() {
+    auto inside = std::make_unique<Staging>(destination_, destination_);
+    if (::rename(staging_->built().c_str(), inside->built().c_str()) != 0) fail_to_replace();
+    std::set<fs::path> moved;
+    for (const fs::path& folder : folders_)
+      moved.insert(inside->path() / folder.lexically_relative(staging_->path()));
+    folders_ = std::move(moved);
+    staging_ = std::move(inside);
+    is_in_place_ = true;
+  }
+
   // As on NFS. A file is renamed over, so that its name is never absent, and a change in the moment
   // since the commit's own look goes unseen.
   bool replace_without_swap(const Snapshot& seen, const Names& kept) {
     if (form_ == Form::folder) {
-      const fs::path old = staging_.set_aside() / destination_.filename();
+      const fs::path old = staging_->set_aside() / destination_.filename();
       set_aside(destination_);
-      if (!was_as_seen(old, staging_.built(), seen, kept)) return put_back();
+      if (!was_as_seen(old, staging_->built(), seen, kept)) return put_back();
     }
-    if (::rename(staging_.built().c_str(), destination_.c_str()) != 0) fail_to_replace();
+    if (::rename(staging_->built().c_str(), destination_.c_str()) != 0) fail_to_replace();
     return true;
   }
 
   // All the old files leave before any new one arrives, so the folder never holds a mix.
   bool replace_files(const Snapshot& seen, const Names& kept) {
-    make_folder(staging_.set_aside());
+    make_folder(staging_->set_aside());
     for (const Listed& item : list(destination_)) {
       if (item.name != "lost+found") set_aside(destination_ / item.name);
     }
-    if (!was_as_seen(staging_.set_aside(), staging_.built(), seen, kept)) return put_back();
-    if (::rename(staging_.built().c_str(), staging_.ready().c_str()) != 0 ||
-        !staging_.move_out(staging_.ready())) {
+    if (!was_as_seen(staging_->set_aside(), staging_->built(), seen, kept)) return put_back();
+    if (::rename(staging_->built().c_str(), staging_->ready().c_str()) != 0 ||
+        !staging_->move_out(staging_->ready())) {
       fail_to_replace();
     }
     return true;
   }
 
   void set_aside(const fs::path& path) {
-    make_folder(staging_.set_aside());
-    const fs::path aside = staging_.set_aside() / path.filename();
+    make_folder(staging_->set_aside());
+    const fs::path aside = staging_->set_aside() / path.filename();
     if (::rename(path.c_str(), aside.c_str()) != 0) fail_to_replace();
   }
 
   [[nodiscard]] bool put_back() const {
-    if (!staging_.move_out(staging_.set_aside())) fail_to_replace();
+    if (!staging_->move_out(staging_->set_aside())) fail_to_replace();
     return false;
   }
 
@@ -206,7 +223,7 @@ class LocalDraft final : public Draft {
   Form form_;
   bool durable_;
   bool is_in_place_;
-  Staging staging_;
+  std::unique_ptr<Staging> staging_;
   std::mutex mutex_;
   std::map<std::string, uint64_t> sizes_;
   std::set<fs::path> folders_;
