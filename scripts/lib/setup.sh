@@ -7,6 +7,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 deps=${CKAVG_DEPS:-$root/.deps}
 build=$root/build
+# nproc would take the tests' limit on OpenMP's threads for the number of cores.
+cores=$(env -u OMP_NUM_THREADS nproc)
 
 system_libraries=(g++ libfmt-dev libcxxopts-dev nlohmann-json3-dev libisal-dev zlib1g-dev)
 torch_requirement='torch==2.14.*'
@@ -102,7 +104,7 @@ build_targets() {
       "-DCKAVG_WERROR=${CI:-OFF}" "${toolchain[@]}"
     echo "$stamp" >"$build/.toolchain"
   fi
-  quietly cmake --build "$build" --parallel "$(nproc)" --target "$@"
+  quietly cmake --build "$build" --parallel "$cores" --target "$@"
 }
 
 # Builds targets with clang under the given sanitizers, in build/NAME, and sets `sanitized` to that.
@@ -115,7 +117,7 @@ build_sanitized() {
   quietly cmake -S "$root" -B "$sanitized" -G Ninja -DCMAKE_BUILD_TYPE=None -DCKAVG_LIBTORCH=OFF \
     -DCKAVG_TESTS=ON -DCKAVG_FUZZER=ON "-DCMAKE_PREFIX_PATH=$dev" \
     "-DCMAKE_CXX_COMPILER=$deps/clang/bin/clang++" "-DCMAKE_CXX_FLAGS=$flags"
-  quietly cmake --build "$sanitized" --parallel "$(nproc)" --target "$@"
+  quietly cmake --build "$sanitized" --parallel "$cores" --target "$@"
 }
 
 # The tests and the fuzzer share this one.

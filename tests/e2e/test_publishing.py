@@ -164,6 +164,16 @@ def test_another_machines_staging_stays_on_a_shared_filesystem(folders, is_share
     assert len(staging()) == (2 if is_shared else 0)
 
 
+def test_what_a_killed_run_moved_aside_comes_back_even_if_its_name_is_taken(folders):
+    ckavg("run/step-1", "-o", "out")
+    killed = run(*AVERAGE, env=fault_env("signal:9", "rename", at=2) | {"FAULT_NO_SWAP": "1"})
+    assert killed.returncode == -9 and not Path("out").exists()
+    Path("out").write_text("mine")
+    ckavg("run/step-1", "-o", "other")
+    assert snapshot("out") == b"mine" and snapshot("out.kept-1") == snapshot("other")
+    assert not staging()
+
+
 @pytest.mark.parametrize("victim", ["", "/new", "/new/*-00001-*"])
 def test_an_average_whose_staging_is_robbed_is_not_published(folders, victim):
     ckavg("run/step-1", "-o", "out")

@@ -35,6 +35,7 @@ def write_bundle(arrays, folder):
     digest = hashlib.sha256(repr(arrays).encode()).hexdigest()[:12]
     fixture = ROOT / "tests/fixtures/bundles" / digest
     if not fixture.exists():
+        assert "CKAVG_TENSORFLOW" in os.environ, "no such bundle is committed"
         command = [os.environ["CKAVG_TENSORFLOW"], "-c", WRITE, fixture / "model.ckpt"]
         fixture.mkdir(parents=True)
         subprocess.run(command, input=pickle.dumps(arrays), check=True)

@@ -14,6 +14,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 
@@ -29,9 +30,14 @@ namespace fs = std::filesystem;
 constexpr std::string_view kPrefix = ".ckavg-staging-";
 constexpr std::string_view kRandomPart = "XXXXXX";
 
-bool move_all(const fs::path& from, const fs::path& to) {
+// What finds its name taken comes back under another. Staying hidden would be as good as lost.
+bool give_back(const fs::path& from, const fs::path& to) {
   for (const Listed& item : list(from)) {
-    if (!rename_unless_taken(from / item.name, to / item.name)) return false;
+    fs::path name = to / item.name;
+    for (int number = 1; !rename_unless_taken(from / item.name, name); ++number) {
+      if (errno != EEXIST) return false;
+      name = to / fmt::format("{}.kept-{}", item.name, number);
+    }
   }
   return true;
 }
@@ -52,8 +58,8 @@ void remove_tree(const fs::path& folder) {
 void discard(const fs::path& hidden) noexcept {
   try {
     const auto has = [&](const char* name) { return examine(hidden / name, Links::keep); };
-    if (has("ready") && !move_all(hidden / "ready", hidden.parent_path())) return;
-    if (has("new") && has("old") && !move_all(hidden / "old", hidden.parent_path())) return;
+    if (has("ready") && !give_back(hidden / "ready", hidden.parent_path())) return;
+    if (has("new") && has("old") && !give_back(hidden / "old", hidden.parent_path())) return;
     remove_tree(hidden);
   } catch (const Error&) {
     return;
@@ -117,7 +123,9 @@ fs::path Staging::set_aside() const { return path_ / "old"; }
 fs::path Staging::ready() const { return path_ / "ready"; }
 
 bool Staging::move_out(const fs::path& subfolder) const {
-  return move_all(subfolder, path_.parent_path());
+  return std::ranges::all_of(list(subfolder), [&](const Listed& item) {
+    return rename_unless_taken(subfolder / item.name, path_.parent_path() / item.name);
+  });
 }
 
 void clear_dead_staging(const fs::path& folder) {
