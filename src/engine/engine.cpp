@@ -7,8 +7,8 @@
 
 #include "base/fail.h"
 #include "engine/averager.h"
-#include "engine/parallel.h"
 #include "engine/schedule.h"
+#include "os/parallel.h"
 
 namespace ckavg {
 namespace {

@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "engine/buffer.h"
+#include "base/buffer.h"
 #include "engine/convert.h"
 #include "engine/kernels.h"
 

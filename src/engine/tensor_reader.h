@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/buffer.h"
+#include "base/buffer.h"
 #include "engine/verifier.h"
 #include "model/tensor.h"
 

@@ -9,11 +9,11 @@
 #include "engine/comparison.h"
 #include "engine/convert.h"
 #include "engine/engine.h"
-#include "engine/parallel.h"
 #include "engine/tensor_reader.h"
 #include "formats/open.h"
 #include "frameworks/tensor_names.h"
 #include "frameworks/weights.h"
+#include "os/parallel.h"
 #include "plan/matching.h"
 
 namespace ckavg {
