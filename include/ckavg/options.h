@@ -37,6 +37,10 @@ struct RunOptions {
 
   bool strict = false;  ///< Any warning is an Error, and nothing is published or deleted.
   std::vector<std::string> allow;  ///< The codes of warnings that are to be only notes.
+
+  /// The most bytes that are read ahead from a slow store, or wait to be sent to one.
+  static constexpr uint64_t kDefaultBuffer = uint64_t{256} << 20U;
+  uint64_t buffer = kDefaultBuffer;
 };
 
 enum class Donor { first, last };

@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "os/platform.h"
 #include "os/positional.h"
+#include "store/fetch.h"
 
 namespace ckavg {
 
@@ -77,8 +78,9 @@ class InflatedSource final : public Source {
     std::string out(std::min(kBufferSize, size() + 1), '\0');
     for (int status = Z_OK; status != Z_STREAM_END;) {
       if (stream.avail_in == 0) {
+        const uint64_t most = deflated_.source->is_slow() ? kLargestRead : kBufferSize;
         in = deflated_.source->read(deflated_.offset + stream.total_in,
-                                    std::min(kBufferSize, deflated_.size - stream.total_in));
+                                    std::min(most, deflated_.size - stream.total_in));
         stream.next_in = reinterpret_cast<Bytef*>(in.data());
         stream.avail_in = static_cast<uInt>(in.size());
       }

@@ -11,6 +11,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,6 +19,7 @@
 
 #include "codec/bytes.h"
 #include "codec/inflate.h"
+#include "store/fetch.h"
 #include "store/record.h"
 
 namespace ckavg::zip {
@@ -30,8 +32,9 @@ constexpr std::string_view kZip64Locator = "PK\x06\x07";
 constexpr uint16_t kZip64Field = 1;
 constexpr uint32_t kSeeZip64 = 0xffffffff;
 
-/// Reads the directory at once, and a member's own header only if that member is asked for. Most of
-/// a checkpoint's members are an optimizer's, and each would cost a seek. One thread uses each.
+/// Reads the directory at once. Where a member's data starts is said only by its own header, which
+/// would cost a read for each tensor. In an archive that is packed as PyTorch packs it, that place
+/// follows from the directory, and so no header but the first is read. One thread uses each.
 class Reader {
  public:
   /// The archive takes `size` bytes of `source` from `start`.
@@ -57,6 +60,7 @@ class Reader {
     uint64_t stored_size = 0;
     uint64_t size = 0;
     uint64_t header_offset = 0;
+    uint64_t next_offset = 0;  // Of the header after it, or of the directory.
     RecordPtr record;
   };
   struct Directory {
@@ -70,7 +74,10 @@ class Reader {
   [[nodiscard]] std::string read(uint64_t offset, uint64_t count) const;
   [[nodiscard]] Directory find_directory() const;
   [[nodiscard]] Directory read_zip64_end(uint64_t offset) const;
-  [[nodiscard]] uint64_t find_data(const Entry& entry) const;
+  static std::optional<uint64_t> deduce_data(const Entry& entry);
+  [[nodiscard]] bool is_packed_by_pytorch(const Entry& first) const;
+  [[nodiscard]] uint64_t read_header(const Entry& entry) const;
+  [[nodiscard]] uint64_t find_data(const Entry& entry);
   RecordPtr locate(const Entry& entry);
 
   SourcePtr source_;
@@ -79,6 +86,8 @@ class Reader {
   std::string directory_;
   std::vector<std::string_view> names_;
   std::vector<Entry> entries_;  // Sorted by name.
+  bool deduces_ = false;
+  std::optional<Fetch> headers_;
   Inflater inflater_;
 };
 
@@ -93,8 +102,11 @@ class Builder {
 
   [[nodiscard]] uint64_t size() const;
 
-  /// All but the members' data, given their checksums in the order that they were added.
-  [[nodiscard]] std::vector<Patch> frame(std::span<const uint32_t> checksums) const;
+  /// The header of a member, by its place in the order that they were added.
+  [[nodiscard]] Patch header(size_t member, uint32_t checksum) const;
+
+  /// All that follows the last member's data, given the checksums of them all.
+  [[nodiscard]] Patch ending(std::span<const uint32_t> checksums) const;
 
  private:
   struct Member {

@@ -82,14 +82,12 @@ uint64_t Builder::size() const {
   return data_end_ + directory(std::vector<uint32_t>(members_.size())).size();
 }
 
-std::vector<Patch> Builder::frame(std::span<const uint32_t> checksums) const {
-  std::vector<Patch> patches;
-  patches.reserve(members_.size() + 1);
-  for (size_t i = 0; i < members_.size(); ++i) {
-    patches.push_back({members_[i].header_offset, local_header(members_[i], checksums[i])});
-  }
-  patches.push_back({data_end_, directory(checksums)});
-  return patches;
+Patch Builder::header(size_t member, uint32_t checksum) const {
+  return {members_[member].header_offset, local_header(members_[member], checksum)};
+}
+
+Patch Builder::ending(std::span<const uint32_t> checksums) const {
+  return {data_end_, directory(checksums)};
 }
 
 std::string Builder::local_header(const Member& member, uint32_t checksum) {

@@ -8,6 +8,8 @@
 namespace ckavg::zip {
 namespace {
 
+constexpr uint64_t kHeaderSize = 30;
+
 void expect_signature(ByteReader& in, std::string_view signature, std::string_view what) {
   if (in.take(signature.size()) != signature) {
     fail(ErrorKind::corrupt, "the zip archive is damaged: {} is not where it should be", what);
@@ -31,6 +33,9 @@ void apply_zip64_field(std::string_view extra_fields, const std::array<uint64_t*
 Reader::Reader(SourcePtr source, uint64_t start, uint64_t size)
     : source_(std::move(source)), start_(start), size_(size) {
   source_->check_range(start, size);
+  // That is three reads, one after another, and most directories fit into this.
+  const uint64_t tail = size == source_->size() ? std::min(size, uint64_t{128} << 10U) : 0;
+  const Fetch ending({{source_.get(), start + size - tail, tail}});
   const Directory directory = find_directory();
   check_range(directory.offset, directory.size);
   limits::kIndexBytes.check(directory.size);
@@ -41,6 +46,8 @@ Reader::Reader(SourcePtr source, uint64_t start, uint64_t size)
   for (uint64_t i = 0; i < directory.count; ++i) {
     Entry entry = read_entry(in);
     if (entry.name.ends_with('/')) continue;
+    if (!entries_.empty()) entries_.back().next_offset = entry.header_offset;
+    entry.next_offset = directory.offset;
     stored = checked_add(stored, entry.stored_size);
     names_.push_back(entry.name);
     entries_.push_back(std::move(entry));
@@ -50,6 +57,7 @@ Reader::Reader(SourcePtr source, uint64_t start, uint64_t size)
     fail(ErrorKind::corrupt, "the zip archive is damaged: it has {}, but its members claim {}",
          count_of(size_, "byte"), stored);
   }
+  deduces_ = !entries_.empty() && is_packed_by_pytorch(entries_.front());
   std::ranges::sort(entries_, {}, &Entry::name);
   const auto twice = std::ranges::adjacent_find(entries_, {}, &Entry::name);
   if (twice != entries_.end()) {
@@ -127,8 +135,49 @@ Reader::Directory Reader::read_zip64_end(uint64_t offset) const {
   return {in.read<uint64_t>(), in.read<uint64_t>(), in.read<uint64_t>()};
 }
 
-uint64_t Reader::find_data(const Entry& entry) const {
-  constexpr uint64_t kHeaderSize = 30;
+// Counting back from the next header must lead to the first aligned place after the member's own.
+std::optional<uint64_t> Reader::deduce_data(const Entry& entry) {
+  constexpr uint16_t kHasDescriptor = 8;  // It follows the data, and has 16 or 24 bytes.
+  constexpr uint64_t kMostExtraBytes = 32 + Builder::kAlignment;
+  if (entry.header_offset > entry.next_offset) return std::nullopt;
+  const uint64_t room = entry.next_offset - entry.header_offset;
+  const uint64_t least = kHeaderSize + entry.name.size() + entry.stored_size;
+  for (const uint64_t descriptor : {0U, 16U, 24U}) {
+    if ((descriptor > 0) != ((entry.flags & kHasDescriptor) != 0)) continue;
+    if (room < least + descriptor || room - least - descriptor > kMostExtraBytes) continue;
+    const uint64_t offset = entry.next_offset - descriptor - entry.stored_size;
+    if (offset % Builder::kAlignment == 0) return offset;
+  }
+  return std::nullopt;
+}
+
+// It pads each header with an extra field that has the id "FB".
+bool Reader::is_packed_by_pytorch(const Entry& first) const {
+  const std::optional<uint64_t> deduced = deduce_data(first);
+  if (!deduced || read_header(first) != *deduced) return false;
+  const uint64_t extra = first.header_offset + kHeaderSize + first.name.size();
+  return *deduced >= extra + 2 && read(extra, 2) == "FB";
+}
+
+uint64_t Reader::find_data(const Entry& entry) {
+  const auto deduce = [&](const Entry& any) { return deduces_ ? deduce_data(any) : std::nullopt; };
+  std::optional<uint64_t> offset = deduce(entry);
+  if (!offset && !headers_ && source_->is_slow()) {
+    std::vector<Span> spans;
+    for (const Entry& other : entries_) {
+      if (deduce(other)) continue;
+      spans.push_back(
+          {source_.get(), start_ + other.header_offset, kHeaderSize + other.name.size()});
+    }
+    headers_.emplace(std::move(spans));
+  }
+  if (!offset) offset = read_header(entry);
+  check_range(*offset, entry.stored_size);
+  return start_ + *offset;
+}
+
+// It gives where the data starts.
+uint64_t Reader::read_header(const Entry& entry) const {
   const std::string header = read(entry.header_offset, kHeaderSize + entry.name.size());
   ByteReader in(header, "a zip header");
   expect_signature(in, kLocalHeader, "a member's header");
@@ -139,9 +188,7 @@ uint64_t Reader::find_data(const Entry& entry) const {
     fail(ErrorKind::corrupt, "the zip archive is damaged: the header of {} has another name",
          quote(entry.name));
   }
-  const uint64_t offset = entry.header_offset + kHeaderSize + name_size + extra_size;
-  check_range(offset, entry.stored_size);
-  return start_ + offset;
+  return entry.header_offset + kHeaderSize + name_size + extra_size;
 }
 
 RecordPtr Reader::locate(const Entry& entry) {

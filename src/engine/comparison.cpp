@@ -4,9 +4,11 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/context.h"
 #include "engine/convert.h"
 #include "engine/engine.h"
 #include "engine/tensor_reader.h"
+#include "store/read_ahead.h"
 
 namespace ckavg {
 namespace {
@@ -21,36 +23,51 @@ constexpr double kMostGrowth = 4;
 constexpr double kFarAway = 0.5;
 constexpr double kFarAwayFactor = 10;
 
-using Block = std::vector<double>;
+using Numbers = std::vector<double>;
+
+AxisOrder stored_order(const Tensor& tensor) {
+  const AxisOrder usual = row_major(tensor.shape().size());
+  return tensor.pieces().empty() ? usual : tensor.pieces().front().packing().value_or(usual);
+}
 
 // The same elements from the middle of each input's tensor, in the order that the first stores
-// them. One that is not finite in some input, or is as large as a mask's, becomes 0 in all.
-std::vector<Block> read_blocks(const Counterparts& tensors, TensorReader& reader) {
-  const Tensor& first = *tensors.front();
-  const AxisOrder order =
-      first.pieces().front().packing().value_or(row_major(first.shape().size()));
-  const BoxCutter cutter(Box::whole(first.shape()), order, kSampledElements);
-  const Box box = cutter.cut(cutter.count() / 2).box;
-  std::vector<Block> blocks;
+// them.
+struct Sample {
+  explicit Sample(const Counterparts& counterparts) : tensors(counterparts) {
+    const Tensor& first = *tensors.front();
+    order = stored_order(first);
+    const BoxCutter cutter(Box::whole(first.shape()), order, kSampledElements);
+    box = cutter.cut(cutter.count() / 2).box;
+  }
+
+  const Counterparts& tensors;
+  AxisOrder order;
+  Box box;
+};
+
+// An element that is not finite in some input, or is as large as a mask's, becomes 0 in all.
+std::vector<Numbers> read_blocks(const Sample& sample, TensorReader& reader) {
+  const auto& [tensors, order, box] = sample;
+  std::vector<Numbers> blocks;
   for (const Tensor* tensor : tensors) {
-    Block& block = blocks.emplace_back(volume(box.extent));
+    Numbers& block = blocks.emplace_back(volume(box.extent));
     decode(tensor->dtype(), reader.read(*tensor, box, order).data(), std::span(block));
   }
   for (size_t i = 0; i < blocks.front().size(); ++i) {
-    const auto is_finite = [&](const Block& block) { return std::abs(block[i]) < 1e100; };
-    const auto is_huge = [&](const Block& block) { return std::abs(block[i]) >= 1e4; };
+    const auto is_finite = [&](const Numbers& block) { return std::abs(block[i]) < 1e100; };
+    const auto is_huge = [&](const Numbers& block) { return std::abs(block[i]) >= 1e4; };
     if (std::ranges::all_of(blocks, is_finite) && !std::ranges::all_of(blocks, is_huge)) continue;
-    for (Block& block : blocks) block[i] = 0;
+    for (Numbers& block : blocks) block[i] = 0;
   }
   return blocks;
 }
 
-double dot(const Block& a, const Block& b) {
+double dot(const Numbers& a, const Numbers& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
 // A mask, or a matrix that starts as zeros, has at most two values and is alike in any model.
-bool is_trained(const Block& block) {
+bool is_trained(const Numbers& block) {
   const auto other = std::ranges::find_if(block, [&](double x) { return x != block.front(); });
   return std::any_of(other, block.end(),
                      [&](double x) { return x != block.front() && x != *other; });
@@ -71,11 +88,11 @@ struct Sums {
   double elements = 0;
 };
 
-void add_distances(const std::vector<Block>& blocks, std::vector<Sums>& sums) {
+void add_distances(const std::vector<Numbers>& blocks, std::vector<Sums>& sums) {
   const auto others = static_cast<double>(blocks.size() - 1);
   for (size_t i = 0; i < blocks.front().size(); ++i) {
     double total = 0;
-    for (const Block& block : blocks) total += block[i] - blocks.front()[i];
+    for (const Numbers& block : blocks) total += block[i] - blocks.front()[i];
     for (size_t input = 0; input < blocks.size(); ++input) {
       // Taken from the first input, so that equal inputs have a distance of exactly 0.
       const double own = blocks[input][i] - blocks.front()[i];
@@ -86,11 +103,11 @@ void add_distances(const std::vector<Block>& blocks, std::vector<Sums>& sums) {
   }
 }
 
-void add_likeness(const std::vector<Block>& blocks, size_t reference, std::vector<Sums>& sums) {
-  const Block& base = blocks[reference];
+void add_likeness(const std::vector<Numbers>& blocks, size_t reference, std::vector<Sums>& sums) {
+  const Numbers& base = blocks[reference];
   for (size_t input = 0; input < blocks.size(); ++input) {
-    const Block& block = blocks[input];
-    const Block& next = blocks[(input + 1) % blocks.size()];
+    const Numbers& block = blocks[input];
+    const Numbers& next = blocks[(input + 1) % blocks.size()];
     const double squared_size = dot(block, block);
     sums[input].squared_size += squared_size;
     sums[input].squared_step +=
@@ -150,17 +167,25 @@ std::vector<const Counterparts*> choose_sample(std::span<const Counterparts> ten
 
 bool same_contents(const Tensor& a, const Tensor& b) {
   if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
-  const AxisOrder order = row_major(a.shape().size());
+  const AxisOrder order = stored_order(a);
   const BoxCutter cutter(Box::whole(a.shape()), order, kChunkBytes / size_of(a.dtype()));
   TensorReader reader_a;
   TensorReader reader_b;
-  for (uint64_t i = 0; i < cutter.count(); ++i) {
-    const Box box = cutter.cut(i).box;
-    if (!std::ranges::equal(reader_a.read(a, box, order), reader_b.read(b, box, order))) {
-      return false;
-    }
+  const auto agree = [&](uint64_t chunk) {
+    const Box box = cutter.cut(chunk).box;
+    return std::ranges::equal(reader_a.read(a, box, order), reader_b.read(b, box, order));
+  };
+  // Tensors that differ nearly always do so at once, and then nothing more should be fetched.
+  bool are_same = cutter.count() == 0 || agree(0);
+  if (!are_same || cutter.count() < 2) return are_same;
+  const auto spans_of = [&](uint64_t step, std::vector<Span>& spans) {
+    for (const Tensor* tensor : {&a, &b}) add_spans(*tensor, cutter.cut(step + 1).box, spans);
+  };
+  ReadAhead ahead(cutter.count() - 1, spans_of, current_context().buffer);
+  for (uint64_t step = 0; are_same && step + 1 < cutter.count(); ++step) {
+    ahead.run(step, [&] { are_same = agree(step + 1); });
   }
-  return true;
+  return are_same;
 }
 
 bool same_contents(const Entry& a, const Entry& b) {
@@ -179,11 +204,17 @@ std::vector<Standing> measure_standings(std::span<const Counterparts> tensors, s
   std::vector<Sums> sums(input_count);
   double trained_elements = 0;
   TensorReader reader;
+  std::vector<Sample> samples;
+  std::vector<Span> spans;
   for (const Counterparts* counterparts : choose_sample(tensors)) {
-    const std::vector<Block> blocks = read_blocks(*counterparts, reader);
+    const Sample& sample = samples.emplace_back(*counterparts);
+    for (const Tensor* tensor : *counterparts) add_spans(*tensor, sample.box, spans);
+  }
+  const Fetch fetch(std::move(spans));
+  for (const Sample& sample : samples) {
+    const std::vector<Numbers> blocks = read_blocks(sample, reader);
     add_distances(blocks, sums);
-    if (counterparts->front()->shape().size() < 2 || std::ranges::none_of(blocks, is_trained))
-      continue;
+    if (sample.box.extent.size() < 2 || std::ranges::none_of(blocks, is_trained)) continue;
     add_likeness(blocks, reference, sums);
     trained_elements += static_cast<double>(blocks.front().size());
   }

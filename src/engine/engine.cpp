@@ -7,8 +7,10 @@
 
 #include "base/fail.h"
 #include "engine/averager.h"
+#include "engine/scan.h"
 #include "engine/schedule.h"
 #include "os/parallel.h"
+#include "store/read_ahead.h"
 
 namespace ckavg {
 namespace {
@@ -19,6 +21,47 @@ BoxCutter cut_elements(const Elements& elements, uint64_t chunk_bytes) {
   const bool integers = value.averaged && family_of(value.dtype) == Family::integer;
   const uint64_t width = integers ? sizeof(Int128) : std::max<uint64_t>(size_of(value.dtype), 2);
   return {elements.box, elements.order, chunk_bytes / width};
+}
+
+// Whether a source stores the elements with another axis outermost, as a transposed tensor does.
+// Each chunk then takes a little from all over that source.
+bool runs_crosswise(const Elements& elements) {
+  const Shape& extent = elements.box.extent;
+  const auto outer = std::ranges::find_if(elements.order, [&](size_t i) { return extent[i] > 1; });
+  if (outer == elements.order.end()) return false;
+  return std::ranges::any_of(elements.value->sources, [&](const Tensor* source) {
+    return std::ranges::any_of(source->pieces_near(elements.box), [&](const Piece& near) {
+      if (!overlap(near.box, elements.box)) return false;
+      const Shape& strides = source->located(near).strides;
+      return std::ranges::any_of(elements.order, [&](size_t axis) {
+        return extent[axis] > 1 && strides[axis] > strides[*outer];
+      });
+    });
+  });
+}
+
+// Opens what was left until it was known to be needed. Each thread takes another input.
+void complete(Layout& layout) {
+  std::vector<const Elements*> lazy;
+  for (OutputFile& file : layout.files) {
+    if (file.lay_out_in_full) {
+      OutputFile full = std::exchange(file.lay_out_in_full, nullptr)();
+      file.ranges = std::move(full.ranges);
+      file.frame_range = std::move(full.frame_range);
+    }
+    for (const Range& range : file.ranges) {
+      const auto* elements = std::get_if<Elements>(&range.content);
+      if (elements != nullptr && elements->value->sources.back()->locate) lazy.push_back(elements);
+    }
+  }
+  for_each_waiting(lazy.empty() ? 0 : lazy.front()->value->sources.size(), [&](size_t input) {
+    std::vector<Span> ignored;
+    for (const Elements* elements : lazy) {
+      ignored.clear();
+      const std::vector<const Tensor*>& sources = elements->value->sources;
+      if (input < sources.size()) add_spans(*sources[input], elements->box, ignored);
+    }
+  });
 }
 
 // Where a range's CRC32C will be once it is written, if the format needs that anyway. Otherwise
@@ -32,12 +75,16 @@ const uint32_t* known_crc32c(const Range& range) {
 class Engine {
  public:
   Engine(Layout& layout, const Arithmetic& arithmetic, const OpenSink& open_sink,
-         const RunOptions& options, uint64_t chunk_bytes)
+         const RunOptions& options, Pacing pacing)
       : layout_(layout),
+        arithmetic_(arithmetic),
         open_sink_(open_sink),
         options_(options),
-        chunk_bytes_(chunk_bytes),
-        verifier_(options.verify) {
+        chunk_bytes_(pacing.chunk_bytes),
+        buffer_(pacing.is_sent_in_parts ? options.buffer / 2 : options.buffer),
+        verifier_(options.verify),
+        chunks_(pacing.is_sent_in_parts) {
+    complete(layout);
     for (OutputFile& file : layout.files) {
       FileJob& job = files_.emplace_back(file);
       for (Range& range : file.ranges) add_range(job, range);
@@ -54,9 +101,7 @@ class Engine {
       if (options_.progress) options_.progress(done_, total_);
     };
     poll();
-    parallel_for(
-        chunks_.total(), static_cast<unsigned>(workers_.size()),
-        [&](uint64_t chunk, unsigned thread) { run_chunk(chunk, workers_[thread]); }, poll);
+    run_chunks(poll);
     finish_verifying(verifier_, options_);
     for (FileJob& job : files_) {
       if (!job.finished) finish(job);
@@ -81,6 +126,8 @@ class Engine {
   struct RangeJob {
     FileJob* file;
     Range* range;
+    uint64_t chunk_bytes;
+    uint64_t chunks_left = 0;                // The file's mutex guards it.
     std::unique_ptr<ChecksumLedger> ledger;  // Null if the checksum is known, or not wanted.
   };
 
@@ -94,7 +141,7 @@ class Engine {
   };
 
   void add_range(FileJob& file, Range& range) {
-    RangeJob job{&file, &range, nullptr};
+    RangeJob job{&file, &range, chunk_bytes_};
     bool needs_checksum = range.crc != Crc::none;
     uint64_t chunks = 0;
     if (const auto* record = std::get_if<RecordPtr>(&range.content)) {
@@ -108,8 +155,13 @@ class Engine {
     } else {
       const auto& elements = std::get<Elements>(range.content);
       for (const Tensor* source : elements.value->sources) verifier_.expect(*source, elements.box);
-      chunks = cut_elements(elements, chunk_bytes_).count();
+      if (size_of(range.content) > chunk_bytes_ && runs_crosswise(elements)) {
+        job.chunk_bytes = band_bytes();
+      }
+      chunks = cut_elements(elements, job.chunk_bytes).count();
     }
+    // An empty range has a chunk too, since it may have a frame.
+    chunks = job.chunks_left = std::max<uint64_t>(chunks, 1);
     if (needs_checksum) {
       job.ledger = std::make_unique<ChecksumLedger>(range.crc, size_of(range.content));
     }
@@ -120,10 +172,48 @@ class Engine {
     total_ += bytes_to_read(range.content);
   }
 
-  void run_chunk(uint64_t number, Worker& worker) {
+  // The wider a band of a transposed tensor is, the longer each of its reads. A thread holds one
+  // three times over: as an input, as the sum and as the output.
+  [[nodiscard]] uint64_t band_bytes() const {
+    const uint64_t affordable = buffer_ / (uint64_t{3} * thread_count(options_.threads));
+    return std::clamp(affordable, chunk_bytes_, 64 * chunk_bytes_);
+  }
+
+  void run_chunks(const std::function<void()>& poll) {
+    ReadAhead ahead(chunks_.total(), std::bind_front(&Engine::add_spans_of, this), buffer_);
+    parallel_for(
+        chunks_.total(), static_cast<unsigned>(workers_.size()),
+        [&](uint64_t chunk, unsigned thread) {
+          ahead.run(chunk, [&] { run_chunk(chunk, workers_[thread]); });
+        },
+        poll);
+  }
+
+  void add_spans_of(uint64_t number, std::vector<Span>& spans) const {
     const auto [index, chunk] = chunks_.locate(number);
     const RangeJob& job = ranges_[index];
+    if (size_of(job.range->content) == 0) return;
     if (const auto* record = std::get_if<RecordPtr>(&job.range->content)) {
+      const uint64_t start = chunk * chunk_bytes_;
+      spans.push_back({(*record)->source.get(), (*record)->offset + start,
+                       std::min(chunk_bytes_, (*record)->size - start)});
+      return;
+    }
+    const auto& whole = std::get<Elements>(job.range->content);
+    const Box box = cut_elements(whole, job.chunk_bytes).cut(chunk).box;
+    const Value& value = *whole.value;
+    for (size_t input = 0; input < value.sources.size(); ++input) {
+      const bool is_read = !value.averaged || arithmetic_.factors[input] != 0;
+      if (is_read) add_spans(*value.sources[input], box, spans);
+    }
+  }
+
+  void run_chunk(uint64_t number, Worker& worker) {
+    const auto [index, chunk] = chunks_.locate(number);
+    RangeJob& job = ranges_[index];
+    if (size_of(job.range->content) == 0) {
+      write(job, 0, {});
+    } else if (const auto* record = std::get_if<RecordPtr>(&job.range->content)) {
       const uint64_t start = chunk * chunk_bytes_;
       const std::span<char> bytes =
           worker.reader.read(**record, start, std::min(chunk_bytes_, (*record)->size - start));
@@ -131,7 +221,7 @@ class Engine {
       write(job, start, {bytes.data(), bytes.size()});
     } else {
       const auto& whole = std::get<Elements>(job.range->content);
-      BoxCutter::Cut cut = cut_elements(whole, chunk_bytes_).cut(chunk);
+      BoxCutter::Cut cut = cut_elements(whole, job.chunk_bytes).cut(chunk);
       const Content part = Elements{whole.value, std::move(cut.box), whole.order};
       const std::string_view bytes = worker.averager.compute(std::get<Elements>(part));
       done_ += bytes_to_read(part);
@@ -139,17 +229,32 @@ class Engine {
     }
   }
 
-  void write(const RangeJob& job, uint64_t start, std::string_view bytes) {
+  void write(RangeJob& job, uint64_t start, std::string_view bytes) {
     if (job.ledger) job.ledger->add(start, bytes);
     if (job.file->file.wants_checksum && !known_crc32c(*job.range)) {
       job.file->ledger.add(job.range->offset + start, bytes);
     }
     sink_of(*job.file).write(job.range->offset + start, bytes);
-    if (job.ledger) {
-      const std::scoped_lock lock(job.file->mutex);
-      job.range->checksum = job.ledger->total().value_or(0);
-    }
+    std::unique_lock lock(job.file->mutex);
+    const bool is_range_done = --job.chunks_left == 0;
+    lock.unlock();
+    if (is_range_done) finish(job);
     if (--job.file->chunks_left == 0) finish(*job.file);
+  }
+
+  void finish(const RangeJob& job) {
+    if (job.ledger) job.range->checksum = job.ledger->total().value_or(0);
+    const OutputFile& file = job.file->file;
+    if (!file.frame_range) return;
+    const auto number = static_cast<size_t>(job.range - file.ranges.data());
+    write_patches(*job.file, file.frame_range(number, *job.range));
+  }
+
+  void write_patches(FileJob& job, const std::vector<Patch>& patches) {
+    for (const Patch& patch : patches) {
+      sink_of(job).write(patch.offset, patch.bytes);
+      if (job.file.wants_checksum) job.ledger.add(patch.offset, patch.bytes);
+    }
   }
 
   Sink& sink_of(FileJob& job) {
@@ -160,12 +265,7 @@ class Engine {
 
   void finish(FileJob& job) {
     Sink& sink = sink_of(job);
-    if (job.file.frame) {
-      for (const Patch& patch : job.file.frame(job.file, layout_)) {
-        sink.write(patch.offset, patch.bytes);
-        if (job.file.wants_checksum) job.ledger.add(patch.offset, patch.bytes);
-      }
-    }
+    if (job.file.frame) write_patches(job, job.file.frame(job.file, layout_));
     if (job.file.wants_checksum) finish_checksum(job);
     sink.finish();
     job.sink.reset();
@@ -185,9 +285,11 @@ class Engine {
   }
 
   Layout& layout_;
+  const Arithmetic& arithmetic_;
   const OpenSink& open_sink_;
   const RunOptions& options_;
   uint64_t chunk_bytes_;
+  uint64_t buffer_;  // The share of it that is for reading.
   Verifier verifier_;
   Findings findings_;
   std::deque<FileJob> files_;
@@ -201,56 +303,8 @@ class Engine {
 }  // namespace
 
 Diagnostics run_engine(Layout& layout, const Arithmetic& arithmetic, const OpenSink& open_sink,
-                       const RunOptions& options, uint64_t chunk_bytes) {
-  return Engine(layout, arithmetic, open_sink, options, chunk_bytes).run();
-}
-
-void finish_verifying(Verifier& verifier, const RunOptions& options) {
-  const std::vector<Verifier::Gap> gaps = verifier.gaps();
-  Lane chunks;
-  for (size_t i = 0; i < gaps.size(); ++i) {
-    chunks.add(i, (gaps[i].size + kChunkBytes - 1) / kChunkBytes);
-  }
-  const unsigned threads = thread_count(options.threads);
-  std::vector<TensorReader> readers;
-  readers.reserve(threads);
-  for (unsigned i = 0; i < threads; ++i) readers.emplace_back(&verifier);
-  parallel_for(
-      chunks.total(), threads,
-      [&](uint64_t number, unsigned thread) {
-        const auto [index, chunk] = chunks.locate(number);
-        const Verifier::Gap& gap = gaps[index];
-        const uint64_t start = chunk * kChunkBytes;
-        readers[thread].read(*gap.record, gap.offset + start,
-                             std::min(kChunkBytes, gap.size - start));
-      },
-      [&] { check_interrupt(options); });
-  verifier.check_unchanged();
-}
-
-std::vector<uint32_t> checksums_of(std::span<const RecordPtr> records, Crc kind,
-                                   const RunOptions& options) {
-  std::deque<ChecksumLedger> ledgers;
-  Lane chunks;
-  for (const RecordPtr& record : records) {
-    chunks.add(ledgers.size(), (record->size + kChunkBytes - 1) / kChunkBytes);
-    ledgers.emplace_back(kind, record->size);
-  }
-  std::vector<TensorReader> readers(thread_count(options.threads));
-  parallel_for(
-      chunks.total(), static_cast<unsigned>(readers.size()),
-      [&](uint64_t number, unsigned thread) {
-        const auto [index, chunk] = chunks.locate(number);
-        const Record& record = *records[index];
-        const uint64_t start = chunk * kChunkBytes;
-        const std::span<char> bytes =
-            readers[thread].read(record, start, std::min(kChunkBytes, record.size - start));
-        ledgers[index].add(start, {bytes.data(), bytes.size()});
-      },
-      [&] { check_interrupt(options); });
-  std::vector<uint32_t> checksums;
-  for (const ChecksumLedger& ledger : ledgers) checksums.push_back(ledger.total().value_or(0));
-  return checksums;
+                       const RunOptions& options, Pacing pacing) {
+  return Engine(layout, arithmetic, open_sink, options, pacing).run();
 }
 
 void check_interrupt(const RunOptions& options) {

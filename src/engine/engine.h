@@ -8,7 +8,7 @@
 
 #include "ckavg/options.h"
 #include "engine/arithmetic.h"
-#include "engine/verifier.h"
+#include "engine/scan.h"
 #include "model/layout.h"
 #include "store/sink.h"
 
@@ -19,17 +19,18 @@ using OpenSink = std::function<std::unique_ptr<Sink>(const OutputFile&)>;
 /// Smaller chunks spend their time in system calls, and larger ones leave a core's own cache.
 constexpr uint64_t kChunkBytes = uint64_t{256} << 10U;
 
+struct Pacing {
+  uint64_t chunk_bytes = kChunkBytes;
+
+  /// The sinks hold what they are given until they can send it. So each file is written from its
+  /// start to its end, and half of the buffer is left to them.
+  bool is_sent_in_parts = false;
+};
+
 /// Writes every file of `layout` to the sink that `open_sink` gives for it, and returns warnings
-/// about the values. The bytes depend neither on the threads nor on `chunk_bytes`.
+/// about the values. The bytes depend neither on the threads nor on the pacing.
 Diagnostics run_engine(Layout& layout, const Arithmetic& arithmetic, const OpenSink& open_sink,
-                       const RunOptions& options, uint64_t chunk_bytes = kChunkBytes);
-
-/// Reads what `verifier` has not yet seen of its records, and checks that no file has changed.
-void finish_verifying(Verifier& verifier, const RunOptions& options);
-
-/// Reads all of each record, and gives their checksums.
-std::vector<uint32_t> checksums_of(std::span<const RecordPtr> records, Crc kind,
-                                   const RunOptions& options);
+                       const RunOptions& options, Pacing pacing = {});
 
 /// Throws if the caller has asked to stop.
 void check_interrupt(const RunOptions& options);

@@ -21,7 +21,7 @@ ChunkPlace Lane::locate(uint64_t number) const {
 
 void Schedule::add(size_t job, uint64_t chunks, size_t file, bool is_copy) {
   pairs_.resize((file / 2) + 1);
-  pairs_.back().at((file + (is_copy ? 1 : 0)) % 2).add(job, chunks);
+  pairs_.back().at(in_order_ ? 0 : (file + (is_copy ? 1 : 0)) % 2).add(job, chunks);
   order_.add(file / 2, chunks);
 }
 

@@ -31,12 +31,16 @@ class Lane {
 /// at a time. Each input is still read front to back, in at most two places.
 class Schedule {
  public:
+  /// If `in_order`, nothing is mixed, and each file is written from its start to its end.
+  explicit Schedule(bool in_order = false) : in_order_(in_order) {}
+
   /// Files are numbered from 0, and come in order.
   void add(size_t job, uint64_t chunks, size_t file, bool is_copy);
   [[nodiscard]] uint64_t total() const { return order_.total(); }
   [[nodiscard]] ChunkPlace locate(uint64_t number) const;
 
  private:
+  bool in_order_;
   std::vector<std::array<Lane, 2>> pairs_;  // For each pair of files.
   Lane order_;                              // Its jobs are the pairs.
 };

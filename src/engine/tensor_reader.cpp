@@ -8,9 +8,13 @@
 namespace ckavg {
 namespace {
 
-// Reading past a gap this wide costs about as much as another system call.
-constexpr uint64_t kWidestGap = 4096;
-constexpr uint64_t kLargestSpan = uint64_t{256} << 10U;
+struct Stretch {
+  uint64_t widest_gap;  // Reading past one this wide costs about as much as another read.
+  uint64_t largest_span;
+};
+
+constexpr Stretch kFast = {.widest_gap = 4096, .largest_span = uint64_t{256} << 10U};
+constexpr Stretch kSlow = {.widest_gap = uint64_t{1} << 20U, .largest_span = kLargestRead};
 
 template <size_t kRun>
 void copy_runs(const char* in, uint64_t in_stride, char* out, uint64_t out_stride, uint64_t count) {
@@ -21,12 +25,31 @@ void copy_runs(const char* in, uint64_t in_stride, char* out, uint64_t out_strid
 
 }  // namespace
 
+void add_spans(const Tensor& tensor, const Box& box, std::vector<Span>& spans) {
+  const uint64_t size = size_of(tensor.dtype());
+  for (const Piece& near : tensor.pieces_near(box)) {
+    if (!overlap(box, near.box)) continue;
+    const Piece& piece = tensor.located(near);
+    Span span{piece.record->source.get(), piece.record->offset + piece.offset, size};
+    uint64_t wanted = size;
+    for (size_t axis = 0; axis < box.extent.size(); ++axis) {
+      const auto [start, extent] = shared_span(box, piece.box, axis);
+      span.offset += (start - piece.box.origin[axis]) * piece.strides[axis] * size;
+      span.size += (extent - 1) * piece.strides[axis] * size;
+      wanted *= extent;
+    }
+    // A band of a transposed tensor is spread over all of it, which may not fit any buffer.
+    if (span.size <= std::max(2 * wanted, kLargestRead)) spans.push_back(span);
+  }
+}
+
 std::span<char> TensorReader::read(const Tensor& tensor, const Box& box, const AxisOrder& order,
                                    Buffer& buffer) {
   const uint64_t size = size_of(tensor.dtype());
   const std::span<char> out = buffer.take(volume(box.extent) * size);
-  for (const Piece& piece : tensor.pieces_near(box)) {
-    if (!overlap(box, piece.box)) continue;
+  for (const Piece& near : tensor.pieces_near(box)) {
+    if (!overlap(box, near.box)) continue;
+    const Piece& piece = tensor.located(near);
     uint64_t from = piece.offset;
     char* to = out.data();
     uint64_t to_stride = out.size();
@@ -79,28 +102,40 @@ void TensorReader::read_strided(const Record& record, uint64_t offset, std::span
   uint64_t inner_span = run;
   for (const Axis& axis : axes.subspan(1)) inner_span += (axis.extent - 1) * axis.from_stride;
 
-  if (inner_span > kLargestSpan || outer.from_stride > inner_span + kWidestGap) {
+  // These reads are too many and too scattered to be worth the verifier's bookkeeping.
+  const auto read_step = [&](uint64_t step, std::span<char> to) {
+    record.source->read(record.offset + offset + (step * outer.from_stride), to);
+  };
+  const auto [widest_gap, largest_span] = record.source->is_slow() ? kSlow : kFast;
+  const bool reads_across = outer.from_stride <= inner_span + widest_gap;
+  if (inner_span > largest_span || (!reads_across && axes.size() == 1)) {
     for (uint64_t i = 0; i < outer.extent; ++i) {
-      const uint64_t from = offset + (i * outer.from_stride);
+      char* to = out + (i * outer.to_stride);
       if (axes.size() == 1) {
-        // These are too many and too scattered to be worth the verifier's bookkeeping.
-        record.source->read(record.offset + from, {out + (i * outer.to_stride), run});
+        read_step(i, {to, run});
       } else {
-        read_strided(record, from, axes.subspan(1), run, out + (i * outer.to_stride));
+        read_strided(record, offset + (i * outer.from_stride), axes.subspan(1), run, to);
       }
     }
     return;
   }
-  // The gaps are narrow, so read across them, as many steps of the outer axis at a time as fit.
-  const uint64_t steps =
-      1 + ((kLargestSpan - inner_span) / std::max<uint64_t>(outer.from_stride, 1));
-  std::vector<Axis> batch(axes.begin(), axes.end());
-  for (uint64_t i = 0; i < outer.extent; i += steps) {
-    batch.front().extent = std::min(steps, outer.extent - i);
-    const std::span<char> span =
-        scattered_.take(((batch.front().extent - 1) * outer.from_stride) + inner_span);
-    record.source->read(record.offset + offset + (i * outer.from_stride), span);
-    scatter(span.data(), batch, run, out + (i * outer.to_stride));
+  // Several steps of the outer axis make a tile, which fits the cache while it is rearranged. Rows
+  // that are read apart are padded, or they could all compete for one place in that cache.
+  constexpr uint64_t kCacheLine = 64;
+  const uint64_t row = reads_across ? outer.from_stride : inner_span + kCacheLine;
+  const uint64_t steps = 1 + ((largest_span - inner_span) / std::max<uint64_t>(row, 1));
+  std::vector<Axis> tile;
+  for (uint64_t first = 0; first < outer.extent; first += steps) {
+    const uint64_t count = std::min(steps, outer.extent - first);
+    const std::span<char> rows = scattered_.take(((count - 1) * row) + inner_span);
+    if (reads_across) read_step(first, rows);
+    for (uint64_t i = 0; !reads_across && i < count; ++i) {
+      read_step(first + i, rows.subspan(i * row, inner_span));
+    }
+    tile.assign(axes.begin(), axes.end());
+    tile.front() = {count, row, outer.to_stride};
+    std::ranges::sort(tile, std::greater(), &Axis::to_stride);
+    scatter(rows.data(), tile, run, out + (first * outer.to_stride));
   }
 }
 

@@ -6,8 +6,12 @@
 #include "base/buffer.h"
 #include "engine/verifier.h"
 #include "model/tensor.h"
+#include "store/fetch.h"
 
 namespace ckavg {
+
+/// Adds what reading `box` will ask of the tensor's sources.
+void add_spans(const Tensor& tensor, const Box& box, std::vector<Span>& spans);
 
 /// Reads boxes of tensors, however they are strided and cut up. One thread uses each.
 class TensorReader {

@@ -15,7 +15,7 @@ void Verifier::expect(const Record& record) {
 
 void Verifier::expect(const Tensor& tensor, const Box& box) {
   for (const Piece& piece : tensor.pieces_near(box)) {
-    if (overlap(piece.box, box)) expect(*piece.record);
+    if (overlap(piece.box, box)) expect(*tensor.located(piece).record);
   }
 }
 

@@ -16,6 +16,7 @@ struct Probe {
   bool is_folder = false;
   SourcePtr file;    ///< Null unless it is a file.
   std::string head;  ///< The file's first bytes.
+  Opening opening = Opening::eager;
 };
 
 /// Only the first two are required.

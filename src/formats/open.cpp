@@ -70,8 +70,9 @@ CheckpointPtr open_checkpoint_file(const SourcePtr& file, Scope scope) {
   return open_with(driver_of(probe), probe, scope);
 }
 
-CheckpointPtr open_checkpoint(const fs::path& path, Scope scope) {
-  const Probe probe = probe_path(path);
+CheckpointPtr open_checkpoint(const fs::path& path, Scope scope, Opening opening) {
+  Probe probe = probe_path(path);
+  probe.opening = opening;
   return open_with(driver_of(probe), probe, scope);
 }
 

@@ -10,7 +10,8 @@ namespace ckavg {
 
 /// Reads names, shapes and places, but no weights. If it is not a checkpoint, the error says what
 /// it looks like.
-CheckpointPtr open_checkpoint(const std::filesystem::path& path, Scope scope = Scope::whole);
+CheckpointPtr open_checkpoint(const std::filesystem::path& path, Scope scope = Scope::whole,
+                              Opening opening = Opening::eager);
 
 /// The same for a format that is one file.
 CheckpointPtr open_checkpoint_file(const SourcePtr& file, Scope scope = Scope::whole);

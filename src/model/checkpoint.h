@@ -107,6 +107,12 @@ enum class Scope : uint8_t {
   whole,    ///< Every entry, and `lay_out`.
 };
 
+/// When a format that has data files by the hundred looks into them.
+enum class Opening : uint8_t {
+  eager,  ///< At once, so that all damage to their structure shows before any work.
+  lazy,   ///< Each when its tensors are first read. For a caller that reads only a share.
+};
+
 class Checkpoint {
  public:
   Checkpoint(const Checkpoint&) = delete;

@@ -60,13 +60,21 @@ struct OutputFile {
   uint64_t size = 0;
   std::vector<Range> ranges;
 
-  /// Gives the bytes around the ranges, once their checksums are known. A file with no ranges is
+  /// Gives the bytes around the range with this number, as soon as its checksum is known. A store
+  /// that sends a file in parts must hold each part until it is full, so they should not wait.
+  std::function<std::vector<Patch>(size_t number, const Range&)> frame_range;
+
+  /// Gives all the other bytes, once every range's checksum is known. A file with no ranges is
   /// framed last, so it may use the checksums of the whole layout.
   std::function<std::vector<Patch>(const OutputFile&, const Layout&)> frame;
 
+  /// If set, the ranges above only have their sizes right, and this gives the real ones. The engine
+  /// calls it, so nothing is opened for a file that another part writes.
+  std::function<OutputFile()> lay_out_in_full;
+
+  /// The CRC32C of the whole file, which the engine fills in if it is wanted.
   bool wants_checksum = false;
-  uint32_t checksum =
-      0;  ///< The CRC32C of the whole file, which the engine fills in if it is wanted.
+  uint32_t checksum = 0;
 
   static OutputFile of_bytes(std::string name, std::string bytes);
   static OutputFile copy_of(std::string name, const SourcePtr& source);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -46,6 +47,15 @@ class Tensor {
 
   /// Equal for two tensors just when they are the same view of the same bytes, that is, tied.
   [[nodiscard]] std::string identity() const;
+
+  /// For a format in which finding a piece's bytes costs reads that may never be needed. If this
+  /// is set, the pieces only have their boxes right, and this gives the real one for each.
+  std::function<const Piece&(const Piece&)> locate;
+
+  /// What to read for one of the pieces.
+  [[nodiscard]] const Piece& located(const Piece& piece) const {
+    return locate ? locate(piece) : piece;
+  }
 
   /// PyTorch stores these views lazily: the bytes are the values before the operation.
   bool conjugated = false;

@@ -8,9 +8,24 @@
 #include <thread>
 #include <vector>
 
+#include "base/context.h"
+#include "ckavg/error.h"
 #include "os/platform.h"
 
 namespace ckavg {
+namespace {
+
+bool is_interruption(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const Error& error) {
+    return error.kind() == ErrorKind::interrupted;
+  } catch (...) {
+    return false;
+  }
+}
+
+}  // namespace
 
 unsigned thread_count(unsigned requested) {
   // Each thread may hold an input and an output open, beside the half of all descriptors that the
@@ -32,14 +47,20 @@ void parallel_for(uint64_t count, unsigned threads,
   auto running = static_cast<unsigned>(std::min<uint64_t>(threads, count));
   std::exception_ptr failure;
   uint64_t failed_index = count;
+  std::atomic<bool> is_given_up = false;
+  const Context inherited = {.buffer = current_context().buffer,
+                             .should_stop = [&] { return is_given_up.load(); }};
 
   const auto work = [&](unsigned thread) {
+    const ContextScope scope(inherited);
     for (uint64_t index = next++; index < count; index = next++) {
       try {
         task(index, thread);
       } catch (...) {
         next = count;
         const std::scoped_lock lock(mutex);
+        // A task that was stopped for another's failure has none of its own to report.
+        if (is_given_up.exchange(true) && is_interruption(std::current_exception())) break;
         if (index < failed_index) failure = std::current_exception();
         failed_index = std::min(failed_index, index);
       }
@@ -54,7 +75,7 @@ void parallel_for(uint64_t count, unsigned threads,
       workers.emplace_back(work, thread);
     }
     while (true) {
-      if (poll) poll();
+      poll ? poll() : check_stop();
       std::unique_lock lock(mutex);
       if (finished.wait_for(lock, std::chrono::milliseconds(100), [&] { return running == 0; })) {
         break;
@@ -62,6 +83,7 @@ void parallel_for(uint64_t count, unsigned threads,
     }
   } catch (...) {
     next = count;
+    is_given_up = true;
     throw;
   }
   if (failure) std::rethrow_exception(failure);

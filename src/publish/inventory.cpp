@@ -4,6 +4,7 @@
 
 #include "engine/engine.h"
 #include "formats/open.h"
+#include "store/fetch.h"
 #include "store/files.h"
 
 namespace ckavg {
@@ -97,11 +98,15 @@ std::string Inventory::read_fingerprint() const {
   for (const auto& [location, version] : files_) {
     const SourcePtr file = open_input(location);
     const uint64_t tail = file->size() - std::min(file->size(), kTailSize);
-    // Not CRC32: over bytes that end in their own CRC32, as zip records do, that is a constant.
+    std::vector<Span> spans;
     for (uint64_t i = 0; i < kSamples && tail > 0; ++i) {
-      sum = checksum(Crc::crc32c, file->read(tail / kSamples * i, kSampleSize), sum);
+      spans.push_back({file.get(), tail / kSamples * i, kSampleSize});
     }
-    sum = checksum(Crc::crc32c, file->read(tail, file->size() - tail), sum);
+    spans.push_back({file.get(), tail, file->size() - tail});
+    const Fetch fetch(spans);
+    // Not CRC32: over bytes that end in their own CRC32, as zip records do, that is a constant.
+    for (const Span& span : spans)
+      sum = checksum(Crc::crc32c, file->read(span.offset, span.size), sum);
   }
   return files_.empty() ? std::string() : describe_contents(bytes(), sum);
 }

@@ -2,9 +2,12 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "store/fetch.h"
 
 namespace ckavg {
 namespace {
+
+std::atomic<int64_t> slow_sources = 0;
 
 class MemorySource final : public Source {
  public:
@@ -32,7 +35,34 @@ void Source::check_range(uint64_t offset, uint64_t count) const {
 
 void Source::read(uint64_t offset, std::span<char> out) const {
   check_range(offset, out.size());
-  if (!out.empty()) read_within_bounds(offset, out);
+  while (!out.empty()) {
+    const std::shared_ptr<Block> block = block_at(offset);
+    if (!block) {
+      read_within_bounds(offset, out);
+      return;
+    }
+    const size_t count = block->copy_to(offset, out);
+    offset += count;
+    out = out.subspan(count);
+  }
+}
+
+std::shared_ptr<Block> Source::block_at(uint64_t offset) const {
+  // Blocks seldom overlap, and missing one costs only a read.
+  constexpr int kMostTried = 8;
+  const std::scoped_lock lock(mutex_);
+  auto after = blocks_.upper_bound(offset);
+  for (int tried = 0; tried < kMostTried && after != blocks_.begin(); ++tried) {
+    if ((--after)->second->span().end() > offset) return after->second;
+  }
+  return nullptr;
+}
+
+bool Source::any_is_slow() { return slow_sources > 0; }
+
+void Source::set_delay(std::chrono::nanoseconds delay) const {
+  const bool was_slow = delay_.exchange(delay).count() > 0;
+  if (was_slow != (delay.count() > 0)) slow_sources += was_slow ? -1 : 1;
 }
 
 std::string Source::read(uint64_t offset, uint64_t count) const {

@@ -1,7 +1,11 @@
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
@@ -11,6 +15,8 @@
 
 namespace ckavg {
 
+class Block;
+
 /// Bytes that are read by position, from any number of threads.
 class Source {
  public:
@@ -18,7 +24,7 @@ class Source {
       : label_(std::move(label)), size_(size), version_(std::move(version)) {}
   Source(const Source&) = delete;
   Source& operator=(const Source&) = delete;
-  virtual ~Source() = default;
+  virtual ~Source() { set_delay({}); }
 
   /// What messages call it: for a file, its path as the user gave it.
   [[nodiscard]] const std::string& label() const { return label_; }
@@ -41,12 +47,31 @@ class Source {
   /// there together, and are not a mix from before and after their folder was replaced.
   virtual void check_in_place() const {}
 
+  /// How long a read has to wait before its bytes flow. Zero where that is not worth hiding.
+  [[nodiscard]] std::chrono::nanoseconds delay() const { return delay_; }
+  [[nodiscard]] bool is_slow() const { return delay() > std::chrono::nanoseconds(0); }
+
+  /// Whether any source that is open is slow. If none is, nobody need plan their reads.
+  static bool any_is_slow();
+
+ protected:
+  void set_delay(std::chrono::nanoseconds delay) const;
+
  private:
+  friend class Block;
+  friend class Fetch;
+
   virtual void read_within_bounds(uint64_t offset, std::span<char> out) const = 0;
+
+  /// The block that has been fetched ahead and holds this byte, or null.
+  [[nodiscard]] std::shared_ptr<Block> block_at(uint64_t offset) const;
 
   std::string label_;
   uint64_t size_;
   Version version_;
+  mutable std::atomic<std::chrono::nanoseconds> delay_{};
+  mutable std::mutex mutex_;
+  mutable std::multimap<uint64_t, std::shared_ptr<Block>> blocks_;  // By their offsets.
 };
 
 using SourcePtr = std::shared_ptr<const Source>;

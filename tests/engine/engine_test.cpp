@@ -34,9 +34,9 @@ std::string run(const Tensor& a, const Tensor& b, const RunOptions& options, uin
                                     return std::vector{patch};
                                   }});
   std::vector<char> bytes;
-  run_engine(
-      layout, Arithmetic::uniform(2),
-      [&](const OutputFile& file) { return memory_sink(bytes, file.size); }, options, chunk_bytes);
+  run_engine(layout, Arithmetic::uniform(2),
+             [&](const OutputFile& file) { return memory_sink(bytes, file.size); }, options,
+             {chunk_bytes});
   return {bytes.begin(), bytes.end()};
 }
 

@@ -83,7 +83,8 @@ void Job::open_inputs(const Choice& choice) {
   // Only the donor's optimizer matters, unless a key leads into it.
   const auto open = [&](uint64_t i, unsigned /*thread*/ = 0) {
     const bool whole = i == result_.donor || !options_.keys.empty();
-    inputs_[i] = open_checkpoint(choice.inputs[i].path, whole ? Scope::whole : Scope::weights);
+    inputs_[i] = open_checkpoint(choice.inputs[i].path, whole ? Scope::whole : Scope::weights,
+                                 options_.part ? Opening::lazy : Opening::eager);
     facts[i] = read_facts(choice.inputs[i].path, inputs_[i]->metadata);
     if (facts[i].profile->check != nullptr) facts[i].profile->check(*inputs_[i]);
   };

@@ -15,6 +15,7 @@
 #include "frameworks/weights.h"
 #include "os/parallel.h"
 #include "plan/matching.h"
+#include "store/read_ahead.h"
 
 namespace ckavg {
 namespace {
@@ -49,16 +50,32 @@ Distance distance_between(std::span<const double> a, std::span<const double> b) 
   return distance;
 }
 
+// A few chunks of one pair. Slices are summed in order, so the result does not depend on threads.
+struct Slice {
+  size_t pair;
+  Box box;
+};
+
+std::vector<Slice> slices_of(const std::vector<Pair>& pairs) {
+  constexpr uint64_t kSliceElements = uint64_t{1} << 20U;
+  std::vector<Slice> slices;
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    const Shape& shape = pairs[i].a->shape();
+    const BoxCutter cutter(Box::whole(shape), row_major(shape.size()), kSliceElements);
+    for (uint64_t j = 0; j < cutter.count(); ++j) slices.push_back({i, cutter.cut(j).box});
+  }
+  return slices;
+}
+
 class Measurer {
  public:
   explicit Measurer(Verifier& verifier) : reader_(&verifier) {}
 
-  Distance measure(Pair pair, std::atomic<uint64_t>& done, const std::atomic<bool>& stop) {
-    const Shape& shape = pair.a->shape();
-    const AxisOrder order = row_major(shape.size());
-    const BoxCutter cutter(Box::whole(shape), order, kChunkBytes / sizeof(double));
+  Distance measure(Pair pair, const Box& slice, std::atomic<uint64_t>& done) {
+    const AxisOrder order = row_major(slice.extent.size());
+    const BoxCutter cutter(slice, order, kChunkBytes / sizeof(double));
     Distance total;
-    for (uint64_t i = 0; i < cutter.count() && !stop; ++i) {
+    for (uint64_t i = 0; i < cutter.count(); ++i) {
       const Box box = cutter.cut(i).box;
       total.add(distance_between(read(*pair.a, box, order, a_), read(*pair.b, box, order, b_)));
       done += volume(box.extent) * (size_of(pair.a->dtype()) + size_of(pair.b->dtype()));
@@ -93,20 +110,27 @@ std::vector<Distance> measure_all(const std::vector<Pair>& pairs, const RunOptio
   const unsigned threads = thread_count(options.threads);
   std::deque<Measurer> measurers;
   for (unsigned i = 0; i < threads; ++i) measurers.emplace_back(verifier);
-  std::vector<Distance> distances(pairs.size());
+  const std::vector<Slice> slices = slices_of(pairs);
+  const auto spans_of = [&](uint64_t i, std::vector<Span>& spans) {
+    const Pair& pair = pairs[slices[i].pair];
+    for (const Tensor* tensor : {pair.a, pair.b}) add_spans(*tensor, slices[i].box, spans);
+  };
+  ReadAhead ahead(slices.size(), spans_of, options.buffer);
+  std::vector<Distance> by_slice(slices.size());
   std::atomic<uint64_t> done = 0;
-  std::atomic<bool> stop = false;
   parallel_for(
-      pairs.size(), threads,
+      slices.size(), threads,
       [&](uint64_t i, unsigned thread) {
-        distances[i] = measurers[thread].measure(pairs[i], done, stop);
+        const auto& [pair, box] = slices[i];
+        ahead.run(i, [&] { by_slice[i] = measurers[thread].measure(pairs[pair], box, done); });
       },
       [&] {
-        stop = options.should_stop && options.should_stop();
-        if (stop) throw Error(ErrorKind::interrupted, "interrupted");
+        check_interrupt(options);
         if (options.progress) options.progress(done, total);
       });
   finish_verifying(verifier, options);
+  std::vector<Distance> distances(pairs.size());
+  for (size_t i = 0; i < slices.size(); ++i) distances[slices[i].pair].add(by_slice[i]);
   return distances;
 }
 

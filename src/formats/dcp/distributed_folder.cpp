@@ -1,17 +1,20 @@
 #include "formats/dcp/distributed_folder.h"
 
 #include <algorithm>
-#include <map>
+#include <deque>
+#include <mutex>
 #include <set>
+#include <unordered_map>
 
 #include "base/fail.h"
 #include "base/order.h"
 #include "base/text.h"
+#include "formats/dcp/data_file.h"
 #include "formats/dcp/metadata_file.h"
 #include "formats/side_files.h"
-#include "formats/torch/tensor_zip.h"
 #include "model/provenance.h"
 #include "model/weight_keys.h"
+#include "store/fetch.h"
 #include "store/files.h"
 
 namespace ckavg::dcp {
@@ -65,68 +68,19 @@ size_t prefix_size(std::string_view name, const Prefixes& prefixes) {
   return 0;
 }
 
-// Writes the blobs of one data file, one after another.
-class DataFileBuilder {
- public:
-  using Frames = std::map<std::pair<DType, Shape>, std::shared_ptr<const pytorch::TensorZip>>;
-
-  explicit DataFileBuilder(std::string name) : file_{.name = std::move(name)} {}
-
-  [[nodiscard]] uint64_t size() const { return file_.size; }
-
-  void add_mean(const ValuePtr& value, const Box& box, Frames& frames) {
-    auto& zip = frames[{value->dtype, box.extent}];
-    if (!zip) zip = std::make_shared<pytorch::TensorZip>(value->dtype, box.extent);
-    zips_.emplace_back(file_.ranges.size(), zip);
-    file_.ranges.push_back({file_.size + zip->data_offset(),
-                            Elements{value, box, row_major(box.extent.size())}, Crc::crc32});
-    file_.size += zip->size();
-  }
-
-  // A tensor's storage is copied as its own record, so that its checksum is verified on the way.
-  void add_copy(const SourcePtr& source, const Blob& blob, const RecordPtr& storage) {
-    const auto between = [&](uint64_t start, uint64_t end) {
-      add(std::make_shared<Record>(Record{.source = source, .offset = start, .size = end - start}));
-    };
-    const bool is_stored = storage && storage->source == source;
-    between(blob.offset, is_stored ? storage->offset : blob.offset + blob.size);
-    if (!is_stored) return;
-    add(storage);
-    between(storage->offset + storage->size, blob.offset + blob.size);
-  }
-
-  OutputFile finish() && {
-    file_.frame = [zips = std::move(zips_)](const OutputFile& self, const Layout& /*all*/) {
-      std::vector<Patch> patches;
-      for (const auto& [number, zip] : zips) {
-        const Range& range = self.ranges[number];
-        auto [before, after] = zip->frame(range.checksum);
-        patches.push_back({range.offset - zip->data_offset(), std::move(before)});
-        patches.push_back({range.offset + size_of(range.content), std::move(after)});
-      }
-      return patches;
-    };
-    return std::move(file_);
-  }
-
- private:
-  void add(const RecordPtr& record) {
-    file_.ranges.push_back({file_.size, record});
-    file_.size += record->size;
-  }
-
-  OutputFile file_;
-  std::vector<std::pair<size_t, std::shared_ptr<const pytorch::TensorZip>>> zips_;  // By range.
-};
-
 class DistributedFolder final : public Checkpoint {
  public:
-  DistributedFolder(const fs::path& folder, Scope scope)
-      : Checkpoint(folder, kFormat), scope_(scope) {
+  DistributedFolder(const fs::path& folder, Scope scope, Opening opening)
+      : Checkpoint(folder, kFormat), scope_(scope), is_lazy_(opening == Opening::lazy) {
     metadata = read_metadata(folder);
     metadata_file_ = open_input(folder / kMetadataFile);
     in_file(metadata_file_->label(), [&] { index_ = read_index(read_pickle()); });
-    for (const std::string& name : index_.files) sources_.push_back(open_input(folder / name));
+    const Prefixes optimizers = find_optimizers(index_.items);
+    for (const Item& item : index_.items) {
+      optimizer_sizes_.push_back(prefix_size(item.name, optimizers));
+    }
+    list_data_files();
+    if (!is_lazy_) for_each_waiting(data_files_.size(), [&](size_t file) { open_data(file); });
     check_in_place();
     add_entries();
 
@@ -140,7 +94,9 @@ class DistributedFolder final : public Checkpoint {
     for (const auto* names : {&used, &side_files_.copied}) {
       for (const std::string& name : *names) files.push_back(folder / name);
     }
-    if (scope != Scope::whole) index_ = {};
+    if (scope == Scope::whole || is_lazy_) return;
+    index_ = {};
+    data_files_.clear();
   }
 
   [[nodiscard]] Layout lay_out(const Changes& changes) const override {
@@ -154,24 +110,19 @@ class DistributedFolder final : public Checkpoint {
       dropped[item] = changes.drop_optimizer && optimizer_sizes_[item] > 0;
     }
 
-    std::vector<DataFileBuilder> builders(index_.files.begin(), index_.files.end());
-    DataFileBuilder::Frames frames;
-    for (const size_t number : in_stored_order()) {
-      const Blob& blob = index_.blobs[number];
-      if (dropped[blob.item]) continue;
-      DataFileBuilder& builder = builders[blob.file];
-      written.blobs[number].offset = builder.size();
-      if (values[blob.item]) {
-        builder.add_mean(values[blob.item], blob.box, frames);
-      } else {
-        builder.add_copy(sources_[blob.file], blob, storages_[number]);
-      }
-      written.blobs[number].size = builder.size() - written.blobs[number].offset;
-    }
-
     Layout layout;
-    for (DataFileBuilder& builder : builders) {
-      if (builder.size() > 0) layout.files.push_back(std::move(builder).finish());
+    DataFileBuilder::Frames frames;
+    const auto fates = std::make_shared<const Fates>(Fates{std::move(values), dropped});
+    for (size_t file = 0; file < data_files_.size(); ++file) {
+      OutputFile output = lay_out_data(file, *fates, frames, &written);
+      if (is_lazy_) {
+        output.lay_out_in_full = [this, file, fates] {
+          DataFileBuilder::Frames own_frames;
+          open_data(file);
+          return lay_out_data(file, *fates, own_frames, nullptr);
+        };
+      }
+      if (output.size > 0) layout.files.push_back(std::move(output));
     }
     for (const std::string& name : side_files_.copied) {
       layout.files.push_back(copy_side_file(path, name));
@@ -190,9 +141,25 @@ class DistributedFolder final : public Checkpoint {
   }
 
  private:
+  struct DataFile {
+    std::vector<size_t> blobs;  // In the order that they are stored.
+    std::mutex mutex;
+    bool is_open = false;
+    SourcePtr source;           // Until it is open, one that only has its name.
+    std::vector<Piece> chunks;  // For each of the blobs. Without a record if it is not wanted.
+  };
+
+  // What becomes of each item.
+  struct Fates {
+    std::vector<ValuePtr> values;
+    std::vector<bool> dropped;
+  };
+
   void check_in_place() const {
     metadata_file_->check_in_place();
-    for (const SourcePtr& source : sources_) source->check_in_place();
+    if (is_lazy_) return;
+    for_each_waiting(data_files_.size(),
+                     [&](size_t i) { data_files_[i].source->check_in_place(); });
   }
 
   // It is large, and only the donor's is needed twice, so it is not kept.
@@ -202,37 +169,97 @@ class DistributedFolder final : public Checkpoint {
     return bytes;
   }
 
-  [[nodiscard]] std::vector<size_t> in_stored_order() const {
-    return order_by(index_.blobs.size(), [&](size_t i) {
-      return std::pair(index_.blobs[i].file, index_.blobs[i].offset);
-    });
+  [[nodiscard]] bool is_wanted(size_t item) const {
+    return index_.items[item].dtype && (scope_ == Scope::whole || optimizer_sizes_[item] == 0);
+  }
+
+  void list_data_files() {
+    for (const std::string& name : index_.files) {
+      data_files_.emplace_back().source = source_from_bytes(path / name, "");
+    }
+    const auto offset_of = [&](size_t blob) { return index_.blobs[blob].offset; };
+    for (const size_t blob : order_by(index_.blobs.size(), offset_of)) {
+      data_files_[index_.blobs[blob].file].blobs.push_back(blob);
+    }
+  }
+
+  const DataFile& open_data(size_t number) const {
+    DataFile& file = data_files_[number];
+    const std::scoped_lock lock(file.mutex);
+    if (file.is_open) return file;
+    const SourcePtr source = open_input(path / index_.files[number]);
+    // The metadata is written last, so if it is still in place, this file belongs to it.
+    if (is_lazy_) metadata_file_->check_in_place();
+    std::vector<size_t> wanted;
+    for (const size_t blob : file.blobs) {
+      source->check_range(index_.blobs[blob].offset, index_.blobs[blob].size);
+      if (is_wanted(index_.blobs[blob].item)) wanted.push_back(blob);
+    }
+    std::vector<Piece> found = read_chunks(source, index_, wanted);
+    for (auto next = found.begin(); const size_t blob : file.blobs) {
+      file.chunks.push_back(is_wanted(index_.blobs[blob].item) ? std::move(*next++) : Piece());
+    }
+    file.source = source;
+    file.is_open = true;
+    return file;
+  }
+
+  // If there is a `written`, it is told where each blob goes.
+  OutputFile lay_out_data(size_t number, const Fates& fates, DataFileBuilder::Frames& frames,
+                          Index* written) const {
+    const DataFile& file = data_files_[number];
+    DataFileBuilder builder(index_.files[number]);
+    for (size_t i = 0; i < file.blobs.size(); ++i) {
+      const Blob& blob = index_.blobs[file.blobs[i]];
+      if (fates.dropped[blob.item]) continue;
+      const uint64_t start = builder.size();
+      if (fates.values[blob.item]) {
+        builder.add_mean(fates.values[blob.item], blob.box, frames);
+      } else {
+        builder.add_copy(file.source, blob, file.is_open ? file.chunks[i].record : nullptr);
+      }
+      if (written == nullptr) continue;
+      written->blobs[file.blobs[i]].offset = start;
+      written->blobs[file.blobs[i]].size = builder.size() - start;
+    }
+    return std::move(builder).finish();
+  }
+
+  // It stands for a chunk whose file has not been opened, and has room for one element of any
+  // dtype.
+  Piece stand_in(size_t file, size_t chunk) {
+    const Box& box = index_.blobs[data_files_[file].blobs[chunk]].box;
+    const Record record{.source = data_files_[file].source, .size = sizeof(double) * 2};
+    Piece piece{std::make_shared<Record>(record), 0, box, Shape(box.extent.size())};
+    places_.emplace(piece.record.get(), std::pair(file, chunk));
+    return piece;
+  }
+
+  [[nodiscard]] const Piece& locate(const Piece& stand_in) const {
+    const auto [file, chunk] = places_.at(stand_in.record.get());
+    return open_data(file).chunks[chunk];
   }
 
   void add_entries() {
-    const Prefixes optimizers = find_optimizers(index_.items);
-    for (const Item& item : index_.items) {
-      optimizer_sizes_.push_back(prefix_size(item.name, optimizers));
-    }
-    const auto is_wanted = [&](size_t item) {
-      return index_.items[item].dtype && (scope_ == Scope::whole || optimizer_sizes_[item] == 0);
-    };
-
     std::vector<std::vector<Piece>> pieces(index_.items.size());
-    storages_.resize(index_.blobs.size());
-    for (const size_t number : in_stored_order()) {
-      const Blob& blob = index_.blobs[number];
-      sources_[blob.file]->check_range(blob.offset, blob.size);
-      if (!is_wanted(blob.item)) continue;
-      pieces[blob.item].push_back(
-          in_file(sources_[blob.file]->label(), [&] { return read_chunk(blob); }));
-      storages_[number] = pieces[blob.item].back().record;
+    for (size_t number = 0; number < data_files_.size(); ++number) {
+      DataFile& file = data_files_[number];
+      for (size_t i = 0; i < file.blobs.size(); ++i) {
+        const size_t item = index_.blobs[file.blobs[i]].item;
+        if (!is_wanted(item)) continue;
+        // Laying out a copy needs only the record.
+        pieces[item].push_back(is_lazy_ ? stand_in(number, i)
+                                        : std::exchange(file.chunks[i], {file.chunks[i].record}));
+      }
     }
     for (size_t i = 0; i < pieces.size(); ++i) {
       if (!is_wanted(i)) continue;
       const Item& item = index_.items[i];
-      Entry entry{item.name, in_file(path.native(), [&] {
-                    return Tensor(item.name, *item.dtype, item.shape, std::move(pieces[i]));
-                  })};
+      Tensor tensor = in_file(path.native(), [&] {
+        return Tensor(item.name, *item.dtype, item.shape, std::move(pieces[i]));
+      });
+      if (is_lazy_) tensor.locate = std::bind_front(&DistributedFolder::locate, this);
+      Entry entry{item.name, std::move(tensor)};
       // torchtitan puts the weights at the top, and the rest of the state in mappings beside them.
       if (item.path.size() > 1) {
         entry.path = {{Segment::Kind::mapping, item.name.size() - item.path.back().size() - 1}};
@@ -245,33 +272,13 @@ class DistributedFolder final : public Checkpoint {
     }
   }
 
-  [[nodiscard]] Piece read_chunk(const Blob& blob) const {
-    const Item& item = index_.items[blob.item];
-    const Tensor chunk =
-        pytorch::read_tensor_zip(sources_[blob.file], blob.offset, blob.size, item.name);
-    if (chunk.dtype() != item.dtype || chunk.shape() != blob.box.extent) {
-      fail(ErrorKind::corrupt, "the chunk of {} at {} should be {} {}, but is {} {}",
-           quote(item.name), to_string(blob.box.origin), name_of(*item.dtype),
-           to_string(blob.box.extent), name_of(chunk.dtype()), to_string(chunk.shape()));
-    }
-    if (chunk.conjugated || chunk.negated) {
-      fail(ErrorKind::unsupported, "a chunk of {} is a lazily conjugated or negated view",
-           quote(item.name));
-    }
-    Piece piece = chunk.pieces().front();
-    piece.box.origin = blob.box.origin;
-    // In its zip it is "data/0", as every other chunk is.
-    Record record = *piece.record;
-    record.name = item.name;
-    piece.record = std::make_shared<Record>(std::move(record));
-    return piece;
-  }
-
   Scope scope_;
+  bool is_lazy_;
   SourcePtr metadata_file_;
   Index index_;
-  std::vector<SourcePtr> sources_;       // One for each of the index's files.
-  std::vector<RecordPtr> storages_;      // One for each blob. Null if it is not a tensor.
+  mutable std::deque<DataFile> data_files_;  // One for each of the index's files.
+  std::unordered_map<const Record*, std::pair<size_t, size_t>>
+      places_;                           // Of the stand-ins' chunks.
   std::vector<size_t> optimizer_sizes_;  // How much of each item's name is an optimizer's, or 0.
   SideFiles side_files_;
 };
@@ -287,7 +294,7 @@ bool recognises(const Probe& probe) {
 }
 
 CheckpointPtr open(const Probe& probe, Scope scope) {
-  return std::make_shared<DistributedFolder>(probe.path, scope);
+  return std::make_shared<DistributedFolder>(probe.path, scope, probe.opening);
 }
 
 }  // namespace

@@ -17,6 +17,7 @@
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/side_files.h"
 #include "model/provenance.h"
+#include "store/fetch.h"
 #include "store/files.h"
 
 namespace ckavg::huggingface {
@@ -138,7 +139,7 @@ class ModelFolder final : public Checkpoint {
   };
 
   void check_in_place() const {
-    for (const Shard& shard : shards_) shard.file->check_in_place();
+    for_each_waiting(shards_.size(), [&](size_t i) { shards_[i].file->check_in_place(); });
   }
 
   void add_shard(Shard shard, const std::string& prefix, Segment::Kind kind) {
@@ -164,9 +165,15 @@ class ModelFolder final : public Checkpoint {
       set.shards.assign(names.begin(), names.end());
     }
     std::unordered_map<std::string_view, std::string_view> homes;
-    for (const std::string& name : set.shards) {
-      const SourcePtr file = open_input(path / name);
-      add_shard({name, &set, entries.size(), file, open_checkpoint_file(file)}, set.component,
+    std::vector<SourcePtr> sources(set.shards.size());
+    std::vector<CheckpointPtr> opened(set.shards.size());
+    for_each_waiting(set.shards.size(), [&](size_t i) {
+      sources[i] = open_input(path / set.shards[i]);
+      opened[i] = open_checkpoint_file(sources[i]);
+    });
+    for (size_t i = 0; i < set.shards.size(); ++i) {
+      const std::string& name = set.shards[i];
+      add_shard({name, &set, entries.size(), sources[i], opened[i]}, set.component,
                 Segment::Kind::component);
       for (const Entry& entry : shards_.back().checkpoint->entries) {
         if (const auto [home, is_new] = homes.emplace(entry.name, name); !is_new) {

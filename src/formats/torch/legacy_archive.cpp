@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "formats/torch/archive.h"
 #include "formats/torch/tensor_nodes.h"
+#include "store/fetch.h"
 
 namespace ckavg::pytorch {
 namespace {
@@ -38,6 +39,21 @@ RecordPtr record_between(const SourcePtr& source, std::string name, uint64_t sta
   return std::make_shared<Record>(Record{source, std::move(name), start, end - start});
 }
 
+using Storages = std::map<std::string_view, StorageId>;
+
+// Each count says where the next one is, but the pickle has them too, so all can be read at once.
+std::vector<Span> foresee_counts(const Source& source, uint64_t position, const pickle::Graph& keys,
+                                 const Storages& storages) {
+  std::vector<Span> counts;
+  for (const pickle::Update& item : keys[keys.root].updates()) {
+    const auto storage = storages.find(keys[item.value].text());
+    if (storage == storages.end()) break;
+    counts.push_back({&source, position, 8});
+    position += 8 + (storage->second.count * size_of(storage->second.dtype));
+  }
+  return counts;
+}
+
 }  // namespace
 
 bool is_legacy(std::string_view head) {
@@ -55,23 +71,23 @@ Archive read_legacy(const SourcePtr& source) {
   const uint64_t pickle_start = position;
   const pickle::Graph graph = read_pickle(*source, position);
   archive.pickle = record_between(source, "pickle", pickle_start, position);
-  std::map<std::string_view, uint64_t> element_sizes;
-  for (const StorageId& storage : reachable_storages(graph)) {
-    element_sizes.emplace(storage.key, size_of(storage.dtype));
-  }
+  Storages mentioned;
+  for (const StorageId& storage : reachable_storages(graph))
+    mentioned.emplace(storage.key, storage);
 
   const pickle::Graph keys = read_pickle(*source, position);
   limits::kTensors.check(keys[keys.root].updates().size());
+  const Fetch counts(foresee_counts(*source, position, keys, mentioned));
   std::map<std::string, RecordPtr, std::less<>> storages;
   for (const pickle::Update& item : keys[keys.root].updates()) {
     const std::string key(keys[item.value].text());
-    const auto element_size = element_sizes.find(key);
-    if (element_size == element_sizes.end()) {
+    const auto storage = mentioned.find(key);
+    if (storage == mentioned.end()) {
       fail(ErrorKind::corrupt, "it lists the storage {}, which nothing uses", quote(key));
     }
     const auto count = ByteReader(source->read(position, 8), "a count").read<uint64_t>();
     const uint64_t start = position + 8;
-    position = checked_add(start, checked_multiply(count, element_size->second));
+    position = checked_add(start, checked_multiply(count, size_of(storage->second.dtype)));
     if (!storages.emplace(key, record_between(source, key, start, position)).second) {
       fail(ErrorKind::corrupt, "it lists the storage {} twice", quote(key));
     }
@@ -94,13 +110,14 @@ OutputFile lay_out_legacy(const Archive& donor, const RecordPtr& pickle,
   }
 
   OutputFile file;
-  std::vector<Patch> patches;
+  std::vector<std::string> preceding(1);  // What comes just before each range.
   const auto add_range = [&](const Content& content) {
     file.ranges.push_back({file.size, content});
     file.size = checked_add(file.size, size_of(content));
+    preceding.emplace_back();
   };
   const auto add_bytes = [&](const std::string& bytes) {
-    patches.push_back({file.size, bytes});
+    preceding.back() += bytes;
     file.size += bytes.size();
   };
   add_range(donor.extras.at(kPreamble));
@@ -112,7 +129,12 @@ OutputFile lay_out_legacy(const Archive& donor, const RecordPtr& pickle,
     add_bytes(count);
     add_range(storage.content);
   }
-  file.frame = [patches = std::move(patches)](const OutputFile&, const Layout&) { return patches; };
+  file.frame = [last = preceding.back()](const OutputFile& self, const Layout& /*all*/) {
+    return std::vector<Patch>{{self.size - last.size(), last}};
+  };
+  file.frame_range = [preceding = std::move(preceding)](size_t number, const Range& range) {
+    return std::vector<Patch>{{range.offset - preceding[number].size(), preceding[number]}};
+  };
   return file;
 }
 

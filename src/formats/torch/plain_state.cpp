@@ -6,6 +6,7 @@
 #include "codec/pickle_view.h"
 #include "formats/torch/catalog.h"
 #include "formats/torch/tensor_nodes.h"
+#include "store/fetch.h"
 
 namespace ckavg::pytorch {
 namespace {
@@ -15,8 +16,9 @@ using pickle::Kind;
 
 class Converter {
  public:
-  Converter(const pickle::Graph& graph, const Archive& archive)
-      : graph_(graph), archive_(archive) {}
+  // If there is a `wanted`, scalars are not read, and their places are added to it.
+  Converter(const pickle::Graph& graph, const Archive& archive, std::vector<Span>* wanted = nullptr)
+      : graph_(graph), archive_(archive), wanted_(wanted) {}
 
   Json convert(Id id, size_t depth) {
     const pickle::Node& node = graph_[id];
@@ -65,8 +67,13 @@ class Converter {
     if (!tensor || volume(tensor->shape()) != 1 || tensor->negated) return {};
     const Piece& piece = tensor->pieces().front();
     if (piece.record->size > 4096) return {};
-    const std::string bytes =
-        piece.record->source->read(piece.record->offset + piece.offset, tensor->bytes());
+    const Span span{piece.record->source.get(), piece.record->offset + piece.offset,
+                    tensor->bytes()};
+    if (wanted_ != nullptr) {
+      wanted_->push_back(span);
+      return {};
+    }
+    const std::string bytes = span.source->read(span.offset, span.size);
     ByteReader in(bytes, "a scalar");
     switch (tensor->dtype()) {
       case DType::float64: return in.read<double>();
@@ -80,6 +87,7 @@ class Converter {
 
   const pickle::Graph& graph_;
   const Archive& archive_;
+  std::vector<Span>* wanted_;
   size_t budget_ = 200'000;  // Members yet to be converted.
   Allowance work_{limits::kNamingWork};
 };
@@ -87,6 +95,9 @@ class Converter {
 }  // namespace
 
 std::shared_ptr<const Json> plain_state(const pickle::Graph& graph, const Archive& archive) {
+  std::vector<Span> scalars;
+  if (archive.pickle->source->is_slow()) Converter(graph, archive, &scalars).convert(graph.root, 0);
+  const Fetch fetch(std::move(scalars));
   return std::make_shared<const Json>(Converter(graph, archive).convert(graph.root, 0));
 }
 

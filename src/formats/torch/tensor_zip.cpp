@@ -34,13 +34,11 @@ TensorZip::TensorZip(DType dtype, const Shape& shape) {
 std::pair<std::string, std::string> TensorZip::frame(uint32_t checksum) const {
   std::vector<uint32_t> checksums = checksums_;
   checksums.push_back(checksum);
-  std::vector<Patch> patches = builder_.frame(checksums);
-  std::string after = std::move(patches.back().bytes);
-  patches.pop_back();
-  patches.insert(patches.end(), members_.begin(), members_.end());
+  std::vector<Patch> patches = members_;
+  for (size_t i = 0; i < checksums.size(); ++i) patches.push_back(builder_.header(i, checksums[i]));
   std::string before(data_offset_, '\0');
   for (const Patch& patch : patches) before.replace(patch.offset, patch.bytes.size(), patch.bytes);
-  return {std::move(before), std::move(after)};
+  return {std::move(before), builder_.ending(checksums).bytes};
 }
 
 }  // namespace ckavg::pytorch

@@ -79,10 +79,10 @@ OutputFile lay_out_zip(const Archive& donor, const RecordPtr& pickle,
   if (!provenance.empty()) extras.emplace(kProvenanceName, text_record(provenance));
 
   OutputFile file;
-  zip::Builder builder;
+  const auto builder = std::make_shared<zip::Builder>();
   // The folder's name is fixed, so that the bytes do not depend on the output's name.
   const auto add = [&](std::string_view name, const Content& content) {
-    const uint64_t offset = builder.add(fmt::format("archive/{}", name), size_of(content));
+    const uint64_t offset = builder->add(fmt::format("archive/{}", name), size_of(content));
     file.ranges.push_back({offset, content, Crc::crc32});
   };
   add(kPickleName, pickle);
@@ -91,12 +91,15 @@ OutputFile lay_out_zip(const Archive& donor, const RecordPtr& pickle,
   }
   for (const auto& [name, record] : extras) add(name, record);
 
-  file.size = builder.size();
-  file.frame = [builder = std::move(builder)](const OutputFile& self, const Layout& /*all*/) {
+  file.size = builder->size();
+  file.frame_range = [builder](size_t number, const Range& range) {
+    return std::vector{builder->header(number, range.checksum)};
+  };
+  file.frame = [builder](const OutputFile& self, const Layout& /*all*/) {
     std::vector<uint32_t> checksums;
     checksums.reserve(self.ranges.size());
     for (const Range& range : self.ranges) checksums.push_back(range.checksum);
-    return builder.frame(checksums);
+    return std::vector{builder->ending(checksums)};
   };
   return file;
 }

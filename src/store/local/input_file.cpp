@@ -4,7 +4,9 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <chrono>
 #include <list>
 #include <mutex>
 #include <unordered_map>
@@ -107,7 +109,25 @@ class InputFile final : public Source {
 
  private:
   void read_within_bounds(uint64_t offset, std::span<char> out) const override {
-    read_fully(descriptor()->get(), offset, out, label());
+    const SharedDescriptor file = descriptor();
+    const auto start = std::chrono::steady_clock::now();
+    read_fully(file->get(), offset, out, label());
+    note_wait(std::chrono::steady_clock::now() - start - std::chrono::nanoseconds(out.size() / 2));
+  }
+
+  // `wait` is what a read took beyond its bytes at 2 GB/s. The file is slow if its last few reads
+  // all waited. A single one proves nothing, since the thread may have lost its core meanwhile.
+  void note_wait(std::chrono::nanoseconds wait) const {
+    constexpr std::chrono::microseconds kWorthHiding(200);
+    const std::scoped_lock lock(waits_mutex_);
+    waits_.at(reads_++ % waits_.size()) = wait;
+    const std::chrono::nanoseconds least = std::ranges::min(waits_);
+    if (least >= kWorthHiding) {
+      quick_reads_ = 0;
+      if (!is_slow() || least < delay()) set_delay(least);
+    } else if (is_slow() && ++quick_reads_ > kQuickReadsToBeFast) {
+      set_delay({});
+    }
   }
 
   [[nodiscard]] SharedDescriptor descriptor() const {
@@ -127,6 +147,13 @@ class InputFile final : public Source {
 
   fs::path path_;
   ino_t inode_;
+
+  // A large read can hide its wait behind the time allowed for its bytes, so it takes many.
+  static constexpr int kQuickReadsToBeFast = 32;
+  mutable std::mutex waits_mutex_;
+  mutable std::array<std::chrono::nanoseconds, 3> waits_{};
+  mutable size_t reads_ = 0;
+  mutable int quick_reads_ = 0;
 };
 
 }  // namespace

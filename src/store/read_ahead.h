@@ -1,0 +1,64 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "store/fetch.h"
+
+namespace ckavg {
+
+/// Keeps the reads of a long piece of work in flight ahead of it, within a bound on memory.
+///
+/// The work is a series of numbered steps, which threads start roughly in order. Steps are grouped
+/// into batches, each fetched as one, and a batch's memory goes to a later one once its steps are
+/// done. While no source is slow, it fetches nothing and takes no memory.
+class ReadAhead {
+ public:
+  /// Adds what a step will read. It is called for one step at a time.
+  using SpansOf = std::function<void(uint64_t step, std::vector<Span>&)>;
+
+  ReadAhead(uint64_t steps, SpansOf spans_of, uint64_t buffer)
+      : steps_(steps), spans_of_(std::move(spans_of)), buffer_(buffer) {}
+  ~ReadAhead() { workers_.stop(); }
+
+  /// Calls `work`, which makes the step's reads. Each step is run at most once.
+  template <typename Work>
+  void run(uint64_t step, const Work& work) {
+    enter(step);
+    work();
+    leave(step);
+  }
+
+ private:
+  struct Batch {
+    uint64_t end = 0;  // The step after its last.
+    uint64_t steps_left = 0;
+    uint64_t bytes = 0;
+    std::unique_ptr<Fetch> fetch;
+  };
+
+  void enter(uint64_t step);
+  void leave(uint64_t step);
+  void plan_batch();
+  [[nodiscard]] uint64_t window() const;
+  std::shared_ptr<Buffer> take_memory();
+
+  uint64_t steps_;
+  SpansOf spans_of_;
+  uint64_t buffer_;
+
+  std::mutex spare_mutex_;
+  std::vector<std::unique_ptr<Buffer>> spare_;
+
+  std::mutex mutex_;
+  std::list<Batch> batches_;
+  uint64_t planned_ = 0;  // The steps before this one are in batches.
+  uint64_t held_ = 0;     // Bytes, in all of the batches.
+  std::chrono::nanoseconds delay_{};
+  Workers workers_;
+};
+
+}  // namespace ckavg
