@@ -8,6 +8,7 @@ project(ckavg VERSION ${version} DESCRIPTION "A checkpoint averager" LANGUAGES C
 
 option(CKAVG_TESTS "Build the tests and the benchmark's programs" OFF)
 option(CKAVG_LIBTORCH "Build ckavg::libtorch, the at::Tensor API" ON)
+option(CKAVG_REMOTE "Build the transport for s3://, hf:// and https://" ON)
 option(CKAVG_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -20,6 +21,9 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+# Programs look for the transport on their search path, when they meet the first URL.
+set(transport_folder "${PROJECT_BINARY_DIR}/lib/ckavg")
+list(APPEND CMAKE_BUILD_RPATH "${transport_folder}")
 
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)

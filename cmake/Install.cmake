@@ -4,6 +4,10 @@ set(bundle "${CMAKE_INSTALL_LIBDIR}/ckavg")
 file(RELATIVE_PATH bundle_from_bin "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}/ckavg")
 set_target_properties(ckavg PROPERTIES INSTALL_RPATH "$ORIGIN/${bundle_from_bin}")
 install(TARGETS ckavg RUNTIME_DEPENDENCY_SET needed)
+if(CKAVG_REMOTE)
+  set_target_properties(ckavg_transport PROPERTIES INSTALL_RPATH "$ORIGIN")
+  install(TARGETS ckavg_transport RUNTIME_DEPENDENCY_SET needed LIBRARY DESTINATION "${bundle}")
+endif()
 install(RUNTIME_DEPENDENCY_SET needed DESTINATION "${bundle}"
   PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread)\\.so"
   POST_EXCLUDE_REGEXES "^/lib" "^/usr/lib")

@@ -7,6 +7,7 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
   base/*.cpp os/*.cpp store/*.cpp codec/*.cpp model/*.cpp formats/*.cpp frameworks/*.cpp engine/*.cpp
   select/*.cpp plan/*.cpp publish/*.cpp commands/*.cpp compat/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/(kernels_vec|convert|os/linux|os/posix)\\.cpp$")
+list(FILTER core_sources EXCLUDE REGEX "/store/http/module/")
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   list(APPEND core_sources os/linux.cpp)
 else()
@@ -19,7 +20,10 @@ target_compile_features(ckavg_core PUBLIC cxx_std_20)
 target_include_directories(ckavg_core PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(ckavg_core PRIVATE
-  $<BUILD_INTERFACE:ckavg_internal> fmt::fmt ISAL::ISAL ZLIB::ZLIB Threads::Threads)
+  $<BUILD_INTERFACE:ckavg_internal> fmt::fmt ISAL::ISAL ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
+# So that an installed library's users find the transport.
+target_link_options(ckavg_core INTERFACE
+  "$<INSTALL_INTERFACE:LINKER:-rpath,$<INSTALL_PREFIX>/${CMAKE_INSTALL_LIBDIR}/ckavg>")
 set_source_files_properties(base/version.cpp PROPERTIES
   COMPILE_DEFINITIONS CKAVG_VERSION="${PROJECT_VERSION}" SKIP_PRECOMPILE_HEADERS ON)
 target_precompile_headers(ckavg_core PRIVATE
@@ -52,6 +56,21 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # GCC 12 warns of the deliberately undefined vectors in its own AVX-512 header.
   target_compile_options(ckavg_kernels_avx512 PRIVATE
     $<$<AND:$<CXX_COMPILER_ID:GNU>,$<VERSION_LESS:$<CXX_COMPILER_VERSION>,13>>:-Wno-maybe-uninitialized>)
+endif()
+
+if(CKAVG_REMOTE)
+  add_library(ckavg_transport MODULE store/http/module/module.cpp store/http/module/exchange.cpp)
+  set_target_properties(ckavg_transport PROPERTIES CXX_VISIBILITY_PRESET hidden
+    LIBRARY_OUTPUT_DIRECTORY "${transport_folder}")
+  target_include_directories(ckavg_transport PRIVATE .)
+  target_link_libraries(ckavg_transport PRIVATE CURL::libcurl pugixml::pugixml Threads::Threads)
+  if(TARGET AwsAuth::AwsAuth)
+    target_sources(ckavg_transport PRIVATE store/http/module/aws.cpp)
+    target_link_libraries(ckavg_transport PRIVATE AwsAuth::AwsAuth)
+  else()
+    target_sources(ckavg_transport PRIVATE store/http/module/no_aws.cpp)
+  endif()
+  add_dependencies(ckavg_core ckavg_transport)
 endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)

@@ -21,15 +21,29 @@ enum class ErrorKind {
 /// The name that stands in the "kind" field of a JSON error.
 std::string_view to_string(ErrorKind kind);
 
+/// Why a file could not be read or written, where that is known.
+enum class Cause {
+  other,
+  missing,
+  denied,
+  transient,  ///< A server or the network failed again and again. It may work later.
+};
+
+/// The name that stands in the "cause" field of a JSON error.
+std::string_view to_string(Cause cause);
+
 /// The one exception that ckavg throws on purpose. Its message is fit to show to a user.
 class Error : public std::runtime_error {
  public:
-  Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+  Error(ErrorKind kind, const std::string& message, Cause cause = Cause::other)
+      : std::runtime_error(message), kind_(kind), cause_(cause) {}
 
   [[nodiscard]] ErrorKind kind() const noexcept { return kind_; }
+  [[nodiscard]] Cause cause() const noexcept { return cause_; }
 
  private:
   ErrorKind kind_;
+  Cause cause_;
 };
 
 }  // namespace ckavg

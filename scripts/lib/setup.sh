@@ -10,7 +10,8 @@ build=$root/build
 # nproc would take the tests' limit on OpenMP's threads for the number of cores.
 cores=$(env -u OMP_NUM_THREADS nproc)
 
-system_libraries=(g++ libfmt-dev libcxxopts-dev nlohmann-json3-dev libisal-dev zlib1g-dev)
+system_libraries=(g++ libfmt-dev libcxxopts-dev nlohmann-json3-dev libisal-dev zlib1g-dev
+  libcurl4-openssl-dev libpugixml-dev)
 torch_requirement='torch==2.14.*'
 
 say() { echo "ckavg: $*" >&2; }
@@ -27,6 +28,17 @@ quietly() {
     tail -n 60 <<<"$output" >&2
     die "$1 failed"
   }
+}
+
+# Runs a command where it can reach only this machine, if the system allows a network namespace.
+without_network() {
+  local apart=(unshare --net --map-root-user "$dev/bin/python" "$root/scripts/lib/loopback.py")
+  if "${apart[@]}" true 2>/dev/null; then
+    "${apart[@]}" "$@"
+  else
+    say "this system allows no network namespace, so the tests run without one"
+    "$@"
+  fi
 }
 
 conda_tool() {

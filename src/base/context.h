@@ -12,6 +12,10 @@ namespace ckavg {
 struct Context {
   uint64_t buffer = RunOptions::kDefaultBuffer;
   std::function<bool()> should_stop;
+
+  /// Nothing interrupts tidying up, so it gives up early on a server that does not answer.
+  bool is_tidying_up = false;
+  static Context for_tidying_up() { return {.is_tidying_up = true}; }
 };
 
 /// Each thread has its own. Code that starts a thread passes the buffer on, and gives the thread a

@@ -55,6 +55,9 @@ enum class Code : uint8_t {
   unrelated,
   diverged,
   negative_variance,
+  same_hash,
+  unpinned,
+  unreachable,
   // Notes.
   passed_over,
   ranking,

@@ -1,5 +1,6 @@
 #include "base/fail.h"
 
+#include <cerrno>
 #include <limits>
 #include <system_error>
 
@@ -28,19 +29,39 @@ std::string_view to_string(ErrorKind kind) {
   return "unknown";
 }
 
+std::string_view to_string(Cause cause) {
+  switch (cause) {
+    case Cause::other: return "other";
+    case Cause::missing: return "missing";
+    case Cause::denied: return "denied";
+    case Cause::transient: return "transient";
+  }
+  return "other";
+}
+
 void vfail(ErrorKind kind, fmt::string_view format, fmt::format_args args) {
   throw Error(kind, fmt::vformat(format, args));
 }
 
 void fail_system(std::string_view action, std::string_view path, int error_number) {
-  fail(ErrorKind::io, "cannot {} {}: {}", action, quote(path),
-       std::generic_category().message(error_number));
+  Cause cause = error_number == ENOENT ? Cause::missing : Cause::other;
+  if (error_number == EACCES || error_number == EPERM) cause = Cause::denied;
+  const std::string reason = std::generic_category().message(error_number);
+  throw Error(ErrorKind::io, fmt::format("cannot {} {}: {}", action, quote(path), reason), cause);
 }
 
 void rethrow_in_file(const Error& error, std::string_view path) {
   const std::string name = quote(path);
   if (std::string_view(error.what()).find(name) != std::string_view::npos) throw Error(error);
-  fail(error.kind(), "{}: {}", name, error.what());
+  throw Error(error.kind(), fmt::format("{}: {}", name, error.what()), error.cause());
+}
+
+bool is_no_fault_of_the_file(const Error& error) {
+  return error.kind() == ErrorKind::interrupted || error.cause() == Cause::transient;
+}
+
+bool is_failure_to_read(const Error& error) {
+  return error.kind() == ErrorKind::io || error.kind() == ErrorKind::interrupted;
 }
 
 uint64_t checked_add(uint64_t a, uint64_t b) {

@@ -33,6 +33,13 @@ auto in_file(std::string_view path, const Parse& parse) {
   }
 }
 
+/// Whether the user asked to stop, or a store cannot be reached. Code that
+/// takes a failure for a finding about a file, such as "it is no checkpoint", lets these through.
+bool is_no_fault_of_the_file(const Error& error);
+
+/// The same, or any other failure to get at a file's bytes.
+bool is_failure_to_read(const Error& error);
+
 /// Arithmetic on sizes that a file states. Overflow means that the file is damaged.
 uint64_t checked_add(uint64_t a, uint64_t b);
 uint64_t checked_multiply(uint64_t a, uint64_t b);

@@ -50,6 +50,8 @@ constexpr Limit kIndexBytes{256 * kMiB, "256 MiB for an index, a directory or a 
 constexpr Limit kJsonValues{20'000'000, "20 million values in JSON"};
 constexpr Limit kJsonDepth{200, "200 levels in JSON"};
 
+constexpr Limit kListing{2'000'000, "2 million names in a remote listing"};
+
 constexpr Limit kTensorFlowMessage{32 * kMiB, "32 MiB for an object graph or a state file"};
 
 /// Deflate cannot do better, so a larger claim is false.

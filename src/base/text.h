@@ -35,6 +35,18 @@ std::optional<double> parse_number(std::string_view text);
 std::vector<std::string> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
 
+/// Without the spaces and line ends around it, and without a byte-order mark.
+std::string trimmed(std::string_view text);
+
+/// False if it is empty.
+bool is_hexadecimal(std::string_view text);
+
+/// The value of the first of these environment variables that is set and not empty.
+std::string environment(std::initializer_list<const char*> names);
+
+/// Whether an environment variable is "1", "true", "yes" or "on", in any case.
+bool is_switched_on(const char* name);
+
 std::string lowercase(std::string_view text);
 bool contains(std::string_view text, std::string_view part);
 bool is_one_of(std::string_view text, std::initializer_list<std::string_view> choices);

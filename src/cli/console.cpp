@@ -52,9 +52,11 @@ void Console::show(const std::vector<Diagnostic>& diagnostics, Severity severity
   }
 }
 
-void Console::error(std::string_view kind, std::string_view message) {
+void Console::error(std::string_view kind, std::string_view message, Cause cause) {
   say(fmt::format("ckavg: error: {}", message));
-  if (json) print_json({{"error", {{"kind", kind}, {"message", message}}}});
+  OrderedJson fields = {{"kind", kind}, {"message", message}};
+  if (cause != Cause::other) fields["cause"] = to_string(cause);
+  if (json) print_json({{"error", fields}});
 }
 
 void Console::say(std::string_view line) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ckavg/diagnostic.h"
+#include "ckavg/error.h"
 #include "codec/json.h"
 
 namespace ckavg::cli {
@@ -28,7 +29,7 @@ class Console {
   /// Those of `diagnostics` that have the severity. Notes are left out if `quiet` is set.
   void show(const std::vector<Diagnostic>& diagnostics, Severity severity);
 
-  void error(std::string_view kind, std::string_view message);
+  void error(std::string_view kind, std::string_view message, Cause cause = Cause::other);
 
   /// Draws a bar, on a terminal and once the work has lasted long enough to need one.
   void progress(uint64_t done, uint64_t total);

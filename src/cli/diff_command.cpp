@@ -80,6 +80,7 @@ Command diff_command() {
                {{"top", "N", "How many of the most changed tensors to show (default: 10)"},
                 {"key", "PATH", "Where the weights are. Repeatable (default: detected)"},
                 {"threads", "N", "How many threads (default: one a core, up to 8)"},
+                kBufferOption,
                 {"no-verify", "", "Do not check the inputs' checksums"}})},
            .examples = "  ckavg diff checkpoint_last.pt average.pt\n"},
           run};

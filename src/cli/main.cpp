@@ -38,11 +38,20 @@ void check_spelling(const std::string& word, const std::vector<Command>& command
   }
 }
 
+// Before anything can print them. What follows "--" is the user's own command, and stays as it is.
+void hide_secrets(std::vector<std::string>& words) {
+  for (auto word = words.begin(); word != words.end() && *word != "--"; ++word) {
+    const size_t start = word->starts_with("--") ? word->find('=') + 1 : 0;
+    *word = word->substr(0, start) + without_secrets(word->substr(start)).native();
+  }
+}
+
 void dispatch(std::vector<std::string> words, Console& console) {
   const std::vector<Command> commands = {average_command(), inspect_command(), diff_command(),
                                          ring_command(),    watch_command(),   search_command(),
                                          commit_command()};
   if (words.empty()) fail(ErrorKind::usage, "no inputs are named. 'ckavg --help' shows how");
+  hide_secrets(words);
   if (words.front() == "help" && words.size() <= 2) {
     words.erase(words.begin());
     words.emplace_back("--help");
@@ -71,11 +80,12 @@ int run(const std::vector<std::string>& words) {
   const auto own_end = std::ranges::find(words, "--");
   console.json = std::find(words.begin(), own_end, "--json") != own_end;
   catch_signals();
+  const ContextScope scope({.should_stop = stop_requested});
   try {
     dispatch(words, console);
     return 0;
   } catch (const Error& error) {
-    console.error(to_string(error.kind()), error.what());
+    console.error(to_string(error.kind()), error.what(), error.cause());
     resend_caught_signal();
     return error.kind() == ErrorKind::usage ? kWrongUsage : kFailed;
   } catch (const std::filesystem::filesystem_error& error) {

@@ -1,6 +1,7 @@
 #include "cli/shared_options.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/fail.h"
 #include "base/text.h"
@@ -25,18 +26,17 @@ std::vector<double> read_weights(const std::string& list) {
   return weights;
 }
 
-uint64_t read_size(const std::string& text) {
-  const size_t unit = std::min(text.find_first_not_of("0123456789."), text.size());
-  const std::optional<double> number = parse_number(text.substr(0, unit));
-  double scale = 1;
-  for (const char* name : {"", "kb", "mb", "gb", "tb"}) {
-    if (number && *number * scale >= 1 && *number * scale < 1e18 &&
-        lowercase(text.substr(unit)) == name) {
-      return static_cast<uint64_t>(*number * scale);
-    }
-    scale *= 1000;
+uint64_t read_size(std::string_view option, const std::string& text) {
+  const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  const std::optional<double> number = parse_number(text.substr(0, digits));
+  const std::string unit = lowercase(text.substr(digits));
+  const size_t power = unit.empty() ? 0 : std::string_view("kmgt").find(unit.front()) + 1;
+  const bool is_known = unit.empty() || (power > 0 && is_one_of(unit.substr(1), {"b", "ib"}));
+  const double bytes = number.value_or(0) * std::pow(unit.ends_with("ib") ? 1024 : 1000, power);
+  if (!is_known || bytes < 1 || bytes >= 1e18) {
+    fail(ErrorKind::usage, "--{} takes a size such as 500MB or 5GB, not {}", option, quote(text));
   }
-  fail(ErrorKind::usage, "--max-shard-size takes a size such as 500MB or 5GB, not {}", quote(text));
+  return static_cast<uint64_t>(bytes);
 }
 
 }  // namespace
@@ -88,6 +88,7 @@ OptionGroup run_group(std::vector<Option> own) {
   return report_group(group("", std::move(own),
                             {{"q,quiet", "", "Print only the result, warnings and errors"},
                              {"threads", "N", "How many threads (default: one a core, up to 8)"},
+                             kBufferOption,
                              {"no-fsync", "", "Do not wait for the output to reach the disk"},
                              {"no-verify", "", "Do not check the inputs' checksums"},
                              kStrictOption,
@@ -121,13 +122,15 @@ RunOptions read_run_options(const Arguments& arguments, Console& console) {
   if (threads && (*threads < 1 || *threads > 1024)) {
     fail(ErrorKind::usage, "--threads takes 1 to 1024, not {}", *threads);
   }
+  const std::optional<std::string> buffer = arguments.text("buffer");
   return {.threads = static_cast<unsigned>(threads.value_or(0)),
           .verify = !arguments.has("no-verify"),
           .fsync = !arguments.has("no-fsync"),
           .progress = [&console](uint64_t done, uint64_t total) { console.progress(done, total); },
           .should_stop = stop_requested,
           .strict = arguments.has("strict"),
-          .allow = arguments.all("allow")};
+          .allow = arguments.all("allow"),
+          .buffer = buffer ? read_size("buffer", *buffer) : RunOptions::kDefaultBuffer};
 }
 
 AverageOptions read_average_options(const Arguments& arguments, Console& console) {
@@ -150,7 +153,8 @@ AverageOptions read_average_options(const Arguments& arguments, Console& console
       .dry_run = arguments.has("dry-run"),
       .run = read_run_options(arguments, console)};
   if (const auto weights = arguments.text("weights")) options.weights = read_weights(*weights);
-  if (const auto size = arguments.text("max-shard-size")) options.max_shard_size = read_size(*size);
+  if (const auto size = arguments.text("max-shard-size"))
+    options.max_shard_size = read_size("max-shard-size", *size);
   return options;
 }
 

@@ -10,6 +10,8 @@ namespace ckavg::cli {
 constexpr Option kStrictOption = {"strict", "",
                                   "Stop at any warning, and publish or delete nothing"};
 constexpr Option kAllowOption = {"allow", "CODE", "Make that warning a note. Repeatable"};
+constexpr Option kBufferOption = {
+    "buffer", "SIZE", "Memory for what is read ahead or waits to be sent (default: 256MiB)"};
 
 OptionGroup selection_group();
 OptionGroup content_group();

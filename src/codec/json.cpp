@@ -130,7 +130,7 @@ Json read_json_if_sound(const std::filesystem::path& path) {
   try {
     return is_file(path) ? read_json_object(path) : Json();
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::io) throw;
+    if (is_failure_to_read(error)) throw;
     return {};
   }
 }

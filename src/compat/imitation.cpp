@@ -11,6 +11,7 @@ namespace ckavg {
 AverageResult average(const std::vector<std::filesystem::path>& inputs,
                       const std::filesystem::path& output, const AverageOptions& options,
                       const Imitation& imitation) {
+  const StoreScope scope(options.run);
   check_options(options);
   check_named(output);
   if (imitation.thumt_layout && options.format != OutputFormat::same) {

@@ -86,7 +86,8 @@ Metadata read_metadata(const fs::path& path) {
 bool is_own_output(const fs::path& path) {
   try {
     return !read_metadata(path).provenance.empty();
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    if (is_no_fault_of_the_file(error)) throw;
     return false;
   }
 }
@@ -94,7 +95,8 @@ bool is_own_output(const fs::path& path) {
 bool looks_like_checkpoint(const fs::path& path) {
   try {
     return find_driver(probe_path(path)) != nullptr;
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    if (is_no_fault_of_the_file(error)) throw;
     // One that cannot be read may well be one. Passing it over could pick the wrong checkpoints.
     return is_file(path) || is_folder(path);
   }

@@ -103,7 +103,7 @@ CheckpointPtr open_side_weights(const fs::path& folder, const std::string& name,
     const CheckpointPtr opened = open_checkpoint_file(open_input(file));
     return std::ranges::any_of(opened->entries, looks_like_weight) ? opened : nullptr;
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::io) throw;
+    if (is_failure_to_read(error)) throw;
     diagnostics.add(Code::weights_not_averaged,
                     "a side file may hold weights, and cannot be averaged: {}", error.what());
     return nullptr;
@@ -126,6 +126,16 @@ bool is_weight_file(std::string_view name) {
       R"((\.index.*\.json)?|.*\.(index|data-\d+-of-\d+)|)"
       R"((.*(model|weight|consolidated|ckpt)|ema|checkpoint).*\.(bin|pt|pth|npz)(\.index.*\.json)?)");
   return weights.match(name) && !is_optimizer_file(name);
+}
+
+int publishing_turn(const std::string& path) {
+  const std::string name = fs::path(path).filename();
+  if (path == kProvenanceFile) return 0;
+  // These name indexes, or folders that have their own.
+  if (is_one_of(path, {"checkpoint", "model_index.json", "modules.json"})) return 4;
+  const bool is_index = name.ends_with(".index") || name.ends_with(".json");
+  if (name == ".metadata" || (is_index && is_weight_file(name))) return 3;
+  return is_weight_file(name) ? 2 : 1;
 }
 
 bool is_optimizer_file(std::string_view name) {

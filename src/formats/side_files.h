@@ -37,6 +37,11 @@ OutputFile copy_side_file(const std::filesystem::path& folder, const std::string
 /// Whether a file of this name holds a model's weights in any framework's format, or indexes them.
 bool is_weight_file(std::string_view name);
 
+/// Where a folder cannot appear in one step, its files appear by this number, lowest first. The
+/// record comes first, so that what a kill leaves is known to be ckavg's, and last comes whatever a
+/// loader starts from.
+int publishing_turn(const std::string& path);
+
 bool is_optimizer_file(std::string_view name);
 
 /// A trainer's output folder holds the final model, and beside it the run's checkpoints.

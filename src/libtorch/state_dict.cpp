@@ -14,6 +14,7 @@
 #include "frameworks/weights.h"
 #include "libtorch/tensors.h"
 #include "publish/destination.h"
+#include "store/store.h"
 
 namespace ckavg {
 namespace {
@@ -124,12 +125,14 @@ void check_same_layout(const StateDict& expected, const StateDict& given) {
 }
 
 StateDict load_state_dict(const fs::path& path, const std::vector<std::string>& keys) {
-  const CheckpointPtr checkpoint = open_checkpoint(path);
+  const StoreScope scope({});
+  const CheckpointPtr checkpoint = open_checkpoint(as_input(path));
   return to_tensors(named_values(*checkpoint, find_weights(*checkpoint, keys)), copy_layout);
 }
 
 StateDict average_checkpoints(const std::vector<fs::path>& paths, const AverageOptions& options,
                               std::vector<std::string>* warnings) {
+  const StoreScope scope(options.run);
   check_options(options);
   AverageOptions weights_alone = options;
   weights_alone.format = OutputFormat::torch;
@@ -148,6 +151,7 @@ StateDict average_checkpoints(const std::vector<fs::path>& paths, const AverageO
 }
 
 void save_state_dict(const StateDict& state, const fs::path& path) {
+  const StoreScope scope({});
   std::deque<Tensor> tensors;
   std::map<std::string, ValuePtr> values;
   std::vector<NamedValue> weights;

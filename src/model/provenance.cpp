@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
+#include "base/fail.h"
 #include "ckavg/version.h"
 #include "codec/json.h"
 #include "store/files.h"
@@ -45,7 +46,7 @@ std::string read_folder_provenance(const std::filesystem::path& folder) {
     // A user may have saved the output of --json under this name, which is no leave to replace.
     return text_at(record, "ckavg") && at_path(record, "files").is_array() ? record.dump() : "";
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::io) throw;
+    if (is_failure_to_read(error)) throw;
     return {};
   }
 }

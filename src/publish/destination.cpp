@@ -174,7 +174,9 @@ void Destination::plan_to_set_aside(const Location& from, const std::string& ste
 }
 
 std::unique_ptr<Draft> Destination::begin() const {
-  return store_of(path_).begin(path_, form(), options_.fsync);
+  std::unique_ptr<Draft> draft = store_of(path_).begin(path_, form(), options_.fsync);
+  draft->turn_of = publishing_turn;
+  return draft;
 }
 
 void Destination::publish(Draft& draft) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "formats/open.h"
 #include "formats/side_files.h"
 #include "frameworks/conventions.h"
@@ -22,7 +23,7 @@ bool has_lost_its_record(const Location& file) {
     const Metadata metadata = open_checkpoint_file(open_input(file), Scope::metadata)->metadata;
     return metadata.has_room_for_provenance && metadata.provenance.empty();
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::io) throw;
+    if (is_failure_to_read(error)) throw;
     return false;
   }
 }

@@ -122,6 +122,31 @@ class Finder {
     return std::move(run_);
   }
 
+  // Some repositories keep each checkpoint on a branch of its own. Empty if no branch names a step:
+  // "fp16" and "v2" have numbers too, but are no run.
+  std::optional<Run> on_branches(const fs::path& repository, const std::string& pattern) && {
+    run_.label = quote(repository.native());
+    run_.folder = repository;
+    Members branches;
+    for (const auto& [name, location] : revisions_of(repository)) {
+      branches.push_back({.path = location, .text = name});
+    }
+    assign_names(branches, {});
+    const Pattern own_scheme(pattern);
+    for (Member& branch : branches) {
+      if (pattern.empty() ? branch.name.step || branch.name.epoch
+                          : own_scheme.match(branch.text).has_value()) {
+        run_.members.push_back(std::move(branch));
+      } else {
+        run_.pass_over(branch, "branches that name no step");
+      }
+    }
+    if (run_.members.empty()) return std::nullopt;
+    assign_names(run_.members, {});
+    sort_out(pattern);
+    return std::move(run_);
+  }
+
   Run among(const std::vector<fs::path>& paths, const std::string& pattern) && {
     run_.label = "the inputs";
     run_.members = name_listed(paths);
@@ -264,9 +289,14 @@ class Finder {
 
 Run find_candidates(const std::vector<fs::path>& inputs, const std::string& pattern,
                     Examiner& examiner) {
-  if (inputs.size() > 1 || !is_folder(inputs.front()))
-    return Finder(examiner).among(inputs, pattern);
-  return Finder(examiner).in_folder(pattern.empty() ? descend(inputs.front()) : inputs.front(),
+  if (inputs.size() == 1) {
+    std::optional<Run> run = Finder(examiner).on_branches(without_secrets(inputs.front()), pattern);
+    if (run) return std::move(*run);
+  }
+  std::vector<fs::path> paths;
+  std::ranges::transform(inputs, std::back_inserter(paths), as_input);
+  if (paths.size() > 1 || !is_folder(paths.front())) return Finder(examiner).among(paths, pattern);
+  return Finder(examiner).in_folder(pattern.empty() ? descend(paths.front()) : paths.front(),
                                     pattern);
 }
 

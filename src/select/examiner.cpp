@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "base/text.h"
 #include "engine/comparison.h"
 #include "formats/open.h"
 #include "frameworks/weights.h"
 #include "model/weight_keys.h"
+#include "os/parallel.h"
 #include "store/files.h"
 
 namespace ckavg {
@@ -66,9 +68,32 @@ void Examiner::open(Member& member) {
     if (!facts) facts = read_facts(member.path, read_metadata(member.path));
     member.facts = *facts;
   } catch (const Error& error) {
+    if (is_no_fault_of_the_file(error)) throw;
     member.problem = error;
   }
   add_named_scores(member.name, member.facts);
+}
+
+void Examiner::open_all(std::span<Member> members) {
+  // Each takes several requests, one after another, so on a server many are opened at once.
+  if (!members.empty() && store_of(members.front().path).is_remote()) {
+    std::vector<std::optional<Facts>*> known;
+    for (const Member& member : members) known.push_back(&seen_[member.path].facts);
+    std::vector<std::optional<Facts>> found(members.size());
+    parallel_for(members.size(), thread_count(kOpenedAtOnce), [&](uint64_t i, unsigned /*thread*/) {
+      if (members[i].is_open() || *known[i]) return;
+      try {
+        found[i] = read_facts(members[i].path, read_metadata(members[i].path));
+      } catch (const Error& error) {
+        // Any other failure is met again below, and becomes that member's problem.
+        if (is_no_fault_of_the_file(error)) throw;
+      }
+    });
+    for (size_t i = 0; i < members.size(); ++i) {
+      if (found[i]) *known[i] = std::move(found[i]);
+    }
+  }
+  for (Member& member : members) open(member);
 }
 
 bool Examiner::holds_weights(const Member& member) {
@@ -85,7 +110,7 @@ bool Examiner::holds_weights(const Member& member) {
     }
     return *holds;
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::io) throw;
+    if (is_failure_to_read(error)) throw;
     return false;
   }
 }
@@ -100,7 +125,7 @@ Likeness Examiner::compare(const Member& a, const Member& b) {
                                                     *open_checkpoint(b.path, Scope::weights));
     return seen_[a.path].likeness[b.path] = seen_[b.path].likeness[a.path] = likeness;
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::io) throw;
+    if (is_failure_to_read(error)) throw;
     return Likeness::related;
   }
 }

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <span>
 
 #include "select/member.h"
 
@@ -25,6 +26,7 @@ class Examiner {
 
   /// Fills in its facts or its problem.
   void open(Member& member);
+  void open_all(std::span<Member> members);
 
   /// False also for one that does not open.
   bool holds_weights(const Member& member);

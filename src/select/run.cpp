@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "base/fail.h"
 #include "base/order.h"
 #include "base/text.h"
 #include "select/candidates.h"
@@ -118,7 +119,7 @@ class Scanner {
     }
     if (const Chain some = opened();
         !names_can_choose(chain) || find_contradiction(some) != some.end()) {
-      for (Member& member : chain) examiner_.open(member);
+      examiner_.open_all(chain);
     }
     for (const Member& member : chain) {
       if (member.facts.is_average) run_.pass_over(member, "earlier averages");
@@ -178,7 +179,7 @@ class Scanner {
     try {
       by_epoch = run_.profile->read_metrics(run_.members.back().path.parent_path());
     } catch (const Error& error) {
-      if (uses_metric(selection_) || error.kind() == ErrorKind::io) throw;
+      if (uses_metric(selection_) || is_failure_to_read(error)) throw;
       run_.diagnostics.add(Code::passed_over, "passed over the run's metrics: {}", error.what());
     }
     for (Member& member : run_.members) {

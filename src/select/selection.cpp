@@ -8,6 +8,7 @@
 #include "base/pattern.h"
 #include "base/text.h"
 #include "select/account.h"
+#include "store/store.h"
 
 namespace ckavg {
 namespace {
@@ -101,7 +102,8 @@ void check_enough(const Run& run, const Selection& selection, size_t found, Choi
 
 Choice Choice::listed(const std::vector<fs::path>& paths) {
   Choice choice{.is_listed = true};
-  for (const fs::path& path : paths) choice.inputs.push_back({path, choice.inputs.size(), {}});
+  for (const fs::path& path : paths)
+    choice.inputs.push_back({as_input(path), choice.inputs.size(), {}});
   return choice;
 }
 

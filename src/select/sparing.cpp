@@ -33,7 +33,8 @@ bool is_named_as_member(const std::string& name, const std::vector<Listed>& run)
 bool is_surely_no_output(const Location& checkpoint) {
   try {
     return read_metadata(checkpoint).has_room_for_provenance;
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    if (is_no_fault_of_the_file(error)) throw;
     return true;
   }
 }

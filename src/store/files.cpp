@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "store/hub/hub_cache.h"
 #include "store/local/local_store.h"
 #include "store/record.h"
 
@@ -19,6 +20,11 @@ std::vector<std::string> list_folder(const Location& folder) {
   std::vector<std::string> names;
   for (Listed& item : store_of(folder).list(folder)) names.push_back(std::move(item.name));
   return names;
+}
+
+std::vector<Revision> revisions_of(const Location& location) {
+  const std::vector<Revision> cached = hub::cached_revisions(location);
+  return cached.empty() ? store_of(location).revisions(location) : cached;
 }
 
 Status status_of(const Location& location) { return store_of(location).stat(location); }

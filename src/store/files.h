@@ -19,6 +19,9 @@ std::string read_small_file(const Location& file, const Limit& limit = limits::k
 /// The names in a folder, sorted.
 std::vector<std::string> list_folder(const Location& folder);
 
+/// The branches of a repository on the Hub or in its cache. None for any other location.
+std::vector<Revision> revisions_of(const Location& location);
+
 Status status_of(const Location& location);
 Snapshot snapshot_of(const Location& location);
 

@@ -11,13 +11,14 @@
 #include <string>
 #include <vector>
 
+#include "base/context.h"
 #include "store/sink.h"
 #include "store/source.h"
 #include "store/version.h"
 
 namespace ckavg {
 
-/// A local path, or a URL such as "mem://disk/run". Above the stores it is only ever used as text.
+/// A local path, or a URL such as "s3://bucket/run". Above the stores it is only ever used as text.
 using Location = std::filesystem::path;
 
 struct Status {
@@ -35,6 +36,12 @@ struct Listed {
   std::string name;
   bool is_link = false;
   bool is_folder = false;  ///< False for a link to one.
+};
+
+/// A branch of a repository.
+struct Revision {
+  std::string name;
+  Location location;
 };
 
 enum class Form : uint8_t { file, folder };
@@ -58,6 +65,10 @@ class Draft {
   /// named in `kept`. If the destination is no longer as `seen`, this changes nothing and gives
   /// false, and can be called again. Kept files may have changed.
   [[nodiscard]] virtual bool commit(const Snapshot& seen, const std::vector<std::string>& kept) = 0;
+
+  /// Where a folder cannot appear in one step, its files appear in the order of their turns, and
+  /// those that they replace go in the opposite order.
+  std::function<int(const std::string& name)> turn_of;
 };
 
 /// Held until it is destroyed, or the process dies.
@@ -71,12 +82,22 @@ class Store {
   Store& operator=(const Store&) = delete;
   virtual ~Store() = default;
 
+  /// Whether each call is a request to a server, and an output is sent in parts.
+  [[nodiscard]] virtual bool is_remote() const { return false; }
+
+  /// A remote store may answer `stat` and `list` from what it has learned since this was last
+  /// called. Its snapshots are always fresh.
+  virtual void refresh() {}
+
   virtual Status stat(const Location& location) = 0;
 
   /// Sorted by name, and without the store's own unfinished work.
   virtual std::vector<Listed> list(const Location& folder) = 0;
 
   virtual Snapshot snapshot(const Location& location) = 0;
+
+  /// The branches of a repository, if the location is one and names no revision.
+  virtual std::vector<Revision> revisions(const Location& /*location*/) { return {}; }
 
   /// Its reads give the version that was opened, or else its `check_unchanged` throws.
   virtual SourcePtr open(const Location& file) = 0;
@@ -107,9 +128,33 @@ class Store {
   virtual Lock lock(const Location& file, bool durable, const std::function<void()>& waiting) = 0;
 };
 
+/// How many checkpoints on a server are opened side by side.
+constexpr unsigned kOpenedAtOnce = 10;
+
 Store& store_of(const Location& location);
 
 bool is_url(const Location& location);
+
+/// A URL's query or password is a secret. This keeps it for the requests, and gives a location that
+/// is fit to be shown and recorded: "https://signed@host/path". Any other is given back as it is.
+Location without_secrets(const Location& location);
+
+/// What a path that the user gives as an input stands for: it has no secrets, and a repository's
+/// folder in the Hub's cache is its snapshot.
+Location as_input(const Location& named);
+
+/// Refreshes every store.
+void refresh_stores();
+
+/// Every public function starts with one. It refreshes the stores, and passes the buffer and the
+/// wish to stop down to them.
+class StoreScope {
+ public:
+  explicit StoreScope(const RunOptions& options);
+
+ private:
+  ContextScope context_;
+};
 
 /// Makes `store` serve the locations that start with `scheme` and "://". Null takes it away again.
 void mount(const std::string& scheme, Store* store);

@@ -8,6 +8,7 @@ namespace ckavg {
 
 AverageResult average(const std::vector<std::filesystem::path>& inputs,
                       const std::filesystem::path& output, const AverageOptions& options) {
+  const StoreScope scope(options.run);
   check_options(options);
   check_named(output);
   Job job(choose_inputs(inputs, options), options, output);

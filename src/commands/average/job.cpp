@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 #include <numeric>
 
 #include "base/fail.h"
@@ -10,6 +9,7 @@
 #include "commands/average/result.h"
 #include "formats/open.h"
 #include "os/parallel.h"
+#include "plan/identities.h"
 #include "publish/folder_record.h"
 #include "select/listed.h"
 #include "select/sparing.h"
@@ -34,7 +34,7 @@ Choice choose_inputs(const std::vector<fs::path>& inputs, const AverageOptions& 
     if (input.rank >= options.fixed_inputs.size()) {
       fail(ErrorKind::usage, "an input's rank is beyond their count");
     }
-    choice.inputs.push_back({input.path, input.rank, input.step});
+    choice.inputs.push_back({as_input(input.path), input.rank, input.step});
   }
   return choice;
 }
@@ -88,25 +88,18 @@ void Job::open_inputs(const Choice& choice) {
     facts[i] = read_facts(choice.inputs[i].path, inputs_[i]->metadata);
     if (facts[i].profile->check != nullptr) facts[i].profile->check(*inputs_[i]);
   };
-  parallel_for(inputs_.size(), thread_count(options_.run.threads), open,
+  const bool waits = std::ranges::any_of(
+      choice.inputs, [](const Choice::Input& input) { return store_of(input.path).is_remote(); });
+  parallel_for(inputs_.size(), thread_count(waits ? kOpenedAtOnce : options_.run.threads), open,
                [&] { check_interrupt(options_.run); });
 
-  std::map<std::string, size_t> seen;
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const Choice::Input& input = choice.inputs[i];
     result_.inputs.push_back({input.path, input.step ? input.step : step_of(input.path, facts[i]),
                               arithmetic_.share(i), input.rank});
     report(inputs_[i]->diagnostics);
-    // Folders of a hub's cache share their unchanged files, so a folder counts as itself.
-    const auto [first, is_new] = seen.emplace(
-        status_of(is_folder(input.path) ? input.path : inputs_[i]->files.front()).identity, i);
-    if (!is_new && !first->first.empty()) {
-      Diagnostics twice;
-      twice.add(Code::same_file, "{} is the same file as {}, and is counted twice",
-                quote(input.path.native()), quote(choice.inputs[first->second].path.native()));
-      report(twice);
-    }
   }
+  report(check_identities(inputs_));
   if (!options_.metadata_from && donor().format.donor_is_newest) {
     const auto newest = std::ranges::max_element(
         result_.inputs, {},
@@ -216,7 +209,8 @@ Contents Job::write_whole(Layout& layout, Draft& draft) {
 
 void Job::write(Layout& layout, const OpenSink& open_sink) {
   enforce_strictness(result_, options_.run);
-  report(run_engine(layout, arithmetic_, open_sink, options_.run));
+  const Pacing pacing = {.is_sent_in_parts = store_of(result_.output).is_remote()};
+  report(run_engine(layout, arithmetic_, open_sink, options_.run, pacing));
   enforce_strictness(result_, options_.run);
 }
 

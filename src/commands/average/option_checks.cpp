@@ -6,6 +6,7 @@
 #include "engine/arithmetic.h"
 #include "engine/kernels.h"
 #include "select/selection.h"
+#include "store/store.h"
 
 namespace ckavg {
 
@@ -52,6 +53,7 @@ void check_repeatable(const AverageOptions& options, std::string_view what) {
 
 void check_named(const fs::path& output) {
   if (output.empty()) fail(ErrorKind::usage, "no output is named: give -o OUTPUT");
+  if (is_url(output)) store_of(output).check_writable(output, Form::file);
 }
 
 std::string describe_options(const AverageOptions& options, const fs::path& output) {

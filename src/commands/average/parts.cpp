@@ -286,6 +286,7 @@ AverageResult write_part(Job& job, const fs::path& output, const AverageOptions&
 }
 
 AverageResult commit(const fs::path& output, const RunOptions& options) {
+  const StoreScope scope(options);
   check_named(output);
   std::ranges::for_each(options.allow, check_code);
   const fs::path folder = parts_folder(output);

@@ -126,7 +126,8 @@ OrderedJson describe_run(const fs::path& path, const std::string& pattern) {
 
 }  // namespace
 
-OrderedJson describe(const fs::path& path, const std::string& pattern) {
+OrderedJson describe(const fs::path& named, const std::string& pattern) {
+  const fs::path path = as_input(named);
   if (!is_folder(path)) return describe_checkpoint(path, open_checkpoint(path));
   if (!pattern.empty() || !looks_like_checkpoint(path)) return describe_run(path, pattern);
   try {

@@ -8,7 +8,7 @@
 
 namespace ckavg {
 
-/// A checkpoint's contents or, if `path` is a folder of checkpoints, a list of them.
-OrderedJson describe(const std::filesystem::path& path, const std::string& pattern);
+/// A checkpoint's contents or, if `named` is a folder of checkpoints, a list of them.
+OrderedJson describe(const std::filesystem::path& named, const std::string& pattern);
 
 }  // namespace ckavg

@@ -16,6 +16,7 @@
 #include "os/parallel.h"
 #include "plan/matching.h"
 #include "store/read_ahead.h"
+#include "store/store.h"
 
 namespace ckavg {
 namespace {
@@ -150,8 +151,9 @@ void Distance::add(const Distance& other) {
 
 Difference compare(const std::filesystem::path& a, const std::filesystem::path& b,
                    const std::vector<std::string>& keys, const RunOptions& options) {
-  const CheckpointPtr first = open_checkpoint(a);
-  const CheckpointPtr second = open_checkpoint(b);
+  const StoreScope scope(options);
+  const CheckpointPtr first = open_checkpoint(as_input(a));
+  const CheckpointPtr second = open_checkpoint(as_input(b));
   const Candidates in_a{first.get(), find_weights(*first, keys).items};
   const Candidates in_b{second.get(), find_weights(*second, keys).items};
   const std::vector<const Entry*> counterparts = look_up(in_a, in_b);

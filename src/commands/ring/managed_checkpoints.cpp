@@ -21,6 +21,7 @@ void ManagedCheckpoints::append(const std::filesystem::path& path) {
   if (std::ssize(kept_) <= capacity_) return;
   const std::filesystem::path oldest = kept_.front().place;
   kept_.pop_front();
+  refresh_stores();
   if (auto_clear_) std::ranges::for_each(paths_of_checkpoint(oldest), remove_whatever_is_at);
 }
 

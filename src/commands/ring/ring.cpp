@@ -183,6 +183,7 @@ class Call {
 
 AverageResult ring(const std::vector<Location>& checkpoints, int64_t epoch,
                    std::optional<int64_t> offset, const RingOptions& options) {
+  const StoreScope scope(options.average.run);
   check_options(options);
   Choice choice = choose(checkpoints, options.average.selection);
   std::ranges::sort(choice.inputs, {}, &Choice::Input::rank);

@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "base/fail.h"
 #include "engine/engine.h"
 #include "formats/open.h"
 #include "frameworks/weights.h"
@@ -97,8 +98,8 @@ bool Sighting::has_weights_of(const Tracked& recorded) {
            (is_folder(path_) && place_of(path_) == recorded.path &&
             modified() <= recorded.modified);
   } catch (const Error& error) {
-    const bool says_nothing = error.kind() == ErrorKind::interrupted ||
-                              (error.kind() == ErrorKind::io && is_still_current());
+    const bool says_nothing =
+        is_no_fault_of_the_file(error) || (error.kind() == ErrorKind::io && is_still_current());
     if (says_nothing) throw;
     return false;
   }

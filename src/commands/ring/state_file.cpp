@@ -84,20 +84,24 @@ StateFile::StateFile(Location folder, std::string command, const RunOptions& opt
   load();
 }
 
+// If it fails, what was loaded before stays as it was.
 void StateFile::load() {
   const Location home = resolved(folder_);
   const Status status = status_of(file_);
-  state_ = {.command = command_, .folder = home};
-  text_ = read_if_there(file_);
-  if (status.kind == Status::Kind::absent && text_.empty()) return;
-  state_ = in_file(file_.native(), [&] { return RingState::parse(text_); });
-  if (state_.command != command_) {
-    fail(ErrorKind::usage, "{} is used by the command {}. Give {} a --save-dir of its own",
-         quote(folder_.native()), quote(state_.command), command_);
+  std::string text = read_if_there(file_);
+  RingState state = {.command = command_, .folder = home};
+  if (status.kind != Status::Kind::absent || !text.empty()) {
+    state = in_file(file_.native(), [&] { return RingState::parse(text); });
+    if (state.command != command_) {
+      fail(ErrorKind::usage, "{} is used by the command {}. Give {} a --save-dir of its own",
+           quote(folder_.native()), quote(state.command), command_);
+    }
+    upgrade(state, status.version.modified);
+    if (state.folder != home) relocate(state, home, options_);
+    finish_killed_steps(state, options_);
   }
-  upgrade(state_, status.version.modified);
-  if (state_.folder != home) relocate(state_, home, options_);
-  finish_killed_steps(state_, options_);
+  state_ = std::move(state);
+  text_ = std::move(text);
 }
 
 void StateFile::load_and_redo() {

@@ -36,9 +36,11 @@ class StateFile {
   void settle();
   void roll_back();
 
+  /// Reads the file again, and makes the changes that have not been stored to what it holds.
+  void load_and_redo();
+
  private:
   void load();
-  void load_and_redo();
   bool try_to_write(const std::string& text);
 
   Location folder_;

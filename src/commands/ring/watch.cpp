@@ -36,12 +36,9 @@ class Watcher {
         watched_(run, ring.average) {}
 
   void run() {
-    for (const Tracked& average : std::vector(folder_.state().averages)) {
-      if (average.status != Tracked::Status::unannounced) continue;
-      announce({.output = ring_.save_dir / average.path.filename()});
-    }
+    announce_what_was_not();
     for (auto last_change = Clock::now();; sleep()) {
-      if (poll_and_store()) {
+      if (poll_through_outage()) {
         last_change = Clock::now();
       } else if (options_.idle_exit_seconds &&
                  Seconds(Clock::now() - last_change).count() >= *options_.idle_exit_seconds) {
@@ -61,10 +58,31 @@ class Watcher {
   }
 
  private:
+  // A watch may run for weeks, and outlasts a store that is down for a while. That does not count
+  // as being idle, since the trainer may have saved meanwhile.
+  bool poll_through_outage() {
+    try {
+      if (was_cut_off_) {
+        refresh_stores();
+        folder_.file().load_and_redo();
+        announce_what_was_not();
+        was_cut_off_ = false;
+      }
+      return poll_and_store();
+    } catch (const Error& error) {
+      if (error.cause() != Cause::transient || !has_polled_) throw;
+      warn(Code::unreachable, fmt::format("waiting, because ckavg {}", error.what()));
+      was_cut_off_ = true;
+      return true;
+    }
+  }
+
   // Steps whose storing was put off are stored even if a later one fails or is interrupted.
   bool poll_and_store() {
     try {
-      return poll();
+      const bool is_busy = poll();
+      has_polled_ = true;
+      return is_busy;
     } catch (const Error&) {
       folder_.file().roll_back();
       folder_.file().store();
@@ -138,7 +156,7 @@ class Watcher {
       if (is_new(run_.members[newest])) result = take_step(newest);
     } catch (const Error& error) {
       folder_.file().roll_back();
-      if (error.kind() == ErrorKind::interrupted) throw;
+      if (is_no_fault_of_the_file(error)) throw;
       if (is_explained(error)) return false;
       // The first checkpoints of a run often have no metric yet.
       if (error.kind() != ErrorKind::selection || !uses_metric(selection_)) throw;
@@ -274,6 +292,14 @@ class Watcher {
     }
   }
 
+  // A kill or an outage may have come between publishing an average and announcing it.
+  void announce_what_was_not() {
+    for (const Tracked& average : std::vector(folder_.state().averages)) {
+      if (average.status != Tracked::Status::unannounced) continue;
+      announce({.output = ring_.save_dir / average.path.filename()});
+    }
+  }
+
   void announce(const AverageResult& result) {
     if (options_.on_average) options_.on_average(result);
     folder_.mark_announced(result.output);
@@ -314,6 +340,8 @@ class Watcher {
   SaveFolder folder_;
   WatchedRun watched_;
   Run run_;
+  bool has_polled_ = false;
+  bool was_cut_off_ = false;
   std::optional<Error> obstacle_;   // Why the last poll found no run.
   std::vector<size_t> shortlist_;   // The members so far that an average could still take.
   std::vector<size_t> candidates_;  // Those that the present step chooses from.
@@ -323,6 +351,7 @@ class Watcher {
 }  // namespace
 
 void watch(const Location& run, const WatchOptions& options) {
+  const StoreScope scope(options.ring.average.run);
   RingOptions ring = options.ring;
   Selection& selection = ring.average.selection;
   if (!selection.best) selection.last = ring.window;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "formats/open.h"
 #include "store/files.h"
 
@@ -21,7 +22,8 @@ bool shows_that_it_is_whole(const Location& path, const Profile& profile) {
       return tensor != nullptr && !tensor->pieces().empty() &&
              tensor->pieces().front().record->crc != Crc::none;
     });
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    if (is_no_fault_of_the_file(error)) throw;
     return false;
   }
 }
@@ -40,6 +42,7 @@ Run WatchedRun::poll() {
   being_written_.clear();
   unready_.clear();
   ++polls_;
+  refresh_stores();
   if (!is_folder(folder_)) return {};
   // Each checkpoint gets an average, so all are needed, and not only the newest few.
   Selection whole = options_.selection;
@@ -57,7 +60,8 @@ Run WatchedRun::poll() {
     const auto has_changed = [](const auto& item) {
       return !item.second.sighting->is_still_current();
     };
-    if (error.kind() != ErrorKind::io) throw;
+    if (error.kind() != ErrorKind::io || is_no_fault_of_the_file(error)) throw;
+    refresh_stores();
     if (is_folder(folder_) && list_folder(folder_) == names &&
         std::ranges::none_of(files_, has_changed)) {
       throw;
@@ -104,7 +108,8 @@ void WatchedRun::take_in_change(File& file, Sighting now) {
   try {
     has_same_weights =
         file.is_complete && now.weight_versions() == file.sighting->weight_versions();
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    if (is_no_fault_of_the_file(error)) throw;
     has_same_weights = false;
   }
   examiner_.forget(now.path());
@@ -126,6 +131,7 @@ void WatchedRun::try_to_open(const Member& member, const Profile& profile, File&
     file.is_complete = examiner_.holds_weights(member);
     file.is_given_up = !file.is_complete;
   } catch (const Error& error) {
+    if (is_no_fault_of_the_file(error)) throw;
     file.problem = error.what();
     file.is_given_up = error.kind() != ErrorKind::io;
   }

@@ -115,6 +115,7 @@ class Search {
     open_unchanged(subset, scratch_options).publish(candidate);
     Score score = scorer_(candidate);
     check_interrupt(options_.average.run);
+    refresh_stores();  // Scoring can take hours.
     if (score.value && !std::isfinite(*score.value)) {
       return {.failure = fmt::format("the score {} is not finite", *score.value)};
     }
@@ -166,6 +167,7 @@ class Search {
 
 SearchResult search(const std::vector<fs::path>& run, const fs::path& output, const Scorer& scorer,
                     const SearchOptions& options) {
+  const StoreScope scope(options.average.run);
   check_repeatable(options.average, "a search");
   check_named(output);
   if (options.max_evals && *options.max_evals < 1) {

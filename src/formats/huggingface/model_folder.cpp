@@ -224,7 +224,7 @@ class ModelFolder final : public Checkpoint {
         return written.contains(name.parent_path() / item.second);
       });
     } catch (const Error& error) {
-      if (error.kind() == ErrorKind::io) throw;
+      if (is_failure_to_read(error)) throw;
       return false;
     }
   }

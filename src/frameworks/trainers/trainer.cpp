@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "base/text.h"
 #include "formats/open.h"
 #include "frameworks/conventions.h"
@@ -38,7 +39,7 @@ Json read_arguments(const fs::path& checkpoint) {
   try {
     return *read_metadata(checkpoint / kArguments).state;
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::io) throw;
+    if (is_failure_to_read(error)) throw;
     return {};
   }
 }

@@ -103,7 +103,10 @@ def average_checkpoints(
         output = os.path.join(folder, "average.pt")
         rehearsal = option_words("average", {"output": output, "dry_run": True, **options})
         plan = call("average", paths + rehearsal)
-        donor_format = call("inspect", path_words(plan["donor"]))["format"]
+        # The result leaves out the signature of a URL, so that donor is taken as it was given.
+        named = [item["path"] for item in plan["inputs"]]
+        donor = paths[named.index(plan["donor"])] if "://signed" in plan["donor"] else plan["donor"]
+        donor_format = call("inspect", path_words(donor))["format"]
         whole = "model" in plan["keys"] and donor_format.startswith("torch")
         defaults = {"format": "same" if whole else "torch", "no_fsync": True}
         # --inputs is fairseq's flag, under which an EMA stays the first input's.

@@ -23,12 +23,16 @@ _ON_BY_DEFAULT = {"normalize", "verify", "fsync"}
 
 
 class CkavgError(Exception):
-    """`kind` is one of the kinds of the command's JSON errors, such as "mismatch"."""
+    """`kind` is one of the kinds of the command's JSON errors, such as "mismatch".
 
-    def __init__(self, kind: str, message: str) -> None:
+    For a file that could not be read or written, `cause` may be "missing", "denied" or "transient".
+    """
+
+    def __init__(self, kind: str, message: str, cause: str | None = None) -> None:
         super().__init__(kind, message)
         self.kind = kind
         self.message = message
+        self.cause = cause
 
     def __str__(self) -> str:
         return self.message
@@ -37,6 +41,15 @@ class CkavgError(Exception):
 def executable() -> str:
     """The program that the package ships, or the one that $CKAVG_EXECUTABLE names."""
     return os.environ.get("CKAVG_EXECUTABLE") or str(Path(__file__).parent / "bin" / "ckavg")
+
+
+def is_url(path: PathLike) -> bool:
+    """Also for one that has lost a slash by being made a Path."""
+    return re.match(r"(s3|hf|https?):/", os.fspath(path)) is not None
+
+
+def absolute(path: PathLike) -> str:
+    return os.fspath(path) if is_url(path) else os.path.abspath(path)
 
 
 def path_words(paths: PathLike | Iterable[PathLike]) -> list[str]:
@@ -100,7 +113,8 @@ class Conversation:
             raise CkavgError("internal", f"ckavg ended with status {status}. {said}".strip())
         message: dict[str, Any] = json.loads(line)
         if "error" in message:
-            raise CkavgError(message["error"]["kind"], message["error"]["message"])
+            error = message["error"]
+            raise CkavgError(error["kind"], error["message"], error.get("cause"))
         return message
 
     def answer(self, line: str) -> None:

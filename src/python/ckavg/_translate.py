@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from ckavg._average import ring
-from ckavg._command import CkavgError, PathLike
+from ckavg._command import CkavgError, PathLike, absolute, is_url
 
 # One worker, so that averages are saved in the order that they were asked for.
 _worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="ckavg")
@@ -50,6 +50,8 @@ class ManagedCheckpoints:
         path, kept = os.fspath(checkpoint_filename), self.kept_checkpoints
         if Path(path).name in ("", ".."):
             raise ValueError(f"{path!r} does not name a checkpoint")
+        if self.auto_clear and is_url(path):
+            raise ValueError("auto_clear deletes only local files. Use ckavg.ring's prune_inputs")
         for same in [old for old in kept if _place(old) == _place(path)]:
             kept.remove(same)
         leaving = kept[0] if len(kept) == kept.maxlen else None
@@ -74,11 +76,11 @@ class ManagedCheckpoints:
 def _prepare(args: Any, extra_state: Mapping[str, Any]) -> tuple[list[str], Callable[[], str]]:
     """Reads the training state now, and gives the inputs and the work that is left."""
     window = 1 if args.no_epoch_checkpoints else args.generate_bleu_eval_avg_checkpoints
-    inputs = [os.path.abspath(path) for path in extra_state["last_checkpoints"].get_last_n(window)]
+    inputs = [absolute(path) for path in extra_state["last_checkpoints"].get_last_n(window)]
     save_dir, verbose = os.fspath(args.save_dir), args.log_verbose
     epoch, offset = extra_state["epoch"], extra_state["batch_offset"]
     options = {
-        "save_dir": os.path.abspath(save_dir),
+        "save_dir": absolute(save_dir),
         "max_checkpoints_kept": args.max_checkpoints_kept,
     }
 

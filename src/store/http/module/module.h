@@ -1,0 +1,12 @@
+// The functions behind the Transport. The module links nothing else of ckavg's.
+#pragma once
+
+#include "store/http/transport.h"
+
+namespace ckavg::http {
+
+Response exchange(const Request& request);
+std::optional<AwsKeys> find_aws_keys();
+std::string aws_profile_setting(const std::string& name);
+
+}  // namespace ckavg::http

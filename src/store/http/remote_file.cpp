@@ -1,0 +1,179 @@
+#include "store/http/remote_file.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/fail.h"
+#include "base/pattern.h"
+#include "base/text.h"
+#include "store/fetch.h"
+#include "store/http/url.h"
+
+namespace ckavg::http {
+namespace {
+
+// It is enough to tell the format, and holds most configs whole. A run may have thousands of files.
+constexpr uint64_t kHeadSize = 4096;
+
+struct ContentRange {
+  uint64_t start;
+  uint64_t size;
+  uint64_t total;
+};
+
+std::optional<ContentRange> range_of(const Response& response) {
+  static const Pattern form(R"(bytes (\d{1,18})-(\d{1,18})/(\d{1,18}))");
+  const auto groups = form.match(response.header("content-range").substr(0, 100));
+  if (response.status != 206 || !groups) return std::nullopt;
+  const auto number = [&](size_t i) {
+    return static_cast<uint64_t>(*parse_integer(groups->at(i)));
+  };
+  if (number(0) > number(1) || number(1) >= number(2)) return std::nullopt;
+  return ContentRange{number(0), number(1) - number(0) + 1, number(2)};
+}
+
+std::string range_header(uint64_t offset, uint64_t size) {
+  return fmt::format("Range: bytes={}-{}", offset, offset + size - 1);
+}
+
+class RemoteFile final : public Source {
+ public:
+  RemoteFile(std::string label, std::unique_ptr<Resource> resource, Response first, uint64_t size)
+      : Source(std::move(label), size, resource->version_in(first, size)),
+        resource_(std::move(resource)),
+        head_(std::move(first.body)) {
+    // The figure only has to be long enough to put all of the buffer to use.
+    set_delay(std::chrono::seconds(1));
+    if (resource_->is_immutable()) return;
+    etag_ = first.header("etag");
+    date_ = first.header("last-modified");
+  }
+
+  void check_in_place() const override {
+    char byte = 0;
+    if (size() > 0 && !resource_->is_immutable()) request(0, {&byte, 1});
+  }
+
+ private:
+  void read_within_bounds(uint64_t offset, std::span<char> out) const override {
+    if (offset + out.size() <= head_.size()) {
+      head_.copy(out.data(), out.size(), offset);
+      return;
+    }
+    for (uint64_t done = 0; done < out.size(); done += kLargestRead) {
+      request(offset + done, out.subspan(done, std::min(kLargestRead, out.size() - done)));
+    }
+  }
+
+  // What arrived before a connection broke is kept, and only the rest is asked for again.
+  void request(uint64_t offset, std::span<char> out) const {
+    const Purpose purpose{"read", label()};
+    for (Backoff backoff(purpose); !out.empty();) {
+      Request request{.headers = {range_header(offset, out.size())}, .into = out};
+      if (!etag_.empty() && !etag_.starts_with("W/")) {
+        request.headers.push_back("If-Match: " + etag_);
+      } else if (!date_.empty()) {
+        request.headers.push_back("If-Unmodified-Since: " + date_);
+      }
+      Response response = resource_->attempt(std::move(request));
+      check_is_wanted(response, offset, out.size());
+      if (response.status / 100 != 2 && !is_transient(response))
+        resource_->refuse(purpose, response);
+      offset += response.received;
+      out = out.subspan(response.received);
+      if (out.empty()) break;
+      if (response.is_ok()) {
+        response.fault = Response::Fault::transient;
+        response.reason = "the server sends less than was asked";
+      }
+      if (!is_transient(response)) purpose.fail(response);
+      // A trickle is no progress, or a failing server could hold the work for ever.
+      if (response.received >= out.size() / 16 && response.received > 0) backoff.reset();
+      backoff.after(response);
+    }
+  }
+
+  // A server or a proxy may ignore the condition or the range, so the answer is checked as well.
+  void check_is_wanted(const Response& response, uint64_t offset, uint64_t count) const {
+    const bool has_data = response.status / 100 == 2;
+    const std::optional<ContentRange> range = range_of(response);
+    const std::string etag = response.header("etag");
+    const std::string date = response.header("last-modified");
+    const bool is_other = !etag_.empty() ? !etag.empty() && bare_tag(etag) != bare_tag(etag_)
+                                         : !date_.empty() && !date.empty() && date != date_;
+    if (response.status == 412 || response.status == 416 || (has_data && is_other) ||
+        (range && range->total != size())) {
+      fail(ErrorKind::io, "{} changed while it was being read. Is a trainer rewriting it?",
+           quote(label()));
+    }
+    if (!has_data || (range && range->start == offset && range->size <= count)) return;
+    // An answer that broke off within its headers has given nothing, and is asked for again.
+    if (response.received == 0 && is_transient(response)) return;
+    Purpose{"read", label()}.fail(Cause::other, "the server sends other bytes than were asked for");
+  }
+
+  std::unique_ptr<Resource> resource_;
+  std::string head_;
+  std::string etag_;
+  std::string date_;
+};
+
+}  // namespace
+
+std::string bare_tag(std::string_view etag) {
+  std::string tag(etag.starts_with("W/") ? etag.substr(2) : etag);
+  std::erase(tag, '"');
+  return tag;
+}
+
+Version Resource::version_in(const Response& response, uint64_t size) const {
+  const std::string date = response.header("last-modified");
+  const std::string etag = bare_tag(response.header("etag"));
+  return {.size = size, .modified = nanoseconds_of(date), .tag = etag.empty() ? date : etag};
+}
+
+Response Link::attempt(Request request) {
+  std::unique_lock lock(mutex_);
+  request.url = target_;
+  lock.unlock();
+  if (!request.url.empty()) {
+    const bool is_own = origin_of(request.url) == origin_of(url_);
+    Response response = attempt_following(request, is_own ? credentials_ : "");
+    // Servers answer an expired signature in all of these ways.
+    constexpr auto kExpired = std::to_array({400, 401, 403, 404, 410});
+    if (std::ranges::count(kExpired, response.status) == 0) return response;
+  }
+  request.url = url_;
+  Response response = attempt_following(request, credentials_);
+  lock.lock();
+  target_ = response.status / 100 == 2 && request.url != url_ ? request.url : "";
+  return response;
+}
+
+// Not with HEAD, which a URL that is signed for GET refuses.
+SourcePtr open_remote(std::string label, std::unique_ptr<Resource> resource) {
+  const Purpose purpose{"open", label};
+  // A small file is accepted whole from a server that knows no ranges.
+  Request request{.headers = {range_header(0, kHeadSize)}, .longest_body = uint64_t{1} << 20U};
+  Response first = persist(purpose, [&] { return resource->attempt(request); });
+  if (first.status == 416) {  // An empty file has no first byte.
+    request.headers.clear();
+    first = persist(purpose, [&] { return resource->attempt(request); });
+  }
+  if (first.status == 200 && first.fault == Response::Fault::too_long) {
+    fail(ErrorKind::unsupported,
+         "the server of {} sends only whole files, and ckavg reads ranges. Download the file first",
+         quote(label));
+  }
+  if (!first.is_ok()) resource->refuse(purpose, first);
+  const std::optional<ContentRange> range = range_of(first);
+  const bool is_sound = first.status == 200 || (range && range->start == 0);
+  if (!is_sound || !is_one_of(first.header("content-encoding"), {"", "identity"})) {
+    purpose.fail(Cause::other, "the server sends other bytes than were asked for");
+  }
+  const uint64_t size = range ? range->total : first.body.size();
+  return std::make_shared<RemoteFile>(std::move(label), std::move(resource), std::move(first),
+                                      size);
+}
+
+}  // namespace ckavg::http

@@ -1,0 +1,57 @@
+// A file on a server, read by ranges that are all of one version.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "store/http/client.h"
+#include "store/source.h"
+
+namespace ckavg::http {
+
+/// How a store asks for one of its files.
+class Resource {
+ public:
+  Resource() = default;
+  Resource(const Resource&) = delete;
+  Resource& operator=(const Resource&) = delete;
+  virtual ~Resource() = default;
+
+  /// One attempt at a request, to which this adds the URL and the credentials.
+  virtual Response attempt(Request request) = 0;
+
+  /// Throws, with the store's own advice.
+  [[noreturn]] virtual void refuse(Purpose purpose, const Response& response) = 0;
+
+  /// The version that the file's first response shows, with `size` in place of its length.
+  [[nodiscard]] virtual Version version_in(const Response& response, uint64_t size) const;
+
+  /// True if its address is that of one version for good, so that reads need no condition.
+  [[nodiscard]] virtual bool is_immutable() const { return false; }
+};
+
+/// A URL that may redirect to a signed one. That is used for as long as it works, since asking for
+/// another one for each range would soon meet a limit on requests.
+class Link : public Resource {
+ public:
+  /// `credentials` is a header for the URL's own origin, or empty.
+  Link(std::string url, std::string credentials)
+      : url_(std::move(url)), credentials_(std::move(credentials)) {}
+
+  Response attempt(Request request) override;
+
+ private:
+  std::string url_;
+  std::string credentials_;
+  std::mutex mutex_;
+  std::string target_;
+};
+
+/// Asks for the file's first bytes, which also gives its size and its version.
+SourcePtr open_remote(std::string label, std::unique_ptr<Resource> resource);
+
+/// The ETag of a response or a listing, without its quotes.
+std::string bare_tag(std::string_view etag);
+
+}  // namespace ckavg::http

@@ -1,0 +1,77 @@
+#include "store/http/url.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <charconv>
+#include <ctime>
+#include <iomanip>
+#include <sstream>
+
+#include "base/text.h"
+
+namespace ckavg::http {
+
+std::string path_of(const Location& url) {
+  const std::string& text = url.native();
+  std::string path = Location('/' + text.substr(text.find(':') + 1)).lexically_normal();
+  path.erase(0, path.find_first_not_of('/'));
+  if (path.ends_with('/')) path.pop_back();
+  return path;
+}
+
+Location normal_url(const Location& url) {
+  return url.native().substr(0, url.native().find(':')) + "://" + path_of(url);
+}
+
+std::string percent_encode(std::string_view text, std::string_view kept) {
+  std::string encoded;
+  for (const char c : text) {
+    const bool is_plain = (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') ||
+                          (c >= '0' && c <= '9') || contains("-._~", {&c, 1});
+    if (is_plain || contains(kept, {&c, 1})) {
+      encoded += c;
+    } else {
+      encoded += fmt::format("%{:02X}", static_cast<unsigned char>(c));
+    }
+  }
+  return encoded;
+}
+
+std::string percent_decode(std::string_view text) {
+  std::string decoded;
+  for (size_t i = 0; i < text.size(); ++i) {
+    unsigned char byte = 0;
+    const char* digits = text.data() + i + 1;
+    const bool is_escape = text[i] == '%' && i + 2 < text.size() &&
+                           std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
+    decoded += is_escape ? static_cast<char>(byte) : text[i];
+    i += is_escape ? 2 : 0;
+  }
+  return decoded;
+}
+
+std::string origin_of(std::string_view url) {
+  const size_t slashes = url.find("://");
+  if (slashes == std::string_view::npos) return {};
+  std::string_view host = url.substr(slashes + 3);
+  host = host.substr(0, host.find_first_of("/?#"));
+  return lowercase(url.substr(0, slashes + 3)) + lowercase(host.substr(host.rfind('@') + 1));
+}
+
+std::optional<int64_t> parse_time(const std::string& text) {
+  for (const char* format : {"%a, %d %b %Y %H:%M:%S", "%Y-%m-%dT%H:%M:%S"}) {
+    std::istringstream in(text);
+    in.imbue(std::locale::classic());
+    std::tm fields{};
+    if (!text.empty() && in >> std::get_time(&fields, format)) return ::timegm(&fields);
+  }
+  return std::nullopt;
+}
+
+int64_t nanoseconds_of(const std::string& time) {
+  constexpr int64_t kBillion = 1'000'000'000;
+  return std::clamp<int64_t>(parse_time(time).value_or(0), 0, INT64_MAX / kBillion) * kBillion;
+}
+
+}  // namespace ckavg::http

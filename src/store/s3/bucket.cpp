@@ -1,0 +1,295 @@
+#include "store/s3/bucket.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/limits.h"
+#include "base/pattern.h"
+#include "base/text.h"
+#include "store/http/remote_file.h"
+#include "store/http/url.h"
+#include "store/s3/credentials.h"
+
+namespace ckavg::s3 {
+namespace {
+
+using http::percent_encode;
+using http::Purpose;
+using http::Response;
+
+// These become part of a host's name, so they must not be able to name another host.
+bool is_plain_name(const std::string& text) {
+  static const Pattern plain(R"([A-Za-z0-9][A-Za-z0-9._-]*)");
+  return text.size() < 256 && plain.match(text).has_value();
+}
+
+std::string setting(std::initializer_list<const char*> variables, const std::string& in_profile) {
+  const std::string named = trimmed(environment(variables));
+  return named.empty() ? http::transport().aws_profile_setting(in_profile) : named;
+}
+
+// The region that a refusal names as the right one, or nothing.
+std::string region_named_in(const Response& response) {
+  if (response.status != 301 && response.status != 307 && response.status != 400) return {};
+  std::string region = response.header("x-amz-bucket-region");
+  if (region.empty()) region = http::transport().parse_xml(response.body).text_of("Region");
+  return is_plain_name(region) && !contains(region, ".") ? region : "";
+}
+
+bool is_condition(const std::string& header) { return header.starts_with("If-"); }
+
+class Object final : public http::Resource {
+ public:
+  Object(Bucket& bucket, std::string key) : bucket_(bucket), key_(std::move(key)) {}
+
+  Response attempt(http::Request request) override {
+    return bucket_.attempt({.key = key_, .request = std::move(request)});
+  }
+  [[noreturn]] void refuse(Purpose purpose, const Response& response) override {
+    bucket_.refuse(purpose, response);
+  }
+  [[nodiscard]] Version version_in(const Response& response, uint64_t size) const override {
+    return version_of(response, size);
+  }
+
+ private:
+  Bucket& bucket_;
+  std::string key_;
+};
+
+}  // namespace
+
+std::string error_code(const Response& response) {
+  if (!contains(std::string_view(response.body).substr(0, 4096), "<Error")) return {};
+  const http::XmlElement root = http::transport().parse_xml(response.body);
+  return root.name == "Error" && is_plain_name(root.text_of("Code")) ? root.text_of("Code") : "";
+}
+
+std::string condition_of(const std::optional<Version>& seen) {
+  return seen ? fmt::format("If-Match: \"{}\"", seen->tag) : "If-None-Match: *";
+}
+
+bool is_conflict(const Response& response) {
+  return response.status == 412 || error_code(response) == "NoSuchKey";
+}
+
+// An ETag is a hash of the bytes, or of the parts' hashes, or is random. So equal ones mean equal
+// bytes, also under different keys.
+Version version_of(const Response& response, uint64_t size) {
+  return {.size = size,
+          .modified = http::nanoseconds_of(response.header("last-modified")),
+          .tag = http::bare_tag(response.header("etag")),
+          .is_hash = true};
+}
+
+Bucket::Bucket(std::string name)
+    : name_(std::move(name)),
+      endpoint_(setting({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}, "endpoint_url")),
+      region_(setting({"AWS_REGION", "AWS_DEFAULT_REGION"}, "region")) {
+  if (region_.empty()) region_ = "us-east-1";
+  while (endpoint_.ends_with('/')) endpoint_.pop_back();
+  if (!is_plain_name(name_)) {
+    fail(ErrorKind::usage, "{} is not a bucket's name. The form is s3://BUCKET/KEY", quote(name_));
+  }
+  if (!is_plain_name(region_) || contains(region_, ".")) {
+    fail(ErrorKind::usage, "{} is not a region. Check AWS_REGION", quote(region_));
+  }
+  if (!endpoint_.empty() && !endpoint_.starts_with("https://") &&
+      !endpoint_.starts_with("http://")) {
+    fail(ErrorKind::usage, "AWS_ENDPOINT_URL must start with https:// or http://");
+  }
+}
+
+std::string Bucket::url_of(const std::string& key) const {
+  return key.empty() ? "s3://" + name_ : fmt::format("s3://{}/{}", name_, key);
+}
+
+std::string Bucket::address_of(const Call& call, const std::string& region) const {
+  std::string url = endpoint_;
+  if (url.empty()) {
+    url = fmt::format("https://s3.{}.amazonaws.com{}", region,
+                      region.starts_with("cn-") ? ".cn" : "");
+  }
+  // AWS's certificate does not cover a name with dots, and most other servers expect a path.
+  const bool is_in_host =
+      endpoint_.empty() ? !contains(name_, ".") : environment({"CKAVG_S3_ADDRESSING"}) == "virtual";
+  if (is_in_host) {
+    url.insert(url.find("://") + 3, name_ + '.');
+  } else {
+    url += '/' + name_;
+  }
+  url += '/' + percent_encode(call.key, "/");
+  for (char separator = '?'; const auto& [name, value] : call.query) {
+    url += fmt::format("{}{}={}", std::exchange(separator, '&'), name, percent_encode(value));
+  }
+  return url;
+}
+
+// A redirection is never followed, since that would take the session token to another host.
+Response Bucket::attempt(const Call& call) {
+  const auto attempt_in = [&](const std::string& region) {
+    http::Request request = call.request;
+    request.url = address_of(call, region);
+    request.signed_by = current_keys();
+    request.region = region;
+    request.certificates = environment({"AWS_CA_BUNDLE"});
+    return http::attempt(std::move(request));
+  };
+  std::unique_lock lock(mutex_);
+  const std::string region = region_;
+  lock.unlock();
+  Response response = attempt_in(region);
+  if (const std::string right = region_named_in(response); !right.empty() && right != region) {
+    lock.lock();
+    region_ = right;
+    lock.unlock();
+    response = attempt_in(right);
+  }
+  if (response.status / 100 == 2) has_let_in_ = true;
+
+  // A write that takes long answers 200 at once, and only then says whether it failed.
+  const bool may_be_error = response.status / 100 != 2 || call.request.method != "GET";
+  const std::string code = may_be_error ? error_code(response) : "";
+  if (code == "PreconditionFailed") response.status = 412;
+  if (response.status == 200 && !code.empty()) response.status = 500;
+  if (is_one_of(code, {"RequestTimeout", "IncompleteBody", "BadDigest", "OperationAborted",
+                       "XAmzContentChecksumMismatch", "ConditionalRequestConflict"})) {
+    response.fault = Response::Fault::transient;
+    response.reason = "the server answers " + code;
+  }
+  return response;
+}
+
+Response Bucket::send(std::string_view action, const Call& call) {
+  const std::string url = url_of(call.key);
+  Response response = http::persist({action, url}, [&] { return attempt(call); });
+  if (response.status != 501 || std::ranges::none_of(call.request.headers, is_condition)) {
+    return response;
+  }
+  // Some servers have no conditional writes. Callers have looked just before, which has to do.
+  Call plain = call;
+  std::erase_if(plain.request.headers, is_condition);
+  return send(action, plain);
+}
+
+void Bucket::refuse(std::string_view action, const std::string& key,
+                    const Response& response) const {
+  refuse({action, url_of(key)}, response);
+}
+
+// Only the error's code is shown. Its other fields repeat the request, with the session token.
+void Bucket::refuse(Purpose purpose, const Response& response) const {
+  const std::string code = error_code(response);
+  if (code == "NoSuchBucket") {
+    purpose.fail(Cause::missing, endpoint_.empty() ? "there is no such bucket. For a store other "
+                                                     "than AWS, set AWS_ENDPOINT_URL"
+                                                   : "there is no such bucket");
+  }
+  if (response.status == 404 && is_one_of(code, {"", "NoSuchKey"})) {
+    purpose.fail(Cause::missing, "there is no such object");
+  }
+  if (code == "InvalidObjectState") purpose.fail(Cause::other, "it is archived. Restore it first");
+  if (code == "RequestTimeTooSkewed") purpose.fail(Cause::denied, "this machine's clock is wrong");
+  if (is_one_of(code, {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken",
+                       "InvalidTokenId", "ExpiredToken"})) {
+    purpose.fail(Cause::denied,
+                 fmt::format("the server rejects the keys ({}). Check AWS_ACCESS_KEY_ID, "
+                             "AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN, or AWS_PROFILE",
+                             code));
+  }
+  if ((response.status == 401 || response.status == 403) && !current_keys()) {
+    purpose.fail(Cause::denied,
+                 "access is denied, and no keys were found. Set AWS_ACCESS_KEY_ID and "
+                 "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE");
+  }
+  if (response.status == 401 || response.status == 403) {
+    purpose.fail(Cause::denied,
+                 "access is denied. Reading needs s3:GetObject and s3:ListBucket, and writing also "
+                 "s3:PutObject, s3:DeleteObject and s3:AbortMultipartUpload");
+  }
+  if (response.status / 100 == 3) {
+    purpose.fail(Cause::other, "the server redirects. Check AWS_REGION and AWS_ENDPOINT_URL");
+  }
+  if (!code.empty()) purpose.fail(Cause::other, "the server answers " + code);
+  purpose.fail(response);
+}
+
+Listing Bucket::list(const std::string& prefix, Depth depth) {
+  Call call{.query = {{"list-type", "2"}, {"encoding-type", "url"}, {"prefix", prefix}}};
+  if (depth == Depth::first_page || depth == Depth::children) call.query["delimiter"] = "/";
+  if (depth == Depth::first_object) call.query["max-keys"] = "1";
+  const std::string url = url_of(prefix);
+  const Purpose purpose{"list", url};
+  Listing listing;
+  for (std::set<std::string> tokens;;) {
+    const Response response = http::persist(purpose, [&] { return attempt(call); });
+    if (!response.is_ok()) refuse(purpose, response);
+    const http::XmlElement page = http::transport().parse_xml(response.body);
+    listing.is_whole = page.text_of("IsTruncated") != "true";
+    const std::string token = page.text_of("NextContinuationToken");
+    if (page.name != "ListBucketResult" ||
+        (!listing.is_whole && (token.empty() || !tokens.insert(token).second))) {
+      purpose.fail(Cause::other, "the answer is not S3's listing. Is AWS_ENDPOINT_URL right?");
+    }
+    add_page(page, prefix, listing);
+    // A page may be empty, where a versioned bucket has many deleted objects.
+    const bool has_enough =
+        depth == Depth::first_page || (depth == Depth::first_object && !listing.objects.empty());
+    if (listing.is_whole || has_enough) return listing;
+    call.query["continuation-token"] = token;
+  }
+}
+
+void Bucket::add_page(const http::XmlElement& page, const std::string& prefix,
+                      Listing& listing) const {
+  const bool is_encoded = page.text_of("EncodingType") == "url";
+  for (const http::XmlElement& item : page.children) {
+    const bool is_object = item.name == "Contents";
+    if (!is_object && item.name != "CommonPrefixes") continue;
+    std::string key = item.text_of(is_object ? "Key" : "Prefix");
+    if (is_encoded) {
+      std::ranges::replace(key, '+', ' ');
+      key = http::percent_decode(key);
+    }
+    if (!key.starts_with(prefix)) continue;
+    key.erase(0, prefix.size());
+    if (!is_object) {
+      listing.folders.push_back(key.substr(0, key.find('/')));
+      continue;
+    }
+    const int64_t size = parse_integer(item.text_of("Size")).value_or(0);
+    listing.objects[key] = {.size = static_cast<uint64_t>(size),
+                            .modified = http::nanoseconds_of(item.text_of("LastModified")),
+                            .tag = http::bare_tag(item.text_of("ETag")),
+                            .is_hash = true};
+  }
+  in_file(url_of(prefix),
+          [&] { limits::kListing.check(listing.objects.size() + listing.folders.size()); });
+}
+
+std::optional<Version> Bucket::head(const std::string& key) {
+  const Response response = send("open", {.key = key, .request = {.method = "HEAD"}});
+  if (response.status == 404) return std::nullopt;
+  if (!response.is_ok()) refuse("open", key, response);
+  const int64_t size = parse_integer(response.header("content-length")).value_or(0);
+  return version_of(response, static_cast<uint64_t>(size));
+}
+
+SourcePtr Bucket::open(const std::string& key, std::string label) {
+  return http::open_remote(std::move(label), std::make_unique<Object>(*this, key));
+}
+
+bool Bucket::erase(const std::string& key, const Version& seen) {
+  // Many servers ignore the condition on a deletion, so this looks first.
+  const std::optional<Version> now = head(key);
+  if (!now || now->tag != seen.tag) return !now;
+  const Response response = send(
+      "delete", {.key = key, .request = {.method = "DELETE", .headers = {condition_of(seen)}}});
+  if (response.status == 412) return false;
+  if (!response.is_ok() && response.status != 404) refuse("delete", key, response);
+  return true;
+}
+
+}  // namespace ckavg::s3

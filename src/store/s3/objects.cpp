@@ -1,0 +1,64 @@
+#include "store/s3/objects.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace ckavg::s3 {
+namespace {
+
+struct Found {
+  std::optional<Version> object;
+  Listing below;
+};
+
+Found find(const Place& place, Depth depth) {
+  Found found;
+  try {
+    if (!place.key.empty()) found.object = place.bucket.head(place.key);
+  } catch (const Error& error) {
+    // The answer to HEAD has no body that could say why, and the listing's will.
+    if (error.cause() != Cause::denied) throw;
+  }
+  // Hadoop marks a folder with an empty object of its name.
+  if (found.object && found.object->size > 0) return found;
+  try {
+    found.below = place.bucket.list(place.prefix(), depth);
+  } catch (const Error& error) {
+    const bool is_absent = error.cause() == Cause::missing ||
+                           (error.cause() == Cause::denied && place.bucket.has_let_in());
+    if (!is_absent) throw;
+  }
+  if (!found.below.objects.empty()) found.object.reset();
+  return found;
+}
+
+}  // namespace
+
+bool is_file_name(const std::string& name) {
+  return std::ranges::none_of(split(name, '/'), [](const std::string& word) {
+    return is_one_of(word, {"", ".", "..", kPublishingLease});
+  });
+}
+
+Status Place::as_file(const Version& version) const {
+  return {.kind = Status::Kind::file, .version = version, .identity = url()};
+}
+
+Status Place::as_folder() const { return {.kind = Status::Kind::folder, .identity = url()}; }
+
+Status Place::examine() const {
+  const Found found = find(*this, Depth::first_object);
+  if (found.object) return as_file(*found.object);
+  return !found.below.objects.empty() || (key.empty() && bucket.has_let_in()) ? as_folder()
+                                                                              : Status();
+}
+
+Snapshot Place::snapshot() const {
+  Found found = find(*this, Depth::all_below);
+  if (found.object) return {{"", *found.object}};
+  std::erase_if(found.below.objects, [](const auto& item) { return !is_file_name(item.first); });
+  return std::move(found.below.objects);
+}
+
+}  // namespace ckavg::s3

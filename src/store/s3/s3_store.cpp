@@ -1,0 +1,220 @@
+#include "store/s3/s3_store.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/context.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "store/files.h"
+#include "store/http/url.h"
+#include "store/s3/lease.h"
+#include "store/s3/s3_draft.h"
+
+namespace ckavg::s3 {
+namespace {
+
+using Children = std::map<std::string, Status>;
+
+Children children_in(const Place& folder, const Listing& listing) {
+  Children children;
+  for (const std::string& name : listing.folders) {
+    if (is_file_name(name))
+      children[name] = Place{folder.bucket, folder.prefix() + name}.as_folder();
+  }
+  for (const auto& [name, version] : listing.objects) {
+    if (!is_file_name(name) || (version.size == 0 && children.contains(name))) continue;
+    children[name] = Place{folder.bucket, folder.prefix() + name}.as_file(version);
+  }
+  return children;
+}
+
+// Recognising a checkpoint asks about dozens of names, and one listing of their folder answers them
+// all. So `stat` and `list` remember, until this process writes or learns that something changed.
+class S3Store final : public Store {
+ public:
+  [[nodiscard]] bool is_remote() const override { return true; }
+
+  Status stat(const Location& location) override {
+    if (http::path_of(location).empty()) return {};
+    const Place place = place_of(location);
+    if (const std::optional<Status> known = recall(place)) return *known;
+    const uint64_t era = era_;
+    if (!place.key.empty()) look_into(parent_of(place));
+    if (const std::optional<Status> known = recall(place)) return *known;
+    const Status status = place.examine();
+    const std::scoped_lock lock(mutex_);
+    if (era == era_) statuses_[place.url()] = status;
+    return status;
+  }
+
+  std::vector<Listed> list(const Location& folder) override {
+    const Place place = place_of(folder);
+    std::shared_ptr<const Children> children = listing_of(place).value_or(nullptr);
+    if (!children) children = list_anew(place, Depth::children);
+    std::vector<Listed> listed;
+    for (const auto& [name, status] : *children) {
+      listed.push_back({.name = name, .is_folder = status.kind == Status::Kind::folder});
+    }
+    return listed;
+  }
+
+  Snapshot snapshot(const Location& location) override {
+    const Place place = place_of(location);
+    Snapshot files = place.snapshot();
+    learn(place, files.empty()        ? Status()
+                 : files.contains("") ? place.as_file(files.at(""))
+                                      : place.as_folder());
+    return files;
+  }
+
+  SourcePtr open(const Location& file) override {
+    const Place place = place_of(file);
+    if (place.key.empty()) {
+      place.bucket.list("", Depth::first_object);  // It says so if there is no such bucket.
+      fail(ErrorKind::io, "cannot read {}: it is a bucket", quote(file.native()));
+    }
+    SourcePtr source = place.bucket.open(place.key, file);
+    learn(place, place.as_file(source->version()));
+    return source;
+  }
+
+  Location absolute(const Location& location) override { return http::normal_url(location); }
+  Location resolve(const Location& location) override { return http::normal_url(location); }
+
+  // Only writing shows whether the keys may write. This finds a missing bucket and wrong keys.
+  void check_writable(const Location& destination, Form /*form*/) override {
+    const Place place = place_of(destination);
+    if (!place.bucket.has_let_in()) place.bucket.list(place.prefix(), Depth::first_object);
+  }
+
+  // A killed upload leaves only parts, which nobody sees, and nothing says whose they are.
+  void recover(const Location& /*destination*/) override {}
+
+  std::unique_ptr<Draft> begin(const Location& destination, Form form, bool /*durable*/) override {
+    return begin_draft(place_of(destination), form, std::bind_front(&S3Store::place_of, this),
+                       [this] { refresh(); });
+  }
+
+  bool remove(const Location& location, const Snapshot& seen) override {
+    const Place place = place_of(location);
+    const Snapshot now = place.snapshot();
+    if (!now.empty() && now != seen) return false;
+    check_stop();
+    const ContextScope to_the_end({});
+    const std::shared_ptr<void> on_exit(nullptr, [this](void* /*none*/) { refresh(); });
+    return std::ranges::all_of(now, [&](const auto& file) {
+      return place.bucket.erase(place.key_of(file.first), file.second);
+    });
+  }
+
+  // The original goes only once its copy is whole, and stays if it has changed meanwhile.
+  bool move(const Location& from, const Location& to) override {
+    const Snapshot files = snapshot(from);
+    if (files.empty()) return false;
+    const std::unique_ptr<Draft> copy =
+        begin(to, files.contains("") ? Form::file : Form::folder, true);
+    for (const auto& [name, version] : files) copy->adopt(name, file_in(from, name));
+    return copy->commit({}, {}) && remove(from, files);
+  }
+
+  Lock lock(const Location& file, bool /*durable*/, const std::function<void()>& waiting) override {
+    const Place place = place_of(file);
+    Lock lease = take_lease(place.bucket, place.key, waiting);
+    refresh();  // Whoever had it before will have changed something.
+    return lease;
+  }
+
+  void refresh() override {
+    const std::scoped_lock lock(mutex_);
+    ++era_;
+    listings_.clear();
+    statuses_.clear();
+  }
+
+ private:
+  // A program may change the endpoint between two calls.
+  Place place_of(const Location& location) {
+    const std::string path = http::path_of(location);
+    const size_t slash = path.find('/');
+    const std::string name = path.substr(0, slash);
+    const std::string endpoint = environment({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"});
+    const std::scoped_lock lock(mutex_);
+    return {buckets_.try_emplace({endpoint, name}, name).first->second,
+            slash == std::string::npos ? "" : path.substr(slash + 1)};
+  }
+
+  static Place parent_of(const Place& place) {
+    return {place.bucket, Location(place.key).parent_path()};
+  }
+
+  // Empty if it has not been tried, and null if it is too large or may not be listed.
+  std::optional<std::shared_ptr<const Children>> listing_of(const Place& folder) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = listings_.find(folder.url());
+    return found == listings_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  std::shared_ptr<const Children> list_anew(const Place& folder, Depth depth) {
+    const uint64_t era = era_;
+    const Listing listing = folder.bucket.list(folder.prefix(), depth);
+    std::shared_ptr<const Children> children;
+    if (listing.is_whole) children = std::make_shared<const Children>(children_in(folder, listing));
+    const std::scoped_lock lock(mutex_);
+    if (era == era_) listings_[folder.url()] = children;
+    return children;
+  }
+
+  void look_into(const Place& folder) {
+    // Inputs are opened side by side, and would each list the one folder that holds them.
+    const std::scoped_lock one_at_a_time(
+        listing_mutexes_.at(std::hash<std::string>()(folder.key) % listing_mutexes_.size()));
+    if (listing_of(folder)) return;
+    try {
+      list_anew(folder, Depth::first_page);
+    } catch (const Error& error) {
+      if (error.cause() != Cause::denied && error.cause() != Cause::missing) throw;
+      const std::scoped_lock lock(mutex_);
+      listings_[folder.url()] = nullptr;
+    }
+  }
+
+  std::optional<Status> recall(const Place& place) {
+    const auto siblings = place.key.empty() ? std::nullopt : listing_of(parent_of(place));
+    if (siblings && *siblings) {
+      const auto found = (*siblings)->find(Location(place.key).filename());
+      return found == (*siblings)->end() ? Status() : found->second;
+    }
+    const std::scoped_lock lock(mutex_);
+    const auto found = statuses_.find(place.url());
+    return found == statuses_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  // `now` is fresh from the server. What is remembered must not be older.
+  void learn(const Place& place, const Status& now) {
+    const std::optional<Status> known = recall(place);
+    if (known && (known->kind != now.kind || known->version != now.version)) refresh();
+    if (now.kind != Status::Kind::folder) return;
+    const std::scoped_lock lock(mutex_);
+    const std::string prefix = place.url() + '/';
+    const auto is_within = [&](const auto& item) { return (item.first + '/').starts_with(prefix); };
+    std::erase_if(listings_, is_within);
+    std::erase_if(statuses_, is_within);
+  }
+
+  std::mutex mutex_;
+  std::array<std::mutex, 64> listing_mutexes_;
+  std::map<std::pair<std::string, std::string>, Bucket> buckets_;  // By endpoint and name.
+  std::map<std::string, std::shared_ptr<const Children>> listings_;
+  std::map<std::string, Status> statuses_;  // Of those whose folder has no listing.
+  std::atomic<uint64_t> era_ = 0;           // An answer from before a refresh is not remembered.
+};
+
+}  // namespace
+
+Store& s3_store() {
+  static S3Store store;
+  return store;
+}
+
+}  // namespace ckavg::s3
