@@ -1,6 +1,19 @@
+import os
+
 import pytest
 
-pytest.register_assert_rewrite("command", "checkpoints", "objects")
+# No test may ask a cloud's metadata service for keys, use the developer's own, or send telemetry.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+
+pytest.register_assert_rewrite("command", "checkpoints", "conformance", "objects")
 
 
 @pytest.fixture(autouse=True)

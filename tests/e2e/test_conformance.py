@@ -1,9 +1,7 @@
 """What holds for every format."""
 
 import json
-import math
 import os
-import random
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,53 +10,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from checkpoints import assert_mean, assert_same, sequential_mean
+from checkpoints import assert_same, sequential_mean
 from command import READS, WRITES, ckavg, fault_env, refused, run, snapshot, with_each_fault
+from conformance import MODELS, SMALL, as_the_others, check, read, write
 from formats import FORMATS
 
 pytestmark = pytest.mark.parametrize("form", FORMATS)
-
-
-def model(seed):
-    # The same on any processor, and quick to compress, since some inputs are committed.
-    generator = random.Random(seed)
-
-    def draw(*shape):
-        return torch.tensor([generator.uniform(-2, 2) for _ in range(math.prod(shape))]).view(shape)
-
-    return {
-        "a.weight": draw(7, 301).repeat(43, 1)[:300].clone(),
-        "a.bias": draw(5).bfloat16(),
-        "b.half": draw(2, 3).half(),
-        "b.double": draw().double(),
-        "count": torch.tensor([seed, -seed]),
-        "empty": torch.empty(0, 2),
-        "mask": torch.tensor([seed == 1]),
-    }
-
-
-MODELS = [model(seed) for seed in (1, 2, 4)]
-SMALL = [{name: t[:1] for name, t in m.items() if "a." in name or name == "count"} for m in MODELS]
-
-
-def write(form, models=MODELS):
-    for i, state in enumerate(models):
-        FORMATS[form][0](state, f"in{i}")
-    return [f"in{i}" for i in range(len(models))]
-
-
-def as_the_others(form):
-    """TensorFlow's defaults are those of its own tools."""
-    return ["--integers", "mean", "--metadata-from", "first"] if form == "tensorflow" else []
-
-
-def read(form, path="out"):
-    return FORMATS[form][1](path)
-
-
-def check(found):
-    assert_mean(found, MODELS)
-    assert found["count"].tolist() == [2, -2] and found["mask"].item()
 
 
 def test_the_mean(form):

@@ -23,6 +23,24 @@ TOKENS = torch.arange(64 * 8).view(64, 8) % 29
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
+def test_a_published_model_straight_from_the_hub_with_its_fine_tune(monkeypatch):
+    """The one test that leaves this machine. It only reads a public model."""
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    base = transformers.AutoModel.from_pretrained(name, cache_dir="cache").state_dict()
+    tuned = transformers.AutoModel.from_pretrained(name, cache_dir="cache")
+    optimizer = torch.optim.Adam(tuned.parameters(), 1e-4)
+    tuned(TOKENS).pooler_output.square().sum().backward()
+    optimizer.step()
+    tuned.save_pretrained("tuned")
+
+    monkeypatch.setenv("HF_HUB_CACHE", "empty")
+    # The published file also holds a buffer that today's model no longer saves.
+    result = ckavg("tuned", f"hf://{name}", "-o", "out", "--exclude", "position_ids")
+    assert 0 < result["inputs"][1]["distance"] < 0.1 and not Path("empty").exists()
+    loaded = transformers.AutoModel.from_pretrained("out").state_dict()
+    assert_mean(loaded, [tuned.state_dict(), base])
+
+
 def tiny_gpt2():
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2)

@@ -2,6 +2,7 @@
 
 #include "store/store.h"
 
+#include "base/text.h"
 #include "store/files.h"
 #include "store/memory/memory_store.h"
 #include "testing.h"
@@ -12,9 +13,18 @@ namespace {
 using testing::ElementsAre;
 using Files = std::map<std::string, std::string>;
 
+// tests/remote starts a server, and runs these again with this set to "s3://BUCKET".
+constexpr const char* kBucket = "CKAVG_TEST_BUCKET";
+
+std::vector<std::string> stores() {
+  if (!environment({kBucket}).empty()) return {"s3"};
+  return {"local", "memory"};
+}
+
 class AnyStore : public testing::TestWithParam<std::string> {
  protected:
   Location at(const std::string& name) const {
+    if (GetParam() == "s3") return environment({kBucket}) / (scratch_ / name).relative_path();
     return GetParam() == "memory" ? Location("mem://disk") / name : scratch_ / name;
   }
 
@@ -128,7 +138,7 @@ TEST_P(AnyStore, ALockMakesOthersWaitUntilItIsReleased) {
   EXPECT_EQ(waits, 2);
 }
 
-INSTANTIATE_TEST_SUITE_P(, AnyStore, testing::Values("local", "memory"),
+INSTANTIATE_TEST_SUITE_P(, AnyStore, testing::ValuesIn(stores()),
                          [](const auto& row) { return row.param; });
 
 }  // namespace

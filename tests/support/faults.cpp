@@ -8,6 +8,7 @@
 //   FAULT_MARK    a file that is created when the fault happens
 //   FAULT_NO_SWAP makes renameat2 refuse, as on a network filesystem
 //   FAULT_NO_LOCKS makes every flock succeed, as on a machine that does not see the others' locks
+//   FAULT_WAIT    makes every read wait that many microseconds, as on a network filesystem
 //   FAULT_NFS     makes statfs say that the filesystem is NFS
 
 #undef _FORTIFY_SOURCE
@@ -105,6 +106,9 @@ int old_lstat(int /*version*/, const char* path, void* status) { return new_lsta
 extern "C" {
 
 ssize_t pread(int descriptor, void* data, size_t size, off_t offset) {
+  static const auto wait =
+      static_cast<useconds_t>(std::strtoul(setting("FAULT_WAIT").data(), nullptr, 10));
+  if (wait > 0) ::usleep(wait);
   return transfer("pread", descriptor, data, size, offset);
 }
 ssize_t pwrite(int descriptor, const void* data, size_t size, off_t offset) {
