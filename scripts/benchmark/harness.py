@@ -1,14 +1,15 @@
-"""Times commands against each other, in turns, so that a noisy machine treats them alike."""
+"""Times commands in shuffled turns, so that a noisy machine treats them alike."""
 
 from __future__ import annotations
 
 import json
 import os
+import random
 import shutil
 import statistics
 import subprocess
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parents[2] / "build" / "bin"
@@ -31,6 +32,13 @@ class Figure:
     slowest: float
     mebibytes: float
     over_limit: float | None
+
+
+def ckavg(
+    name: str, inputs: Sequence[str | Path], output: Path, threads: int, flush: bool = False
+) -> Contender:
+    flags = ["--quiet", "--threads", str(threads), *([] if flush else ["--no-fsync"])]
+    return Contender(name, [TOOLS / "ckavg", *inputs, "-o", output, *flags], output, flush)
 
 
 def files_in(paths: Iterable[Path]) -> list[Path]:
@@ -80,9 +88,9 @@ def race(
 ) -> list[Figure]:
     """Medians, each over that of the limit that flushes as it does. `prepare` precedes each run."""
     samples: dict[str, list[tuple[float, float]]] = {c.name: [] for c in contenders}
-    for turn in range(runs):
-        start = turn % len(contenders)
-        for contender in (*contenders[start:], *contenders[:start]):
+    for _ in range(runs):
+        # In a fixed order, each would always inherit the same neighbour's dirty pages.
+        for contender in random.sample(contenders, len(contenders)):
             prepare()
             samples[contender.name].append(run_once(contender))
             remove(contender.output)
@@ -102,8 +110,12 @@ def race(
     ]
 
 
-def print_table(title: str, figures: Sequence[Figure]) -> None:
-    print(f"\n| {title} | Seconds | Range | Over the limit | Peak MiB |")
+def over_the_first(figures: Sequence[Figure]) -> list[Figure]:
+    return [replace(f, over_limit=f.seconds / figures[0].seconds) for f in figures]
+
+
+def print_table(title: str, figures: Sequence[Figure], ratio_name: str = "Over the limit") -> None:
+    print(f"\n| {title} | Seconds | Range | {ratio_name} | Peak MiB |")
     print("| --- | ---: | ---: | ---: | ---: |")
     for f in figures:
         ratio = "" if f.over_limit is None else f"{f.over_limit:.2f}"

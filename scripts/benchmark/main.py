@@ -12,9 +12,11 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import far_away
 from harness import (
     TOOLS,
     Contender,
+    ckavg,
     evict,
     files_in,
     print_table,
@@ -78,12 +80,16 @@ SERIES = {
         for ranks in (25, 125, 250)
     },
 }
+FAR_AWAY = {
+    "waiting": (far_away.run_waiting, WORKLOADS["fairseq"], "fairseq"),
+    "minio": (far_away.run_minio, WORKLOADS["fairseq"], "fairseq"),
+    "distant": (
+        far_away.run_distant,
+        Workload("torch_workload.py", "blocks:300:2500", 10),
+        "distant",
+    ),
+}
 BALANCE = Workload("distributed_workload.py", "30:20:65536", 10)
-
-
-def ckavg(name: str, inputs: list[Path], output: Path, threads: int, flush: bool) -> Contender:
-    flags = ["--quiet", "--threads", str(threads), *([] if flush else ["--no-fsync"])]
-    return Contender(name, [TOOLS / "ckavg", *inputs, "-o", output, *flags], output, flush)
 
 
 def limit(name: str, folder: Path, threads: int, flush: bool) -> Contender:
@@ -191,7 +197,7 @@ def main() -> None:
     parser.add_argument(
         "workloads",
         nargs="*",
-        choices=[*WORKLOADS, *SERIES, "balance", "watch"],
+        choices=[*WORKLOADS, *SERIES, *FAR_AWAY, "balance", "watch"],
         help="default: fairseq",
     )
     parser.add_argument("--runs", type=int, default=5, help="from the page cache (default: 5)")
@@ -221,6 +227,9 @@ def main() -> None:
             run_workload(name, options)
         elif name in SERIES:
             run_series(name, options)
+        elif name in FAR_AWAY:
+            run, workload, folder = FAR_AWAY[name]
+            run(workload.make(options.folder / folder), options.runs, options.threads)
         elif name == "watch":
             run_watch(options)
         else:

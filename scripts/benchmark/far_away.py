@@ -1,0 +1,119 @@
+"""Inputs that take a while to answer: a filesystem whose reads wait, and a bucket in MinIO."""
+
+from __future__ import annotations
+
+import filecmp
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import loopback
+from harness import (
+    TOOLS,
+    Contender,
+    ckavg,
+    over_the_first,
+    print_table,
+    race,
+    remove,
+    run_once,
+    warm,
+)
+
+
+def with_settings(contender: Contender, settings: dict[str, str]) -> Contender:
+    words = [f"{name}={value}" for name, value in settings.items()]
+    return replace(contender, command=["env", *words, *contender.command])
+
+
+def check_same_bytes(local: Contender, other: Contender) -> None:
+    expected = local.output.with_name("out-expected")
+    run_once(local)
+    local.output.replace(expected)
+    run_once(other)
+    if not filecmp.cmp(expected, other.output, shallow=False):
+        sys.exit(f"{other.name} gives other bytes than {local.name}")
+    remove(expected)
+    remove(other.output)
+
+
+@contextmanager
+def bucket_with(inputs: Sequence[Path]) -> Iterator[tuple[str, list[str]]]:
+    """Gives the endpoint, and the inputs' URLs."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    with (
+        tempfile.TemporaryDirectory(dir=inputs[0].parents[1]) as data,
+        loopback.minio(Path(data)) as endpoint,
+    ):
+        os.environ.update(loopback.environment(endpoint))
+        client = loopback.client(endpoint)
+        client.create_bucket(Bucket="bench")
+        for path in inputs:
+            client.upload_file(str(path), "bench", path.name)
+        yield endpoint, [f"s3://bench/{path.name}" for path in inputs]
+
+
+def print_traffic(contender: Contender, endpoint: str, needed: int) -> None:
+    with loopback.proxy(endpoint) as counter:
+        run_once(with_settings(contender, {"AWS_ENDPOINT_URL": counter.url}))
+    remove(contender.output)
+    fetched = sum(counter.body_sizes)
+    print(
+        f"\nckavg makes {len(counter.requests):,} requests for {fetched / 1e6:,.1f} MB, which is "
+        f"{fetched / needed:.3f} times the inputs' weights."
+    )
+
+
+def bytes_of_weights(inputs: Sequence[Path]) -> int:
+    runs = json.loads((inputs[0].parent / "runs.json").read_text())
+    return sum(size * len(places) for size, _, places in runs if len(places) > 1)
+
+
+def run_waiting(inputs: list[Path], runs: int, threads: int) -> None:
+    folder = inputs[0].parent
+    local = ckavg("from the page cache", inputs, folder / "out-ckavg", threads)
+    settings = {"LD_PRELOAD": str(TOOLS.parent / "tests/libfaults.so"), "FAULT_WAIT": "1000"}
+    waiting = with_settings(replace(local, name="each read waits 1 ms"), settings)
+    check_same_bytes(local, waiting)
+    figures = race([local, waiting], runs, lambda: warm([folder]))
+    print_table("Reads that wait", over_the_first(figures), "Over the first")
+
+
+def run_minio(inputs: list[Path], runs: int, threads: int) -> None:
+    folder = inputs[0].parent
+    output, copies = folder / "out-ckavg", folder.parent / "downloaded"
+
+    def average(name: str, paths: Sequence[str | Path]) -> Contender:
+        return ckavg(name, [*paths, "--drop-optimizer"], output, threads)
+
+    with bucket_with(inputs) as (endpoint, urls):
+        direct = average("ckavg", urls)
+        check_same_bytes(average("a local run", inputs), direct)
+        after = average("s5cmd, then ckavg", [copies / path.name for path in inputs])
+        script = (
+            's5cmd --log error --endpoint-url "$AWS_ENDPOINT_URL" cp "s3://bench/*" "$0/" && "$@"'
+        )
+        after = replace(after, command=["sh", "-c", script, copies, *after.command])
+        figures = race([direct, after], runs, lambda: remove(copies))
+        remove(copies)
+        print_table("From MinIO", over_the_first(figures), "Over the first")
+        print_traffic(direct, endpoint, bytes_of_weights(inputs))
+
+
+def run_distant(inputs: list[Path], runs: int, threads: int) -> None:
+    output = inputs[0].parent / "out-ckavg"
+    with bucket_with(inputs) as (endpoint, urls):
+        near = ckavg("MinIO", urls, output, threads)
+        check_same_bytes(ckavg("a local run", inputs, output, threads), near)
+        with loopback.proxy(endpoint, 0.03) as delay:
+            far = with_settings(
+                replace(near, name="MinIO, 30 ms away"), {"AWS_ENDPOINT_URL": delay.url}
+            )
+            print_table("Small tensors", over_the_first(race([near, far], runs)), "Over the first")
+        print_traffic(near, endpoint, bytes_of_weights(inputs))
