@@ -100,6 +100,10 @@ class Builder {
   /// Reserves room for a member, and gives the offset of its data.
   uint64_t add(std::string name, uint64_t size);
 
+  /// The same for a copy of a record. A large one gets the place within a block that it has in its
+  /// own file, so that a filesystem can let the two share their bytes.
+  uint64_t add_copy(std::string name, const Record& record);
+
   [[nodiscard]] uint64_t size() const;
 
   /// The header of a member, by its place in the order that they were added.
@@ -113,6 +117,7 @@ class Builder {
     std::string name;
     uint64_t size;
     uint64_t header_offset;
+    uint64_t more_padding = 0;  // A multiple of the alignment.
   };
 
   static std::string local_header(const Member& member, uint32_t checksum);

@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "codec/zip.h"
+#include "store/sink.h"
 
 namespace ckavg::zip {
 namespace {
@@ -78,6 +79,15 @@ uint64_t Builder::add(std::string name, uint64_t size) {
   return offset;
 }
 
+uint64_t Builder::add_copy(std::string name, const Record& record) {
+  const uint64_t offset = add(std::move(name), record.size);
+  if (record.size < kLeastShared || record.offset % kAlignment != 0) return offset;
+  const uint64_t padding = (record.offset - offset) % kSharedBlock;
+  members_.back().more_padding = padding;
+  data_end_ = checked_add(data_end_, padding);
+  return offset + padding;
+}
+
 uint64_t Builder::size() const {
   return data_end_ + directory(std::vector<uint32_t>(members_.size())).size();
 }
@@ -98,7 +108,8 @@ std::string Builder::local_header(const Member& member, uint32_t checksum) {
   // The padding is an extra field too, under the id that PyTorch uses.
   const uint64_t unpadded =
       member.header_offset + header.size() + 2 + member.name.size() + extra.size() + 4;
-  const uint64_t padding = (kAlignment - (unpadded % kAlignment)) % kAlignment;
+  const uint64_t padding =
+      ((kAlignment - (unpadded % kAlignment)) % kAlignment) + member.more_padding;
   extra += "FB";
   put<uint16_t>(extra, padding);
   extra.append(padding, 'Z');

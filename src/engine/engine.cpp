@@ -123,12 +123,19 @@ class Engine {
     bool finished = false;
   };
 
+  // Offsets within a range.
+  struct Stretch {
+    uint64_t start = 0;
+    uint64_t end = 0;
+  };
+
   struct RangeJob {
     FileJob* file;
     Range* range;
     uint64_t chunk_bytes;
     uint64_t chunks_left = 0;                // The file's mutex guards it.
     std::unique_ptr<ChecksumLedger> ledger;  // Null if the checksum is known, or not wanted.
+    std::optional<Stretch> shared;  // With the donor's file. The file's mutex guards it too.
   };
 
   struct Worker {
@@ -234,12 +241,38 @@ class Engine {
     if (job.file->file.wants_checksum && !known_crc32c(*job.range)) {
       job.file->ledger.add(job.range->offset + start, bytes);
     }
-    sink_of(*job.file).write(job.range->offset + start, bytes);
+    write_unless_shared(job, start, bytes);
     std::unique_lock lock(job.file->mutex);
     const bool is_range_done = --job.chunks_left == 0;
     lock.unlock();
     if (is_range_done) finish(job);
     if (--job.file->chunks_left == 0) finish(*job.file);
+  }
+
+  // What the output can share with the donor is still read, for its checksum, but is not written.
+  void write_unless_shared(RangeJob& job, uint64_t start, std::string_view bytes) {
+    Sink& sink = sink_of(*job.file);
+    std::unique_lock lock(job.file->mutex);
+    if (!job.shared) job.shared = share(*job.range, sink);
+    const uint64_t end = start + bytes.size();
+    const uint64_t before = std::clamp(job.shared->start, start, end) - start;
+    const uint64_t after = std::clamp(job.shared->end, start, end) - start;
+    lock.unlock();
+    if (before > 0) sink.write(job.range->offset + start, bytes.substr(0, before));
+    if (after < bytes.size()) sink.write(job.range->offset + start + after, bytes.substr(after));
+  }
+
+  static Stretch share(const Range& range, Sink& sink) {
+    const auto* copied = std::get_if<RecordPtr>(&range.content);
+    if (copied == nullptr) return {};
+    const Record& record = **copied;
+    if (record.size < kLeastShared || record.offset % kSharedBlock != range.offset % kSharedBlock) {
+      return {};
+    }
+    const uint64_t start = (kSharedBlock - (range.offset % kSharedBlock)) % kSharedBlock;
+    const uint64_t size = (record.size - start) / kSharedBlock * kSharedBlock;
+    if (!sink.share(range.offset + start, *record.source, record.offset + start, size)) return {};
+    return {start, start + size};
   }
 
   void finish(const RangeJob& job) {

@@ -1,7 +1,9 @@
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <linux/fs.h>
 #include <sched.h>
 #include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -75,6 +77,15 @@ Outcome reserve_space(const Descriptor& file, uint64_t size) {
   if (::fallocate(file.get(), 0, 0, static_cast<off_t>(size)) == 0) return Outcome::done;
   return errno == ENOSPC || errno == EFBIG || errno == EDQUOT ? Outcome::failed
                                                               : Outcome::unsupported;
+}
+
+Outcome share_blocks(const Descriptor& from, uint64_t from_offset, const Descriptor& to,
+                     uint64_t to_offset, uint64_t size) {
+  const file_clone_range range{.src_fd = from.get(),
+                               .src_offset = from_offset,
+                               .src_length = size,
+                               .dest_offset = to_offset};
+  return ::ioctl(to.get(), FICLONERANGE, &range) == 0 ? Outcome::done : Outcome::unsupported;
 }
 
 void start_write_back(const Descriptor& file, uint64_t offset, uint64_t size) {

@@ -31,6 +31,10 @@ Outcome try_lock(const Descriptor& file);
 /// Fails only for want of space.
 Outcome reserve_space(const Descriptor& file, uint64_t size);
 
+/// Makes blocks of `to` share those of `from`, until either is written. It is known as a reflink.
+Outcome share_blocks(const Descriptor& from, uint64_t from_offset, const Descriptor& to,
+                     uint64_t to_offset, uint64_t size);
+
 // These two are only hints.
 void start_write_back(const Descriptor& file, uint64_t offset, uint64_t size);
 void expect_sequential_reads(const Descriptor& file);

@@ -45,6 +45,11 @@ Outcome reserve_space(const Descriptor& /*file*/, uint64_t /*size*/) {
   return Outcome::unsupported;
 }
 
+Outcome share_blocks(const Descriptor& /*from*/, uint64_t /*from_offset*/, const Descriptor& /*to*/,
+                     uint64_t /*to_offset*/, uint64_t /*size*/) {
+  return Outcome::unsupported;
+}
+
 void start_write_back(const Descriptor& /*file*/, uint64_t /*offset*/, uint64_t /*size*/) {}
 
 void expect_sequential_reads(const Descriptor& /*file*/) {}

@@ -9,10 +9,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
-from checkpoints import assert_mean, load, save_models
+from checkpoints import assert_mean, assert_same, load, save_models
 from command import ckavg, fault_env, refused, snapshot
 from conformance import write
-from formats import FORMATS, read_distributed
+from formats import FORMATS, read_distributed, write_shards
 
 WAITING = {**fault_env(""), "FAULT_WAIT": "1000"}
 
@@ -119,3 +119,21 @@ def test_a_part_verifies_what_it_only_copies():
     data.write_bytes(data.read_bytes().replace(moment.numpy().tobytes(), bytes(2000)))
     with pytest.raises(AssertionError, match="is damaged"):
         ckavg("a", "b", "-o", "out", "--part", "0/1")
+
+
+@pytest.mark.parametrize("form", ["file", "folder"])
+def test_what_is_only_copied_is_shared_with_the_donor_where_that_is_possible(form):
+    moments = [torch.randn(size) for size in (262_144, 3, 700_001)]
+    for name in "ab":
+        model = {"w": torch.randn(100_000)}
+        if form == "file":
+            torch.save({"model": model, "optimizer": moments, "name": name * 999}, name)
+        else:
+            torch.save(moments, Path(write_shards(model, name, 1), "optimizer.pt"))
+    ckavg("a", "b", "-o", "written")
+    ckavg("a", "b", "-o", "shared", env={**fault_env("", mark="did"), "FAULT_SHARES": "1"})
+    assert Path("did").exists() and snapshot("shared") == snapshot("written")
+    found = load("shared")["optimizer"] if form == "file" else load("shared/optimizer.pt")
+    assert_same(found, moments)
+    if form == "file":
+        assert_same(torch.load("shared", mmap=True)["optimizer"], moments)

@@ -9,12 +9,14 @@
 //   FAULT_NO_SWAP makes renameat2 refuse, as on a network filesystem
 //   FAULT_NO_LOCKS makes every flock succeed, as on a machine that does not see the others' locks
 //   FAULT_WAIT    makes every read wait that many microseconds, as on a network filesystem
+//   FAULT_SHARES  makes FICLONERANGE work as on XFS, by copying, and creates FAULT_MARK
 //   FAULT_NFS     makes statfs say that the filesystem is NFS
 
 #undef _FORTIFY_SOURCE
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -89,7 +91,20 @@ int new_lstat(const char* path, void* status) __asm__("lstat");
 int old_stat(int version, const char* path, void* status) __asm__("__xstat");
 int old_lstat(int version, const char* path, void* status) __asm__("__lxstat");
 int lock_file(int descriptor, int operation) __asm__("flock");
+int control(int descriptor, unsigned long request, void* argument) __asm__("ioctl");
 
+int control(int descriptor, unsigned long request, void* argument) {
+  if (request != FICLONERANGE || setting("FAULT_SHARES").empty()) {
+    return static_cast<int>(::syscall(SYS_ioctl, descriptor, request, argument));
+  }
+  const auto [from, offset, size, to] = *static_cast<const file_clone_range*>(argument);
+  if ((offset | size | to) % 4096 != 0) std::abort();
+  std::string bytes(size, '\0');
+  ::close(::creat(std::string(setting("FAULT_MARK")).c_str(), 0666));
+  const bool has_copied = ::syscall(SYS_pread64, from, bytes.data(), size, offset) > 0 &&
+                          ::syscall(SYS_pwrite64, descriptor, bytes.data(), size, to) > 0;
+  return has_copied ? 0 : -1;
+}
 int lock_file(int descriptor, int operation) {
   return setting("FAULT_NO_LOCKS").empty() ? forward<int>("flock", descriptor, operation) : 0;
 }

@@ -122,6 +122,10 @@ class PartFile final : public Sink {
 
   void write(uint64_t offset, std::string_view bytes) override { sink_->write(offset, bytes); }
 
+  bool share(uint64_t offset, const Source& source, uint64_t from, uint64_t size) override {
+    return sink_->share(offset, source, from, size);
+  }
+
   void finish() override {
     sink_->finish();
     if (!draft_->commit(snapshot_of(path_), {})) fail_as_contended(path_);

@@ -82,7 +82,10 @@ OutputFile lay_out_zip(const Archive& donor, const RecordPtr& pickle,
   const auto builder = std::make_shared<zip::Builder>();
   // The folder's name is fixed, so that the bytes do not depend on the output's name.
   const auto add = [&](std::string_view name, const Content& content) {
-    const uint64_t offset = builder->add(fmt::format("archive/{}", name), size_of(content));
+    const std::string path = fmt::format("archive/{}", name);
+    const auto* record = std::get_if<RecordPtr>(&content);
+    const uint64_t offset = record != nullptr ? builder->add_copy(path, **record)
+                                              : builder->add(path, size_of(content));
     file.ranges.push_back({offset, content, Crc::crc32});
   };
   add(kPickleName, pickle);

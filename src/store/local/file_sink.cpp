@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "os/platform.h"
 #include "os/positional.h"
+#include "store/local/input_file.h"
 
 namespace ckavg::local {
 namespace {
@@ -27,6 +28,13 @@ class FileSink final : public Sink {
   void write(uint64_t offset, std::string_view bytes) override {
     write_fully(descriptor_.get(), offset, bytes, label_);
     if (durable_) start_write_back(offset, bytes.size());
+  }
+
+  // Sharing waits for the source's own bytes to reach the disk, so it pays only for an output that
+  // is flushed too.
+  bool share(uint64_t offset, const Source& source, uint64_t from, uint64_t size) override {
+    const std::shared_ptr<const Descriptor> file = durable_ ? descriptor_of(source) : nullptr;
+    return file && os::share_blocks(*file, from, descriptor_, offset, size) == os::Outcome::done;
   }
 
   void finish() override {

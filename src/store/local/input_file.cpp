@@ -107,6 +107,14 @@ class InputFile final : public Source {
     check_same(now);
   }
 
+  [[nodiscard]] SharedDescriptor descriptor() const {
+    if (auto cached = DescriptorCache::instance().find(this)) return cached;
+    const OpenedFile reopened = open_regular(path_, label());
+    check_same(reopened.status);
+    DescriptorCache::instance().insert(this, reopened.descriptor);
+    return reopened.descriptor;
+  }
+
  private:
   void read_within_bounds(uint64_t offset, std::span<char> out) const override {
     const SharedDescriptor file = descriptor();
@@ -128,14 +136,6 @@ class InputFile final : public Source {
     } else if (is_slow() && ++quick_reads_ > kQuickReadsToBeFast) {
       set_delay({});
     }
-  }
-
-  [[nodiscard]] SharedDescriptor descriptor() const {
-    if (auto cached = DescriptorCache::instance().find(this)) return cached;
-    const OpenedFile reopened = open_regular(path_, label());
-    check_same(reopened.status);
-    DescriptorCache::instance().insert(this, reopened.descriptor);
-    return reopened.descriptor;
   }
 
   void check_same(const struct stat& now) const {
@@ -160,6 +160,11 @@ class InputFile final : public Source {
 
 SourcePtr open_file(const fs::path& path) {
   return std::make_shared<InputFile>(path, open_regular(path, path.string()));
+}
+
+std::shared_ptr<const Descriptor> descriptor_of(const Source& source) {
+  const auto* file = dynamic_cast<const InputFile*>(&source);
+  return file != nullptr ? file->descriptor() : nullptr;
 }
 
 }  // namespace ckavg::local

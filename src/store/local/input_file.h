@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "os/descriptor.h"
 #include "store/source.h"
 
 namespace ckavg::local {
@@ -10,5 +11,8 @@ namespace ckavg::local {
 /// more files are open than the descriptor limit allows: then it is reopened when needed, and a
 /// change is an error.
 SourcePtr open_file(const std::filesystem::path& path);
+
+/// Null unless the source is such a file.
+std::shared_ptr<const Descriptor> descriptor_of(const Source& source);
 
 }  // namespace ckavg::local
