@@ -7,6 +7,7 @@
 
 #include "base/fail.h"
 #include "engine/averager.h"
+#include "engine/preparation.h"
 #include "engine/scan.h"
 #include "engine/schedule.h"
 #include "os/parallel.h"
@@ -21,47 +22,6 @@ BoxCutter cut_elements(const Elements& elements, uint64_t chunk_bytes) {
   const bool integers = value.averaged && family_of(value.dtype) == Family::integer;
   const uint64_t width = integers ? sizeof(Int128) : std::max<uint64_t>(size_of(value.dtype), 2);
   return {elements.box, elements.order, chunk_bytes / width};
-}
-
-// Whether a source stores the elements with another axis outermost, as a transposed tensor does.
-// Each chunk then takes a little from all over that source.
-bool runs_crosswise(const Elements& elements) {
-  const Shape& extent = elements.box.extent;
-  const auto outer = std::ranges::find_if(elements.order, [&](size_t i) { return extent[i] > 1; });
-  if (outer == elements.order.end()) return false;
-  return std::ranges::any_of(elements.value->sources, [&](const Tensor* source) {
-    return std::ranges::any_of(source->pieces_near(elements.box), [&](const Piece& near) {
-      if (!overlap(near.box, elements.box)) return false;
-      const Shape& strides = source->located(near).strides;
-      return std::ranges::any_of(elements.order, [&](size_t axis) {
-        return extent[axis] > 1 && strides[axis] > strides[*outer];
-      });
-    });
-  });
-}
-
-// Opens what was left until it was known to be needed. Each thread takes another input.
-void complete(Layout& layout) {
-  std::vector<const Elements*> lazy;
-  for (OutputFile& file : layout.files) {
-    if (file.lay_out_in_full) {
-      OutputFile full = std::exchange(file.lay_out_in_full, nullptr)();
-      file.ranges = std::move(full.ranges);
-      file.frame_range = std::move(full.frame_range);
-    }
-    for (const Range& range : file.ranges) {
-      const auto* elements = std::get_if<Elements>(&range.content);
-      if (elements != nullptr && elements->value->sources.back()->locate) lazy.push_back(elements);
-    }
-  }
-  for_each_waiting(lazy.empty() ? 0 : lazy.front()->value->sources.size(), [&](size_t input) {
-    std::vector<Span> ignored;
-    for (const Elements* elements : lazy) {
-      ignored.clear();
-      const std::vector<const Tensor*>& sources = elements->value->sources;
-      if (input < sources.size()) add_spans(*sources[input], elements->box, ignored);
-    }
-  });
 }
 
 // Where a range's CRC32C will be once it is written, if the format needs that anyway. Otherwise
