@@ -56,6 +56,7 @@ class Tensor {
   [[nodiscard]] const Piece& located(const Piece& piece) const {
     return locate ? locate(piece) : piece;
   }
+  const Piece& located(Piece&& piece) const = delete;
 
   /// PyTorch stores these views lazily: the bytes are the values before the operation.
   bool conjugated = false;

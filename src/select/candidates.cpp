@@ -265,6 +265,7 @@ class Finder {
     const auto found =
         std::ranges::find(run_.members, run_.profile->read_latest(run_.folder), &Member::text);
     if (found == run_.members.end()) return;
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): erasing moves the original.
     const Member latest = *found;
     std::vector<std::string> later;
     std::erase_if(run_.members, [&](const Member& member) {

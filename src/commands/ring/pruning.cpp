@@ -1,6 +1,7 @@
 #include "commands/ring/pruning.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/text.h"
 #include "commands/ring/sighting.h"
@@ -15,11 +16,10 @@ bool is_expired(const Tracked& item) { return item.status == Tracked::Status::ex
 void expire_beyond(std::vector<Tracked>& list, int64_t kept, const Retention& retention) {
   if (kept < 0) return;
   int64_t counted = 0;
-  for (auto item = list.rbegin(); item != list.rend(); ++item) {
-    if (item->status == Tracked::Status::spared || is_expired(*item) || ++counted <= kept) continue;
-    const bool is_needed = item->is_live() && item->position == retention.newest;
-    if (!is_needed && !retention.inputs.contains(item->path))
-      item->status = Tracked::Status::expired;
+  for (Tracked& item : std::views::reverse(list)) {
+    if (item.status == Tracked::Status::spared || is_expired(item) || ++counted <= kept) continue;
+    const bool is_needed = item.is_live() && item.position == retention.newest;
+    if (!is_needed && !retention.inputs.contains(item.path)) item.status = Tracked::Status::expired;
   }
 }
 

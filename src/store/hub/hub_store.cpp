@@ -36,7 +36,7 @@ class CachedFile final : public Source {
 };
 
 std::string find_cached_commit(const Address& address) {
-  const std::string wanted = address.revision.empty() ? "main" : address.revision;
+  std::string wanted = address.revision.empty() ? "main" : address.revision;
   if (is_hexadecimal(wanted) && is_folder(cache_of(address) / "snapshots" / wanted)) return wanted;
   for (const Revision& revision : cached_revisions(cache_of(address))) {
     if (revision.name == wanted) return revision.location.filename();

@@ -81,7 +81,7 @@ Version version_of(const Response& response, uint64_t size) {
   return {.size = size,
           .modified = http::nanoseconds_of(response.header("last-modified")),
           .tag = http::bare_tag(response.header("etag")),
-          .is_hash = true};
+          .is_hash = !response.header("etag").empty()};
 }
 
 Bucket::Bucket(std::string name)
@@ -263,7 +263,7 @@ void Bucket::add_page(const http::XmlElement& page, const std::string& prefix,
     listing.objects[key] = {.size = static_cast<uint64_t>(size),
                             .modified = http::nanoseconds_of(item.text_of("LastModified")),
                             .tag = http::bare_tag(item.text_of("ETag")),
-                            .is_hash = true};
+                            .is_hash = !item.text_of("ETag").empty()};
   }
   in_file(url_of(prefix),
           [&] { limits::kListing.check(listing.objects.size() + listing.folders.size()); });

@@ -51,9 +51,9 @@ std::optional<AwsKeys> look_for_keys() {
 }
 
 std::optional<AwsKeys> find_keys() {
-  const AwsKeys named = {.id = trimmed(environment({"AWS_ACCESS_KEY_ID"})),
-                         .secret = trimmed(environment({"AWS_SECRET_ACCESS_KEY"})),
-                         .session_token = trimmed(environment({"AWS_SESSION_TOKEN"}))};
+  AwsKeys named = {.id = trimmed(environment({"AWS_ACCESS_KEY_ID"})),
+                   .secret = trimmed(environment({"AWS_SECRET_ACCESS_KEY"})),
+                   .session_token = trimmed(environment({"AWS_SESSION_TOKEN"}))};
   if (!named.id.empty() && !named.secret.empty()) return named;
   const std::scoped_lock lock(mutex);
   const int64_t now = std::time(nullptr);

@@ -100,7 +100,7 @@ class Exchange {
     set(CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_1_1});
     set(CURLOPT_USERAGENT, "ckavg");
     set(CURLOPT_NOSIGNAL, 1L);
-    set(CURLOPT_BUFFERSIZE, 256L << 10U);
+    set(CURLOPT_BUFFERSIZE, 128L << 10U);
     set(CURLOPT_CONNECTTIMEOUT, request_.patience_seconds);
     if (!request_.certificates.empty()) set(CURLOPT_CAINFO, request_.certificates.c_str());
     set(CURLOPT_WRITEFUNCTION, &Exchange::receive);
