@@ -169,6 +169,7 @@ def test_a_cmake_project_uses_the_installed_library(run):
     found = torch.load("trained.pt", weights_only=True)["model"]
     assert type(found) is OrderedDict and not torch.equal(steps[0]["weight"], steps[4]["weight"])
     assert_mean(found, steps)
+    check_finds_the_transport("built/files")
     check_stands_alone(prefix / "bin" / "ckavg")
 
 
@@ -176,6 +177,16 @@ def check_stands_alone(executable):
     libraries = subprocess.check_output(["ldd", executable], text=True)
     assert str(ROOT) not in libraries and "torch" not in libraries and "not found" not in libraries
     subprocess.run([executable, "--version"], check=True)
+    check_finds_the_transport(executable, "inspect")
+    module = executable.parents[1] / "lib/ckavg/libckavg_transport.so"
+    libraries = subprocess.check_output(["ldd", module], text=True)
+    assert str(ROOT) not in libraries and "not found" not in libraries
+
+
+def check_finds_the_transport(*command):
+    """Nothing listens at that port, and only libcurl can find that out."""
+    done = subprocess.run([*command, "http://127.0.0.1:9/run"], capture_output=True, text=True)
+    assert "connect to server" in done.stderr, done.stderr
 
 
 def test_a_wheel_averages_from_a_clean_environment(run):

@@ -271,6 +271,23 @@ def test_bytes_that_are_damaged_on_the_way_up_are_sent_again(bucket, proxy, size
     assert output(bucket) == new
 
 
+@pytest.mark.parametrize("form", ["torch", "shards"])
+def test_a_server_with_no_conditional_writes_and_no_checksums(bucket, proxy, form):
+    command, new, _ = prepare(bucket, form)
+    restore_old(bucket)
+
+    def answer(exchange):
+        names = " ".join(exchange.headers).lower()
+        if "checksum" in names or (exchange.command != "GET" and "-match" in names):
+            return exchange.reply(501, {}, error_body("NotImplemented"))
+        return disturb(None, exchange, bucket.endpoint)
+
+    proxy.answer = answer
+    assert "NotImplemented" in refused(*command, kind="io")
+    ckavg(*command, env={"AWS_REQUEST_CHECKSUM_CALCULATION": "WHEN_REQUIRED"})
+    assert output(bucket) == new
+
+
 @pytest.mark.parametrize("lie", ["whole", "shifted"])
 def test_other_bytes_than_were_asked_for_are_refused(bucket, proxy, lie):
     command, _, _ = prepare(bucket, "safetensors")
