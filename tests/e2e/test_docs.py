@@ -31,7 +31,7 @@ def test_each_limit_is_stated_and_tested():
     manual = (ROOT / "docs/guarantees.md").read_text()
     tests = "".join(
         (ROOT / "tests" / name).read_text()
-        for name in ("e2e/test_limits.py", "model/tensor_test.cpp")
+        for name in ("e2e/test_limits.py", "model/tensor_test.cpp", "remote/test_faults.py")
     )
     assert (
         len(limits) > 10
