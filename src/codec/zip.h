@@ -19,7 +19,6 @@
 
 #include "codec/bytes.h"
 #include "codec/inflate.h"
-#include "store/fetch.h"
 #include "store/record.h"
 
 namespace ckavg::zip {
@@ -61,6 +60,7 @@ class Reader {
     uint64_t size = 0;
     uint64_t header_offset = 0;
     uint64_t next_offset = 0;  // Of the header after it, or of the directory.
+    std::string header;        // Empty unless it has been read ahead.
     RecordPtr record;
   };
   struct Directory {
@@ -76,6 +76,7 @@ class Reader {
   [[nodiscard]] Directory read_zip64_end(uint64_t offset) const;
   static std::optional<uint64_t> deduce_data(const Entry& entry);
   [[nodiscard]] bool is_packed_by_pytorch(const Entry& first) const;
+  void read_headers_at_once();
   [[nodiscard]] uint64_t read_header(const Entry& entry) const;
   [[nodiscard]] uint64_t find_data(const Entry& entry);
   RecordPtr locate(const Entry& entry);
@@ -87,7 +88,7 @@ class Reader {
   std::vector<std::string_view> names_;
   std::vector<Entry> entries_;  // Sorted by name.
   bool deduces_ = false;
-  std::optional<Fetch> headers_;
+  bool has_read_headers_ = false;
   Inflater inflater_;
 };
 

@@ -4,6 +4,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "codec/zip.h"
+#include "store/fetch.h"
 
 namespace ckavg::zip {
 namespace {
@@ -159,18 +160,24 @@ bool Reader::is_packed_by_pytorch(const Entry& first) const {
   return *deduced >= extra + 2 && read(extra, 2) == "FB";
 }
 
-uint64_t Reader::find_data(const Entry& entry) {
-  const auto deduce = [&](const Entry& any) { return deduces_ ? deduce_data(any) : std::nullopt; };
-  std::optional<uint64_t> offset = deduce(entry);
-  if (!offset && !headers_ && source_->is_slow()) {
-    std::vector<Span> spans;
-    for (const Entry& other : entries_) {
-      if (deduce(other)) continue;
-      spans.push_back(
-          {source_.get(), start_ + other.header_offset, kHeaderSize + other.name.size()});
-    }
-    headers_.emplace(std::move(spans));
+void Reader::read_headers_at_once() {
+  has_read_headers_ = true;
+  std::vector<Entry*> unknown;
+  std::vector<Span> spans;
+  for (Entry& entry : entries_) {
+    if (deduces_ && deduce_data(entry)) continue;
+    unknown.push_back(&entry);
+    spans.push_back({source_.get(), start_ + entry.header_offset, kHeaderSize + entry.name.size()});
   }
+  const Fetch fetch(std::move(spans));
+  for (Entry* entry : unknown) {
+    entry->header = read(entry->header_offset, kHeaderSize + entry->name.size());
+  }
+}
+
+uint64_t Reader::find_data(const Entry& entry) {
+  std::optional<uint64_t> offset = deduces_ ? deduce_data(entry) : std::nullopt;
+  if (!offset && !has_read_headers_ && source_->is_slow()) read_headers_at_once();
   if (!offset) offset = read_header(entry);
   check_range(*offset, entry.stored_size);
   return start_ + *offset;
@@ -178,7 +185,9 @@ uint64_t Reader::find_data(const Entry& entry) {
 
 // It gives where the data starts.
 uint64_t Reader::read_header(const Entry& entry) const {
-  const std::string header = read(entry.header_offset, kHeaderSize + entry.name.size());
+  const std::string header = entry.header.empty()
+                                 ? read(entry.header_offset, kHeaderSize + entry.name.size())
+                                 : entry.header;
   ByteReader in(header, "a zip header");
   expect_signature(in, kLocalHeader, "a member's header");
   in.take(22);
