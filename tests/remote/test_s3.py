@@ -389,3 +389,17 @@ def test_a_bucket_in_the_name_of_the_host(bucket, proxy):
     env = {"AWS_ENDPOINT_URL": endpoint, "CKAVG_S3_ADDRESSING": "virtual"}
     ckavg(url, "-o", bucket.url("out"), env=env)
     assert {headers["Host"].split(".")[0] for _, _, headers in proxy.requests} == {bucket.name}
+
+
+@pytest.mark.parametrize("form", ["shards", "distributed"])
+def test_watch_on_folders_gives_the_local_bytes(bucket, form):
+    for step, model in zip((10, 20, 30), MODELS):
+        FORMATS[form][0](model, f"run/step-{step}")
+    options = ["--window", 2, "--max-checkpoints-kept", 2, "--poll", 0.05, "--idle-exit", 0]
+    ckavg("watch", "run", "--save-dir", "out", *options)
+    ckavg("watch", bucket.upload("run"), "--save-dir", bucket.url("out"), *options)
+    local, remote = (
+        {name: files for name, files in snapshot(folder).items() if name.startswith("averaged")}
+        for folder in ("out", bucket.download("out"))
+    )
+    assert remote == local and len(local) == 2
