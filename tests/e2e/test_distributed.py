@@ -262,3 +262,15 @@ def test_ten_inputs_of_256_files_under_256_descriptors(form):
     ckavg(*range(10), "-o", "out", "--no-fsync", preexec_fn=limit)
     found = read_shards("out") if form == "shards" else read_distributed("out")
     assert [tensor[0] for tensor in found.values()] == [4.5] * 256
+
+
+def test_a_chained_optimizer_is_no_model():
+    weight = "decoder.layers.mlp.linear_fc1.weight"
+    names = [weight, *(f"chained_{i}.optimizer.state.exp_avg.{weight}" for i in range(2))]
+    for value in (1, 3):
+        dcp.save(
+            {name: torch.full((2, 2), float(value)) for name in names}, checkpoint_id=str(value)
+        )
+    assert ckavg("1", "3", "-o", "kept")["tensors"] == {"averaged": 1, "kept": 2, "dropped": 0}
+    ckavg("1", "3", "-o", "dropped", "--drop-optimizer")
+    assert_same(read_distributed("dropped"), {weight: torch.full((2, 2), 2.0)})

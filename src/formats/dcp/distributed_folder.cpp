@@ -50,7 +50,10 @@ Prefixes find_optimizers(const std::vector<Item>& items) {
     std::string prefix;
     for (size_t i = 0; i + 1 < path.size(); ++i) {
       prefix += path[i] + '.';
-      if ((is_optimizer_key(path[i]) && (i == 0 || item.path.size() > 1)) ||
+      // With several optimizers, as for a mixture of experts, it puts "chained_0." before each
+      // one's.
+      const bool is_outermost = i == 0 || (i == 1 && path[0].starts_with("chained_"));
+      if ((is_optimizer_key(path[i]) && (is_outermost || item.path.size() > 1)) ||
           path[i + 1] == "param_groups") {
         prefixes.insert(prefix);
         break;
