@@ -18,7 +18,7 @@ using Names = std::set<std::string>;
 bool could_mean(const std::string& wanted, const std::string& metric) {
   const std::string name = lowercase(metric);
   const std::string ending = lowercase(wanted);
-  if (name == ending) return true;
+  if (name == ending || name == ending + "-val") return true;
   if (name.size() <= ending.size() || !name.ends_with(ending)) return false;
   const size_t joint = name.size() - ending.size() - 1;
   return contains("_./-", name.substr(joint, 1)) &&

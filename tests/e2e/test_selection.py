@@ -306,3 +306,44 @@ def test_the_last_five_of_five_thousand_open_few():
     result = ckavg("run", "--last", 5, "-o", "out", "--dry-run", env=env)
     assert [item["step"] for item in result["inputs"]] == [5000, 4999, 4998, 4997, 4996]
     assert not Path("mark").exists()
+
+
+def weights_of(value):
+    return {"w": torch.full((2,), float(value))}
+
+
+@pytest.mark.parametrize("table", ["step_or_epoch", "step_or_eoch"])
+@pytest.mark.parametrize(("ranks_by", "best"), [("acc", (2, 3)), ("loss", (4, 1))])
+def test_funasr(table, ranks_by, best):
+    points = [(0, 20, 0.1, 2.0), (1, None, 0.9, 5.0), (1, 20, 0.8, 4.0), (2, None, 0.2, 1.0)]
+    state = {f"val_acc_{table}": {}, f"val_loss_{table}": {}}
+    for number, (epoch, step, accuracy, loss) in enumerate(points, 1):
+        name = f"model.pt.ep{epoch}" + (f".{step}" if step else "")
+        state[f"val_acc_{table}"][name], state[f"val_loss_{table}"][name] = accuracy, loss
+        state.update(epoch=epoch, step=step, step_in_epoch=step, batch_total=20 * number)
+        state.update(saved_ckpts={}, best_step_or_epoch="", avg_keep_nbest_models_type=ranks_by)
+        for copy in (name, "model.pt", *(["model.pt.best"] if number == best[0] else [])):
+            save(f"run/{copy}", {**state, "state_dict": weights_of(number)})
+    save("run/model.pt.avg2", {"state_dict": weights_of(9)})
+    for selection, numbers in [("--best", best), ("--last", (4, 3))]:
+        result = ckavg("run", selection, 2, "-o", "out.pt")
+        assert [item["step"] for item in result["inputs"]] == [20 * n for n in numbers]
+        assert (result["framework"], codes(result)) == ("funasr", [])
+
+
+@pytest.mark.parametrize("saved_as", [{}, {"newline": "\r\n", "encoding": "utf-8-sig"}])
+def test_sockeye(saved_as):
+    lines = []
+    for number, (bleu, perplexity) in enumerate([(0.1, 7), (0.4, 9), (0.3, 8), (0.2, 6)], 1):
+        save(f"run/params.{number:05}", weights_of(number))
+        lines.append(f"{number}\tconverged=False\tperplexity-val={perplexity}\tbleu-val={bleu}\n")
+    os.symlink("params.00002", "run/params.best")
+    Path("run/metrics").write_text("".join(lines), **saved_as)
+    assert chosen("run", "--best", 2, "--metric", "bleu") == ["params.00002", "params.00003"]
+    assert chosen("run", "--best", 2, "--metric", "perplexity") == ["params.00004", "params.00001"]
+    assert "bleu-val" in refused("run", "--best", 2, "-o", "out", kind="selection")
+    result = ckavg("run", "--last", 2, "-o", "out")
+    assert (load("out")["w"][0], result["framework"], codes(result)) == (3.5, "sockeye", [])
+
+    Path("run/metrics").write_text("".join(lines * 2))
+    assert "one line" in refused("run", "--best", 1, "--metric", "bleu", "-o", "x", kind="corrupt")
