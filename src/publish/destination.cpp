@@ -125,8 +125,9 @@ std::string Destination::object_to_file() const {
   if (form() == Form::folder) return "is a file, but this average is a folder";
   // Whoever names a file as the output means to replace it, but not what was saved there since.
   const auto first = at_first_.find("");
-  const bool is_as_at_first = first != at_first_.end() && first->second.size == now.size &&
-                              first->second.modified == now.modified;
+  const bool is_as_at_first =
+      first != at_first_.end() && first->second.size == now.size &&
+      (now.is_hash ? first->second.tag == now.tag : first->second.modified == now.modified);
   return is_as_at_first || is_own_output(path_) ? "" : "was written by another program";
 }
 

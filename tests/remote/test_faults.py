@@ -242,6 +242,21 @@ def test_what_arrives_at_the_last_moment_is_kept(bucket, proxy, form, key):
     assert bucket.keys("out") == [key] and snapshot(bucket.download(key)) == b"theirs"
 
 
+def test_a_write_within_the_same_second_is_noticed(bucket, proxy):
+    command, _, _ = prepare(bucket, "torch")
+    bucket.put("out", b"before")
+
+    def answer(exchange):
+        status, headers, body = exchange.forward(bucket.endpoint)
+        if exchange.command == "HEAD":
+            bucket.put("out", b"theirs")
+        exchange.reply(status, {**headers, "Last-Modified": "Sun, 09 Sep 2001 01:46:40 GMT"}, body)
+
+    proxy.answer = answer
+    assert "another program" in refused(*command, kind="io")
+    assert output(bucket) == b"theirs"
+
+
 def test_a_completion_that_says_200_and_fails_is_tried_again(bucket, proxy):
     command, new, _ = prepare(bucket, "shards")
     failures = iter([True, True])
