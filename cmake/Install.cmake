@@ -3,11 +3,17 @@
 set(bundle "${CMAKE_INSTALL_LIBDIR}/ckavg")
 file(RELATIVE_PATH bundle_from_bin "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}/ckavg")
 set_target_properties(ckavg PROPERTIES INSTALL_RPATH "$ORIGIN/${bundle_from_bin}")
+# CMake pads a search path with empty entries, and its own look-up of libraries stops at those. The
+# folder that conda's compiler adds comes after them, so it is named here as well.
+cmake_path(GET ISAL_LIBRARY PARENT_PATH libraries_folder)
+set_property(TARGET ckavg APPEND PROPERTY BUILD_RPATH "${libraries_folder}")
 install(TARGETS ckavg RUNTIME_DEPENDENCY_SET needed)
 if(CKAVG_REMOTE)
-  set_target_properties(ckavg_transport PROPERTIES INSTALL_RPATH "$ORIGIN")
+  set_target_properties(ckavg_transport PROPERTIES INSTALL_RPATH "$ORIGIN"
+    BUILD_RPATH "${libraries_folder}")
   install(TARGETS ckavg_transport RUNTIME_DEPENDENCY_SET needed LIBRARY DESTINATION "${bundle}")
 endif()
+install(CODE "if(POLICY CMP0207)\n  cmake_policy(SET CMP0207 NEW)\nendif()")  # Or it warns.
 install(RUNTIME_DEPENDENCY_SET needed DESTINATION "${bundle}"
   PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread)\\.so"
   POST_EXCLUDE_REGEXES "^/lib" "^/usr/lib")
