@@ -27,16 +27,14 @@ aws_allocator* allocator() {
 
 std::string text_of(aws_byte_cursor bytes) { return {bytes.ptr, bytes.ptr + bytes.len}; }
 
-// It lasts as long as the process, and so do the thread and the connections that it holds.
-aws_credentials_provider* make_chain() {
+// The providers that ask a server make their connections through this.
+aws_client_bootstrap* make_bootstrap() {
   aws_event_loop_group* loop = aws_event_loop_group_new_default(allocator(), 1, nullptr);
   const aws_host_resolver_default_options resolving{.max_entries = 4, .el_group = loop};
-  const aws_client_bootstrap_options connecting{
+  const aws_client_bootstrap_options options{
       .event_loop_group = loop,
       .host_resolver = aws_host_resolver_new_default(allocator(), &resolving)};
-  const aws_credentials_provider_chain_default_options options{
-      .bootstrap = aws_client_bootstrap_new(allocator(), &connecting)};
-  return aws_credentials_provider_new_chain_default(allocator(), &options);
+  return aws_client_bootstrap_new(allocator(), &options);
 }
 
 using Answer = std::promise<std::optional<AwsKeys>>;
@@ -58,7 +56,11 @@ void take_answer(aws_credentials* found, int /*error*/, void* waiting) {
 }  // namespace
 
 std::optional<AwsKeys> find_aws_keys() {
-  static aws_credentials_provider* const chain = make_chain();
+  // These last as long as the process, and so does the thread that they hold.
+  static const aws_credentials_provider_chain_default_options options{.bootstrap =
+                                                                          make_bootstrap()};
+  static aws_credentials_provider* const chain =
+      aws_credentials_provider_new_chain_default(allocator(), &options);
   if (chain == nullptr) return std::nullopt;
   auto* answer = new Answer;  // The callback deletes it, perhaps on another thread.
   std::future<std::optional<AwsKeys>> keys = answer->get_future();
