@@ -94,6 +94,13 @@ class Exchange(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
     server: Server
 
+    def handle(self) -> None:
+        self.server.connected.add(self)
+        try:
+            super().handle()
+        finally:
+            self.server.connected.remove(self)
+
     def serve(self) -> None:
         size = int(self.headers.get("Content-Length", 0))
         self.body = self.rfile.read(size)
@@ -153,6 +160,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Exchange)
         self.answer = answer
         self.requests: list[tuple[str, str, dict[str, str]]] = []
+        self.connected: set[Exchange] = set()
         self.body_sizes: list[int] = []
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         if tls:

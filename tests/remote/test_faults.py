@@ -8,13 +8,14 @@ import signal
 import subprocess
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
 from checkpoints import save_models
-from command import CKAVG, ckavg, refused, run, snapshot
+from command import CKAVG, ckavg, refused, run, snapshot, wait_until
 from conformance import MODELS, write
 from formats import FORMATS
 
@@ -100,11 +101,15 @@ def test_a_storm_of_faults(bucket, proxy, form):
     models = [{f"w{i}": torch.randn(1_300_000) for i in range(4)} for _ in range(2)]
     command, new, _ = prepare(bucket, form, models)
     chance, faults = random.Random(form), []
+    hits = Counter()
 
     def answer(exchange):
         fault = chance.choice(["reset", "503", "short", "lost answer", *[None] * 8])
         faults.append("stall" if len(faults) == 12 else fault)
-        disturb(faults[-1], exchange, bucket.endpoint)
+        # Or else bad luck could use up a request's attempts.
+        request = (exchange.command, exchange.path, exchange.headers["Range"])
+        hits[request] += faults[-1] is not None
+        disturb(faults[-1] if hits[request] <= 3 else None, exchange, bucket.endpoint)
 
     proxy.answer = answer
     ckavg(*command, "--buffer", "20MB")
@@ -194,7 +199,8 @@ def test_a_kill_at_any_request(bucket, proxy, form, number_of_signal):
         process.append(subprocess.Popen([CKAVG, *command]))
         started.set()
         status = process[0].wait()
-        time.sleep(0.1)  # For the requests that were under way.
+        time.sleep(0.1)
+        wait_until(lambda: not proxy.connected)  # The requests that were under way have landed.
         found = output(bucket) or {}
         if not came.is_set():
             assert status == 0 and found == new and number > 5

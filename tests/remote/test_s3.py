@@ -261,7 +261,7 @@ def test_watch_follows_a_run_and_outlasts_an_outage(bucket, proxy):
     ):
         try:
             wait_until(lambda: bucket.keys("out/averaged"))
-            assert "another ckavg" in refused(*command, kind="io")
+            assert "another ckavg" in run(*command).stderr
             usual, proxy.answer = proxy.answer, lambda exchange: exchange.reply(503)
             wait_until(lambda: "waiting, because" in Path("log").read_text())
             add(20)
