@@ -121,7 +121,7 @@ int old_lstat(int /*version*/, const char* path, void* status) { return new_lsta
 extern "C" {
 
 ssize_t pread(int descriptor, void* data, size_t size, off_t offset) {
-  static const auto wait =
+  const auto wait =
       static_cast<useconds_t>(std::strtoul(setting("FAULT_WAIT").data(), nullptr, 10));
   if (wait > 0) ::usleep(wait);
   return transfer("pread", descriptor, data, size, offset);
