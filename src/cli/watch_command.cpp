@@ -36,8 +36,9 @@ void run(const Arguments& arguments, Console& console) {
     if (!result.inputs.empty()) {
       summarise(result, true, console);
       if (console.json) averages.push_back(to_json(result));
-      if (!console.json) console.print_path(result.output);
     }
+    // Of an average that a kill or an outage kept from being announced, only the path is known.
+    if (!console.json) console.print_path(result.output);
     if (arguments.command.empty()) return;
     const ProcessResult done =
         run_process(with_path(arguments.command, result.output), {.should_stop = stop_requested});

@@ -277,6 +277,34 @@ def test_watch_follows_a_run_and_outlasts_an_outage(bucket, proxy):
     assert averages(bucket) == {20: 15, 40: 30, 50: 45}
 
 
+@pytest.mark.parametrize("first_lost", range(0, 12, 2))
+def test_watch_outlasts_an_outage_that_begins_within_its_first_step(bucket, proxy, first_lost):
+    bucket.upload(save("run/checkpoint_1_10.pt", fairseq_state(10, 10)))
+    usual, since_writing = proxy.answer, []
+
+    def answer(exchange):
+        if since_writing or (exchange.command == "PUT" and "ckavg-ring.json" in exchange.path):
+            since_writing.append(exchange.path)
+        if len(since_writing) > first_lost and "waiting, because" not in Path("log").read_text():
+            exchange.reply(503)
+        else:
+            usual(exchange)
+
+    proxy.answer = answer
+    command = [CKAVG, "watch", bucket.url("run"), "--save-dir", bucket.url("out"), "--window", "2"]
+    with open("log", "w") as log:
+        done = subprocess.run(
+            [*command, "--poll", "0.05", "--idle-exit", "0"],
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            env={**os.environ, "CKAVG_ATTEMPTS": "1"},
+        )
+    assert done.returncode == 0, Path("log").read_text()
+    assert set(done.stdout.split()) == {bucket.url("out/averaged_checkpoint1_10.pt")}
+    assert averages(bucket) == {10: 10}
+
+
 def test_rings_that_overlap_lose_no_step(bucket):
     urls = [bucket.upload(save(f"{step}.pt", fairseq_state(step, step))) for step in range(1, 5)]
 

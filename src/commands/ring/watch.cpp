@@ -59,7 +59,8 @@ class Watcher {
 
  private:
   // A watch may run for weeks, and outlasts a store that is down for a while. That does not count
-  // as being idle, since the trainer may have saved meanwhile.
+  // as being idle, since the trainer may have saved meanwhile. A run that has never answered is
+  // more likely a wrong address.
   bool poll_through_outage() {
     try {
       if (was_cut_off_) {
@@ -70,7 +71,7 @@ class Watcher {
       }
       return poll_and_store();
     } catch (const Error& error) {
-      if (error.cause() != Cause::transient || !has_polled_) throw;
+      if (error.cause() != Cause::transient || !has_reached_run_) throw;
       warn(Code::unreachable, fmt::format("waiting, because ckavg {}", error.what()));
       was_cut_off_ = true;
       return true;
@@ -80,9 +81,7 @@ class Watcher {
   // Steps whose storing was put off are stored even if a later one fails or is interrupted.
   bool poll_and_store() {
     try {
-      const bool is_busy = poll();
-      has_polled_ = true;
-      return is_busy;
+      return poll();
     } catch (const Error&) {
       folder_.file().roll_back();
       folder_.file().store();
@@ -124,6 +123,7 @@ class Watcher {
       obstacle_ = error;
       warn(Code::no_average, fmt::format("waiting, because {}", error.what()));
     }
+    has_reached_run_ = true;
     return !obstacle_;
   }
 
@@ -340,7 +340,7 @@ class Watcher {
   SaveFolder folder_;
   WatchedRun watched_;
   Run run_;
-  bool has_polled_ = false;
+  bool has_reached_run_ = false;
   bool was_cut_off_ = false;
   std::optional<Error> obstacle_;   // Why the last poll found no run.
   std::vector<size_t> shortlist_;   // The members so far that an average could still take.
