@@ -61,6 +61,8 @@ constexpr auto kRows = std::to_array<Row>({
     {Code::same_hash, "same-hash"},
     {Code::unpinned, "unpinned"},
     {Code::unreachable, "unreachable"},
+    {Code::master_weights, "master-weights"},
+    {Code::hashes_left_out, "hashes-left-out"},
     {Code::passed_over, "passed-over", Severity::note},
     {Code::ranking, "ranking", Severity::note},
     {Code::fewer_allowed, "fewer-allowed", Severity::note},

@@ -58,6 +58,8 @@ enum class Code : uint8_t {
   same_hash,
   unpinned,
   unreachable,
+  master_weights,
+  hashes_left_out,
   // Notes.
   passed_over,
   ranking,

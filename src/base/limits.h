@@ -50,6 +50,10 @@ constexpr Limit kIndexBytes{256 * kMiB, "256 MiB for an index, a directory or a 
 constexpr Limit kJsonValues{20'000'000, "20 million values in JSON"};
 constexpr Limit kJsonDepth{200, "200 levels in JSON"};
 
+constexpr Limit kYamlBytes{16 * kMiB, "16 MiB for a YAML file"};
+constexpr Limit kNesting{100, "100 levels in YAML or HDF5"};
+constexpr Limit kArrayHeader{kMiB / 16, "64 KiB for a NumPy header or a name in a tar"};
+constexpr Limit kRanks{100'000, "100,000 ranks"};
 constexpr Limit kListing{2'000'000, "2 million names in a remote listing"};
 
 constexpr Limit kTensorFlowMessage{32 * kMiB, "32 MiB for an object graph or a state file"};

@@ -3,55 +3,21 @@
 #include <zlib.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdlib>
 #include <mutex>
 #include <optional>
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "os/platform.h"
-#include "os/positional.h"
+#include "os/scratch.h"
 #include "store/fetch.h"
 
 namespace ckavg {
-
-class Inflater::Scratch {
- public:
-  Scratch() {
-    const char* chosen = std::getenv("TMPDIR");
-    folder_ = chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";
-  }
-
-  uint64_t reserve(uint64_t size) {
-    const std::scoped_lock lock(mutex_);
-    if (!file_) {
-      file_ = os::open_unnamed_file(folder_);
-      if (!file_) fail_system("make scratch space in", folder_, errno);
-    }
-    return std::exchange(size_, checked_add(size_, size));
-  }
-
-  void read(uint64_t offset, std::span<char> out) const {
-    read_fully(file_.get(), offset, out, folder_);
-  }
-
-  void write(uint64_t offset, std::string_view bytes) const {
-    write_fully(file_.get(), offset, bytes, folder_);
-  }
-
- private:
-  std::string folder_;
-  std::mutex mutex_;
-  Descriptor file_;
-  uint64_t size_ = 0;
-};
 
 namespace {
 
 class InflatedSource final : public Source {
  public:
-  InflatedSource(const Record& deflated, uint64_t size, std::shared_ptr<Inflater::Scratch> scratch)
+  InflatedSource(const Record& deflated, uint64_t size, std::shared_ptr<Scratch> scratch)
       : Source(deflated.source->label(), size, deflated.source->version()),
         deflated_(deflated),
         scratch_(std::move(scratch)) {}
@@ -99,7 +65,7 @@ class InflatedSource final : public Source {
   }
 
   Record deflated_;
-  std::shared_ptr<Inflater::Scratch> scratch_;
+  std::shared_ptr<Scratch> scratch_;
   mutable std::mutex mutex_;
   mutable std::optional<uint64_t> start_;
 };

@@ -162,4 +162,16 @@ uint64_t as_size(const Graph& graph, Id id, std::string_view what) {
   return static_cast<uint64_t>(graph[id].number());
 }
 
+std::vector<uint64_t> as_sizes(const Graph& graph, Id id, Allowance& work) {
+  const Id sequence =
+      graph.maker_name(id) == "torch.Size" ? first_argument(graph, id).value_or(id) : id;
+  if (!is_sequence(graph, sequence))
+    fail(ErrorKind::corrupt, "the pickle is damaged: a shape is no sequence");
+  std::vector<uint64_t> sizes;
+  for (const Member& size : items(graph, sequence, work)) {
+    sizes.push_back(as_size(graph, size.value, "a size"));
+  }
+  return sizes;
+}
+
 }  // namespace ckavg::pickle

@@ -48,4 +48,7 @@ std::optional<double> as_number(const Graph& graph, Id id);
 /// The value of an integer that is not negative. Anything else is damage; `what` names it.
 uint64_t as_size(const Graph& graph, Id id, std::string_view what);
 
+/// The same for each element of a tuple, a list or a torch.Size.
+std::vector<uint64_t> as_sizes(const Graph& graph, Id id, Allowance& work);
+
 }  // namespace ckavg::pickle

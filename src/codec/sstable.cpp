@@ -1,5 +1,7 @@
 #include "codec/sstable.h"
 
+#include <snappy.h>
+
 #include <bit>
 #include <vector>
 
@@ -17,9 +19,23 @@ using protobuf::read_varint;
 constexpr uint64_t kMagic = 0xdb4775248b80fb57;
 constexpr size_t kFooterSize = 48;
 constexpr size_t kBlockSize = size_t{256} << 10U;
+constexpr uint8_t kSnappy = 1;
 constexpr uint32_t kMaskDelta = 0xa282ead8;
 
-std::string_view read_block(std::string_view file, ByteReader& handle) {
+std::string uncompress(std::string_view block) {
+  size_t size = 0;
+  std::string bytes;
+  // Checking first keeps a false size from being allocated.
+  if (!snappy::GetUncompressedLength(block.data(), block.size(), &size) ||
+      !snappy::IsValidCompressedBuffer(block.data(), block.size())) {
+    fail(ErrorKind::corrupt, "it is damaged: a block is not valid Snappy");
+  }
+  limits::kIndexBytes.check(size);
+  snappy::Uncompress(block.data(), block.size(), &bytes);
+  return bytes;
+}
+
+std::string read_block(std::string_view file, ByteReader& handle) {
   ByteReader in(file, "the table");
   in.take(read_varint(handle));
   const size_t start = in.position();
@@ -29,8 +45,8 @@ std::string_view read_block(std::string_view file, ByteReader& handle) {
   if (found != unmask(in.read<uint32_t>())) {
     fail(ErrorKind::corrupt, "it is damaged: the block at byte {} fails its checksum", start);
   }
-  if (compression != 0) fail(ErrorKind::unsupported, "the table is compressed with Snappy");
-  return block;
+  if (compression > kSnappy) fail(ErrorKind::unsupported, "the table has an unknown compression");
+  return compression == kSnappy ? uncompress(block) : std::string(block);
 }
 
 void read_entries(std::string_view block, Table& table, Allowance& key_bytes) {
@@ -101,12 +117,16 @@ Table read(std::string_view bytes) {
   Allowance key_bytes(limits::kNamingWork);
   read_entries(read_block(bytes, footer), handles, key_bytes);
   Table table;
-  uint64_t block_bytes = 0;
+  Allowance block_bytes(limits::kIndexBytes);
+  uint64_t stored_bytes = 0;
   for (const auto& [separator, stored] : handles) {
     ByteReader handle(stored, "a block's handle");
-    const std::string_view block = read_block(bytes, handle);
-    block_bytes += block.size();
-    if (block_bytes > bytes.size()) fail(ErrorKind::corrupt, "it is damaged: its blocks overlap");
+    ByteReader place = handle;
+    const std::string block = read_block(bytes, handle);
+    read_varint(place);
+    stored_bytes += read_varint(place);
+    if (stored_bytes > bytes.size()) fail(ErrorKind::corrupt, "it is damaged: its blocks overlap");
+    block_bytes.spend(block.size());
     read_entries(block, table, key_bytes);
   }
   return table;

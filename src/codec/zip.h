@@ -31,6 +31,9 @@ constexpr std::string_view kZip64Locator = "PK\x06\x07";
 constexpr uint16_t kZip64Field = 1;
 constexpr uint32_t kSeeZip64 = 0xffffffff;
 
+/// The name of an archive's first member, from its first bytes. Empty if they are not a zip's.
+std::string_view first_name(std::string_view head);
+
 /// Reads the directory at once. Where a member's data starts is said only by its own header, which
 /// would cost a read for each tensor. In an archive that is packed as PyTorch packs it, that place
 /// follows from the directory, and so no header but the first is read. One thread uses each.
@@ -43,6 +46,8 @@ class Reader {
 
   /// In the order of the directory, without folders.
   [[nodiscard]] const std::vector<std::string_view>& names() const { return names_; }
+
+  [[nodiscard]] const std::string& comment() const { return comment_; }
 
   /// The same record for each call with a name, or null if there is no such member.
   ///
@@ -72,7 +77,7 @@ class Reader {
   static Entry read_entry(ByteReader& in);
   void check_range(uint64_t offset, uint64_t count) const;
   [[nodiscard]] std::string read(uint64_t offset, uint64_t count) const;
-  [[nodiscard]] Directory find_directory() const;
+  Directory find_directory();
   [[nodiscard]] Directory read_zip64_end(uint64_t offset) const;
   static std::optional<uint64_t> deduce_data(const Entry& entry);
   [[nodiscard]] bool is_packed_by_pytorch(const Entry& first) const;
@@ -84,6 +89,7 @@ class Reader {
   SourcePtr source_;
   uint64_t start_;
   uint64_t size_;
+  std::string comment_;
   std::string directory_;
   std::vector<std::string_view> names_;
   std::vector<Entry> entries_;  // Sorted by name.
@@ -97,6 +103,9 @@ class Builder {
  public:
   /// Each member's data starts at a multiple of this, as PyTorch's memory-mapped loading expects.
   static constexpr uint64_t kAlignment = 64;
+
+  /// The archive's comment. One that is too long for the format is left out.
+  std::string comment;
 
   /// Reserves room for a member, and gives the offset of its data.
   uint64_t add(std::string name, uint64_t size);

@@ -44,6 +44,7 @@ void put_description(std::string& out, std::string_view name, uint64_t size, uin
   put<uint16_t>(out, name.size());
 }
 
+// All but the comment's size and text.
 void put_end_records(std::string& out, uint64_t count, uint64_t directory_offset) {
   const uint64_t directory_size = out.size();
   out += kZip64EndRecord;
@@ -66,7 +67,6 @@ void put_end_records(std::string& out, uint64_t count, uint64_t directory_offset
   put<uint16_t>(out, std::min<uint64_t>(count, 0xffff));
   put<uint32_t>(out, narrowed(directory_size));
   put<uint32_t>(out, narrowed(directory_offset));
-  put<uint16_t>(out, 0);  // No comment.
 }
 
 }  // namespace
@@ -131,7 +131,9 @@ std::string Builder::directory(std::span<const uint32_t> checksums) const {
     out += member.name + extra;
   }
   put_end_records(out, members_.size(), data_end_);
-  return out;
+  const std::string_view fitting = comment.size() <= 0xffff ? std::string_view(comment) : "";
+  put<uint16_t>(out, fitting.size());
+  return out.append(fitting);
 }
 
 }  // namespace ckavg::zip

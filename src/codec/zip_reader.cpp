@@ -31,6 +31,11 @@ void apply_zip64_field(std::string_view extra_fields, const std::array<uint64_t*
 
 }  // namespace
 
+std::string_view first_name(std::string_view head) {
+  if (!head.starts_with(kLocalHeader) || head.size() < kHeaderSize) return {};
+  return head.substr(kHeaderSize, ByteReader(head.substr(26), "a zip header").read<uint16_t>());
+}
+
 Reader::Reader(SourcePtr source, uint64_t start, uint64_t size)
     : source_(std::move(source)), start_(start), size_(size) {
   source_->check_range(start, size);
@@ -105,7 +110,7 @@ std::string Reader::read(uint64_t offset, uint64_t count) const {
   return source_->read(start_ + offset, count);
 }
 
-Reader::Directory Reader::find_directory() const {
+Reader::Directory Reader::find_directory() {
   constexpr uint64_t kEndSize = 22;
   constexpr uint64_t kLocatorSize = 20;
   // The end record is last, unless a comment of up to 64 KiB follows it.
@@ -116,6 +121,7 @@ Reader::Directory Reader::find_directory() const {
     const size_t end = tail.rfind(kEndRecord, tail_size - kEndSize);
     if (end == std::string::npos || (comment_room == 0 && end != tail_size - kEndSize)) continue;
     const std::string_view view = tail;
+    comment_ = view.substr(end + kEndSize);
     if (end >= kLocatorSize && view.substr(end - kLocatorSize).starts_with(kZip64Locator)) {
       return read_zip64_end(ByteReader(view.substr(end - 12), "the locator").read<uint64_t>());
     }
