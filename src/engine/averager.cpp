@@ -37,6 +37,7 @@ struct CarefulSum {
 std::string_view Averager::compute(const Elements& chunk) {
   const Value& value = *chunk.value;
   const uint64_t size = volume(chunk.box.extent) * size_of(value.dtype);
+  if (value.join) return compute_joined(chunk);
   if (!value.averaged) return {read(chunk, 0), size};
 
   const std::span<char> out = out_.take(size);
@@ -49,6 +50,31 @@ std::string_view Averager::compute(const Elements& chunk) {
     average_floating(chunk, narrow_, out);
   }
   if (value.is_variance) check_sign(chunk, out);
+  return {out.data(), out.size()};
+}
+
+std::string_view Averager::compute_joined(const Elements& chunk) {
+  const std::vector<Portion> portions = portions_of(chunk);
+  if (portions.size() == 1) return compute(portions.front().elements);
+
+  const uint64_t width = size_of(chunk.value->dtype);
+  const Shape strides = packed_strides(chunk.box.extent, chunk.order);
+  if (joined_.size() == join_depth_) joined_.emplace_back();
+  const std::span<char> out = joined_[join_depth_++].take(volume(chunk.box.extent) * width);
+  for (const auto& [place, elements] : portions) {
+    const std::string_view bytes = compute(elements);
+    const uint64_t row_size = place.extent[chunk.order.back()];
+    const BoxCutter rows(place, chunk.order, row_size);
+    for (uint64_t i = 0; i < rows.count(); ++i) {
+      const BoxCutter::Cut row = rows.cut(i);
+      uint64_t offset = 0;
+      for (const size_t axis : chunk.order) {
+        offset += (row.box.origin[axis] - chunk.box.origin[axis]) * strides[axis];
+      }
+      bytes.copy(&out[offset * width], row_size * width, row.start * width);
+    }
+  }
+  --join_depth_;
   return {out.data(), out.size()};
 }
 

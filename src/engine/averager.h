@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <span>
 #include <string_view>
 
@@ -29,6 +30,7 @@ class Averager {
   std::string_view compute(const Elements& chunk);
 
  private:
+  std::string_view compute_joined(const Elements& chunk);
   template <typename Sum>
   void average_floating(const Elements& chunk, FloatingSum<Sum>& adder, std::span<char> out);
   /// False if a mean is NaN or out of range.
@@ -51,6 +53,8 @@ class Averager {
   Buffer sum_;
   Buffer terms_;
   Buffer out_;
+  std::deque<Buffer> joined_;  // One for each join that is under way, since they may nest.
+  size_t join_depth_ = 0;
 };
 
 }  // namespace ckavg

@@ -11,6 +11,7 @@
 #include "engine/scan.h"
 #include "engine/schedule.h"
 #include "os/parallel.h"
+#include "store/hashing_sink.h"
 #include "store/read_ahead.h"
 
 namespace ckavg {
@@ -121,7 +122,9 @@ class Engine {
       }
     } else {
       const auto& elements = std::get<Elements>(range.content);
-      for (const Tensor* source : elements.value->sources) verifier_.expect(*source, elements.box);
+      for_each_leaf(elements, [&](const Elements& leaf) {
+        for (const Tensor* source : leaf.value->sources) verifier_.expect(*source, leaf.box);
+      });
       if (size_of(range.content) > chunk_bytes_ && runs_crosswise(elements)) {
         job.chunk_bytes = band_bytes();
       }
@@ -168,11 +171,13 @@ class Engine {
     }
     const auto& whole = std::get<Elements>(job.range->content);
     const Box box = cut_elements(whole, job.chunk_bytes).cut(chunk).box;
-    const Value& value = *whole.value;
-    for (size_t input = 0; input < value.sources.size(); ++input) {
-      const bool is_read = !value.averaged || arithmetic_.factors[input] != 0;
-      if (is_read) add_spans(*value.sources[input], box, spans);
-    }
+    for_each_leaf({whole.value, box, whole.order}, [&](const Elements& leaf) {
+      const Value& value = *leaf.value;
+      for (size_t input = 0; input < value.sources.size(); ++input) {
+        const bool is_read = !value.averaged || arithmetic_.factors[input] != 0;
+        if (is_read) add_spans(*value.sources[input], leaf.box, spans);
+      }
+    });
   }
 
   void run_chunk(uint64_t number, Worker& worker) {
@@ -252,7 +257,11 @@ class Engine {
 
   Sink& sink_of(FileJob& job) {
     const std::scoped_lock lock(job.mutex);
-    if (!job.sink) job.sink = open_sink_(job.file);
+    if (job.sink) return *job.sink;
+    job.sink = open_sink_(job.file);
+    if (job.file.take_sha256) {
+      job.sink = with_sha256(std::move(job.sink), job.file.size, job.file.take_sha256);
+    }
     return *job.sink;
   }
 

@@ -23,7 +23,7 @@ bool runs_crosswise(const Elements& elements) {
 }
 
 void complete(Layout& layout) {
-  std::vector<const Elements*> lazy;
+  std::vector<Elements> lazy;
   for (OutputFile& file : layout.files) {
     if (file.lay_out_in_full) {
       OutputFile full = std::exchange(file.lay_out_in_full, nullptr)();
@@ -32,16 +32,19 @@ void complete(Layout& layout) {
     }
     for (const Range& range : file.ranges) {
       const auto* elements = std::get_if<Elements>(&range.content);
-      if (elements != nullptr && elements->value->sources.back()->locate) lazy.push_back(elements);
+      if (elements == nullptr) continue;
+      for_each_leaf(*elements, [&](const Elements& leaf) {
+        if (leaf.value->sources.back()->locate) lazy.push_back(leaf);
+      });
     }
   }
   // Finding the spans opens the files. Each thread takes another input.
-  for_each_waiting(lazy.empty() ? 0 : lazy.front()->value->sources.size(), [&](size_t input) {
+  for_each_waiting(lazy.empty() ? 0 : lazy.front().value->sources.size(), [&](size_t input) {
     std::vector<Span> ignored;
-    for (const Elements* elements : lazy) {
+    for (const Elements& elements : lazy) {
       ignored.clear();
-      const std::vector<const Tensor*>& sources = elements->value->sources;
-      if (input < sources.size()) add_spans(*sources[input], elements->box, ignored);
+      const std::vector<const Tensor*>& sources = elements.value->sources;
+      if (input < sources.size()) add_spans(*sources[input], elements.box, ignored);
     }
   });
 }

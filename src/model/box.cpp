@@ -53,6 +53,27 @@ bool overlap(const Box& a, const Box& b) {
   return true;
 }
 
+std::vector<Box> boxes_of_run(const Shape& shape, uint64_t start, uint64_t count) {
+  if (shape.empty()) return std::vector<Box>(count);
+  const Shape strides = packed_strides(shape, row_major(shape.size()));
+  std::vector<Box> boxes;
+  while (count > 0) {
+    // The outermost axis along which a whole step can be taken from here.
+    size_t axis = 0;
+    while (start % strides[axis] != 0 || strides[axis] > count) ++axis;
+    Box box = Box::whole(shape);
+    for (size_t outer = 0; outer <= axis; ++outer) {
+      box.origin[outer] = start / strides[outer] % shape[outer];
+      box.extent[outer] = 1;
+    }
+    box.extent[axis] = std::min(count / strides[axis], shape[axis] - box.origin[axis]);
+    start += volume(box.extent);
+    count -= volume(box.extent);
+    boxes.push_back(std::move(box));
+  }
+  return boxes;
+}
+
 BoxCutter::BoxCutter(Box box, AxisOrder order, uint64_t most_elements)
     : box_(std::move(box)), order_(std::move(order)), steps_(order_.size(), 1) {
   if (volume(box_.extent) == 0) {

@@ -38,6 +38,11 @@ std::pair<uint64_t, uint64_t> shared_span(const Box& a, const Box& b, size_t axi
 /// Whether they have an element in common.
 bool overlap(const Box& a, const Box& b);
 
+/// The boxes that hold `count` elements of `shape` from `start`, counted in row-major order. Each
+/// is one run of those, and they follow each other. A matrix gives at most three: the rest of a
+/// row, whole rows, and the start of a row.
+std::vector<Box> boxes_of_run(const Shape& shape, uint64_t start, uint64_t count);
+
 /// Cuts a box into smaller ones that follow each other when it is packed in a given order.
 class BoxCutter {
  public:

@@ -25,6 +25,12 @@ Weights Checkpoint::weights(const std::vector<std::string>& keys) const {
 
 std::vector<NamedValue> named_values(const Checkpoint& checkpoint, const Weights& weights,
                                      std::span<const ValuePtr> values) {
+  if (!checkpoint.has_whole_tensors) {
+    fail(ErrorKind::unsupported,
+         "{} is split by tensor or pipeline parallelism, and only its trainer knows how the shares "
+         "fit together. It can be averaged only into its own format",
+         quote(checkpoint.path.native()));
+  }
   std::vector<NamedValue> named;
   std::unordered_map<std::string, ValuePtr> copies;  // By identity, so that ties stay.
   for (const auto& [name, index] : weights.items) {
@@ -39,7 +45,7 @@ std::vector<NamedValue> named_values(const Checkpoint& checkpoint, const Weights
            quote(checkpoint.path.native()), quote(name), std::get<Opaque>(entry.data).what);
     }
     ValuePtr& copy = copies[tensor->identity()];
-    if (!copy) copy = std::make_shared<Value>(Value{name, tensor->dtype(), {tensor}, false});
+    if (!copy) copy = Value::copy_of(name, *tensor);
     named.push_back({name, copy});
   }
   return named;

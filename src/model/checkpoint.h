@@ -98,6 +98,8 @@ struct SideFile {
 
   /// A loader might take it for the model, so the output has it only if it was averaged.
   bool needs_averaging = false;
+  /// It is needed only to go on training, so it is dropped with the optimizer.
+  bool is_for_resuming = false;
 };
 
 /// How much of a checkpoint the caller needs. A format may give more.
@@ -130,6 +132,12 @@ class Checkpoint {
   std::vector<SideFile> side_files;
   std::vector<std::string> inner_checkpoints;  ///< As when a run's folder holds its final model.
   uint64_t optimizer_file_bytes = 0;           ///< Those files are not opened.
+
+  /// Where the config is that a folder of the weights alone needs beside them. Usually empty.
+  std::filesystem::path config_folder;
+
+  /// False if its tensors are the shares of ranks that cannot be put together.
+  bool has_whole_tensors = true;
 
   /// Whether the format itself says which tensors are the model. Otherwise that is for a profile.
   [[nodiscard]] virtual bool knows_its_model() const { return false; }

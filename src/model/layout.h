@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -13,6 +14,23 @@
 
 namespace ckavg {
 
+struct Value;
+using ValuePtr = std::shared_ptr<const Value>;
+
+/// How a value is put together from boxes of other values, which all have its dtype.
+struct Join {
+  /// A box of `value`, and its `place` in the joined one. The two have the same extent, unless the
+  /// joined value is a vector: then the box is laid into it in row-major order.
+  struct Block {
+    Box place;
+    ValuePtr value;
+    Box box;
+  };
+
+  Shape shape;
+  std::vector<Block> blocks;  ///< They fill the shape. Those of a vector are in order.
+};
+
 /// The contents of an output tensor. Names that are tied in every input share one Value.
 struct Value {
   std::string name;
@@ -20,15 +38,17 @@ struct Value {
   /// One for each input, in the order of the sum. If it is not `averaged`, the one to copy.
   std::vector<const Tensor*> sources;
   bool averaged = true;
-
   bool may_hold_anything = false;  ///< It is never initialised, so NaN in it is no fault.
   bool is_variance = false;        ///< A negative mean is a fault.
+  std::optional<Join> join;        ///< If this is set, it has no sources of its own.
 
-  [[nodiscard]] const Shape& shape() const { return sources.front()->shape(); }
+  static ValuePtr copy_of(std::string name, const Tensor& tensor);
+  static ValuePtr cast_to(DType dtype, const ValuePtr& value);
+  static ValuePtr joined(std::string name, DType dtype, Join join);
+
+  [[nodiscard]] const Shape& shape() const { return join ? join->shape : sources.front()->shape(); }
   [[nodiscard]] uint64_t bytes() const { return volume(shape()) * size_of(dtype); }
 };
-
-using ValuePtr = std::shared_ptr<const Value>;
 
 /// A box of a value, packed in the given order.
 struct Elements {
@@ -39,6 +59,18 @@ struct Elements {
   /// All of a value in row-major order.
   static Elements whole(const ValuePtr& value);
 };
+
+/// A part of some elements of a joined value: where it goes in that value, and what it is.
+struct Portion {
+  Box place;
+  Elements elements;
+};
+
+std::vector<Portion> portions_of(const Elements& joined);
+
+/// Calls `visit` with what has to be read for `elements`: themselves or, if they are joined, those
+/// that they are joined from.
+void for_each_leaf(const Elements& elements, const std::function<void(const Elements&)>& visit);
 
 /// A record to copy, or elements to compute.
 using Content = std::variant<RecordPtr, Elements>;
@@ -75,6 +107,10 @@ struct OutputFile {
   /// The CRC32C of the whole file, which the engine fills in if it is wanted.
   bool wants_checksum = false;
   uint32_t checksum = 0;
+
+  /// If set, the engine gives it the file's SHA-256 in hexadecimal, before any file that has no
+  /// ranges is framed.
+  std::function<void(std::string)> take_sha256;
 
   static OutputFile of_bytes(std::string name, std::string bytes);
   static OutputFile copy_of(std::string name, const SourcePtr& source);
