@@ -6,7 +6,6 @@
 
 #include "base/pattern.h"
 #include "base/text.h"
-#include "store/files.h"
 
 namespace ckavg {
 namespace {
@@ -14,42 +13,42 @@ namespace {
 struct UnreadLayout {
   std::string_view what;
   std::string_view advice;
-  std::string_view magic;         // A file starts with this,
-  std::optional<Pattern> name;    // or has this name,
+  std::string_view magic;       // A file starts with this, and has the name if there is one,
+  std::optional<Pattern> name;  // or just has this name,
+  bool (*starts_like)(std::string_view head) = nullptr;  // or passes this test,
   std::optional<Pattern> member;  // or a folder holds something of this name.
 };
+
+// Flax calls its files checkpoint_100. They are a small MessagePack map that starts with such a
+// key.
+bool is_flax_state(std::string_view head) {
+  if (head.size() < 16 || (static_cast<unsigned char>(head.front()) & 0xf0U) != 0x80) return false;
+  const size_t length = static_cast<unsigned char>(head[1]) ^ 0xa0U;
+  return is_one_of(head.substr(2, length),
+                   {"step", "params", "opt_state", "batch_stats", "target"});
+}
 
 const std::vector<UnreadLayout>& unread_layouts() {
   constexpr std::string_view kExport = "Average the checkpoints that it was made from";
   constexpr std::string_view kConvert = "Save its weights with torch or safetensors";
   static const std::vector<UnreadLayout> table = {
-      {.what = "a DeepSpeed checkpoint",
-       .advice = "Convert each with zero_to_fp32.py, and average those",
-       .member = Pattern(R"(.*mp_rank_\d+_model_states\.pt|zero_to_fp32\.py)")},
-      {.what = "an FSDP checkpoint of accelerate or Trainer",
-       .advice = "List each one's pytorch_model_fsdp folder or file",
-       .member = Pattern(R"(pytorch_model_fsdp(_\d+|\.bin))")},
-      {.what = "a Megatron checkpoint with a folder for each rank",
-       .advice = "Average each rank's files apart",
-       .member = Pattern(R"(mp_rank_\d+(_\d+)*)")},
-      {.what = "a verl checkpoint",
-       .advice = "Join each one's shards with verl's model merger, and average those",
-       .member = Pattern(R"(model_world_size_\d+_rank_\d+\.pt)")},
-      {.what = "a SpeechBrain checkpoint",
-       .advice = "List each one's model.ckpt",
-       .member = Pattern(R"(CKPT\.yaml)")},
+      {.what = "an FSDP checkpoint with a local state dict for each rank",
+       .advice = "Save it with SHARDED_STATE_DICT or FULL_STATE_DICT",
+       .member = Pattern(R"(pytorch_model_fsdp.*_rank\d+\.bin)")},
+      {.what = "a DeepSpeed checkpoint with the files of a pipeline or of experts",
+       .advice = "Convert each to one state dict, and average those",
+       .member = Pattern(R"((layer|expert)_\d+.*model_states\.pt)")},
       {.what = "an Orbax checkpoint",
        .advice = kConvert,
        .member = Pattern(R"(_CHECKPOINT_METADATA|manifest\.ocdbt)")},
-      {.what = "a TensorFlow SavedModel",
-       .advice = "List each one's variables folder",
-       .member = Pattern(R"(saved_model\.pb)")},
-      {.what = "a NeMo archive",
-       .advice = "Unpack each with tar, and list their model_weights.ckpt",
+      {.what = "a NeMo archive that is compressed",
+       .advice = "Unpack each with gunzip, and keep the suffix .nemo",
+       .magic = "\x1f\x8b",
        .name = Pattern(R"(.*\.nemo)")},
-      {.what = "a Keras archive", .advice = kConvert, .name = Pattern(R"(.*\.keras)")},
-      {.what = "an HDF5 file", .advice = kConvert, .magic = "\x89HDF"},
-      {.what = "a NumPy archive", .advice = kConvert, .name = Pattern(R"(.*\.npz)")},
+      {.what = "the index of sharded Keras weights",
+       .advice = "Save them with no max_shard_size",
+       .name = Pattern(R"(.*\.weights\.json)")},
+      {.what = "a Flax checkpoint", .advice = kConvert, .starts_like = is_flax_state},
       {.what = "a Flax checkpoint", .advice = kConvert, .name = Pattern(R"(.*\.msgpack)")},
       {.what = "a Paddle checkpoint", .advice = kConvert, .name = Pattern(R"(.*\.pdparams)")},
       {.what = "an ONNX model", .advice = kExport, .name = Pattern(R"(.*\.onnx)")},
@@ -63,15 +62,16 @@ const std::vector<UnreadLayout>& unread_layouts() {
 std::optional<Error> unsupported_layout(const Probe& probe) {
   if (!probe.is_folder && !probe.file) return std::nullopt;
   const std::string label = probe.is_folder ? probe.path.native() : probe.file->label();
-  const std::vector<std::string> members =
-      probe.is_folder ? list_folder(probe.path) : std::vector<std::string>();
   for (const UnreadLayout& layout : unread_layouts()) {
     const auto is_sign = [&](const std::string& name) {
       return layout.member && layout.member->match(name);
     };
-    if ((!layout.magic.empty() && probe.head.starts_with(layout.magic)) ||
-        (layout.name && probe.file && layout.name->match(lowercase(label))) ||
-        std::ranges::any_of(members, is_sign)) {
+    const bool has_name = layout.name && probe.file && layout.name->match(lowercase(label));
+    const bool is_such_a_file =
+        layout.magic.empty() ? has_name
+                             : probe.head.starts_with(layout.magic) && (has_name || !layout.name);
+    if (is_such_a_file || (layout.starts_like != nullptr && layout.starts_like(probe.head)) ||
+        std::ranges::any_of(probe.names, is_sign)) {
       return Error(ErrorKind::unsupported, fmt::format("{} is {}, which ckavg does not read. {}",
                                                        quote(label), layout.what, layout.advice));
     }

@@ -2,6 +2,7 @@
 // of what they mean to a trainer.
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -14,10 +15,22 @@ namespace ckavg {
 struct Probe {
   std::filesystem::path path;  ///< Empty where there is only `file`, as for a folder's shard.
   bool is_folder = false;
-  SourcePtr file;    ///< Null unless it is a file.
-  std::string head;  ///< The file's first bytes.
+  SourcePtr file;                  ///< Null unless it is a file.
+  std::string head;                ///< The file's first bytes.
+  std::vector<std::string> names;  ///< Those in the folder, sorted.
   Opening opening = Opening::eager;
+
+  [[nodiscard]] bool has(std::string_view name) const {
+    return std::ranges::binary_search(names, name);
+  }
+
+  [[nodiscard]] bool has_name_like(std::string_view start) const {
+    const auto found = std::ranges::lower_bound(names, start);
+    return found != names.end() && found->starts_with(start);
+  }
 };
+
+Probe probe_path(const std::filesystem::path& path);
 
 /// Only the first two are required.
 struct Driver {

@@ -5,9 +5,13 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "formats/composite/layouts.h"
 #include "formats/dcp/distributed_folder.h"
 #include "formats/diagnosis.h"
 #include "formats/huggingface/model_folder.h"
+#include "formats/keras/keras_file.h"
+#include "formats/nemo/nemo_archive.h"
+#include "formats/numpy/npz_file.h"
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/tensorflow/bundle.h"
 #include "formats/torch/torch_file.h"
@@ -19,17 +23,26 @@ namespace {
 namespace fs = std::filesystem;
 
 // The first that recognises a path opens it.
-constexpr std::array kDrivers = {&dcp::kDriver, &huggingface::kDriver, &tensorflow::kDriver,
-                                 &pytorch::kDriver, &safetensors::kDriver};
+constexpr std::array kDrivers = {&dcp::kDriver,
+                                 &composite::kDeepSpeed,
+                                 &composite::kTrainerFolder,
+                                 &composite::kMegatronRanks,
+                                 &composite::kVerlRanks,
+                                 &composite::kVerlStep,
+                                 &composite::kSpeechBrain,
+                                 &composite::kSafetensorsRanks,
+                                 &huggingface::kDriver,
+                                 &composite::kNemoFolder,
+                                 &composite::kSavedModel,
+                                 &tensorflow::kDriver,
+                                 &numpy::kDriver,
+                                 &keras::kDriver,
+                                 &nemo::kDriver,
+                                 &pytorch::kDriver,
+                                 &safetensors::kDriver};
 
 Probe probe_file(const SourcePtr& file) {
   return {.file = file, .head = file->read(0, std::min<uint64_t>(file->size(), 512))};
-}
-
-Probe probe_path(const fs::path& path) {
-  Probe probe = is_file(path) ? probe_file(open_input(path)) : Probe{.is_folder = is_folder(path)};
-  probe.path = path;
-  return probe;
 }
 
 const Driver* find_driver(const Probe& probe) {
@@ -57,13 +70,20 @@ CheckpointPtr open_with(const Driver& driver, const Probe& probe, Scope scope) {
   try {
     return driver.open(probe, scope);
   } catch (const Error& error) {
-    // Keras and NumPy write zip archives too, and those are not damaged PyTorch files.
+    // Other frameworks write zip archives and pickles too, and those are not damaged.
     const bool may_be_other = error.kind() == ErrorKind::corrupt && !probe.is_folder;
     throw Error(may_be_other ? unsupported_layout(probe).value_or(error) : error);
   }
 }
 
 }  // namespace
+
+Probe probe_path(const fs::path& path) {
+  Probe probe = is_file(path) ? probe_file(open_input(path)) : Probe{.is_folder = is_folder(path)};
+  probe.path = path;
+  if (probe.is_folder) probe.names = list_folder(path);
+  return probe;
+}
 
 CheckpointPtr open_checkpoint_file(const SourcePtr& file, Scope scope) {
   const Probe probe = probe_file(file);

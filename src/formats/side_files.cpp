@@ -18,23 +18,25 @@ namespace fs = std::filesystem;
 
 using Names = std::vector<std::string>;
 
-void list_files(const fs::path& root, const std::string& folder, Names& files, int depth = 0) {
+void list_files(const fs::path& root, const std::string& folder, const std::set<std::string>& used,
+                Names& files, int depth = 0) {
   if (depth > 16) {
     fail(ErrorKind::unsupported, "{} nests too deeply. Is a link a loop?", quote(folder));
   }
   for (const std::string& name : list_folder(root / folder)) {
     const std::string path = fs::path(folder) / name;
+    if (used.contains(path)) continue;
     if (!is_folder(root / path)) {
       files.push_back(path);
     } else if (is_separate_checkpoint(root / path)) {
       files.push_back(path + '/');
     } else if (!is_one_of(name, {".git", ".cache", ".huggingface"})) {
-      list_files(root, path, files, depth + 1);
+      list_files(root, path, used, files, depth + 1);
     }
   }
 }
 
-// DeepSpeed and FSDP resume from these, and would never read the average.
+// DeepSpeed and FSDP resume from these. If no layout has claimed them, they are not averaged.
 bool is_resumed_from(const std::string& path) {
   static const Pattern names(R"(latest|global_step\d+/|pytorch_model_fsdp.*)");
   return names.match(path).has_value();
@@ -43,7 +45,8 @@ bool is_resumed_from(const std::string& path) {
 // What trainers save beside the weights. These are not worth opening.
 bool is_bookkeeping_file(std::string_view name) {
   static const Pattern names(
-      R"((training_args|scheduler|scaler|rng_state|random_states|sampler|dl_state_dict)(_\d+)?\.\w+)");
+      R"((training_args|scheduler|scaler|rng_state|random_states|sampler|dl_state_dict)(_\d+)?\.\w+|)"
+      R"(extra_state_world_size_.*)");
   return names.match(name).has_value();
 }
 
@@ -69,11 +72,10 @@ Diagnostics SideFiles::diagnostics() const {
 
 SideFiles find_side_files(const fs::path& folder, const Names& used) {
   Names files;
-  list_files(folder, "", files);
-  const std::set<std::string> is_used(used.begin(), used.end());
+  list_files(folder, "", {used.begin(), used.end()}, files);
   SideFiles side;
   for (const std::string& path : files) {
-    if (is_used.contains(path) || path == kProvenanceFile) continue;
+    if (path == kProvenanceFile) continue;
     if (is_resumed_from(path)) {
       side.stale.push_back(path);
     } else if (path.ends_with('/')) {
@@ -82,8 +84,9 @@ SideFiles find_side_files(const fs::path& folder, const Names& used) {
                status.is_link && status.kind != Status::Kind::file) {
       side.dangling.push_back(path);
     } else {
-      (is_weight_file(fs::path(path).filename().native()) ? side.stale : side.copied)
-          .push_back(path);
+      const bool is_stale =
+          is_weight_file(fs::path(path).filename().native()) && !is_optimizer_file(path);
+      (is_stale ? side.stale : side.copied).push_back(path);
     }
   }
   return side;
@@ -94,9 +97,8 @@ CheckpointPtr open_side_weights(const fs::path& folder, const std::string& name,
   const fs::path file = folder / name;
   const std::string suffix = lowercase(file.extension().native());
   if (!is_one_of(suffix, {".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar", ".safetensors"}) ||
-      is_optimizer_file(file.filename().native()) ||
-      is_bookkeeping_file(file.filename().native()) || is_resumed_from(name) ||
-      !looks_like_checkpoint(file)) {
+      is_optimizer_file(name) || is_bookkeeping_file(file.filename().native()) ||
+      is_resumed_from(name) || !looks_like_checkpoint(file)) {
     return nullptr;
   }
   try {
@@ -132,7 +134,9 @@ int publishing_turn(const std::string& path) {
   const std::string name = fs::path(path).filename();
   if (path == kProvenanceFile) return 0;
   // These name indexes, or folders that have their own.
-  if (is_one_of(path, {"checkpoint", "model_index.json", "modules.json"})) return 4;
+  if (is_one_of(path, {"checkpoint", "model_index.json", "modules.json", "latest", "CKPT.yaml",
+                       "saved_model.pb"}))
+    return 4;
   const bool is_index = name.ends_with(".index") || name.ends_with(".json");
   if (name == ".metadata" || (is_index && is_weight_file(name))) return 3;
   return is_weight_file(name) ? 2 : 1;
@@ -140,7 +144,8 @@ int publishing_turn(const std::string& path) {
 
 bool is_optimizer_file(std::string_view name) {
   static const Pattern optimizer(
-      R"((.*[-_])?optimizer([-_.].*)?\.(pt|pth|bin|safetensors)(_\d+)?)");
+      R"((.*[-_/])?optimizer([-_.][^/]*)?\.(pt|pth|bin|safetensors)(_\d+)?|)"
+      R"(optimizer_\d+/(\.metadata|.*\.distcp)|optim_world_size_.*|(.*/)?distrib_optim\.pt)");
   return optimizer.match(name).has_value();
 }
 

@@ -22,7 +22,8 @@ struct SideFiles {
   [[nodiscard]] Diagnostics diagnostics() const;
 };
 
-/// Everything in the folder other than `used`, which are the weights and their indexes.
+/// Everything in the folder other than `used`, which are the weights and their indexes, or whole
+/// subfolders.
 SideFiles find_side_files(const std::filesystem::path& folder,
                           const std::vector<std::string>& used);
 
@@ -42,6 +43,7 @@ bool is_weight_file(std::string_view name);
 /// loader starts from.
 int publishing_turn(const std::string& path);
 
+/// By its name or its path within the folder.
 bool is_optimizer_file(std::string_view name);
 
 /// A trainer's output folder holds the final model, and beside it the run's checkpoints.

@@ -1,8 +1,11 @@
 #include "formats/writer.h"
 
+#include <algorithm>
+
 #include "base/fail.h"
 #include "base/text.h"
 #include "formats/huggingface/model_folder.h"
+#include "formats/nemo/nemo_archive.h"
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/torch/torch_file.h"
 #include "store/files.h"
@@ -36,6 +39,17 @@ Writer weights_alone(const Checkpoint& donor, std::string_view suffix, Write wri
           }};
 }
 
+Writer folder_of_weights(const Checkpoint& donor, uint64_t shard_size) {
+  return {.lay_out = [&donor, shard_size](const Weights& weights, const Changes& changes) {
+    Layout layout = huggingface::lay_out_weights(named_values(donor, weights, changes.values),
+                                                 shard_size, changes.provenance);
+    if (donor.config_folder.empty()) return layout;
+    std::ranges::move(huggingface::copy_description(donor.config_folder, changes.cast),
+                      std::back_inserter(layout.files));
+    return layout;
+  }};
+}
+
 }  // namespace
 
 Writer choose_writer(const Checkpoint& donor, const AverageOptions& options,
@@ -52,14 +66,16 @@ Writer choose_writer(const Checkpoint& donor, const AverageOptions& options,
       return Layout::single(pytorch::lay_out_weights(values, loader, provenance));
     });
   }
+  // Lightning saves the checkpoints of a NeMo run, but its users want the archive back.
+  if (options.format == OutputFormat::same && output.extension() == nemo::kFormat.suffix &&
+      donor.format.name.starts_with("torch")) {
+    return nemo::writer_by_neighbour(donor, output);
+  }
   const bool converts = named_safetensors && donor.format.name != safetensors::kFormat.name;
   if (options.format == OutputFormat::same && !converts) return own_format(donor, output);
 
   if (is_folder(donor.path) && !named_safetensors) {
-    const uint64_t shard_size = options.max_shard_size;
-    return weights_alone(donor, "", [shard_size](const auto& values, const auto& provenance) {
-      return huggingface::lay_out_weights(values, shard_size, provenance);
-    });
+    return folder_of_weights(donor, options.max_shard_size);
   }
   return weights_alone(donor, ".safetensors", [](const auto& values, const auto& provenance) {
     return Layout::single(safetensors::lay_out_weights(values, provenance));

@@ -7,6 +7,7 @@
 #include "base/pattern.h"
 #include "base/text.h"
 #include "frameworks/metric_names.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {
@@ -72,13 +73,22 @@ std::string settings_at(const Json& state, std::initializer_list<std::string_vie
   return settings;
 }
 
+std::optional<int64_t> tracked_iteration(const std::filesystem::path& run) {
+  const std::filesystem::path file = run / "latest_checkpointed_iteration.txt";
+  if (!is_file(file)) return std::nullopt;
+  return parse_integer(trimmed(without_byte_order_mark(read_small_file(file))));
+}
+
+bool is_data_suffix(std::string_view suffix) { return is_one_of(suffix, {".npz", ".h5", ".hdf5"}); }
+
 bool is_checkpoints_folder(std::string_view name) {
-  static const Pattern names(R"(checkpoints?|ckpts?|weights|models|lightning_logs|version_\d+)");
+  static const Pattern names(
+      R"(checkpoints?|ckpts?|weights|models|save|lightning_logs|version_\d+)");
   return names.match(lowercase(name)).has_value();
 }
 
 bool is_checkpoint_suffix(std::string_view suffix) {
-  return is_one_of(suffix, {".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors"});
+  return is_one_of(suffix, {".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".nemo", ".keras"});
 }
 
 bool is_ordinary_file(std::string_view name) {

@@ -1,6 +1,7 @@
 // What most training scripts do, whatever their framework.
 #pragma once
 
+#include <filesystem>
 #include <initializer_list>
 #include <optional>
 #include <string>
@@ -20,12 +21,18 @@ std::optional<double> stored_number(const Json& state, std::string_view path);
 /// The values at `paths`, for `Facts::settings`.
 std::string settings_at(const Json& state, std::initializer_list<std::string_view> paths);
 
+/// The iteration that a run's latest_checkpointed_iteration.txt names, as Megatron and verl write.
+std::optional<int64_t> tracked_iteration(const std::filesystem::path& run);
+
 /// Whether trainers keep the checkpoints in a subfolder of this name, below what users call the
 /// run.
 bool is_checkpoints_folder(std::string_view name);
 
 /// Whether a file of a run is a log or the like, although there are numbers in its name.
 bool is_ordinary_file(std::string_view name);
+
+/// Whether files with this suffix hold predictions or features as often as weights.
+bool is_data_suffix(std::string_view suffix);
 
 /// Whether a file with this suffix is nearly always a checkpoint, so that one which does not open
 /// is damaged and not a stray.

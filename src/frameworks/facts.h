@@ -19,6 +19,9 @@ struct Facts {
   std::optional<int64_t> epoch;
   std::map<std::string, double> metrics;
 
+  /// The time of the save in seconds, from a framework that orders its checkpoints by that.
+  std::optional<double> saved_at;
+
   /// The metric by which the run itself ranks checkpoints. Several, where there is no telling
   /// which.
   std::set<std::string> monitored;

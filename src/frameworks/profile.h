@@ -33,7 +33,8 @@ struct NameRule {
   std::vector<Group> groups;  ///< What each of the pattern's groups holds. A group may be absent.
 };
 
-using MetricsByEpoch = std::map<int64_t, std::map<std::string, double>>;
+/// By the epoch in a checkpoint's name or, if that has none, by the step.
+using MetricsByNumber = std::map<int64_t, std::map<std::string, double>>;
 
 /// Only the first two fields are required. What is left out follows the common conventions.
 struct Profile {
@@ -56,6 +57,9 @@ struct Profile {
   /// Keys of floating tensors that are no weights, and stay the donor's without a warning.
   std::vector<std::string> bookkeeping_keys;
 
+  /// How to resume without the optimizer's master weights, as in "with --finetune".
+  std::string_view without_masters = "without the optimizer's state";
+
   /// What a checkpoint lacks because its save did not finish. Empty if it is complete.
   std::string (*missing_part)(const std::filesystem::path& checkpoint) = nullptr;
 
@@ -63,7 +67,7 @@ struct Profile {
   void (*check)(const Checkpoint&) = nullptr;
 
   // For a trainer that keeps these in the run's folder, beside its checkpoints.
-  MetricsByEpoch (*read_metrics)(const std::filesystem::path& run) = nullptr;
+  MetricsByNumber (*read_metrics)(const std::filesystem::path& run) = nullptr;
   std::string (*read_latest)(const std::filesystem::path& run) = nullptr;
 
   [[nodiscard]] bool is_known() const { return !name.empty(); }

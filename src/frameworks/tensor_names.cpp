@@ -11,6 +11,18 @@ bool is_serialised_state(const Entry& entry) {
          entry.tensor()->dtype() == DType::uint8;
 }
 
+bool is_master_weight(const Entry& entry) {
+  if (entry.role != Role::optimizer) return false;
+  const std::string& name = entry.name;
+  // DeepSpeed's, Transformer Engine's, and then Megatron's.
+  return contains(name, ".fp32_groups") || name.ends_with(".master_param") ||
+         contains(name, ".fp32_from_fp16_params.") ||
+         contains(name, "optimizer.state.fp32_param.") ||
+         contains(name, "optimizer.state.param.") ||
+         (name.ends_with(".param") &&
+          (contains(name, "optimizer.distributed.") || contains(name, "distrib_optim.")));
+}
+
 bool is_random_state(std::string_view name) {
   return contains(name, "seed_generator") || contains(name, "_state_var") ||
          contains(name, "StateVar") || contains(name, "rng_state");

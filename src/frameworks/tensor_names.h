@@ -14,6 +14,10 @@ inline bool is_uninitialised(std::string_view name) { return name.ends_with("_fl
 /// Transformer Engine pickles its state into a tensor of bytes.
 bool is_serialised_state(const Entry& entry);
 
+/// With mixed precision an optimizer has float32 copies of the weights, and each step overwrites
+/// the model with them.
+bool is_master_weight(const Entry& entry);
+
 /// Keras and TensorFlow keep the state of a dropout layer's generator among the model's variables.
 bool is_random_state(std::string_view name);
 

@@ -59,6 +59,12 @@ class Differences {
   std::vector<std::unordered_map<std::string_view, const Entry*>> others_;
 };
 
+bool is_repeated(const Checkpoint& donor, const Entry& entry) {
+  return std::ranges::any_of(donor.side_files, [&](const SideFile& file) {
+    return file.is_for_resuming && entry.name.starts_with(file.key);
+  });
+}
+
 // A side file that needs averaging is not written without it, which the format itself reports.
 bool is_left_out(const Checkpoint& donor, const Entry& entry, const std::vector<bool>& taken) {
   return std::ranges::any_of(donor.side_files, [&](const SideFile& file) {
@@ -89,7 +95,8 @@ Diagnostics account_for_leftovers(std::span<const CheckpointPtr> inputs, const C
     // place.
     const bool is_preferred = !profile.preferred_key.empty() && key == profile.preferred_key;
     const bool is_expected =
-        is_dropped ? user_chose || is_preferred || entry.role == Role::attribute
+        is_dropped ? user_chose || is_preferred || entry.role == Role::attribute ||
+                         is_repeated(donor, entry)
                    : (user_chose && !is_preferred) || is_left_out(donor, entry, taken);
     if (is_expected) {
       settled.insert(key);

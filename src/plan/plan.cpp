@@ -15,6 +15,7 @@
 #include "model/weight_keys.h"
 #include "plan/belonging.h"
 #include "plan/leftovers.h"
+#include "plan/masters.h"
 #include "plan/matching.h"
 
 namespace ckavg {
@@ -82,6 +83,7 @@ class Planner {
     }
     if (follows_loader()) add_preferred_copy();
     if (reach_ != Reach::weights_alone) add_side_files();
+    if (reach_ == Reach::model_and_copy) add_masters(inputs_, donor_, options_, plan_);
     follow_aliases();
 
     add_warnings();
@@ -169,6 +171,7 @@ class Planner {
         return file.key.starts_with(key + '/');
       };
       if (!options_.keys.empty() && std::ranges::none_of(options_.keys, is_within)) continue;
+      if (file.is_for_resuming && options_.drop_optimizer) continue;
       const auto find = [&](const Checkpoint& input) {
         Weights weights = input.weights({file.key});
         std::erase_if(weights.items, [&](const Weights::Item& item) {

@@ -18,7 +18,8 @@ enum class Reach : uint8_t {
   /// The output has all that the donor has, with the model and the weights in side files averaged.
   model,
 
-  /// The same, and also the copy of the model that its framework's loader prefers.
+  /// The same, and also the copy of the model that its framework's loader prefers, and an
+  /// optimizer's master weights.
   model_and_copy,
 };
 

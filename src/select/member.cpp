@@ -14,6 +14,7 @@ bool is_ordered(std::partial_ordering order) { return order != std::partial_orde
 }  // namespace
 
 std::partial_ordering compare_stored(const Member& a, const Member& b) {
+  if (a.facts.saved_at && b.facts.saved_at) return *a.facts.saved_at <=> *b.facts.saved_at;
   const std::partial_ordering steps = compare(a.facts.step, b.facts.step);
   const std::partial_ordering epochs = compare(a.facts.epoch, b.facts.epoch);
   if (!is_ordered(steps)) return epochs;
@@ -26,7 +27,8 @@ std::partial_ordering compare_progress(const Member& a, const Member& b) {
   if (a.is_numbered() && b.is_numbered() && a.name.scheme == b.name.scheme) {
     return a.name.order <=> b.name.order;
   }
-  if (a.facts.step && b.facts.step) return compare_stored(a, b);
+  if ((a.facts.step && b.facts.step) || (a.facts.saved_at && b.facts.saved_at))
+    return compare_stored(a, b);
   const auto step = [](const Member& m) { return m.name.step ? m.name.step : m.facts.step; };
   if (step(a) && step(b)) return compare(step(a), step(b));
 

@@ -180,7 +180,8 @@ class Splitter {
       const std::string part = lowercase(name.substr(dot));
       if (is_one_of(part, {".tmp", ".temp", ".part", ".partial", ".incomplete", ".crdownload"})) {
         result_.says_temporary = true;
-      } else if (!is_checkpoint_suffix(part) && !is_one_of(part, {".tar", ".bin", ".pkl", ".h5"})) {
+      } else if (!is_checkpoint_suffix(part) && !is_data_suffix(part) &&
+                 !is_one_of(part, {".tar", ".bin", ".pkl"})) {
         break;
       }
       result_.suffix.insert(0, part);

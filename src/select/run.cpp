@@ -175,16 +175,18 @@ class Scanner {
 
   void add_metrics_of_run() {
     if (run_.profile->read_metrics == nullptr || run_.members.empty()) return;
-    MetricsByEpoch by_epoch;
+    MetricsByNumber by_number;
     try {
-      by_epoch = run_.profile->read_metrics(run_.members.back().path.parent_path());
+      by_number = run_.profile->read_metrics(run_.members.back().path.parent_path());
     } catch (const Error& error) {
       if (uses_metric(selection_) || is_failure_to_read(error)) throw;
       run_.diagnostics.add(Code::passed_over, "passed over the run's metrics: {}", error.what());
     }
     for (Member& member : run_.members) {
-      const auto found = member.name.epoch ? by_epoch.find(*member.name.epoch) : by_epoch.end();
-      if (found != by_epoch.end())
+      const std::optional<int64_t> number =
+          member.name.epoch ? member.name.epoch : member.name.step;
+      const auto found = number ? by_number.find(*number) : by_number.end();
+      if (found != by_number.end())
         member.facts.metrics.insert(found->second.begin(), found->second.end());
     }
   }

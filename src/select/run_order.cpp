@@ -75,7 +75,8 @@ class Sorter {
   }
 
   void add_unnumbered(Member member) {
-    const bool can_begin = sorted_.empty() && (member.facts.step || member.facts.epoch);
+    const bool can_begin =
+        sorted_.empty() && (member.facts.step || member.facts.epoch || member.facts.saved_at);
     if (const auto place = can_begin ? sorted_.end() : find_place(member, sorted_.end())) {
       sorted_.insert(*place, std::move(member));
     } else {
@@ -193,6 +194,10 @@ void assign_steps(std::vector<Member>& members) {
     const std::optional<int64_t> number = by_epoch ? member.epoch() : named_step(member);
     member.step = last = number.value_or(member.name.epoch.value_or(last));
     member.offset = by_epoch ? named_step(member).value_or(member.name.offset) : member.name.offset;
+    // Nothing else tells apart the saves of one epoch. The bounds keep a false time in range.
+    if (const std::optional<double> time = member.facts.saved_at) {
+      member.offset = static_cast<int64_t>(std::clamp(*time, 0.0, 1e12) * 1000);
+    }
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "frameworks/conventions.h"
 #include "select/metric.h"
 #include "store/files.h"
 
@@ -36,6 +37,7 @@ class Chooser {
       : run_(run), selection_(selection), examiner_(examiner) {}
 
   Members choose(Members candidates) && {
+    pass_over_data(candidates);
     split_into_series(std::move(candidates));
     drop_what_is_no_model();
     if (uses_metric(selection_)) keep_the_one_with_the_metric();
@@ -50,6 +52,22 @@ class Chooser {
   }
 
  private:
+  // Beside checkpoints in a format that is made for them, plain arrays are a run's results.
+  void pass_over_data(Members& candidates) {
+    const auto is_data = [](const Member& member) {
+      return is_data_suffix(member.name.suffix) && !member.text.ends_with(".weights.h5");
+    };
+    const auto is_model = [&](const Member& member) {
+      return !is_data(member) && member.is_numbered() && examiner_.holds_weights(member);
+    };
+    if (std::ranges::none_of(candidates, is_data) || std::ranges::none_of(candidates, is_model))
+      return;
+    std::erase_if(candidates, [&](const Member& member) {
+      if (is_data(member)) run_.pass_over(member, "files of plain arrays");
+      return is_data(member);
+    });
+  }
+
   void split_into_series(Members candidates) {
     using Key = std::tuple<std::set<std::string>, std::set<std::string>, std::string>;
     std::map<Key, Members> by_key;

@@ -10,6 +10,7 @@
 #include "formats/open.h"
 #include "os/parallel.h"
 #include "plan/identities.h"
+#include "plan/masters.h"
 #include "publish/folder_record.h"
 #include "select/listed.h"
 #include "select/sparing.h"
@@ -48,6 +49,9 @@ Job::Job(const Choice& choice, const AverageOptions& options, const fs::path& ou
   writer_ =
       departures.writer ? departures.writer(donor()) : choose_writer(donor(), options, output);
   const Reach whole = departures.leaves_ema ? Reach::model : Reach::model_and_copy;
+  if (writer_.keeps_the_rest && !departures.leaves_ema && keeps_masters(donor(), options)) {
+    open_optimizers();
+  }
   plan_ = make_plan(inputs_, result_.donor, options,
                     writer_.keeps_the_rest ? whole : Reach::weights_alone);
   report(plan_.diagnostics);
@@ -109,6 +113,16 @@ void Job::open_inputs(const Choice& choice) {
   }
   result_.framework = facts[result_.donor].profile->name;
   check_choice(choice, facts);
+}
+
+void Job::open_optimizers() {
+  const auto open = [&](uint64_t i, unsigned /*thread*/) {
+    if (i == result_.donor) return;
+    inputs_[i] = open_checkpoint(inputs_[i]->path, Scope::whole,
+                                 options_.part ? Opening::lazy : Opening::eager);
+  };
+  parallel_for(inputs_.size(), thread_count(options_.run.threads), open,
+               [&] { check_interrupt(options_.run); });
 }
 
 void Job::check_choice(const Choice& choice, const std::vector<Facts>& facts) {

@@ -71,6 +71,7 @@ class Job {
 
  private:
   void open_inputs(const Choice& choice);
+  void open_optimizers();
   void check_choice(const Choice& choice, const std::vector<Facts>& facts);
   void weigh(const Choice& choice);
   void count_tensors();

@@ -29,6 +29,14 @@ Piece read_chunk(const SourcePtr& file, const Item& item, const Blob& blob) {
   return piece;
 }
 
+void refuse_if_safetensors(const Source& file) {
+  if (!contains(file.read(0, std::min<uint64_t>(file.size(), 256)), "DCP_")) return;
+  fail(ErrorKind::unsupported,
+       "{} was saved with SerializationFormat.SAFETENSORS, which torch itself cannot load. Save it "
+       "in the default format, or with HuggingFaceStorageWriter",
+       quote(file.label()));
+}
+
 // A chunk's zip has its pickle just before the data, and its directory just after.
 std::vector<Span> ends_of(const Source& file, const Index& index, std::span<const size_t> blobs) {
   constexpr uint64_t kEndSize = 1024;
@@ -55,8 +63,13 @@ std::vector<Piece> read_chunks(const SourcePtr& file, const Index& index,
     const Fetch ends(ends_of(*file, index, batch));
     for (const size_t number : batch) {
       const Blob& blob = index.blobs[number];
-      pieces.push_back(
-          in_file(file->label(), [&] { return read_chunk(file, index.items[blob.item], blob); }));
+      try {
+        pieces.push_back(
+            in_file(file->label(), [&] { return read_chunk(file, index.items[blob.item], blob); }));
+      } catch (const Error& error) {
+        if (error.kind() == ErrorKind::corrupt) refuse_if_safetensors(*file);
+        throw;
+      }
     }
     blobs = blobs.subspan(batch.size());
   }

@@ -10,6 +10,7 @@
 #include "base/order.h"
 #include "base/text.h"
 #include "formats/dcp/data_file.h"
+#include "formats/dcp/integrity_file.h"
 #include "formats/dcp/metadata_file.h"
 #include "formats/side_files.h"
 #include "model/provenance.h"
@@ -127,12 +128,15 @@ class DistributedFolder final : public Checkpoint {
       }
       if (output.size > 0) layout.files.push_back(std::move(output));
     }
+    const bool has_hashes = has_integrity_file(path);
     for (const std::string& name : side_files_.copied) {
-      layout.files.push_back(copy_side_file(path, name));
+      if (name != kIntegrityFile || !has_hashes) layout.files.push_back(copy_side_file(path, name));
     }
     layout.files.push_back(
         OutputFile::of_bytes(kMetadataFile, write_index(read_pickle(), written, dropped)));
     layout.diagnostics = side_files_.diagnostics();
+    if (has_hashes) add_hashes(layout);
+    if (!changes.drop_optimizer) warn_of_pickled_masters(layout.diagnostics);
     for (const std::string& name : side_files_.copied) {
       if (!open_side_weights(path, name, layout.diagnostics)) continue;
       layout.diagnostics.add(Code::weights_not_averaged,
@@ -157,6 +161,33 @@ class DistributedFolder final : public Checkpoint {
     std::vector<ValuePtr> values;
     std::vector<bool> dropped;
   };
+
+  void add_hashes(Layout& layout) const {
+    if (!is_lazy_) {
+      add_integrity_file(layout);
+      return;
+    }
+    layout.diagnostics.add(
+        Code::hashes_left_out,
+        "{} is left out, since no one part has the hashes of all files. Load the "
+        "output without verify_integrity",
+        kIntegrityFile);
+  }
+
+  // One of the formats of Megatron's distributed optimizer saves all its state as one object.
+  void warn_of_pickled_masters(Diagnostics& found) const {
+    for (const Item& item : index_.items) {
+      if (item.dtype || !contains(item.name, "optimizer.distributed.") ||
+          !contains(item.name, ".param_state/"))
+        continue;
+      found.add(
+          Code::master_weights,
+          "the master weights are pickled in {}, and stay the donor's. So a resume would undo "
+          "the average. Resume with --no-load-optim or --finetune",
+          quote(item.name));
+      return;
+    }
+  }
 
   void check_in_place() const {
     metadata_file_->check_in_place();
@@ -289,8 +320,8 @@ class DistributedFolder final : public Checkpoint {
 bool recognises(const Probe& probe) {
   if (!probe.is_folder) return false;
   const auto is_data = [](const std::string& name) { return name.ends_with(".distcp"); };
-  if (std::ranges::any_of(list_folder(probe.path), is_data)) return true;
-  if (!is_file(probe.path / kMetadataFile)) return false;
+  if (std::ranges::any_of(probe.names, is_data)) return true;
+  if (!probe.has(kMetadataFile) || !is_file(probe.path / kMetadataFile)) return false;
   // Other programs use that name too, but not for a pickle.
   const SourcePtr file = open_input(probe.path / kMetadataFile);
   return file->size() > 0 && file->read(0, 1) == "\x80";

@@ -25,8 +25,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr Format kFormat = {.name = "model-folder"};
-
 // Tensor names to shard names.
 using WeightMap = std::map<std::string, std::string>;
 
@@ -66,7 +64,7 @@ Metadata read_metadata(const fs::path& folder) {
 
 class ModelFolder final : public Checkpoint {
  public:
-  explicit ModelFolder(const fs::path& folder)
+  ModelFolder(const fs::path& folder, const std::vector<std::string>& claimed)
       : Checkpoint(folder, kFormat), sets_(find_weights(folder)) {
     std::vector<std::string> used;
     for (WeightSet& set : sets_) {
@@ -74,7 +72,9 @@ class ModelFolder final : public Checkpoint {
       if (!set.index.empty()) used.push_back(set.index);
       std::ranges::copy(set.shards, std::back_inserter(used));
     }
-    others_ = find_side_files(folder, used);
+    std::vector<std::string> not_others = claimed;
+    std::ranges::copy(used, std::back_inserter(not_others));
+    others_ = find_side_files(folder, not_others);
     inner_checkpoints = others_.checkpoints;
     for (const std::string& name : others_.copied) add_side_file(name, false);
     for (const std::string& name : others_.stale) add_side_file(name, true);
@@ -108,7 +108,7 @@ class ModelFolder final : public Checkpoint {
     }
     for (const std::string& name : others_.copied) {
       const fs::path file(name);
-      const bool is_dropped = changes.drop_optimizer && is_optimizer_file(file.filename().native());
+      const bool is_dropped = changes.drop_optimizer && is_optimizer_file(name);
       if (is_dropped || written.contains(name)) continue;
       layout.files.push_back(file.filename() == "config.json" ? lay_out_config(name, changes)
                                                               : copy_side_file(path, name));
@@ -192,7 +192,7 @@ class ModelFolder final : public Checkpoint {
   }
 
   void add_side_file(const std::string& name, bool is_stale) {
-    if (is_optimizer_file(fs::path(name).filename().native())) {
+    if (is_optimizer_file(name)) {
       optimizer_file_bytes += open_input(path / name)->size();
     }
     if (is_stale && is_second_copy(path / name)) return;
@@ -293,9 +293,31 @@ const Driver kDriver = {
     .recognises =
         [](const Probe& probe) { return probe.is_folder && !find_weights(probe.path).empty(); },
     .open = [](const Probe& probe, Scope /*scope*/) -> CheckpointPtr {
-      return std::make_shared<ModelFolder>(probe.path);
+      return open_without(probe.path, {});
     },
     .read_metadata = [](const Probe& probe) { return read_metadata(probe.path); }};
+
+CheckpointPtr open_without(const fs::path& folder, const std::vector<std::string>& claimed) {
+  return std::make_shared<ModelFolder>(folder, claimed);
+}
+
+std::vector<OutputFile> copy_description(const fs::path& folder, std::optional<DType> cast) {
+  static const Pattern describing(
+      R"((?!(trainer_state|ckavg|fsdp_config)\.json|zero_to_|.*\.index\.).*\.(json|txt|model|jinja|tiktoken|py))");
+  std::vector<OutputFile> copies;
+  if (!is_file(folder / "config.json") && !is_file(folder / "adapter_config.json")) return copies;
+  for (const std::string& name : list_folder(folder)) {
+    if (!describing.match(name) || !is_file(folder / name)) continue;
+    if (name == "config.json" && cast) {
+      read_json_object(folder / name);  // Text that is not JSON cannot be edited safely.
+      copies.push_back(
+          OutputFile::of_bytes(name, with_dtype(read_small_file(folder / name), *cast)));
+    } else {
+      copies.push_back(copy_side_file(folder, name));
+    }
+  }
+  return copies;
+}
 
 Layout lay_out_weights(std::span<const NamedValue> weights, uint64_t max_shard_size,
                        const std::string& provenance) {

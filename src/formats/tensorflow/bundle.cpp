@@ -68,6 +68,9 @@ class Bundle final : public Checkpoint {
     read_step_and_provenance();
   }
 
+  // Its output is the index and the data alone, under the name that it has.
+  bool is_bare = false;
+
   [[nodiscard]] bool knows_its_model() const override { return true; }
 
   [[nodiscard]] Weights weights(const std::vector<std::string>& keys) const override {
@@ -102,6 +105,7 @@ class Bundle final : public Checkpoint {
            "variables that were saved. Add --format safetensors for the weights alone",
            changes.cast ? "--dtype" : "--drop-optimizer");
     }
+    if (is_bare) return lay_out_variables(prefix_.filename(), changes);
     const std::string name = changes.restart_as.empty() ? output_name() : changes.restart_as;
     Layout layout = lay_out_variables(name, changes);
     layout.files.push_back(OutputFile::of_bytes(kStateFile, state_naming(name)));
@@ -275,6 +279,14 @@ void group_names(std::vector<std::string>& names) {
 }
 
 }  // namespace
+
+CheckpointPtr open_bare(const fs::path& prefix) {
+  return in_file(with_suffix(prefix, ".index").native(), [&] {
+    const auto bundle = std::make_shared<Bundle>(prefix, prefix);
+    bundle->is_bare = true;
+    return bundle;
+  });
+}
 
 const Driver kDriver = {
     .recognises = recognises, .open = open, .files = files, .group_names = group_names};

@@ -8,4 +8,7 @@ namespace ckavg::tensorflow {
 
 extern const Driver kDriver;
 
+/// For a bundle that is part of something else. Its output keeps its name, and gains no state file.
+CheckpointPtr open_bare(const std::filesystem::path& prefix);
+
 }  // namespace ckavg::tensorflow

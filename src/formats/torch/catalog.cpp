@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "base/text.h"
 #include "formats/torch/tensor_nodes.h"
 #include "model/weight_keys.h"
@@ -97,10 +98,11 @@ std::vector<Member> unregistered_tensors(const Graph& graph, const std::vector<M
 
 class Walker {
  public:
-  Walker(const Graph& graph, const Archive& archive, Scope scope)
+  Walker(const Graph& graph, const Archive& archive, Scope scope, bool opens_shards)
       : graph_(graph),
         archive_(archive),
         scope_(scope),
+        opens_shards_(opens_shards),
         holds_(find_holders(graph)),
         open_(graph.size()) {}
 
@@ -134,6 +136,12 @@ class Walker {
                 (sizeof(Segment) * place.path.size()) + graph_[id].updates().size());
     limits::kPickleDepth.check(place.route.size());
     if (is_tensor_node(graph_, id)) {
+      if (const auto shard = opens_shards_ ? find_local_shard(graph_, id, work_) : std::nullopt) {
+        catalog_.shardings.emplace(catalog_.entries.size(), shard->sharding);
+        std::ranges::copy(shard->tensor.route, std::back_inserter(place.route));
+        id = shard->tensor.value;
+        if (!is_tensor_node(graph_, id)) fail(ErrorKind::corrupt, "a DTensor holds no tensor");
+      }
       limits::kTensors.check(catalog_.entries.size() + 1);
       catalog_.entries.push_back({place.name,
                                   decode_tensor(graph_, archive_, id, place.name, work_),
@@ -202,6 +210,7 @@ class Walker {
   const Graph& graph_;
   const Archive& archive_;
   Scope scope_;
+  bool opens_shards_;
   std::vector<bool> holds_;
   std::vector<bool> open_;  // The containers that the walk is within.
   Allowance work_{limits::kNamingWork};
@@ -210,8 +219,8 @@ class Walker {
 
 }  // namespace
 
-Catalog make_catalog(const Graph& graph, const Archive& archive, Scope scope) {
-  return scope == Scope::metadata ? Catalog() : Walker(graph, archive, scope).run();
+Catalog make_catalog(const Graph& graph, const Archive& archive, Scope scope, bool opens_shards) {
+  return scope == Scope::metadata ? Catalog() : Walker(graph, archive, scope, opens_shards).run();
 }
 
 bool is_optimizer_state(const Graph& graph, Id id) {

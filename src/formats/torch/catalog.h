@@ -1,10 +1,12 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
 #include "codec/pickle_view.h"
 #include "formats/torch/archive.h"
+#include "formats/torch/dtensor.h"
 #include "model/checkpoint.h"
 
 namespace ckavg::pytorch {
@@ -22,9 +24,12 @@ struct Catalog {
   std::vector<Entry> entries;
   Routes routes;  ///< Only for Scope::whole.
   std::vector<std::string> numpy_arrays;
+  std::map<size_t, Sharding> shardings;  ///< By entry, for those that are a DTensor's share.
 };
 
-Catalog make_catalog(const pickle::Graph& graph, const Archive& archive, Scope scope);
+/// A DTensor is opaque, unless the caller has the other ranks' files too and `opens_shards`.
+Catalog make_catalog(const pickle::Graph& graph, const Archive& archive, Scope scope,
+                     bool opens_shards);
 
 /// Whether a node is an optimizer's state dict.
 bool is_optimizer_state(const pickle::Graph& graph, pickle::Id id);

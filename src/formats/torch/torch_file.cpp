@@ -5,7 +5,6 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "formats/torch/catalog.h"
 #include "formats/torch/plain_state.h"
 #include "formats/torch/rewrite.h"
 #include "formats/torch/tensor_nodes.h"
@@ -32,10 +31,11 @@ bool has_placeholder_data(const Archive& archive, std::span<const Entry> entries
 // The pickle's graph is large and only the donor's is needed again, so it is not kept.
 class TorchFile final : public Checkpoint {
  public:
-  TorchFile(const Source& file, Archive archive, Scope scope)
+  TorchFile(const Source& file, Archive archive, Scope scope, const Look& look = {})
       : Checkpoint(file.label(), archive.legacy ? kLegacy : kZip) {
     const pickle::Graph graph = pickle::read(archive.pickle->read(limits::kPickleBytes)).graph;
-    Catalog catalog = make_catalog(graph, archive, scope);
+    Catalog catalog = make_catalog(graph, archive, scope, look != nullptr);
+    if (look) look(graph, catalog);
     entries = std::move(catalog.entries);
     routes_ = std::move(catalog.routes);
     numpy_arrays_ = std::move(catalog.numpy_arrays);
@@ -94,17 +94,31 @@ DType stated_dtype(const Value& value, Loader loader) {
 
 bool recognises(const Probe& probe) { return is_zip(probe.head) || is_legacy(probe.head); }
 
-CheckpointPtr open(const Probe& probe, Scope scope) {
-  const SourcePtr& file = probe.file;
+CheckpointPtr open_file(const SourcePtr& file, std::string_view head, Scope scope,
+                        const Look& look) {
   return in_file(file->label(), [&] {
-    return std::make_shared<TorchFile>(
-        *file, is_zip(probe.head) ? read_zip(file, 0, file->size()) : read_legacy(file), scope);
+    Archive archive = is_legacy(head) ? read_legacy(file) : read_zip(file, 0, file->size());
+    return std::make_shared<TorchFile>(*file, std::move(archive), scope, look);
   });
+}
+
+CheckpointPtr open(const Probe& probe, Scope scope) {
+  return open_file(probe.file, probe.head, scope, {});
 }
 
 }  // namespace
 
 const Driver kDriver = {.recognises = recognises, .open = open};
+
+CheckpointPtr open_rank_file(const SourcePtr& file, Scope scope, const Look& look) {
+  return open_file(file, file->read(0, std::min<uint64_t>(file->size(), 64)), scope, look);
+}
+
+CheckpointPtr open_zip_within(const SourcePtr& file, uint64_t start, uint64_t size, Scope scope) {
+  return in_file(file->label(), [&] {
+    return std::make_shared<TorchFile>(*file, read_zip(file, start, size), scope);
+  });
+}
 
 OutputFile lay_out_weights(std::span<const NamedValue> weights, Loader loader,
                            const std::string& provenance,

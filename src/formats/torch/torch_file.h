@@ -6,10 +6,20 @@
 #include <string_view>
 
 #include "formats/driver.h"
+#include "formats/torch/catalog.h"
 
 namespace ckavg::pytorch {
 
 extern const Driver kDriver;
+
+/// Is shown a file's pickle and what was found in it, before those are let go.
+using Look = std::function<void(const pickle::Graph&, const Catalog&)>;
+
+/// Opens one rank's file of a checkpoint. The entry for a DTensor is then this rank's share.
+CheckpointPtr open_rank_file(const SourcePtr& file, Scope scope, const Look& look);
+
+/// Opens the zip that takes `size` bytes of `file` from `start`.
+CheckpointPtr open_zip_within(const SourcePtr& file, uint64_t start, uint64_t size, Scope scope);
 
 /// Who will read a file of weights.
 enum class Loader : uint8_t {

@@ -1,6 +1,7 @@
 // Accelerator.save_state writes a model folder under any name that the script gives it. A second
 // model is model_1.safetensors, which is averaged as any side file is.
 
+#include "base/text.h"
 #include "frameworks/profile.h"
 #include "store/files.h"
 
@@ -8,12 +9,14 @@ namespace ckavg {
 namespace {
 
 bool recognises(const Evidence& evidence) {
-  return evidence.format == "model-folder" && is_file(evidence.path / "random_states_0.pkl");
+  return is_one_of(evidence.format, {"model-folder", "trainer-folder"}) &&
+         is_file(evidence.path / "random_states_0.pkl");
 }
 
 // The random states are written after the models and the optimizers.
 std::string missing_part(const std::filesystem::path& checkpoint) {
-  const bool has_optimizer = is_file(checkpoint / "optimizer.bin");
+  const bool has_optimizer =
+      is_file(checkpoint / "optimizer.bin") || is_folder(checkpoint / "pytorch_model_fsdp_0");
   return has_optimizer && !is_file(checkpoint / "random_states_0.pkl") ? "random_states_0.pkl" : "";
 }
 

@@ -1,33 +1,63 @@
-// One of DeepSpeed's model_states files, named on its own. At ZeRO stage 3 it holds an empty
-// placeholder for each parameter, and the weights are spread over the optimizer's files.
+// DeepSpeed saves a folder for each tag, by default global_step500, and then writes the tag into
+// the run's file "latest". What the script gives it as client_state is beside its own keys.
 
 #include <algorithm>
 
 #include "base/fail.h"
 #include "base/text.h"
 #include "frameworks/profile.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {
+
+namespace fs = std::filesystem;
+using enum Name::Kind;
+using enum NameRule::Group;
 
 bool recognises(const Evidence& evidence) {
   return evidence.has("ds_version") && evidence.has("module");
 }
 
+// The model's file is written first, and looks complete without the optimizer's.
+std::string missing_part(const fs::path& checkpoint) {
+  if (!base_name(checkpoint).starts_with("global_step") || !is_folder(checkpoint)) return "";
+  const auto is_later = [](const std::string& name) {
+    return name.ends_with("optim_states.pt") || name == "latest";
+  };
+  const bool is_complete = std::ranges::any_of(list_folder(checkpoint), is_later) ||
+                           is_file(absolute_normal(checkpoint).parent_path() / "latest");
+  return is_complete ? "" : "../latest";
+}
+
+// A model file that is named on its own has, at ZeRO stage 3, an empty placeholder for each weight.
 void check(const Checkpoint& checkpoint) {
   const auto is_placeholder = [](const Entry& entry) {
     return entry.is_under("module") && entry.tensor() != nullptr && entry.bytes() == 0;
   };
-  if (std::ranges::none_of(checkpoint.entries, is_placeholder)) return;
-  fail(ErrorKind::unsupported,
-       "{} is from DeepSpeed's ZeRO stage 3, and holds empty placeholders for its weights. Convert "
-       "each checkpoint with zero_to_fp32.py, and average those",
-       quote(checkpoint.path.native()));
+  if (checkpoint.knows_its_model() || std::ranges::none_of(checkpoint.entries, is_placeholder))
+    return;
+  fail(
+      ErrorKind::unsupported,
+      "{} is from DeepSpeed's ZeRO stage 3, and holds empty placeholders for its weights. List the "
+      "folder that it is in",
+      quote(checkpoint.path.native()));
+}
+
+std::string read_latest(const fs::path& run) {
+  return is_file(run / "latest") ? trimmed(read_small_file(run / "latest")) : "";
 }
 
 }  // namespace
 
-extern const Profile kDeepSpeed = {
-    .name = "deepspeed", .recognises = recognises, .model_keys = {"module"}, .check = check};
+extern const Profile kDeepSpeed = {.name = "deepspeed",
+                                   .recognises = recognises,
+                                   .names = {{numbered, R"(global_step(\d+))", {step}},
+                                             {ordinary, R"(latest|zero_to_.*\.py)", {}}},
+                                   .model_keys = {"module"},
+                                   .without_masters = "with load_module_only=True",
+                                   .missing_part = missing_part,
+                                   .check = check,
+                                   .read_latest = read_latest};
 
 }  // namespace ckavg

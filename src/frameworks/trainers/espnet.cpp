@@ -25,9 +25,9 @@ bool recognises(const Evidence& evidence) {
 }
 
 // reporter.stats[epoch]["valid"]["acc"]
-MetricsByEpoch read_reporter(const fs::path& file) {
+MetricsByNumber read_reporter(const fs::path& file) {
   const Metadata metadata = read_metadata(file);
-  MetricsByEpoch metrics;
+  MetricsByNumber metrics;
   for (const auto& [key, phases] : at_path(*metadata.state, "reporter/stats").items()) {
     const std::optional<int64_t> number = parse_integer(key);
     for (const auto& [phase, values] : phases.items()) {
@@ -41,9 +41,9 @@ MetricsByEpoch read_reporter(const fs::path& file) {
 }
 
 // [{"epoch": 1, "validation/main/acc": 0.9}]
-MetricsByEpoch read_log(const fs::path& file) {
+MetricsByNumber read_log(const fs::path& file) {
   constexpr std::string_view kPrefix = "validation/main/";
-  MetricsByEpoch metrics;
+  MetricsByNumber metrics;
   for (const Json& event :
        in_file(file.native(), [&] { return parse_json(read_small_file(file)); })) {
     const std::optional<int64_t> number = integer_at(event, "epoch");
@@ -55,9 +55,9 @@ MetricsByEpoch read_log(const fs::path& file) {
   return metrics;
 }
 
-MetricsByEpoch read_metrics(const fs::path& run) {
+MetricsByNumber read_metrics(const fs::path& run) {
   if (is_file(run / "checkpoint.pth")) return read_reporter(run / "checkpoint.pth");
-  return is_file(run / "log") ? read_log(run / "log") : MetricsByEpoch();
+  return is_file(run / "log") ? read_log(run / "log") : MetricsByNumber();
 }
 
 }  // namespace

@@ -31,7 +31,10 @@ size_t shared_ending(std::string stored, const std::filesystem::path& actual) {
 }
 
 void read(const Evidence& evidence, Facts& facts) {
-  const std::filesystem::path path = resolved(evidence.path.parent_path()) / evidence.name;
+  // NeMo 2 records NAME.ckpt, but saves the folder NAME.
+  const bool lacks_suffix = evidence.format == "nemo-folder" && !evidence.name.ends_with(".ckpt");
+  const std::filesystem::path path =
+      resolved(evidence.path.parent_path()) / (evidence.name + (lacks_suffix ? ".ckpt" : ""));
   size_t closest = 0;
   // The key is such as "ModelCheckpoint{'monitor': 'acc', 'mode': 'max', ...}".
   for (const auto& [key, callback] : at_path(evidence.state, "callbacks").items()) {
@@ -63,7 +66,8 @@ extern const Profile kLightning = {
     .recognises = recognises,
     .read = read,
     // A template with no number in it gains "-v1", "-v2" and so on within one training.
-    .names = {{unnumbered, R"(\D*-v\d+\.ckpt)", {}}},
+    // NeMo keeps an archive of one of the checkpoints beside them.
+    .names = {{unnumbered, R"(\D*-v\d+\.ckpt)", {}}, {ordinary, R"(.*\.nemo)", {}}},
     .model_keys = {"state_dict"},
     .bookkeeping_keys = {"loops", "hyper_parameters", "datamodule_hyper_parameters"}};
 

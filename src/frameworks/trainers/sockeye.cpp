@@ -4,10 +4,12 @@
 //   3   epoch=1   perplexity-train=9.5   perplexity-val=11.2   bleu-val=0.27
 
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 #include "base/fail.h"
 #include "base/pattern.h"
 #include "base/text.h"
+#include "codec/yaml.h"
 #include "frameworks/profile.h"
 #include "store/files.h"
 
@@ -23,9 +25,18 @@ bool recognises(const Evidence& evidence) {
   return names.match(evidence.name) && is_file(evidence.path.parent_path() / "metrics");
 }
 
-MetricsByEpoch read_metrics(const fs::path& run) {
+// args.yaml says which metric the run was told to rank by.
+void read(const Evidence& evidence, Facts& facts) {
+  const fs::path arguments = evidence.path.parent_path() / "args.yaml";
+  if (!is_file(arguments)) return;
+  if (const auto metric = text_at(read_yaml_mapping(arguments), "optimized_metric")) {
+    facts.monitored = {*metric + "-val"};
+  }
+}
+
+MetricsByNumber read_metrics(const fs::path& run) {
   const fs::path file = run / "metrics";
-  MetricsByEpoch metrics;
+  MetricsByNumber metrics;
   for (const std::string& line : split(without_byte_order_mark(read_small_file(file)), '\n')) {
     if (trimmed(line).empty()) continue;
     const std::vector<std::string> fields = split(trimmed(line), '\t');
@@ -51,6 +62,7 @@ MetricsByEpoch read_metrics(const fs::path& run) {
 extern const Profile kSockeye = {
     .name = "sockeye",
     .recognises = recognises,
+    .read = read,
     .names = {{numbered, R"(params\.(\d{5,}))", {epoch}},
               {ordinary, R"(params\.best|data\.info|vocab\..*|log.*)", {}}},
     .read_metrics = read_metrics};

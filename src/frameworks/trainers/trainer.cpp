@@ -24,7 +24,7 @@ constexpr const char* kState = "trainer_state.json";
 constexpr const char* kArguments = "training_args.bin";
 
 bool recognises(const Evidence& evidence) {
-  return evidence.format == "model-folder" &&
+  return is_one_of(evidence.format, {"model-folder", "trainer-folder"}) &&
          (is_file(evidence.path / kState) || is_file(evidence.path / kArguments));
 }
 

@@ -1,0 +1,119 @@
+// Laying out a parted folder: each part is given the new values of what it stores.
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "formats/composite/parted_folder.h"
+
+namespace ckavg {
+
+namespace fs = std::filesystem;
+
+void PartedFolder::check_changes(const Changes& changes) const {
+  if (changes.cast && is_sharded_) {
+    fail(ErrorKind::unsupported,
+         "--dtype does not apply to {}, whose ranks load only the dtypes that they saved. Add "
+         "--format safetensors for whole tensors",
+         quote(path.native()));
+  }
+  if (changes.drop_optimizer && needs_optimizer) {
+    fail(ErrorKind::unsupported,
+         "--drop-optimizer does not apply to {}, whose weights are in the optimizer's files. Add "
+         "--format safetensors for the weights alone",
+         quote(path.native()));
+  }
+}
+
+// What is not averaged keeps its bytes: padding, and the shares of tensors that are excluded.
+ValuePtr PartedFolder::join_shares(Stored stored, const Changes& changes, Casts& casts) const {
+  const Tensor& old = dense(stored);
+  const std::string& name = entry(stored).name;
+  std::vector<Join::Block> means;
+  for (const auto& [tensor, share] : fates_[stored.part][stored.entry].shares) {
+    const ValuePtr& mean = changes.values[tensor];
+    if (!mean) continue;
+    ValuePtr& cast = casts[{mean.get(), old.dtype()}];
+    if (!cast) cast = Value::cast_to(old.dtype(), mean);
+    means.push_back({share.place, cast, share.box});
+  }
+  if (means.empty()) return nullptr;
+  const ValuePtr& first = means.front().value;
+  if (first->shape() == old.shape() && means.front().box == Box::whole(old.shape())) return first;
+  if (old.shape().size() != 1) return Value::joined(name, old.dtype(), {old.shape(), means});
+
+  Join join{.shape = old.shape()};
+  const ValuePtr kept = Value::copy_of(name, old);
+  uint64_t end = 0;
+  const auto keep_up_to = [&](uint64_t start) {
+    const Box gap = {{end}, {start - end}};
+    if (start > end) join.blocks.push_back({gap, kept, gap});
+  };
+  for (const Join::Block& block : means) {
+    keep_up_to(block.place.origin.front());
+    join.blocks.push_back(block);
+    end = block.place.origin.front() + block.place.extent.front();
+  }
+  keep_up_to(old.shape().front());
+  return Value::joined(name, old.dtype(), std::move(join));
+}
+
+std::vector<ValuePtr> PartedFolder::values_of(size_t number, const Changes& changes,
+                                              Casts& casts) const {
+  std::vector<ValuePtr> values;
+  for (const Fate& fate : fates_[number]) {
+    ValuePtr value = fate.entry ? changes.values[*fate.entry] : nullptr;
+    if (!fate.shares.empty()) value = join_shares({number, values.size()}, changes, casts);
+    values.push_back(std::move(value));
+  }
+  return values;
+}
+
+void PartedFolder::add_to_layout(const FolderPart& part, const Changes& changes,
+                                 Layout& layout) const {
+  Layout own = part.checkpoint->lay_out(changes);
+  for (OutputFile& file : own.files) {
+    file.name = file.name.empty() ? part.name : (fs::path(part.name) / file.name).native();
+    layout.files.push_back(std::move(file));
+  }
+  for (const std::string& name : part.attendants)
+    layout.files.push_back(copy_side_file(path, name));
+  layout.diagnostics.add(own.diagnostics);
+}
+
+Layout PartedFolder::lay_out(const Changes& changes) const {
+  check_changes(changes);
+  Layout layout;
+  SideFiles left_out = others_;
+  Casts casts;
+  for (size_t number = 0; number < parts_.size(); ++number) {
+    const FolderPart& part = parts_[number];
+    if (changes.drop_optimizer && part.use >= FolderPart::Use::resuming) continue;
+    const std::vector<ValuePtr> values = values_of(number, changes, casts);
+    // A trainer would resume from the donor's weights, and never see the average.
+    if (part.use == FolderPart::Use::resuming &&
+        std::ranges::count(values, nullptr) == std::ssize(values)) {
+      left_out.stale.push_back(part.name);
+      continue;
+    }
+    add_to_layout(part,
+                  {.values = values,
+                   .drop_optimizer = changes.drop_optimizer,
+                   .cast = part.use == FolderPart::Use::model ? changes.cast : std::nullopt,
+                   .provenance = changes.provenance},
+                  layout);
+  }
+  for (const std::string& name : others_.copied) {
+    if (changes.drop_optimizer && is_optimizer_file(name)) continue;
+    layout.files.push_back(copy_side_file(path, name));
+  }
+  for (const auto& [name, text] : replaced_) {
+    if (!text.empty()) layout.files.push_back(OutputFile::of_bytes(name, text));
+  }
+  layout.diagnostics.add(left_out.diagnostics());
+  layout.diagnostics.add(unread_);
+  check_in_place();  // The side files were opened only now.
+  return layout;
+}
+
+}  // namespace ckavg

@@ -1,0 +1,52 @@
+// WeNet saves bare state dicts as epoch_3.pt or step_500.pt, and older releases as 3.pt. Beside
+// each is a YAML file of the same name, with the step and the loss on the validation set. With
+// DeepSpeed, the checkpoint is a folder of that name. final.pt is a link to the last.
+
+#include <nlohmann/json.hpp>
+
+#include "base/pattern.h"
+#include "base/text.h"
+#include "codec/yaml.h"
+#include "frameworks/profile.h"
+#include "store/files.h"
+
+namespace ckavg {
+namespace {
+
+namespace fs = std::filesystem;
+using enum Name::Kind;
+using enum NameRule::Group;
+
+fs::path notes_of(const Evidence& evidence) {
+  return absolute_normal(evidence.path).replace_extension(".yaml");
+}
+
+// Other scripts keep a config beside each checkpoint too.
+bool recognises(const Evidence& evidence) {
+  static const Pattern names(R"((epoch_|step_)\d+(\.pt)?|\d+\.pt|init\.pt)");
+  if (!names.match(evidence.name) || !is_file(notes_of(evidence))) return false;
+  const std::string notes = without_byte_order_mark(read_small_file(notes_of(evidence)));
+  return contains(notes, "loss_dict:") || contains(notes, "cv_loss:");
+}
+
+void read(const Evidence& evidence, Facts& facts) {
+  const Json notes = read_yaml_mapping(notes_of(evidence));
+  facts.step = integer_at(notes, "step");
+  facts.epoch = integer_at(notes, "epoch");
+  for (const auto& [name, value] : at_path(notes, "loss_dict").items()) {
+    if (value.is_number()) facts.metrics[name] = value.get<double>();
+  }
+  facts.monitor("loss", number_at(notes, "cv_loss"));
+}
+
+}  // namespace
+
+extern const Profile kWeNet = {.name = "wenet",
+                               .recognises = recognises,
+                               .read = read,
+                               .names = {{numbered, R"((?:epoch_)?(\d+)(?:\.pt)?)", {epoch}},
+                                         {numbered, R"(step_(\d+)(?:\.pt)?)", {step}},
+                                         {average, R"(avg_?\d+.*\.pt)", {}},
+                                         {ordinary, R"(.*\.yaml|(init|final)(\.pt)?)", {}}}};
+
+}  // namespace ckavg

@@ -1,0 +1,76 @@
+#include "plan/masters.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/text.h"
+#include "frameworks/profile.h"
+#include "frameworks/tensor_names.h"
+
+namespace ckavg {
+namespace {
+
+using Means = std::unordered_map<std::string_view, Value>;
+
+// Adds an input's tensors to the means. It gives the reason if that cannot be done.
+std::string add_sources(const Checkpoint& input, Means& means) {
+  size_t found = 0;
+  for (const Entry& entry : input.entries) {
+    if (!is_master_weight(entry)) continue;
+    const auto mean = means.find(entry.name);
+    const Tensor* tensor = entry.tensor();
+    // Some optimizers store only the low 16 bits of each, as integers.
+    if (tensor == nullptr || family_of(tensor->dtype()) != Family::real) {
+      return fmt::format("{} is not stored as floating numbers", quote(entry.name));
+    }
+    if (mean == means.end() ||
+        (!mean->second.sources.empty() && mean->second.shape() != tensor->shape())) {
+      return fmt::format("the inputs lay out {} differently", quote(entry.name));
+    }
+    mean->second.sources.push_back(tensor);
+    ++found;
+  }
+  return found == means.size() ? "" : fmt::format("{} lacks some", quote(input.path.native()));
+}
+
+}  // namespace
+
+bool keeps_masters(const Checkpoint& donor, const AverageOptions& options) {
+  return !options.drop_optimizer && std::ranges::any_of(donor.entries, is_master_weight);
+}
+
+void add_masters(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
+                 const AverageOptions& options, Plan& plan) {
+  if (inputs.size() == 1 || !keeps_masters(donor, options)) return;
+  Means means;
+  std::vector<size_t> wanted;
+  for (size_t i = 0; i < donor.entries.size(); ++i) {
+    const Entry& entry = donor.entries[i];
+    if (!is_master_weight(entry)) continue;
+    if (!plan.values[i]) wanted.push_back(i);
+    // Their padding is never initialised.
+    means[entry.name] = {
+        .name = entry.name,
+        .dtype = entry.tensor() != nullptr ? entry.tensor()->dtype() : DType::float32,
+        .may_hold_anything = true};
+  }
+  if (wanted.empty()) return;
+
+  const bool is_narrowed =
+      !options.keys.empty() || !options.include.empty() || !options.exclude.empty();
+  std::string obstacle = is_narrowed ? "only some tensors were asked for" : "";
+  for (const CheckpointPtr& input : inputs) {
+    if (obstacle.empty()) obstacle = add_sources(*input, means);
+  }
+  if (obstacle.empty()) {
+    for (const size_t i : wanted)
+      plan.values[i] = std::make_shared<Value>(means.at(donor.entries[i].name));
+    return;
+  }
+  plan.diagnostics.add(Code::master_weights,
+                       "the optimizer's master weights stay the donor's, because {}. So a resume "
+                       "would undo the average. Resume {}",
+                       obstacle, recognise(donor.path, donor.metadata).without_masters);
+}
+
+}  // namespace ckavg
