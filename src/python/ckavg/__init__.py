@@ -16,6 +16,7 @@ from ckavg._translate import (
     save_averaged_checkpoint,
     save_averaged_checkpoint_async,
 )
+from ckavg._weights import average_into, load
 
 __all__ = [
     "CkavgError",
@@ -28,7 +29,9 @@ __all__ = [
     "Trial",
     "average",
     "average_checkpoints",
+    "average_into",
     "executable",
+    "load",
     "ring",
     "save_averaged_checkpoint",
     "save_averaged_checkpoint_async",

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckavg._command import PathLike, call, option_words, path_words
+from ckavg._command import PathLike, call, option_words, path_words, scratch_folder
 
 
 @dataclass(frozen=True)
@@ -98,8 +97,7 @@ def average_checkpoints(
     import torch
 
     paths = path_words(inputs)
-    # Not /tmp, which is often in memory.
-    with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR") or "/var/tmp") as folder:
+    with scratch_folder() as folder:
         output = os.path.join(folder, "average.pt")
         rehearsal = option_words("average", {"output": output, "dry_run": True, **options})
         plan = call("average", paths + rehearsal)

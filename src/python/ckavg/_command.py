@@ -43,6 +43,11 @@ def executable() -> str:
     return os.environ.get("CKAVG_EXECUTABLE") or str(Path(__file__).parent / "bin" / "ckavg")
 
 
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Not in /tmp, which is often in memory."""
+    return tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR") or "/var/tmp")
+
+
 def is_url(path: PathLike) -> bool:
     """Also for one that has lost a slash by being made a Path."""
     return re.match(r"(s3|hf|https?):/", os.fspath(path)) is not None
