@@ -11,9 +11,11 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     HF_HUB_DISABLE_TELEMETRY="1",
+    YOLO_OFFLINE="true",
+    YOLO_AUTOINSTALL="false",
 )
 
-pytest.register_assert_rewrite("command", "checkpoints", "conformance", "objects")
+pytest.register_assert_rewrite("command", "checkpoints", "conformance", "layouts", "objects")
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ build=$root/build
 cores=$(env -u OMP_NUM_THREADS nproc)
 
 system_libraries=(g++ libfmt-dev libcxxopts-dev nlohmann-json3-dev libisal-dev zlib1g-dev
-  libcurl4-openssl-dev libpugixml-dev)
+  libsnappy-dev libyaml-dev libssl-dev libcurl4-openssl-dev libpugixml-dev)
 torch_requirement='torch==2.14.*'
 
 say() { echo "ckavg: $*" >&2; }
@@ -46,21 +46,28 @@ conda_tool() {
   type -P micromamba || type -P mamba || type -P conda
 }
 
-# Makes .deps/NAME from the given lists in scripts/environments, unless it has them already.
+# Makes .deps/NAME from the given lists in scripts/environments, unless it has them already. What
+# conda-forge lacks is listed in NAME.pypi.
 conda_environment() {
-  local prefix=$deps/$1 tool list specs=()
+  local prefix=$deps/$1 from_pypi=$root/scripts/environments/$1.pypi tool list stamp specs=()
   shift
   tool=$(conda_tool) || die "this needs micromamba, mamba or conda"
   for list in "$@"; do
     mapfile -t -O "${#specs[@]}" specs < <(grep -v '^#' "$root/scripts/environments/$list.txt")
   done
   [[ $(uname -m) == x86_64 ]] || specs=("${specs[@]/linux-64/linux-$(uname -m)}")
-  [[ $(cat "$prefix/.specs" 2>/dev/null) != "${specs[*]}" ]] || return 0
+  stamp="${specs[*]}$(cat "$from_pypi" 2>/dev/null || true)"
+  [[ $(cat "$prefix/.specs" 2>/dev/null) != "$stamp" ]] || return 0
   say "installing $* from conda-forge into $prefix"
   rm -rf "$prefix"
   quietly "$tool" create --yes --quiet --prefix "$prefix" --override-channels \
     --channel conda-forge "${specs[@]}"
-  echo "${specs[*]}" >"$prefix/.specs"
+  if [[ -f $from_pypi ]]; then
+    # DeepSpeed is built on installing, and then compiles nothing for a GPU.
+    quietly env DS_ACCELERATOR=cpu DS_BUILD_OPS=0 "$prefix/bin/python" -m pip install --no-deps \
+      --no-build-isolation --requirement "$from_pypi"
+  fi
+  echo "$stamp" >"$prefix/.specs"
 }
 
 system_packages() {
@@ -99,7 +106,7 @@ install_dependencies() {
   else
     dev=$deps/venv
     system_packages "${system_libraries[@]}" cmake ninja-build python3-venv libgtest-dev libgmock-dev
-    virtual_environment venv "$torch_requirement" numpy safetensors omegaconf pytest pytest-xdist
+    virtual_environment venv "$torch_requirement" numpy safetensors omegaconf h5py pytest pytest-xdist
     toolchain=("-DCMAKE_PREFIX_PATH=$(echo "$dev"/lib/python3*/site-packages/torch)")
   fi
   PATH=$dev/bin:$PATH

@@ -10,12 +10,21 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from checkpoints import assert_same, sequential_mean
+from checkpoints import assert_mean, assert_same, sequential_mean
 from command import READS, WRITES, ckavg, fault_env, refused, run, snapshot, with_each_fault
 from conformance import MODELS, SMALL, as_the_others, check, read, write
 from formats import FORMATS
+from layouts import EVERY_FORM
 
-pytestmark = pytest.mark.parametrize("form", FORMATS)
+pytestmark = pytest.mark.parametrize("form", EVERY_FORM)
+
+# These load only into the dtypes that they had.
+FIXED_DTYPES = {"tensorflow", "saved_model", "hdf5", "keras", "verl", "safetensors_ranks"}
+FIXED_DTYPES |= {"zero2", "zero3", "zero3_in_folder"}
+
+
+def files_of(path):
+    return [file for file in Path(path).rglob("*") if file.is_file()]
 
 
 def test_the_mean(form):
@@ -25,8 +34,8 @@ def test_the_mean(form):
 
 def test_inputs_of_every_other_format(form):
     write(form)
-    for other, (write_other, _) in FORMATS.items():
-        write_other(MODELS[1], other)
+    for other in EVERY_FORM if form in ("torch", "zero3") else FORMATS:
+        EVERY_FORM[other][0](MODELS[1], other)
         ckavg("in0", other, "in2", *as_the_others(form), "-o", "out", "--no-fsync")
         check(read(form))
 
@@ -42,7 +51,7 @@ def test_conversions(form):
 
 def test_content_options(form):
     command = [*write(form), *as_the_others(form), "--dtype", "float16", "--exclude", "bias"]
-    if form == "tensorflow":  # A bundle restores only into variables of the dtypes that it had.
+    if form in FIXED_DTYPES:
         refused(*command, "-o", "out", kind="unsupported")
         found = load_file(ckavg(*command, "-o", "out.safetensors")["output"])
     else:
@@ -61,13 +70,13 @@ def test_the_bytes_depend_only_on_the_inputs(form):
 def test_a_copy_of_an_output_is_replaced_but_not_one_with_a_changed_byte(form):
     paths = write(form)
     ckavg(*paths, "-o", "first")
-    for file in Path("first").glob("*"):
+    for file in (file.relative_to("first") for file in files_of("first")):
         shutil.copytree("first", "out", copy_function=shutil.copy)
         ckavg(*paths, "-o", "out", "--dry-run")
         if file.name != "ckavg.json":
-            data = bytearray(file.read_bytes())
+            data = bytearray(Path("first", file).read_bytes())
             data[len(data) // 2] ^= 1
-            Path("out", file.name).write_bytes(data)
+            Path("out", file).write_bytes(data)
             assert file.name in refused(*paths, "-o", "out", kind="usage")
         shutil.rmtree("out")
     ckavg("in0", "-o", "first")
@@ -86,6 +95,16 @@ def test_the_ring_keeps_a_window(form):
     assert list(map(str, Path("ring").glob("averaged*"))) == [result["output"]]
 
 
+def test_watch_follows_a_run(form):
+    Path("run").mkdir()
+    for step, state in enumerate(MODELS, 1):
+        EVERY_FORM[form][0](state, f"run/step-{step}")
+    command = ["watch", "run", "--save-dir", "out", "--window", 3, "--poll", 0.01, "--idle-exit", 0]
+    averages = ckavg(*command, "--no-fsync")["averages"]
+    assert [len(average["inputs"]) for average in averages] == [1, 2, 3]
+    assert_mean(read(form, averages[-1]["output"]), MODELS[::-1])
+
+
 def test_mismatches(form):
     paths = write(form, [MODELS[0], {**MODELS[1], "a.bias": torch.ones(1, 5)}])
     assert "a.bias" in refused(*paths, "-o", "out", kind="mismatch")
@@ -94,7 +113,7 @@ def test_mismatches(form):
 
 def test_truncation(form):
     write(form)
-    largest = max([Path("in1"), *Path("in1").rglob("*")], key=lambda p: p.stat().st_size)
+    largest = max(files_of("in1") or [Path("in1")], key=lambda p: p.stat().st_size)
     os.truncate(largest, largest.stat().st_size - 1)
     assert str(largest) in refused("in0", "in1", "-o", "out", kind="corrupt")
 
@@ -103,7 +122,9 @@ def test_inspect(form):
     ckavg(*write(form), "-o", "out", "--weights", "2,1,1")
     described = ckavg("inspect", "out")
     found = {
-        t["name"].removeprefix("model."): (t["dtype"], t["shape"]) for t in described["tensors"]
+        t["name"].removeprefix("model."): (t["dtype"], t["shape"])
+        for t in described["tensors"]
+        if t["role"] != "optimizer"
     }
     assert found == {
         n: (str(t.dtype).removeprefix("torch."), [*t.shape]) for n, t in MODELS[0].items()

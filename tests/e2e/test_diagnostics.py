@@ -133,14 +133,21 @@ def test_a_plan_is_followed_with_its_weights(flags):
 @pytest.mark.parametrize(
     ("files", "layout"),
     [
-        (["global_step{}/mp_rank_00_model_states.pt"], "DeepSpeed"),
-        (["checkpoint-{0}/global_step{0}/mp_rank_00_model_states.pt"], "DeepSpeed"),
-        (["checkpoint-{}/pytorch_model_fsdp_0/__0_0.distcp"], "FSDP"),
-        (["iter_{}/mp_rank_00/model_optim_rng.pt"], "Megatron"),
-        (["global_step_{}/actor/model_world_size_1_rank_0.pt"], "verl"),
-        (["CKPT+2024-01-0{}/model.ckpt", "CKPT+2024-01-0{}/CKPT.yaml"], "SpeechBrain"),
+        (
+            ["global_step{}/mp_rank_00_model_states.pt", "global_step{}/layer_01-model_states.pt"],
+            "pipeline",
+        ),
+        (
+            [
+                "global_step{}/mp_rank_00_model_states.pt",
+                "global_step{}/layer_0_expert_1_mp_rank_00_model_states.pt",
+            ],
+            "experts",
+        ),
+        (["checkpoint-{}/pytorch_model_fsdp_rank0.bin"], "FSDP"),
+        (["model-{}.onnx"], "ONNX"),
+        (["state-{}.msgpack"], "Flax"),
         (["{}/_CHECKPOINT_METADATA"], "Orbax"),
-        (["epoch{}.nemo"], "NeMo"),
         (["{}.pdparams"], "Paddle"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import struct
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import torch
 from checkpoints import load
 from command import ckavg, run
 from formats import write_shards
+from layouts import write_hdf5, write_speechbrain
 
 MIB = 2**20
 
@@ -113,6 +115,27 @@ def one_long_key_everywhere(tensor):
 
 
 RANK_65 = {"w": {"dtype": "U8", "shape": [1] * 65, "data_offsets": [0, 1]}}
+
+
+def with_notes(notes):
+    return lambda: write_speechbrain({"w": torch.ones(2)}, "bomb", notes)
+
+
+def deep_hdf5():
+    write_hdf5({"a/" * 200 + "w": torch.ones(2)}, "bomb")
+
+
+def long_numpy_header():
+    with zipfile.ZipFile("bomb", "w") as archive:
+        archive.writestr("w.npy", b"\x93NUMPY\x02\x00" + struct.pack("<I", MIB) + b" " * MIB)
+
+
+def long_name_in_tar():
+    with tarfile.open("bomb", "w") as archive:
+        archive.addfile(tarfile.TarInfo("model_config.yaml"))
+        archive.addfile(tarfile.TarInfo("x" * MIB))
+
+
 BOMBS = {
     "2 million tensors or records in a file": [
         many_members,
@@ -141,6 +164,10 @@ BOMBS = {
     "256 MiB for an index, a directory or a side file": [huge_shard_index],
     "20 million values in JSON": [with_header(lambda: b'{"w":[' + b"0," * 21_000_000 + b"0]}")],
     "200 levels in JSON": [with_header(lambda: b'{"w":' + b"[" * MIB)],
+    "16 MiB for a YAML file": [with_notes("a: " + "b" * 17 * MIB)],
+    "100 levels in YAML or HDF5": [with_notes("[" * MIB), deep_hdf5],
+    "64 KiB for a NumPy header or a name in a tar": [long_numpy_header, long_name_in_tar],
+    "100,000 ranks": [lambda: sparse("bomb/model_world_size_999999999_rank_0.pt", b"", 1)],
     "1,032 inflated bytes for each stored one": [claiming(1000, 1000 * MIB)],
 }
 

@@ -8,7 +8,6 @@ import signal
 import zipfile
 from pathlib import Path
 
-import numpy
 import pytest
 import torch
 
@@ -76,9 +75,8 @@ def test_other_bad_inputs():
     (legacy,) = save_models({"w": torch.ones(999)}, _use_new_zipfile_serialization=False)
     os.truncate(legacy, 2000)
     assert "'0.pt' is truncated" in refused(legacy, "-o", "x", kind="corrupt")
-    numpy.savez("arrays.npz", a=[1])
-    assert "a NumPy archive" in refused("arrays.npz", "-o", "x", kind="unsupported")
-    os.rename("arrays.npz", "arrays.zip")
+    with zipfile.ZipFile("arrays.zip", "w") as archive:
+        archive.writestr("notes.txt", "text")
     assert "not a PyTorch checkpoint" in refused("arrays.zip", "-o", "x", kind="corrupt")
     assert "'absent.pt'" in refused("absent.pt", "-o", "x", kind="io")
     os.mkfifo("pipe")

@@ -1,8 +1,10 @@
 """The real TensorFlow writes the inputs and restores the outputs."""
 
+import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -79,6 +81,38 @@ def test_opennmts_name_based_case():
     assert snapshot("run/avg/model_description.py") == b"model = 1"
     assert snapshot("run/avg/model.ckpt-20.meta") == before["model.ckpt-20.meta"]
     assert {**snapshot("run"), "avg": None} == {**before, "avg": None}
+
+
+def version_1_transformer():
+    """The shapes, by name, of a Transformer of OpenNMT-tf 1 with 4 units and 5 words."""
+    shapes = {"decoder/dense/kernel": (4, 5), "decoder/dense/bias": (5,)}
+    attention, feed_forward = [(4, 12), (4, 4)], [(4, 6), (6, 4)]
+    blocks = {
+        "encoder/layer_0/multi_head": attention,
+        "encoder/layer_0/ffn": feed_forward,
+        "decoder/layer_0/masked_multi_head": attention,
+        "decoder/layer_0/multi_head": [(4, 4), (4, 8), (4, 4)],
+        "decoder/layer_0/ffn": feed_forward,
+    }
+    for block, layers in {**blocks, "encoder": [], "decoder": []}.items():
+        shapes[f"{block}/LayerNorm/beta"] = shapes[f"{block}/LayerNorm/gamma"] = (4,)
+        for suffix, shape in zip(("", "_1", "_2"), layers):
+            shapes[f"{block}/conv1d{suffix}/kernel"] = (1, *shape)
+            shapes[f"{block}/conv1d{suffix}/bias"] = shape[1:]
+    shapes["encoder/w_embs"] = shapes["decoder/w_embs"] = (5, 4)
+    return {f"transformer/{name}": shape for name, shape in shapes.items()}
+
+
+def test_opennmt_2_restores_and_upgrades_an_average_with_version_1s_names():
+    shapes = version_1_transformer()
+    for step in (10, 20, 60):
+        save_v1(step, {name: np.full(shape, step, np.float32) for name, shape in shapes.items()})
+    ckavg("--model_dir", "run", "--output_dir", "run/avg", "--max_count", 3)
+    script = ROOT / "tests/support/opennmt_upgrade.py"
+    printed = subprocess.check_output([sys.executable, script, "run/avg"])
+    found = json.loads(printed.splitlines()[-1])
+    assert (found["upgraded"], found["values"]) == ("run/avg/ckpt-60", [30])
+    assert found["count"] > len(shapes)  # It splits the fused projections.
 
 
 def test_opennmts_flags():

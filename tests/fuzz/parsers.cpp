@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
+#include <nlohmann/json.hpp>
 
 #include "codec/pickle.h"
 #include "codec/protobuf.h"
+#include "codec/yaml.h"
 #include "codec/zip.h"
 #include "commands/ring/ring_state.h"
 #include "commands/search/score_store.h"
@@ -16,6 +19,7 @@
 #include "formats/tensorflow/state_file.h"
 #include "frameworks/profile.h"
 #include "plan/plan.h"
+#include "store/memory/memory_store.h"
 
 namespace ckavg {
 namespace {
@@ -45,23 +49,50 @@ void read_zip(std::string_view bytes) {
   for (const std::string_view name : zip.names()) (void)zip.find(name)->read();
 }
 
-// All the way to the output, with a cast so that the donor is edited.
-void average_file(std::string_view bytes) {
-  const std::vector<CheckpointPtr> inputs = {
-      open_checkpoint_file(source_of(bytes)),
-      open_checkpoint_file(source_of(bytes), Scope::weights)};
+// All the way to the output. `open` is given the scope.
+template <typename Open>
+void average(const Open& open, const AverageOptions& options) {
+  const std::vector<CheckpointPtr> inputs = {open(Scope::whole), open(Scope::weights)};
   read_facts("input", inputs.front()->metadata);
   for (const Entry& entry : inputs.front()->entries) {
     // An expanded view can be as large as it likes.
     const auto is_large = [](const Tensor& part) { return part.bytes() > 1U << 16U; };
     if (std::ranges::any_of(entry.parts(), is_large)) return;
   }
-  const Plan plan = make_plan(inputs, 0, {.dtype = "float16"});
-  Layout layout = inputs.front()->lay_out({plan.values, plan.weights.keys, true, plan.cast, ""});
-  std::vector<char> output;
+  const Plan plan = make_plan(inputs, 0, options);
+  Layout layout = inputs.front()->lay_out(
+      {plan.values, plan.weights.keys, plan.cast.has_value(), plan.cast, ""});
+  if (layout.size() > 1U << 24U) return;
+  std::deque<std::vector<char>> outputs;
   run_engine(layout, Arithmetic::uniform(2),
-             [&](const OutputFile& file) { return memory_sink(output, file.size); },
+             [&](const OutputFile& file) { return memory_sink(outputs.emplace_back(), file.size); },
              {.threads = 1});
+}
+
+// With a cast, and without the optimizer, so that the donor is edited.
+void average_file(std::string_view bytes) {
+  average([&](Scope scope) { return open_checkpoint_file(source_of(bytes), scope); },
+          {.dtype = "float16"});
+}
+
+void average_without_casting(std::string_view bytes) {
+  average([&](Scope scope) { return open_checkpoint_file(source_of(bytes), scope); }, {});
+}
+
+// The input is the folder's files one after another, each as "@@@", its name, a newline and its
+// bytes.
+void average_folder(std::string_view bytes) {
+  MemoryStore store;
+  for (size_t start = bytes.find("@@@"); start != std::string_view::npos;) {
+    const size_t end = bytes.find("@@@", start + 3);
+    const std::string_view file = bytes.substr(start + 3, end - start - 3);
+    std::string name(file.substr(0, std::min<size_t>(file.find('\n'), 100)));
+    std::erase(name, '/');
+    store.write("mem://in/" + name + (name.starts_with('.') || name.empty() ? "x" : ""),
+                std::string(file.substr(file.find('\n') + 1)));
+    start = end;
+  }
+  average([](Scope scope) { return open_checkpoint("mem://in", scope); }, {});
 }
 
 // Gives the block of a handle its right checksum, which no fuzzer would hit on, and returns it.
@@ -139,6 +170,11 @@ constexpr auto kParsers = std::to_array<Parser>({
     {"tensorflow_graph", walk_object_graph},
     {"tensorflow_state", [](std::string_view bytes) { tensorflow::parse_state(bytes); }},
     {"distributed", rewrite_distributed_metadata},
+    {"npz", average_file},
+    {"nemo", average_file, 13},
+    {"hdf5", average_without_casting, 5},
+    {"ranks", average_folder, 23},
+    {"yaml", [](std::string_view bytes) { parse_yaml(bytes); }},
     {"ring", rewrite_ring_state},
     {"scores", [](std::string_view bytes) { ScoreStore::parse(bytes); }},
 });

@@ -11,6 +11,9 @@ struct Parser {
 
   /// May throw an Error. Anything else is a bug.
   void (*parse)(std::string_view bytes);
+
+  /// The sweep damages every so many bytes. More than 1 where the seeds are large.
+  size_t sweep_stride = 1;
 };
 
 std::span<const Parser> parsers();

@@ -27,7 +27,7 @@ TEST_P(Sweep, DamageGivesNothingWorseThanAnError) {
   for (const std::string& name : list_folder(folder)) {
     const std::string seed = read_small_file(folder / name);
     ASSERT_NO_THROW(GetParam().parse(seed)) << name;
-    for (size_t at = 0; at < seed.size(); ++at) {
+    for (size_t at = 0; at < seed.size(); at += GetParam().sweep_stride) {
       SCOPED_TRACE(name + " at byte " + std::to_string(at));
       refused += is_refused(GetParam(), std::string_view(seed).substr(0, at)) ? 1U : 0U;
       for (const int change : {0x01, 0x10, 0xff}) {

@@ -15,8 +15,9 @@ import torch.distributed.checkpoint as dcp
 import ckavg as package
 from checkpoints import assert_mean, fairseq_state, load, save, save_models, training_state
 from command import BUILD, CKAVG, ckavg, codes, refused, run, snapshot, wait_until
-from conformance import MODELS, as_the_others, check, read, write
-from formats import FORMATS, write_shards
+from conformance import MODELS, as_the_others, check, read, write, write_shards
+from formats import FORMATS
+from layouts import LAYOUTS
 
 ODD = "my run/lr=0.1 é+ü&模型%20"
 each_format = pytest.mark.parametrize("form", FORMATS)
@@ -236,6 +237,17 @@ def test_under_torchrun(bucket):
         check=True,
     )
     assert snapshot(bucket.download("out")) == snapshot("single")
+
+
+@pytest.mark.parametrize("form", LAYOUTS)
+def test_a_run_of_each_layout_from_a_bucket_to_a_bucket(bucket, form):
+    Path("run").mkdir()
+    for step, model in enumerate(MODELS, 1):
+        LAYOUTS[form][0](model, f"run/step-{step}")
+    ckavg("run", "--last", 3, "-o", "local")
+    ckavg(bucket.upload("run"), "--last", 3, "-o", bucket.url("out"))
+    assert snapshot(bucket.download("out")) == snapshot("local")
+    assert_mean(LAYOUTS[form][1]("downloaded"), MODELS[::-1])
 
 
 def averages(bucket):

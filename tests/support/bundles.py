@@ -5,11 +5,13 @@ To add one, run its test with CKAVG_TENSORFLOW set to a Python that has TensorFl
 is checked against the real one in tests/frameworks/test_tensorflow.py.
 """
 
+import ctypes
 import hashlib
 import os
 import pickle
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from command import ROOT
@@ -90,3 +92,44 @@ def read_bundle(folder):
                 shape = [fields(axis).get(1, [0])[0] for axis in fields(entry[2][0]).get(2, [])]
                 arrays[name] = (DTYPES[entry[1][0]], shape, data[entry[4][0] :][: entry[5][0]])
     return arrays
+
+
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def with_trailer(block, compression):
+    crc = 0xFFFFFFFF
+    for byte in block + bytes([compression]):
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc >> 1) ^ (0x82F63B78 * (crc & 1))
+    crc ^= 0xFFFFFFFF
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+    return block + bytes([compression]) + masked.to_bytes(4, "little")
+
+
+def with_snappy(table):
+    """The same index, with each of its blocks of data compressed by the Snappy library."""
+    library = Path(sys.prefix, "lib/libsnappy.so.1")
+    snappy = ctypes.CDLL(str(library) if library.exists() else library.name)
+    footer = Bytes(table[-48:])
+    footer.number(), footer.number()
+    file, index = b"", b""
+    for _, handle in block_at(table, footer):
+        place = Bytes(handle)
+        block = table[place.number() :][: place.number()]
+        size = ctypes.c_size_t(2 * len(block) + 64)
+        packed = ctypes.create_string_buffer(size.value)
+        assert not snappy.snappy_compress(
+            block, ctypes.c_size_t(len(block)), packed, ctypes.byref(size)
+        )
+        key = [name for name, _ in block_at(table, Bytes(handle))][-1].encode()
+        place = varint(len(file)) + varint(size.value)
+        index += b"\0" + varint(len(key)) + varint(len(place)) + key + place
+        file += with_trailer(packed.raw[: size.value], 1)
+    handles, one_restart = b"", bytes(4) + (1).to_bytes(4, "little")
+    for block in one_restart, index + one_restart:
+        handles += varint(len(file)) + varint(len(block))
+        file += with_trailer(block, 0)
+    return file + handles.ljust(40, b"\0") + table[-8:]

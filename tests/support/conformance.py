@@ -6,7 +6,7 @@ import random
 import torch
 
 from checkpoints import assert_mean
-from formats import FORMATS
+from layouts import EVERY_FORM
 
 
 def model(seed):
@@ -33,17 +33,18 @@ SMALL = [{name: t[:1] for name, t in m.items() if "a." in name or name == "count
 
 def write(form, models=MODELS):
     for i, state in enumerate(models):
-        FORMATS[form][0](state, f"in{i}")
+        EVERY_FORM[form][0](state, f"in{i}")
     return [f"in{i}" for i in range(len(models))]
 
 
 def as_the_others(form):
-    """TensorFlow's defaults are those of its own tools."""
-    return ["--integers", "mean", "--metadata-from", "first"] if form == "tensorflow" else []
+    """The defaults of these are those of their own tools."""
+    keeps_integers = form in ("tensorflow", "saved_model", "npz", "hdf5", "keras")
+    return ["--integers", "mean", "--metadata-from", "first"] if keeps_integers else []
 
 
 def read(form, path="out"):
-    return FORMATS[form][1](path)
+    return EVERY_FORM[form][1](path)
 
 
 def check(found):
