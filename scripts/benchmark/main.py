@@ -38,6 +38,7 @@ class Workload:
     count: int
     peers: tuple[tuple[str, str], ...] = ()  # Each one's name, and its verb in the script.
     environment: str = ""  # Empty for the one that runs this.
+    flags: tuple[str, ...] = ()  # For ckavg.
 
     def command(self, *words: str | Path) -> list[str | Path]:
         deps = Path(sys.prefix).parent
@@ -60,6 +61,14 @@ WORKLOADS = {
     "sharded": Workload("sharded_workload.py", "22", 5, (("safetensors script", "script"),)),
     "tensorflow": Workload(
         "tensorflow_workload.py", "60", 10, (("TensorFlow script", "script"),), "tensorflow"
+    ),
+    "zero": Workload(
+        "zero_workload.py",
+        "50",
+        5,
+        (("zero_to_fp32.py and a script", "script"),),
+        "trainers",
+        ("--format", "safetensors"),
     ),
     "small": Workload("torch_workload.py", "transformer:128:2:1000", 5, TORCH_PEERS),
 }
@@ -111,7 +120,13 @@ def check_agreement(
 ) -> None:
     run_once(ours)
     for threads in (1, 5):
-        other = ckavg("ckavg", inputs, ours.output.with_name("out-threads"), threads, flush=False)
+        other = ckavg(
+            "ckavg",
+            [*inputs, *workload.flags],
+            ours.output.with_name("out-threads"),
+            threads,
+            flush=False,
+        )
         run_once(other)
         for a, b in zip(files_in([ours.output]), files_in([other.output])):
             if not filecmp.cmp(a, b, shallow=False):
@@ -128,7 +143,8 @@ def check_agreement(
 def run_workload(name: str, options: argparse.Namespace) -> None:
     workload, folder, threads = WORKLOADS[name], options.folder / name, options.threads
     inputs = workload.make(folder)
-    ours = ckavg("ckavg --no-fsync", inputs, folder / "out-ckavg", threads, flush=False)
+    words: list[str | Path] = [*inputs, *workload.flags]
+    ours = ckavg("ckavg --no-fsync", words, folder / "out-ckavg", threads, flush=False)
     peers = [
         Contender(
             peer, workload.command(verb, folder / f"out-{verb}", *inputs), folder / f"out-{verb}"
@@ -142,7 +158,7 @@ def run_workload(name: str, options: argparse.Namespace) -> None:
         limit("limit", folder, threads, flush=False),
         ours,
         limit("limit, flushed", folder, threads, flush=True),
-        ckavg("ckavg, flushed", inputs, ours.output, threads, flush=True),
+        ckavg("ckavg, flushed", words, ours.output, threads, flush=True),
         *peers,
     ]
 
