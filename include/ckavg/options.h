@@ -23,6 +23,8 @@ struct Selection {
   int64_t min_gap = 0;
   std::string pattern;
   bool allow_fewer = false;
+  std::optional<int64_t> since;
+  bool per_run = false;  ///< Each input is a run, and the rest of this applies within each.
 };
 
 struct RunOptions {
@@ -45,6 +47,7 @@ struct RunOptions {
 
 enum class Donor { first, last };
 enum class Integers { mean, keep };
+enum class Lora { factors, exact };
 enum class OutputFormat { same, torch, libtorch, safetensors };
 
 /// One of an average's inputs.
@@ -69,12 +72,13 @@ struct AverageOptions {
   Selection selection;
 
   /// The inputs of an earlier result, in place of selecting again from a run that may have grown.
-  /// Their weights apply too, unless `weights` or `weighting` is set, or they are all 0.
+  /// Their weights apply too, unless `weights` or a weighting by position is set, or they are all
+  /// 0.
   std::vector<AveragedInput> fixed_inputs;
 
   std::vector<double> weights;  ///< One for each listed input.
   bool normalize = true;
-  std::string weighting;  ///< "uniform", "ramp", "ema:DECAY" or "wsm".
+  std::string weighting;  ///< Such as "ramp" or "power:0.1". docs/selection.md lists them.
 
   std::vector<std::string> keys;     ///< Empty to detect where the weights are.
   std::vector<std::string> include;  ///< Regular expressions, searched for in tensor names.
@@ -93,6 +97,11 @@ struct AverageOptions {
 
   bool dry_run = false;
   RunOptions run;
+
+  bool align = false;
+  std::vector<std::string> renames;  ///< Each is "REGEX=TEXT".
+  Lora lora = Lora::factors;
+  std::vector<double> input_widths;  ///< For the weighting "posthoc:WIDTH".
 };
 
 }  // namespace ckavg

@@ -5,6 +5,8 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "ckavg/average.h"
@@ -23,9 +25,11 @@ struct Trial {
   std::vector<std::filesystem::path> inputs;  ///< In the order of the sum.
   Score score;
   bool cached = false;
+  std::optional<double>
+      mix;  ///< For Strategy::mix: the a in (1 - a) A + a B. B is the first input.
 };
 
-enum class Strategy { window, greedy };
+enum class Strategy { window, greedy, mix };
 
 struct SearchOptions {
   Direction direction = Direction::maximize;
@@ -40,6 +44,17 @@ struct SearchOptions {
   /// Its selection limits the checkpoints to search among. The rest applies to every candidate.
   AverageOptions average;
   std::function<void(const Trial&)> on_trial;
+
+  /// With more than 1, the scorer is called on that many other threads at once.
+  int64_t jobs = 1;
+
+  std::pair<double, double> range = {0, 1};  ///< Of the mix.
+  bool keep_optimizer = false;               ///< In the candidates that are only scored.
+
+  /// If set, no candidate is written. The bytes of its weights as safetensors are passed to this,
+  /// piece by piece, in any order and on any one thread at a time. The scorer is then given an
+  /// empty path.
+  std::function<void(uint64_t offset, std::string_view bytes, uint64_t total)> take_candidate;
 };
 
 struct SearchResult {
@@ -51,7 +66,7 @@ struct SearchResult {
   std::vector<double> weights;
 };
 
-/// Scores candidates one at a time, and publishes the best as `output`. If no candidate gets a
+/// Scores candidates, and publishes the best as `output`. If no candidate gets a
 /// score, it throws and there is no output.
 SearchResult search(const std::vector<std::filesystem::path>& run,
                     const std::filesystem::path& output, const Scorer& scorer,

@@ -60,6 +60,12 @@ enum class Code : uint8_t {
   unreachable,
   master_weights,
   hashes_left_out,
+  partly_aligned,
+  long_first_step,
+  coarse_inputs,
+  running_restarted,
+  ambiguous_score,
+  equal_scores,
   // Notes.
   passed_over,
   ranking,
@@ -67,6 +73,9 @@ enum class Code : uint8_t {
   dangling_link,
   part_exists,
   link_target_kept,
+  aligned,
+  lora_error,
+  lora_rank,
   earlier_note,
 };
 

@@ -53,6 +53,14 @@ std::optional<Pattern::Groups> Pattern::match(std::string_view text) const {
   return groups_of(match);
 }
 
+std::string Pattern::replace(std::string_view text, std::string_view replacement) const {
+  std::string format(replacement);
+  for (size_t i = 0; i + 1 < format.size(); ++i) {
+    if (format[i] == '\\' && format[i + 1] >= '1' && format[i + 1] <= '9') format[i] = '$';
+  }
+  return std::regex_replace(bounded(text), compiled_->regex, format);
+}
+
 std::vector<Pattern::Groups> Pattern::find_all(std::string_view text) const {
   const std::string subject = bounded(text);
   std::vector<Groups> found;

@@ -27,6 +27,9 @@ class Pattern {
   /// The groups of each match within `text`.
   [[nodiscard]] std::vector<Groups> find_all(std::string_view text) const;
 
+  /// `text` with each match replaced. In `replacement`, $1 or \1 stands for the first group.
+  [[nodiscard]] std::string replace(std::string_view text, std::string_view replacement) const;
+
   [[nodiscard]] bool occurs_in(std::string_view text) const { return !find_all(text).empty(); }
 
  private:

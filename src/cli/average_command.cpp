@@ -6,6 +6,7 @@
 #include "cli/other_tools.h"
 #include "cli/report.h"
 #include "cli/shared_options.h"
+#include "commands/average/weighting.h"
 
 namespace ckavg::cli {
 namespace {
@@ -24,7 +25,8 @@ void follow_plan(const std::string& file, AverageOptions& options) {
   if (is_donor_last && !options.metadata_from && !selects(options.selection))
     options.metadata_from = Donor::last;
   // If inputs were struck from a plan, the weights that are left are scaled to sum to 1 again.
-  if (options.weights.empty() && options.weighting.empty()) {
+  if (options.weights.empty() &&
+      (options.weighting.empty() || !Weighting::parse(options.weighting).goes_by_position())) {
     options.normalize = at_path(fields, "normalized") == true;
   }
 }

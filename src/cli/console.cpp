@@ -60,6 +60,7 @@ void Console::error(std::string_view kind, std::string_view message, Cause cause
 }
 
 void Console::say(std::string_view line) {
+  const std::scoped_lock lock(mutex_);
   clear_bar();
   std::string safe;
   for (const std::string& part : split(line, '\n')) safe += printable(part) + '\n';

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <filesystem>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -43,6 +44,7 @@ class Console {
   void say(std::string_view line);
   void clear_bar();
 
+  std::mutex mutex_;  // Scorers that run side by side say that they are at work.
   Clock::time_point start_;
   bool working_ = false;
   bool bar_shown_ = false;

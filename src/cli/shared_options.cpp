@@ -15,17 +15,6 @@ OptionGroup group(std::string_view title, std::vector<Option> first, std::vector
   return {title, std::move(first)};
 }
 
-std::vector<double> read_weights(const std::string& list) {
-  std::vector<double> weights;
-  for (std::string item : split(list, ',')) {
-    std::erase(item, ' ');
-    const std::optional<double> weight = parse_number(item);
-    if (!weight) fail(ErrorKind::usage, "--weights takes numbers and commas, not {}", quote(list));
-    weights.push_back(*weight);
-  }
-  return weights;
-}
-
 uint64_t read_size(std::string_view option, const std::string& text) {
   const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
   const std::optional<double> number = parse_number(text.substr(0, digits));
@@ -41,6 +30,18 @@ uint64_t read_size(std::string_view option, const std::string& text) {
 
 }  // namespace
 
+std::vector<double> read_numbers(std::string_view option, const std::string& list) {
+  std::vector<double> numbers;
+  for (std::string item : split(list, ',')) {
+    std::erase(item, ' ');
+    const std::optional<double> number = parse_number(item);
+    if (!number)
+      fail(ErrorKind::usage, "--{} takes numbers and commas, not {}", option, quote(list));
+    numbers.push_back(*number);
+  }
+  return numbers;
+}
+
 OptionGroup selection_group() {
   return {"Selection",
           {{"last", "N", "The newest N checkpoints of a run"},
@@ -48,22 +49,34 @@ OptionGroup selection_group() {
            {"metric", "NAME", "The metric for --best and --until best (default: the run's own)"},
            {"maximize", "", "Higher is better"},
            {"minimize", "", "Lower is better"},
+           {"since", "STEP", "Take none before this step. Alone, it takes all from there"},
            {"until", "STEP|best", "Take none after this step, or after the best checkpoint"},
            {"min-gap", "STEPS", "Keep the chosen checkpoints at least this far apart"},
            {"pattern", "REGEX", "Your own naming scheme. Its one group is the step"},
-           {"allow-fewer", "", "Go on if the run has fewer than N"}}};
+           {"allow-fewer", "", "Go on if the run has fewer than N"},
+           {"per-run", "", "Each input is a run, and the selection applies within each"}}};
 }
 
 OptionGroup content_group() {
-  return {"Content",
-          {{"weighting", "NAME", "uniform (default), ramp, ema:DECAY or wsm, oldest input first"},
-           {"key", "PATH",
-            "Where the weights are, as in extra_state.ema. Repeatable (default: detected)"},
-           {"include", "REGEX", "Average only the tensors whose names match. Repeatable"},
-           {"exclude", "REGEX", "Keep the donor's values for these tensors. Repeatable"},
-           {"integers", "mean|keep",
-            "What becomes of integer tensors (default: mean, but keep for TensorFlow)"},
-           {"accumulate", "float64", "Sum in float64"}}};
+  return {
+      "Content",
+      {{"weighting", "NAME",
+        "uniform (default); ramp, ema:DECAY or wsm, oldest input first; steps, power:WIDTH, "
+        "posthoc:WIDTH or interval, by step"},
+       {"input-widths", "A,B", "For posthoc: the widths of the averages that the inputs are"},
+       {"key", "PATH",
+        "Where the weights are, as in extra_state.ema. Repeatable (default: detected)"},
+       {"include", "REGEX", "Average only the tensors whose names match. Repeatable"},
+       {"exclude", "REGEX", "Keep the donor's values for these tensors. Repeatable"},
+       {"align", "",
+        "Match a base with its fine-tune, across prefixes, old names, heads and vocabularies"},
+       {"rename", "REGEX=TEXT", "Rewrite the names in the inputs other than the donor. Repeatable"},
+       {"lora", "factors|exact",
+        "Average LoRA's factors (default), or give the mean of the updates at a higher rank"},
+       {"integers", "mean|keep",
+        "What becomes of integer tensors (default: mean, but keep for TensorFlow, Keras and "
+        "NumPy)"},
+       {"accumulate", "float64", "Sum in float64"}}};
 }
 
 OptionGroup output_group(std::vector<Option> own) {
@@ -77,11 +90,13 @@ OptionGroup output_group(std::vector<Option> own) {
 }
 
 OptionGroup ring_group(std::vector<Option> own) {
-  return group("Ring",
-               {{"save-dir", "DIR", "Where the averages and the ring's state go"},
-                {"window", "N", "How many of the newest checkpoints to average"},
-                {"max-checkpoints-kept", "K", "How many averages to keep (default: -1, for all)"}},
-               std::move(own));
+  return group(
+      "Ring",
+      {{"save-dir", "DIR", "Where the averages and the ring's state go"},
+       {"window", "N", "How many of the newest checkpoints to average"},
+       {"running", "mean|DECAY", "In place of a window, keep one average of the whole run"},
+       {"max-checkpoints-kept", "K", "How many averages to keep (default: -1, for all)"}},
+      std::move(own));
 }
 
 OptionGroup run_group(std::vector<Option> own) {
@@ -110,7 +125,9 @@ Selection read_selection(const Arguments& arguments) {
                       .until_best = arguments.text("until") == "best",
                       .min_gap = arguments.integer("min-gap").value_or(0),
                       .pattern = arguments.text("pattern").value_or(""),
-                      .allow_fewer = arguments.has("allow-fewer")};
+                      .allow_fewer = arguments.has("allow-fewer"),
+                      .since = arguments.integer("since"),
+                      .per_run = arguments.has("per-run")};
   if (!selection.until_best) selection.until = arguments.integer("until");
   if (arguments.has("maximize")) selection.direction = Direction::maximize;
   if (arguments.has("minimize")) selection.direction = Direction::minimize;
@@ -151,8 +168,14 @@ AverageOptions read_average_options(const Arguments& arguments, Console& console
               .value_or(OutputFormat::same),
       .overwrite = arguments.has("overwrite"),
       .dry_run = arguments.has("dry-run"),
-      .run = read_run_options(arguments, console)};
-  if (const auto weights = arguments.text("weights")) options.weights = read_weights(*weights);
+      .run = read_run_options(arguments, console),
+      .align = arguments.has("align"),
+      .renames = arguments.all("rename"),
+      .lora = arguments.choice<Lora>("lora", {"factors", "exact"}).value_or(Lora::factors)};
+  if (const auto weights = arguments.text("weights"))
+    options.weights = read_numbers("weights", *weights);
+  if (const auto widths = arguments.text("input-widths"))
+    options.input_widths = read_numbers("input-widths", *widths);
   if (const auto size = arguments.text("max-shard-size"))
     options.max_shard_size = read_size("max-shard-size", *size);
   return options;

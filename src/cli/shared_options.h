@@ -13,6 +13,9 @@ constexpr Option kAllowOption = {"allow", "CODE", "Make that warning a note. Rep
 constexpr Option kBufferOption = {
     "buffer", "SIZE", "Memory for what is read ahead or waits to be sent (default: 256MiB)"};
 
+/// The value of `option`, which is numbers with commas between them.
+std::vector<double> read_numbers(std::string_view option, const std::string& list);
+
 OptionGroup selection_group();
 OptionGroup content_group();
 

@@ -131,6 +131,9 @@ Run scan_listed(const fs::path& folder, Examiner& examiner) {
 Choice choose_in_series(const std::vector<fs::path>& inputs, const Selection& selection,
                         Series series) {
   if (inputs.empty()) fail(ErrorKind::usage, "no inputs are named");
+  if (selection.per_run)
+    fail(ErrorKind::usage,
+         "--per-run goes with --last or --best, and not with another tool's flags");
   if (!selection.pattern.empty()) {
     fail(ErrorKind::usage, "--pattern goes with --last or --best, not with another tool's flags");
   }

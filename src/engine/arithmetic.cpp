@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "base/fail.h"
-#include "base/text.h"
 
 namespace ckavg {
 namespace {
@@ -60,27 +59,6 @@ Arithmetic Arithmetic::weighted(const std::vector<double>& weights, bool normali
   for (double& factor : arithmetic.factors) factor /= normalize ? total : 1;
   set_integer_factors(weights, size, arithmetic);
   return arithmetic;
-}
-
-std::vector<double> scheduled_weights(std::string_view schedule, size_t count) {
-  const double decay =
-      schedule.starts_with("ema:") ? parse_number(schedule.substr(4)).value_or(0) : 0;
-  if (!is_one_of(schedule, {"uniform", "ramp", "wsm"}) && !(decay > 0 && decay <= 1)) {
-    fail(ErrorKind::usage,
-         "--weighting takes uniform, ramp, wsm, or ema:DECAY with a decay above 0 and at most 1, "
-         "not {}",
-         quote(schedule));
-  }
-  const auto n = static_cast<double>(count);
-  std::vector<double> weights(count, 1);
-  for (size_t i = 0; i < count; ++i) {
-    const auto j = static_cast<double>(i);
-    if (schedule == "ramp") weights[i] = j + 1;
-    // The merge that stands in for decaying the learning rate by 1 - sqrt(x) over these steps.
-    if (schedule == "wsm") weights[i] = std::sqrt((j + 1) / n) - std::sqrt(j / n);
-    if (decay > 0) weights[i] = std::pow(decay, n - 1 - j);
-  }
-  return weights;
 }
 
 }  // namespace ckavg

@@ -29,7 +29,4 @@ struct Arithmetic {
   [[nodiscard]] double share(size_t input) const { return factors[input] / divisor; }
 };
 
-/// The weights, oldest first, of "uniform", "ramp", "ema:DECAY" or "wsm".
-std::vector<double> scheduled_weights(std::string_view schedule, size_t count);
-
 }  // namespace ckavg

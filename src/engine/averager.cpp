@@ -40,10 +40,16 @@ std::string_view Averager::compute(const Elements& chunk) {
   if (value.join) return compute_joined(chunk);
   if (!value.averaged) return {read(chunk, 0), size};
 
+  arithmetic_ = &usual_;
+  if (!value.factors.empty()) {
+    own_ = {
+        .factors = value.factors, .sums_to_one = false, .sum_in_float64 = usual_.sum_in_float64};
+    arithmetic_ = &own_;
+  }
   const std::span<char> out = out_.take(size);
   if (family_of(value.dtype) == Family::integer) {
     average_integers(chunk, out);
-  } else if (arithmetic_.sum_in_float64 || is_double(value.dtype) ||
+  } else if (arithmetic_->sum_in_float64 || is_double(value.dtype) ||
              std::ranges::any_of(value.sources, is_double, &Tensor::dtype)) {
     average_floating(chunk, wide_, out);
   } else if (!average_bfloat16(chunk, out)) {
@@ -103,13 +109,13 @@ bool Averager::sum_and_divide(const Elements& chunk, FloatingSum<Sum>& adder, st
     for (terms.clear(); input < value.sources.size() && terms.size() < most; ++input) {
       const Tensor& source = *value.sources[input];
       if (component_of(source.dtype()) != stored) break;
-      if (arithmetic_.factors[input] == 0) continue;  // Or its infinities would turn into NaN.
+      if (arithmetic_->factors[input] == 0) continue;  // Or its infinities would turn into NaN.
       terms.push_back({reader_.read(source, chunk.box, chunk.order, group_.at(terms.size())).data(),
-                       static_cast<Sum>(arithmetic_.factors[input])});
+                       static_cast<Sum>(arithmetic_->factors[input])});
     }
     if (!terms.empty()) adder.add(sum, terms, stored, std::exchange(first, false));
   }
-  return adder.divide(sum, arithmetic_.divisor, component_of(value.dtype), out.data());
+  return adder.divide(sum, arithmetic_->divisor, component_of(value.dtype), out.data());
 }
 
 // False if its kernels do not apply, or if there are elements that need more care.
@@ -126,7 +132,7 @@ void Averager::average_floating(const Elements& chunk, FloatingSum<Sum>& adder,
   const std::span<Sum> sum = sum_.take<Sum>(component_count(chunk));
   if (sum_and_divide(chunk, adder, sum, out)) return;
 
-  const auto divisor = static_cast<Sum>(arithmetic_.divisor);
+  const auto divisor = static_cast<Sum>(arithmetic_->divisor);
   const Sum limit = FloatingSum<Sum>::limit(component_of(chunk.value->dtype));
   std::vector<size_t> suspects;
   for (size_t i = 0; i < sum.size(); ++i) {
@@ -143,11 +149,11 @@ void Averager::recompute(const Elements& chunk, std::span<const size_t> suspects
   std::vector<CarefulSum> sums(suspects.size());
   const std::span<double> terms = terms_.take<double>(component_count(chunk));
   for (size_t input = 0; input < value.sources.size(); ++input) {
-    if (arithmetic_.factors[input] == 0) continue;
+    if (arithmetic_->factors[input] == 0) continue;
     const Tensor& source = *value.sources[input];
     decode(component_of(source.dtype()), read(chunk, input), terms);
     for (size_t i = 0; i < suspects.size(); ++i) {
-      sums[i].add(terms[suspects[i]], arithmetic_.factors[input]);
+      sums[i].add(terms[suspects[i]], arithmetic_->factors[input]);
     }
     if (std::ranges::any_of(suspects, [&](size_t i) { return std::isnan(terms[i]); })) {
       findings_.add(Findings::Kind::not_a_number, value,
@@ -161,8 +167,8 @@ void Averager::recompute(const Elements& chunk, std::span<const size_t> suspects
   bool partly_infinite = false;
   for (size_t i = 0; i < suspects.size(); ++i) {
     const CarefulSum& sum = sums[i];
-    const bool shared = sum.all_equal && arithmetic_.sums_to_one;
-    long double mean = shared ? sum.first : sum.total / arithmetic_.divisor;
+    const bool shared = sum.all_equal && arithmetic_->sums_to_one;
+    long double mean = shared ? sum.first : sum.total / arithmetic_->divisor;
     partly_infinite = partly_infinite || (sum.infinities > 0 && !shared);
     if (std::isnan(mean)) {
       mean = std::numeric_limits<double>::quiet_NaN();
@@ -184,9 +190,10 @@ void Averager::average_integers(const Elements& chunk, std::span<char> out) {
   std::ranges::fill(sum, 0);
   for (size_t input = 0; input < value.sources.size(); ++input) {
     decode(value.sources[input]->dtype(), read(chunk, input), terms);
-    for (size_t i = 0; i < sum.size(); ++i) sum[i] += terms[i] * arithmetic_.integer_factors[input];
+    for (size_t i = 0; i < sum.size(); ++i)
+      sum[i] += terms[i] * arithmetic_->integer_factors[input];
   }
-  for (Int128& element : sum) element /= arithmetic_.integer_divisor;
+  for (Int128& element : sum) element /= arithmetic_->integer_divisor;
   if (!encode(value.dtype, std::span<const Int128>(sum), out.data())) {
     findings_.add(Findings::Kind::clamped, value);
   }

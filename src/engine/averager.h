@@ -19,7 +19,7 @@ class Averager {
  public:
   Averager(const Arithmetic& arithmetic, const Kernels& kernels, TensorReader& reader,
            Findings& findings)
-      : arithmetic_(arithmetic),
+      : usual_(arithmetic),
         reader_(reader),
         findings_(findings),
         narrow_(kernels),
@@ -43,7 +43,9 @@ class Averager {
   void check_sign(const Elements& chunk, std::span<const char> out);
   const char* read(const Elements& chunk, size_t input);
 
-  const Arithmetic& arithmetic_;
+  const Arithmetic& usual_;
+  Arithmetic own_;                          // For a value that has factors of its own.
+  const Arithmetic* arithmetic_ = nullptr;  // Whichever of those two the present chunk has.
   TensorReader& reader_;
   Findings& findings_;
   FloatingSum<float> narrow_;

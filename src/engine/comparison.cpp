@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "base/context.h"
-#include "engine/convert.h"
 #include "engine/engine.h"
+#include "engine/reduction.h"
 #include "engine/tensor_reader.h"
 #include "store/read_ahead.h"
 
@@ -23,8 +23,6 @@ constexpr double kMostGrowth = 4;
 constexpr double kFarAway = 0.5;
 constexpr double kFarAwayFactor = 10;
 
-using Numbers = std::vector<double>;
-
 AxisOrder stored_order(const Tensor& tensor) {
   const AxisOrder usual = row_major(tensor.shape().size());
   return tensor.pieces().empty() ? usual : tensor.pieces().front().packing().value_or(usual);
@@ -32,34 +30,20 @@ AxisOrder stored_order(const Tensor& tensor) {
 
 // The same elements from the middle of each input's tensor, in the order that the first stores
 // them.
-struct Sample {
-  explicit Sample(const Counterparts& counterparts) : tensors(counterparts) {
-    const Tensor& first = *tensors.front();
-    order = stored_order(first);
-    const BoxCutter cutter(Box::whole(first.shape()), order, kSampledElements);
-    box = cutter.cut(cutter.count() / 2).box;
-  }
-
-  const Counterparts& tensors;
-  AxisOrder order;
-  Box box;
-};
+Elements sample_of(const Counterparts& tensors) {
+  const AxisOrder order = stored_order(*tensors.front());
+  const BoxCutter cutter(Box::whole(tensors.front()->shape()), order, kSampledElements);
+  return {side_by_side(tensors), cutter.cut(cutter.count() / 2).box, order};
+}
 
 // An element that is not finite in some input, or is as large as a mask's, becomes 0 in all.
-std::vector<Numbers> read_blocks(const Sample& sample, TensorReader& reader) {
-  const auto& [tensors, order, box] = sample;
-  std::vector<Numbers> blocks;
-  for (const Tensor* tensor : tensors) {
-    Numbers& block = blocks.emplace_back(volume(box.extent));
-    decode(tensor->dtype(), reader.read(*tensor, box, order).data(), std::span(block));
-  }
+void clear_masks(std::span<const Numbers> blocks) {
   for (size_t i = 0; i < blocks.front().size(); ++i) {
     const auto is_finite = [&](const Numbers& block) { return std::abs(block[i]) < 1e100; };
     const auto is_huge = [&](const Numbers& block) { return std::abs(block[i]) >= 1e4; };
     if (std::ranges::all_of(blocks, is_finite) && !std::ranges::all_of(blocks, is_huge)) continue;
-    for (Numbers& block : blocks) block[i] = 0;
+    for (const Numbers& block : blocks) block[i] = 0;
   }
-  return blocks;
 }
 
 double dot(const Numbers& a, const Numbers& b) {
@@ -88,7 +72,7 @@ struct Sums {
   double elements = 0;
 };
 
-void add_distances(const std::vector<Numbers>& blocks, std::vector<Sums>& sums) {
+void add_distances(std::span<const Numbers> blocks, std::vector<Sums>& sums) {
   const auto others = static_cast<double>(blocks.size() - 1);
   for (size_t i = 0; i < blocks.front().size(); ++i) {
     double total = 0;
@@ -103,7 +87,7 @@ void add_distances(const std::vector<Numbers>& blocks, std::vector<Sums>& sums) 
   }
 }
 
-void add_likeness(const std::vector<Numbers>& blocks, size_t reference, std::vector<Sums>& sums) {
+void add_likeness(std::span<const Numbers> blocks, size_t reference, std::vector<Sums>& sums) {
   const Numbers& base = blocks[reference];
   for (size_t input = 0; input < blocks.size(); ++input) {
     const Numbers& block = blocks[input];
@@ -113,7 +97,7 @@ void add_likeness(const std::vector<Numbers>& blocks, size_t reference, std::vec
     sums[input].squared_step +=
         std::max(squared_size + dot(next, next) - (2 * dot(block, next)), 0.0);
     // What is frozen, such as pretrained embeddings, says nothing of the rest.
-    if (block == base || !is_trained(block) || !is_trained(base)) continue;
+    if (std::ranges::equal(block, base) || !is_trained(block) || !is_trained(base)) continue;
     const auto elements = static_cast<double>(block.size());
     sums[input].cosines += elements * dot(block, base) / std::sqrt(squared_size * dot(base, base));
     sums[input].elements += elements;
@@ -203,21 +187,15 @@ std::vector<Standing> measure_standings(std::span<const Counterparts> tensors, s
   if (input_count < 2) return standings;
   std::vector<Sums> sums(input_count);
   double trained_elements = 0;
-  TensorReader reader;
-  std::vector<Sample> samples;
-  std::vector<Span> spans;
-  for (const Counterparts* counterparts : choose_sample(tensors)) {
-    const Sample& sample = samples.emplace_back(*counterparts);
-    for (const Tensor* tensor : *counterparts) add_spans(*tensor, sample.box, spans);
-  }
-  const Fetch fetch(std::move(spans));
-  for (const Sample& sample : samples) {
-    const std::vector<Numbers> blocks = read_blocks(sample, reader);
+  std::vector<Elements> samples;
+  for (const Counterparts* tensor : choose_sample(tensors)) samples.push_back(sample_of(*tensor));
+  reduce_samples(samples, [&](size_t i, std::span<const Numbers> blocks) {
+    clear_masks(blocks);
     add_distances(blocks, sums);
-    if (sample.box.extent.size() < 2 || std::ranges::none_of(blocks, is_trained)) continue;
+    if (samples[i].box.extent.size() < 2 || std::ranges::none_of(blocks, is_trained)) return;
     add_likeness(blocks, reference, sums);
     trained_elements += static_cast<double>(blocks.front().size());
-  }
+  });
   for (size_t input = 0; input < input_count; ++input) {
     const Sums& sum = sums[input];
     Standing& standing = standings[input];

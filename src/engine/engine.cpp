@@ -174,7 +174,8 @@ class Engine {
     for_each_leaf({whole.value, box, whole.order}, [&](const Elements& leaf) {
       const Value& value = *leaf.value;
       for (size_t input = 0; input < value.sources.size(); ++input) {
-        const bool is_read = !value.averaged || arithmetic_.factors[input] != 0;
+        const bool is_read =
+            !value.averaged || !value.factors.empty() || arithmetic_.factors[input] != 0;
         if (is_read) add_spans(*value.sources[input], leaf.box, spans);
       }
     });

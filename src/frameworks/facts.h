@@ -36,6 +36,12 @@ struct Facts {
 
   bool is_average = false;
 
+  /// How many steps the mean under its profile's `running_mean_key` is of.
+  std::optional<int64_t> steps_in_mean;
+
+  /// For a snapshot of one of several averages that a training keeps: which one, from 0.
+  std::optional<int64_t> snapshot_of;
+
   /// Notes that the run ranks by `metric`, and this checkpoint's value if it has one.
   void monitor(const std::string& metric, std::optional<double> value) {
     monitored.insert(metric);

@@ -54,6 +54,12 @@ struct Profile {
   /// is averaged too.
   std::string preferred_key;
 
+  /// Where it keeps the mean of the weights over all of training so far.
+  std::string running_mean_key;
+
+  /// Its `model_keys` are the starts of names in one flat mapping.
+  bool is_flat = false;
+
   /// Keys of floating tensors that are no weights, and stay the donor's without a warning.
   std::vector<std::string> bookkeeping_keys;
 

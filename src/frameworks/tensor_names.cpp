@@ -33,7 +33,12 @@ bool is_variance(std::string_view name) {
 }
 
 bool is_lora_factor(std::string_view name) {
-  return contains(name, "lora_A") || contains(name, "lora_down") || contains(name, "lora.down");
+  return contains(name, "lora_A") || contains(name, "lora_embedding_A") ||
+         contains(name, "lora_down") || contains(name, "lora.down");
+}
+
+bool is_dora_magnitude(std::string_view name) {
+  return contains(name, "lora_magnitude_vector") || name.ends_with(".dora_scale");
 }
 
 bool is_lora_scale(std::string_view name) {

@@ -24,7 +24,10 @@ bool is_random_state(std::string_view name);
 /// Batch norm divides by the square root of this.
 bool is_variance(std::string_view name);
 
+/// Whether it is the first of a pair of LoRA's factors.
 bool is_lora_factor(std::string_view name);
+
+bool is_dora_magnitude(std::string_view name);
 
 /// kohya's files store each layer's LoRA scale as a tensor.
 bool is_lora_scale(std::string_view name);

@@ -58,8 +58,9 @@ Keys only_set(const Checkpoint& checkpoint) {
 Keys model_keys(const Checkpoint& checkpoint) {
   // A pickled module is one model, even if one of its children is called "model".
   if (is_one_module(checkpoint)) return {""};
-  for (const std::string& key : recognise(checkpoint.path, checkpoint.metadata).model_keys) {
-    if (has_container(checkpoint, key)) return {key};
+  const Profile& profile = recognise(checkpoint.path, checkpoint.metadata);
+  for (const std::string& key : profile.model_keys) {
+    if (profile.is_flat || has_container(checkpoint, key)) return {key};
   }
   for (const std::string_view key : kUsualKeys) {
     if (!has_container(checkpoint, key)) continue;

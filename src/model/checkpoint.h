@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -28,6 +29,9 @@ struct Format {
 
   /// One file records the checksums of another, so they cannot be written on different machines.
   bool has_linked_files = false;
+
+  /// Its trainer's usual way of loading fails without the optimizer.
+  bool loads_only_whole = false;
 };
 
 /// A tensor that is not a plain array of numbers: sparse, quantised, a string. It can be compared
@@ -82,6 +86,9 @@ struct Changes {
 
   /// For a format that is named by its step: a name of the caller's, and a step of 0 to go with it.
   std::string restart_as;
+
+  /// For a folder: new text for some of its side files, by their names.
+  std::map<std::string, std::string> texts;
 };
 
 /// What a checkpoint says of itself.

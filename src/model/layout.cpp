@@ -1,6 +1,7 @@
 #include "model/layout.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/fail.h"
 
@@ -41,6 +42,7 @@ ValuePtr Value::cast_to(DType dtype, const ValuePtr& value) {
   if (value->dtype == dtype) return value;
   Value cast = *value;
   cast.dtype = dtype;
+  if (!std::exchange(cast.averaged, true)) cast.factors = {1};  // A copy would not be converted.
   if (cast.join) {
     for (Join::Block& block : cast.join->blocks) block.value = cast_to(dtype, block.value);
   }

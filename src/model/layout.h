@@ -42,6 +42,9 @@ struct Value {
   bool is_variance = false;        ///< A negative mean is a fault.
   std::optional<Join> join;        ///< If this is set, it has no sources of its own.
 
+  /// If not empty, one for each source: it is their sum with these, and not the average's mean.
+  std::vector<double> factors;
+
   static ValuePtr copy_of(std::string name, const Tensor& tensor);
   static ValuePtr cast_to(DType dtype, const ValuePtr& value);
   static ValuePtr joined(std::string name, DType dtype, Join join);

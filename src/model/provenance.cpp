@@ -10,11 +10,17 @@
 
 namespace ckavg {
 
-std::string make_provenance(std::span<const AveragedInput> inputs) {
+std::string make_provenance(std::span<const AveragedInput> inputs, bool are_of_several_runs) {
+  std::vector<Location> paths;
+  for (const AveragedInput& input : inputs) paths.push_back(input.path);
+  const Location folder = are_of_several_runs ? common_folder(paths) : Location();
+  const auto name_of = [&](const Location& path) {
+    return folder.has_relative_path() ? name_within(path, folder) : base_name(path);
+  };
   OrderedJson record = {{"version", 1}, {"ckavg", version()}, {"inputs", OrderedJson::array()}};
   for (const AveragedInput& input : inputs) {
     record["inputs"].push_back(
-        {{"name", base_name(input.path)}, {"step", or_null(input.step)}, {"weight", input.weight}});
+        {{"name", name_of(input.path)}, {"step", or_null(input.step)}, {"weight", input.weight}});
   }
   return to_text(record);
 }

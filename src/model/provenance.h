@@ -17,7 +17,10 @@ namespace ckavg {
 constexpr const char* kProvenanceFile = "ckavg.json";
 
 /// {"version": 1, "ckavg": "1.2.3", "inputs": [{"name", "step", "weight"}]}
-std::string make_provenance(std::span<const AveragedInput> inputs);
+///
+/// With `are_of_several_runs`, each name has as much of its folder as tells it from the others.
+std::string make_provenance(std::span<const AveragedInput> inputs,
+                            bool are_of_several_runs = false);
 
 /// A folder's record also lists its files, to tell them from any that a user adds.
 std::string with_file_list(std::string_view provenance, const std::vector<std::string>& files);

@@ -117,17 +117,22 @@ bool collect(std::array<Pipe, 2>& pipes, int milliseconds, ProcessResult& result
 
 }  // namespace
 
-std::vector<std::string> with_path(std::vector<std::string> command,
-                                   const std::filesystem::path& path) {
-  // A leading dash would make the path an option.
-  const std::string text = path.native().starts_with('-') ? "./" + path.native() : path.native();
+std::vector<std::string> replaced(std::vector<std::string> command, std::string_view mark,
+                                  const std::string& text) {
   for (std::string& word : command) {
-    for (size_t at = word.find("{}"); at != std::string::npos;
-         at = word.find("{}", at + text.size())) {
-      word.replace(at, 2, text);
+    for (size_t at = word.find(mark); at != std::string::npos;
+         at = word.find(mark, at + text.size())) {
+      word.replace(at, mark.size(), text);
     }
   }
   return command;
+}
+
+std::vector<std::string> with_path(std::vector<std::string> command,
+                                   const std::filesystem::path& path) {
+  // A leading dash would make the path an option.
+  return replaced(std::move(command), "{}",
+                  path.native().starts_with('-') ? "./" + path.native() : path.native());
 }
 
 ProcessResult run_process(const std::vector<std::string>& command, const ProcessOptions& options) {
@@ -149,6 +154,7 @@ ProcessResult run_process(const std::vector<std::string>& command, const Process
       return result;
     }
     collect(pipes, 10, result);
+    if (options.meanwhile) options.meanwhile(elapsed.count(), result);
   }
   // A daemon that it left behind may hold the pipes open, so their end is not waited for.
   for (int reads = 0; reads < 64 && collect(pipes, 0, result);) ++reads;

@@ -8,11 +8,16 @@
 
 namespace ckavg {
 
+struct ProcessResult;
+
 struct ProcessOptions {
   /// If false, both streams go to our standard error, so that our own output stays the result.
   bool capture = false;
   std::optional<double> timeout_seconds;
   std::function<bool()> should_stop;
+
+  /// Called again and again while it runs, with what it has printed so far.
+  std::function<void(double seconds, const ProcessResult&)> meanwhile;
 };
 
 struct ProcessResult {
@@ -20,6 +25,9 @@ struct ProcessResult {
   std::string output;   ///< The end of its standard output.
   std::string both;     ///< The end of both streams, as they came.
 };
+
+std::vector<std::string> replaced(std::vector<std::string> command, std::string_view mark,
+                                  const std::string& text);
 
 /// `command` with every "{}" in it replaced by `path`.
 std::vector<std::string> with_path(std::vector<std::string> command,

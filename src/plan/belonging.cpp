@@ -17,7 +17,8 @@ std::vector<const Value*> distinct_values(const Plan& plan) {
   std::unordered_set<const Value*> seen;
   for (const Weights::Item& item : plan.weights.items) {
     const Value* value = plan.values[item.entry].get();
-    if (value != nullptr && !value->may_hold_anything && seen.insert(value).second)
+    if (value != nullptr && !value->join && value->factors.empty() && !value->may_hold_anything &&
+        seen.insert(value).second)
       values.push_back(value);
   }
   return values;
@@ -82,7 +83,12 @@ void check_distances(std::span<const CheckpointPtr> inputs, size_t donor,
 
 void check_belonging(std::span<const CheckpointPtr> inputs, size_t donor, Plan& plan) {
   for (const CheckpointPtr& input : inputs) {
-    if (input != inputs[donor]) plan.diagnostics.add(compare_meanings(*inputs[donor], *input));
+    if (input == inputs[donor]) continue;
+    for (const Diagnostic& difference : compare_meanings(*inputs[donor], *input)) {
+      // A config that is written anew has taken the scales into account.
+      if (plan.texts.empty() || difference.code != name_of(Code::lora_scaling))
+        plan.diagnostics.add(difference);
+    }
   }
   const std::vector<const Value*> values = distinct_values(plan);
   check_ties(inputs, values, plan.diagnostics);

@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "plan/alignment.h"
 
 namespace ckavg {
 namespace {
@@ -14,7 +15,12 @@ using EntriesByName = std::unordered_map<std::string_view, const Entry*>;
 
 EntriesByName by_name(const Candidates& input) {
   EntriesByName entries;
-  for (const auto& [name, entry] : input.items) entries[name] = &input.checkpoint->entries[entry];
+  for (const auto& [name, index] : input.items) {
+    const Entry* entry = &input.checkpoint->entries[index];
+    if (entries.emplace(name, entry).first->second == entry) continue;
+    fail(ErrorKind::unsupported, "{} has two tensors that are called {}, so they cannot be matched",
+         quote(input.checkpoint->path.native()), quote(name));
+  }
   return entries;
 }
 
@@ -26,6 +32,15 @@ std::set<std::string> without_wrappers(const std::vector<std::string>& names) {
     bare.insert(join(parts, "."));
   }
   return bare;
+}
+
+bool would_align(const Candidates& donor, Candidates other) {
+  Diagnostics ignored;
+  try {
+    return align_names(donor, other, ignored);
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 }  // namespace
@@ -81,6 +96,10 @@ std::vector<const Entry*> match_names(const Candidates& donor, const Candidates&
             "DistributedDataParallel and PyTorch's compile add. Save the unwrapped model in both"
           : "\n  Are they from the same model? To keep the donor's values for some tensors, "
             "name them with --exclude";
+  if (would_align(donor, other)) {
+    message +=
+        "\n  For a base model and its fine-tune, add --align: it matches the rest of the names";
+  }
   throw Error(ErrorKind::mismatch, message);
 }
 

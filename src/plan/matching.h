@@ -13,6 +13,12 @@ struct Candidates {
   std::vector<Weights::Item> items;
 };
 
+/// A set of the donor's weights, and each one's counterparts in all the inputs.
+struct MatchedSet {
+  std::vector<Weights::Item> items;
+  std::vector<std::vector<const Entry*>> counterparts;  ///< For each item, one for each input.
+};
+
 /// For each item of `from`, the entry of that name in `to`, or null. Where the format of `to`
 /// leaves tied names out, a name finds what its twin finds.
 std::vector<const Entry*> look_up(const Candidates& from, const Candidates& to);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/fail.h"
 #include "base/pattern.h"
@@ -13,36 +14,18 @@
 #include "frameworks/tensor_names.h"
 #include "frameworks/weights.h"
 #include "model/weight_keys.h"
+#include "plan/adapters.h"
+#include "plan/alignment.h"
 #include "plan/belonging.h"
 #include "plan/leftovers.h"
 #include "plan/masters.h"
+#include "plan/matcher.h"
 #include "plan/matching.h"
 
 namespace ckavg {
 namespace {
 
-class NameFilter {
- public:
-  explicit NameFilter(const AverageOptions& options)
-      : include_(options.include.begin(), options.include.end()),
-        exclude_(options.exclude.begin(), options.exclude.end()) {}
-
-  [[nodiscard]] bool passes(const std::string& name) const {
-    const auto matches = [&](const Pattern& pattern) { return pattern.occurs_in(name); };
-    return (include_.empty() || std::ranges::any_of(include_, matches)) &&
-           std::ranges::none_of(exclude_, matches);
-  }
-
- private:
-  std::vector<Pattern> include_;
-  std::vector<Pattern> exclude_;
-};
-
-// A set of the donor's weights, and each one's counterparts in all the inputs.
-struct MatchedSet {
-  std::vector<Weights::Item> items;
-  std::vector<std::vector<const Entry*>> counterparts;  // For each item, one for each input.
-};
+bool is_narrow(DType dtype) { return family_of(dtype) == Family::real && size_of(dtype) < 4; }
 
 // Whether they have one shape and one kind of number, so that they can be averaged.
 bool are_alike(const std::vector<const Entry*>& entries) {
@@ -58,14 +41,16 @@ bool are_alike(const std::vector<const Entry*>& entries) {
 class Planner {
  public:
   Planner(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-          Reach reach)
+          Reach reach, Sum sum)
       : inputs_(inputs),
         donor_index_(donor),
         donor_(*inputs[donor]),
         options_(options),
         reach_(reach),
-        filter_(options),
+        sum_(std::move(sum)),
+        matcher_(inputs, donor, options),
         taken_(donor_.entries.size()) {
+    sum_.shares.resize(inputs.size(), 1 / static_cast<double>(inputs.size()));
     plan_.values.resize(donor_.entries.size());
     if (!options.dtype.empty()) plan_.cast = parse_floating_dtype(options.dtype);
   }
@@ -83,9 +68,11 @@ class Planner {
     }
     if (follows_loader()) add_preferred_copy();
     if (reach_ != Reach::weights_alone) add_side_files();
-    if (reach_ == Reach::model_and_copy) add_masters(inputs_, donor_, options_, plan_);
+    if (reach_ == Reach::model_and_copy && !plan_.outdates_optimizer)
+      add_masters(inputs_, donor_, options_, plan_);
     follow_aliases();
 
+    if (is_widened_ && !plan_.cast) plan_.cast = DType::float32;
     add_warnings();
     plan_.other_keys = other_weight_keys(donor_.entries, taken_);
     plan_.diagnostics.add(
@@ -95,34 +82,13 @@ class Planner {
   }
 
  private:
-  using FindSet = std::function<Weights(const Checkpoint&)>;
-
-  [[nodiscard]] Candidates candidates(const Checkpoint& input, const Weights& weights) const {
-    Candidates chosen{&input, {}};
-    for (const Weights::Item& item : weights.items) {
-      const Entry& entry = input.entries[item.entry];
-      const bool never_averaged = entry.role == Role::bookkeeping || is_serialised_state(entry);
-      if (!never_averaged && filter_.passes(item.name)) chosen.items.push_back(item);
-    }
-    return chosen;
-  }
-
-  // Throws unless every input has the same names.
-  [[nodiscard]] MatchedSet match(const Weights& own, const FindSet& find) const {
-    const Candidates chosen = candidates(donor_, own);
-    MatchedSet set = {.items = chosen.items};
-    set.counterparts.resize(set.items.size());
-    for (const CheckpointPtr& input : inputs_) {
-      const std::vector<const Entry*> found = match_names(chosen, candidates(*input, find(*input)));
-      for (size_t i = 0; i < found.size(); ++i) set.counterparts[i].push_back(found[i]);
-    }
-    return set;
-  }
+  using FindSet = Matcher::FindSet;
 
   void add_set(const Weights& own, const MatchedSet& set, bool is_side_file) {
     quantised_ = find_quantised(donor_, own);
     for (const Weights::Item& item : own.items) taken_[item.entry] = true;
     for (size_t i = 0; i < set.items.size(); ++i) {
+      if (joined_.contains(set.items[i].entry)) continue;
       plan_.values[set.items[i].entry] = decide(set.items[i], set.counterparts[i], is_side_file);
     }
   }
@@ -134,7 +100,7 @@ class Planner {
     MatchedSet set;
     try {
       own = find(donor_);
-      set = match(own, find);
+      set = matcher_.match(own, find);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::selection && error.kind() != ErrorKind::mismatch) throw;
       return;
@@ -154,10 +120,38 @@ class Planner {
   void add_model() {
     const bool is_loaded =
         follows_loader() && find_loaded_weights(donor_).keys == plan_.weights.keys;
-    const auto find = [&](const Checkpoint& input) {
+    const auto find = [&](const Checkpoint& input) -> Weights {
+      if (sum_.of_running_means) return find_running_mean(input);
+      // A running average that is of the weights alone has lost the keys that they were under.
+      const bool is_bare = sum_.accumulates && reach_ == Reach::weights_alone && &input != &donor_;
+      if (is_bare) return find_weights(input, {});
       return is_loaded ? find_loaded_weights(input) : find_weights(input, options_.keys);
     };
-    add_set(plan_.weights, match(plan_.weights, find), false);
+    const MatchedSet set = matcher_.match_model(plan_.weights, find, plan_.diagnostics);
+    if (options_.lora == Lora::exact) {
+      const auto done = join_factors(inputs_, donor_index_, set, sum_.shares, reach_, plan_);
+      joined_.insert(done.begin(), done.end());
+    }
+    add_set(plan_.weights, set, false);
+    if (options_.lora != Lora::exact && inputs_.size() > 1) {
+      report_error_of_factors(set, sum_.shares, plan_.diagnostics);
+    }
+  }
+
+  Weights find_running_mean(const Checkpoint& input) {
+    const Weights mean =
+        find_weights(input, {recognise(input.path, input.metadata).running_mean_key});
+    const auto is_coarse = [&](const Weights::Item& item) {
+      const Tensor* tensor = input.entries[item.entry].tensor();
+      return tensor != nullptr && is_narrow(tensor->dtype());
+    };
+    if (std::ranges::any_of(mean.items, is_coarse)) {
+      plan_.diagnostics.add(Code::coarse_inputs,
+                            "the running mean in {} has only 16 bits, and taking one from another "
+                            "magnifies their rounding",
+                            quote(input.path.native()));
+    }
+    return mean;
   }
 
   void add_preferred_copy() {
@@ -171,7 +165,7 @@ class Planner {
         return file.key.starts_with(key + '/');
       };
       if (!options_.keys.empty() && std::ranges::none_of(options_.keys, is_within)) continue;
-      if (file.is_for_resuming && options_.drop_optimizer) continue;
+      if (file.is_for_resuming && (options_.drop_optimizer || plan_.outdates_optimizer)) continue;
       const auto find = [&](const Checkpoint& input) {
         Weights weights = input.weights({file.key});
         std::erase_if(weights.items, [&](const Weights::Item& item) {
@@ -193,7 +187,7 @@ class Planner {
       const bool is_parameter = name.ends_with("weight") || name.ends_with("bias");
       const bool has_no_data =
           entry.tensor() != nullptr ? entry.tensor()->shape() == Shape{0} : entry.parts().empty();
-      if (is_parameter && has_no_data && filter_.passes(name)) empty.push_back(name);
+      if (is_parameter && has_no_data && matcher_.passes(name)) empty.push_back(name);
       if (is_parameter && !has_no_data) ++filled;
     }
     if (empty.size() > filled) {
@@ -254,18 +248,27 @@ class Planner {
       const bool is_array = volume(value.shape()) > 1 && !is_random_state(item.name);
       if (is_array && !options_.integers && !all_agree(own, entries))
         differing_arrays_.push_back(item.name);
-      const Integers usual =
-          donor_.format.keeps_integers || is_side_file ? Integers::keep : Integers::mean;
+      const bool keeps =
+          donor_.format.keeps_integers || is_side_file || sum_.accumulates || sum_.of_running_means;
+      const Integers usual = keeps ? Integers::keep : Integers::mean;
       if (family == Family::boolean || options_.integers.value_or(usual) == Integers::keep)
         return nullptr;
     }
     if (family == Family::real) {
       // A side file may be a variant in a dtype of its own, which its name or its index states.
       if (!is_side_file) value.dtype = plan_.cast.value_or(value.dtype);
+      if (sum_.accumulates && is_narrow(value.dtype)) value.dtype = DType::float32;
+      is_widened_ = is_widened_ || (!is_side_file && value.dtype != own.tensor()->dtype());
       value.is_variance = is_variance(item.name);
     }
     ValuePtr& shared = by_identity_[identity];
-    if (!shared) shared = std::make_shared<Value>(std::move(value));
+    if (shared) return shared;
+    const auto has_other_shape = [&](const Tensor* source) {
+      return source->shape() != own.tensor()->shape();
+    };
+    const bool is_resized = std::ranges::any_of(value.sources, has_other_shape);
+    shared = std::make_shared<Value>(std::move(value));
+    if (is_resized) shared = join_vocabularies(shared, *own.tensor(), plan_.diagnostics);
     return shared;
   }
 
@@ -305,17 +308,28 @@ class Planner {
 
   void check_compatible(const std::string& name, const Tensor& own, const Tensor& other,
                         const Checkpoint& input) {
-    const auto reject = [&](std::string_view expected, std::string_view found) {
+    const auto reject = [&](std::string_view expected, std::string_view found,
+                            std::string_view advice) {
       fail(ErrorKind::mismatch,
            "{} is {} in {}, but {} in {}\n  Are they from the same model? To keep the donor's "
-           "values for it, name it with --exclude",
-           quote(name), expected, quote(donor_.path.native()), found, quote(input.path.native()));
+           "values for it, name it with --exclude{}",
+           quote(name), expected, quote(donor_.path.native()), found, quote(input.path.native()),
+           advice);
     };
-    if (own.shape() != other.shape()) reject(to_string(own.shape()), to_string(other.shape()));
+    const bool is_resized = differ_in_vocabulary(name, own.shape(), other.shape());
+    if (own.shape() != other.shape() && !(is_resized && options_.align)) {
+      std::string_view advice;
+      if (is_resized)
+        advice = "\n  If one has added to the vocabulary, --align averages the rows that both have";
+      if (contains(name, "lora")) advice = "\n  For adapters of different ranks, add --lora exact";
+      reject(to_string(own.shape()), to_string(other.shape()), advice);
+    }
     if (own.dtype() == other.dtype()) return;
     if (family_of(own.dtype()) != family_of(other.dtype())) {
-      reject(name_of(own.dtype()), name_of(other.dtype()));
+      reject(name_of(own.dtype()), name_of(other.dtype()), "");
     }
+    // A running mean is wider than the model on purpose.
+    if (sum_.accumulates || sum_.of_running_means) return;
     other_dtypes_[fmt::format("{} has {} where the donor has {}", quote(input.path.native()),
                               name_of(other.dtype()), name_of(own.dtype()))]
         .push_back(name);
@@ -349,15 +363,6 @@ class Planner {
                               quote(items.front().name));
       }
     }
-    const auto is_averaged_factor = [&](const Weights::Item& item) {
-      return plan_.values[item.entry] && is_lora_factor(item.name);
-    };
-    if (inputs_.size() > 1 && std::ranges::any_of(items, is_averaged_factor)) {
-      plan_.diagnostics.add(
-          Code::lora_factors,
-          "LoRA's factors are averaged one by one, which is not the mean of their products. It is "
-          "close for nearby checkpoints of one run");
-    }
   }
 
   std::span<const CheckpointPtr> inputs_;
@@ -365,7 +370,8 @@ class Planner {
   const Checkpoint& donor_;
   const AverageOptions& options_;
   Reach reach_;
-  NameFilter filter_;
+  Sum sum_;
+  Matcher matcher_;
   Plan plan_;
   std::vector<bool> taken_;  // The donor's entries that are in a set, even if they are excluded.
   std::unordered_map<size_t, std::string_view> quantised_;  // Of the current set.
@@ -373,13 +379,15 @@ class Planner {
   std::map<std::string, std::vector<std::string>> other_dtypes_;
   std::vector<std::string> differing_arrays_;
   std::vector<std::string> differing_scales_;
+  std::unordered_set<size_t> joined_;  // The entries that exact LoRA has dealt with.
+  bool is_widened_ = false;
 };
 
 }  // namespace
 
 Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-               Reach reach) {
-  return Planner(inputs, donor, options, reach).run();
+               Reach reach, Sum sum) {
+  return Planner(inputs, donor, options, reach, std::move(sum)).run();
 }
 
 }  // namespace ckavg

@@ -23,6 +23,17 @@ enum class Reach : uint8_t {
   model_and_copy,
 };
 
+/// What the plan needs to know of how the inputs are summed.
+struct Sum {
+  std::vector<double> shares;  ///< Of each input. Empty if they are equal.
+
+  /// It is not of the inputs' models, but of the running means that their trainer kept.
+  bool of_running_means = false;
+
+  /// It adds to a running average. Small updates would round away in 16 bits, so it widens those.
+  bool accumulates = false;
+};
+
 struct Plan {
   Weights weights;                ///< The model's, whether they are averaged or kept.
   std::vector<std::string> keys;  ///< Those of the model, and then of all else that is averaged.
@@ -32,10 +43,13 @@ struct Plan {
   std::vector<std::string> other_keys;           ///< Of the weights that are not averaged.
   std::vector<std::optional<double>> distances;  ///< Of each input from the others.
   Diagnostics diagnostics;
+
+  std::map<std::string, std::string> texts;  ///< New text for side files, such as a config.
+  bool outdates_optimizer = false;           ///< Shapes change, so its state would not fit.
 };
 
 /// The plan refers to the inputs' tensors, and must not outlive them.
 Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-               Reach reach = Reach::model_and_copy);
+               Reach reach = Reach::model_and_copy, Sum sum = {});
 
 }  // namespace ckavg

@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "base/fail.h"
+#include "base/order.h"
 #include "base/pattern.h"
 #include "base/text.h"
 #include "select/account.h"
@@ -44,10 +45,12 @@ Members by_merit(const Members& newest_first, const Ranking& ranking, Diagnostic
 Members within_reach(const Run& run, const Selection& selection) {
   Members window;
   for (const Member& member : std::views::reverse(run.members)) {
-    if (!selection.until || member.step <= selection.until) window.push_back(&member);
+    const bool is_too_old = selection.since && member.step < selection.since;
+    if (!is_too_old && (!selection.until || member.step <= selection.until))
+      window.push_back(&member);
   }
-  const bool needs_order =
-      !selection.best || selection.until || selection.until_best || selection.min_gap > 0;
+  const bool needs_order = !selection.best || selection.since || selection.until ||
+                           selection.until_best || selection.min_gap > 0;
   const bool is_only_one = run.members.empty() && run.unplaced.size() == 1;
   for (const Member& member : run.unplaced) {
     if (is_only_one || (!needs_order && (!member.problem || run.members.empty())))
@@ -74,6 +77,12 @@ Members take_spaced(const Members& preferred, std::optional<int64_t> count, int6
     if (min_gap == 0 || std::ranges::none_of(taken, too_near)) taken.push_back(member);
   }
   return taken;
+}
+
+std::optional<int64_t> step_before(const Member& member, const Run& run) {
+  if (!member.step) return std::nullopt;
+  const auto later = std::ranges::lower_bound(run.members, member.step, {}, &Member::step);
+  return later == run.members.begin() ? std::nullopt : std::prev(later)->step;
 }
 
 void check_enough(const Run& run, const Selection& selection, size_t found, Choice& choice) {
@@ -115,13 +124,17 @@ Choice Choice::newest_first(const std::vector<fs::path>& paths) {
 
 bool selects(const Selection& selection) {
   return selection.last || selection.best || selection.until || selection.until_best ||
-         selection.min_gap != 0 || !selection.pattern.empty();
+         selection.since || selection.per_run || selection.min_gap != 0 ||
+         !selection.pattern.empty();
 }
 
 void check_selection(const Selection& selection) {
   if (selection.last && selection.best) fail(ErrorKind::usage, "give either --last or --best");
   if (const int64_t count = selection.last.value_or(selection.best.value_or(1)); count < 1) {
     fail(ErrorKind::usage, "the number of checkpoints must be 1 or more, not {}", count);
+  }
+  if (selection.until && selection.since > selection.until) {
+    fail(ErrorKind::usage, "--since is after --until, so nothing could be chosen");
   }
   if (selection.min_gap < 0) fail(ErrorKind::usage, "--min-gap must be 0 or more");
   if (!selection.best && !selection.until_best &&
@@ -139,8 +152,40 @@ Choice choose(const std::vector<fs::path>& inputs, const Selection& selection,
               std::optional<Direction> fallback) {
   if (inputs.empty()) fail(ErrorKind::usage, "no inputs are named");
   if (!selects(selection)) return Choice::listed(inputs);
+  if (selection.per_run) return choose_per_run(inputs, selection, fallback);
   Examiner examiner;
   return choose_from(scan_run(inputs, selection, examiner), selection, examiner, fallback);
+}
+
+Choice choose_per_run(const std::vector<fs::path>& runs, const Selection& selection,
+                      std::optional<Direction> fallback) {
+  Choice all{.is_per_run = true};
+  std::vector<size_t> places;  // Of each input, within its run's choice.
+  for (size_t run = 0; run < runs.size(); ++run) {
+    Examiner examiner;
+    const Run found = scan_run({runs[run]}, selection, examiner);
+    const Choice own = choose_from(found, selection, examiner, fallback);
+    const size_t older = all.inputs.size();
+    for (Choice::Input input : own.inputs) {
+      input.rank += older;
+      input.run = run;
+      places.push_back(all.inputs.size() - older);
+      all.inputs.push_back(std::move(input));
+    }
+    const auto add_labelled = [&](const Diagnostics& from, Diagnostics& to) {
+      for (Diagnostic diagnostic : from) {
+        diagnostic.message.insert(0, fmt::format("in {}: ", quote(as_input(runs[run]).native())));
+        to.add(diagnostic);
+      }
+    };
+    add_labelled(own.diagnostics, all.diagnostics);
+    add_labelled(own.doubts, all.doubts);
+  }
+  const std::vector<Choice::Input> by_run = std::exchange(all.inputs, {});
+  for (const size_t i : order_by(places.size(), [&](size_t j) { return places[j]; })) {
+    all.inputs.push_back(by_run[i]);
+  }
+  return all;
 }
 
 Choice choose_from(const Run& run, const Selection& selection, Examiner& examiner,
@@ -176,7 +221,10 @@ Choice choose_from(const Run& run, const Selection& selection, Examiner& examine
   for (const Member* member : chosen) ranks[ages[member]] = 0;
   for (size_t rank = 0; auto& item : ranks) item.second = rank++;
   for (const Member* member : chosen) {
-    choice.inputs.push_back({member->path, ranks[ages[member]], member->step});
+    choice.inputs.push_back({.path = member->path,
+                             .rank = ranks[ages[member]],
+                             .step = member->step,
+                             .step_before = step_before(*member, run)});
     if (member->step || chosen.size() == 1) continue;
     choice.doubts.add(Code::uncertain_order,
                       "nothing says how old {} is, so it is weighed as the oldest",

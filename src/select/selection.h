@@ -16,6 +16,10 @@ struct Choice {
     std::filesystem::path path;
     size_t rank;                  ///< By age: 0 for the oldest.
     std::optional<int64_t> step;  ///< Empty to take it from the checkpoint.
+    size_t run = 0;  ///< Which of the runs it is from, if the selection is within each.
+
+    /// The step of the checkpoint before it in its run, chosen or not, if there is one.
+    std::optional<int64_t> step_before;
   };
   std::vector<Input> inputs;
   Diagnostics diagnostics;
@@ -28,6 +32,9 @@ struct Choice {
 
   /// The folder that it was chosen from. Empty if the candidates were listed.
   std::filesystem::path run;
+
+  /// It is from several runs, so the checkpoints' own names may not tell them apart.
+  bool is_per_run = false;
 
   /// The paths as they are, the first counting as the oldest.
   static Choice listed(const std::vector<std::filesystem::path>& paths);
@@ -46,6 +53,10 @@ void check_selection(const Selection& selection);
 /// metric for which nothing else gives one.
 Choice choose(const std::vector<std::filesystem::path>& inputs, const Selection& selection,
               std::optional<Direction> fallback = {});
+/// The selection within each of `runs`. Their first choices come first, and then their second.
+Choice choose_per_run(const std::vector<std::filesystem::path>& runs, const Selection& selection,
+                      std::optional<Direction> fallback = {});
+
 Choice choose_from(const Run& run, const Selection& selection, Examiner& examiner,
                    std::optional<Direction> fallback = {});
 

@@ -65,6 +65,21 @@ std::string base_name(const Location& location) {
   return is_plain ? name : absolute_normal(location).filename();
 }
 
+Location common_folder(const std::vector<Location>& locations) {
+  Location folder = absolute_normal(locations.front()).parent_path();
+  for (const Location& location : locations) {
+    const Location own = absolute_normal(location).parent_path();
+    while (!starts_with(own, folder) && folder.has_relative_path()) folder = folder.parent_path();
+  }
+  return folder;
+}
+
+std::string name_within(const Location& location, const Location& folder) {
+  const Location whole = absolute_normal(location);
+  const bool is_inside = folder.has_relative_path() && starts_with(whole, folder);
+  return is_inside ? whole.lexically_relative(folder) : location;
+}
+
 Location file_in(const Location& location, const std::string& name) {
   return name.empty() ? location : location / name;
 }

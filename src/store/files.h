@@ -48,6 +48,12 @@ Location place_of(const Location& location);
 /// The last name in `location`, also where it ends in a slash or a dot.
 std::string base_name(const Location& location);
 
+/// The deepest folder that holds all of `locations`.
+Location common_folder(const std::vector<Location>& locations);
+
+/// Its name within `folder` or, if it is elsewhere, all of it.
+std::string name_within(const Location& location, const Location& folder);
+
 /// The file `name` of a snapshot of `location`.
 Location file_in(const Location& location, const std::string& name);
 

@@ -146,8 +146,8 @@ def test_shards_cut_differently():
 def test_lora():
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True)
     train(peft.get_peft_model(tiny_gpt2(), config), "run")
-    (warning,) = ckavg("run", "--last", 2, "-o", "avg")["warnings"]
-    assert "not the mean of their products" in warning
+    (note,) = ckavg("run", "--last", 2, "-o", "avg")["diagnostics"]
+    assert note["code"] == "lora-error"
     found = peft.get_peft_model_state_dict(peft.PeftModel.from_pretrained(tiny_gpt2(), "avg"))
     assert_mean(
         found, [load_file(f"run/checkpoint-{n}/adapter_model.safetensors") for n in (12, 10)]

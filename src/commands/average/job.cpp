@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "commands/average/result.h"
+#include "commands/average/weighting.h"
 #include "formats/open.h"
 #include "os/parallel.h"
 #include "plan/identities.h"
@@ -14,6 +15,7 @@
 #include "publish/folder_record.h"
 #include "select/listed.h"
 #include "select/sparing.h"
+#include "select/stored_averages.h"
 #include "store/files.h"
 
 namespace ckavg {
@@ -26,10 +28,23 @@ bool has_weights(const std::vector<AveragedInput>& inputs) {
   return std::ranges::any_of(inputs, [](const AveragedInput& input) { return input.weight != 0; });
 }
 
+Choice choose_for_weighting(const std::vector<fs::path>& inputs, const AverageOptions& options) {
+  const Weighting::Kind kind = Weighting::parse(options.weighting).kind;
+  if (kind == Weighting::Kind::interval && !inputs.empty() && selects(options.selection)) {
+    return choose_interval(inputs, options.selection);
+  }
+  if (kind == Weighting::Kind::posthoc && inputs.size() == 1 &&
+      is_folder(as_input(inputs.front()))) {
+    Choice snapshots = choose_snapshots(as_input(inputs.front()), options.selection);
+    if (!snapshots.inputs.empty()) return snapshots;
+  }
+  return choose(inputs, options.selection);
+}
+
 }  // namespace
 
 Choice choose_inputs(const std::vector<fs::path>& inputs, const AverageOptions& options) {
-  if (options.fixed_inputs.empty()) return choose(inputs, options.selection);
+  if (options.fixed_inputs.empty()) return choose_for_weighting(inputs, options);
   Choice choice;
   for (const AveragedInput& input : options.fixed_inputs) {
     if (input.rank >= options.fixed_inputs.size()) {
@@ -44,43 +59,50 @@ Job::Job(const Choice& choice, const AverageOptions& options, const fs::path& ou
          const Departures& departures)
     : options_(options), choice_(choice) {
   report(choice.diagnostics);
-  weigh(choice);
-  open_inputs(choice);
+  if (!options.weights.empty() && options.weights.size() != choice.inputs.size()) {
+    fail(ErrorKind::usage, "--weights gives {} for {}", count_of(options.weights.size(), "weight"),
+         count_of(choice.inputs.size(), "input"));
+  }
+  set_weights(open_inputs(choice));
   writer_ =
       departures.writer ? departures.writer(donor()) : choose_writer(donor(), options, output);
   const Reach whole = departures.leaves_ema ? Reach::model : Reach::model_and_copy;
   if (writer_.keeps_the_rest && !departures.leaves_ema && keeps_masters(donor(), options)) {
     open_optimizers();
   }
+  Sum sum{.of_running_means = Weighting::parse(options.weighting).kind == Weighting::Kind::interval,
+          .accumulates = departures.accumulates};
+  for (const AveragedInput& input : result_.inputs) sum.shares.push_back(input.weight);
   plan_ = make_plan(inputs_, result_.donor, options,
-                    writer_.keeps_the_rest ? whole : Reach::weights_alone);
+                    writer_.keeps_the_rest ? whole : Reach::weights_alone, sum);
   report(plan_.diagnostics);
   result_.keys = plan_.keys;
   result_.other_keys = plan_.other_keys;
   for (size_t i = 0; i < inputs_.size(); ++i) result_.inputs[i].distance = plan_.distances[i];
 }
 
-void Job::weigh(const Choice& choice) {
-  const size_t count = choice.inputs.size();
-  std::vector<double> weights = options_.weights;
+void Job::set_weights(const std::vector<Facts>& facts) {
+  const Weighting weighting = Weighting::parse(options_.weighting);
+  weights_ = options_.weights;
   bool normalize = options_.normalize;
-  if (weights.empty() && options_.weighting.empty() && has_weights(options_.fixed_inputs)) {
-    for (const AveragedInput& input : options_.fixed_inputs) weights.push_back(input.weight);
+  // A plan has the steps of its inputs, but not that of the checkpoint before them.
+  const bool follows_plan = options_.weighting.empty() || !weighting.goes_by_position();
+  if (weights_.empty() && follows_plan && has_weights(options_.fixed_inputs)) {
+    for (const AveragedInput& input : options_.fixed_inputs) weights_.push_back(input.weight);
     // Scaling weights that already sum to 1 could change their last bits.
-    normalize = normalize && std::abs(std::reduce(weights.begin(), weights.end()) - 1) >= 1e-12;
-  } else if (weights.empty()) {
-    const std::vector<double> by_age =
-        scheduled_weights(options_.weighting.empty() ? "uniform" : options_.weighting, count);
-    for (const Choice::Input& input : choice.inputs) weights.push_back(by_age[input.rank]);
-  } else if (weights.size() != count) {
-    fail(ErrorKind::usage, "--weights gives {} for {}", count_of(weights.size(), "weight"),
-         count_of(count, "input"));
+    normalize = normalize && std::abs(std::reduce(weights_.begin(), weights_.end()) - 1) >= 1e-12;
+  } else if (weights_.empty()) {
+    for (size_t i = 0; i < inputs_.size(); ++i) choice_.inputs[i].step = result_.inputs[i].step;
+    Diagnostics found;
+    weights_ = weigh(choice_, facts, options_, found);
+    report(found);
   }
-  arithmetic_ = Arithmetic::weighted(weights, normalize);
-  arithmetic_.sum_in_float64 = options_.accumulate_float64;
+  arithmetic_ = Arithmetic::weighted(weights_, normalize);
+  arithmetic_.sum_in_float64 = options_.accumulate_float64 || weighting.subtracts();
+  for (size_t i = 0; i < inputs_.size(); ++i) result_.inputs[i].weight = arithmetic_.share(i);
 }
 
-void Job::open_inputs(const Choice& choice) {
+std::vector<Facts> Job::open_inputs(const Choice& choice) {
   inputs_.resize(choice.inputs.size());
   std::vector<Facts> facts(inputs_.size());
   if (options_.metadata_from == Donor::last) result_.donor = inputs_.size() - 1;
@@ -99,8 +121,9 @@ void Job::open_inputs(const Choice& choice) {
 
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const Choice::Input& input = choice.inputs[i];
-    result_.inputs.push_back({input.path, input.step ? input.step : step_of(input.path, facts[i]),
-                              arithmetic_.share(i), input.rank});
+    result_.inputs.push_back({.path = input.path,
+                              .step = input.step ? input.step : step_of(input.path, facts[i]),
+                              .rank = input.rank});
     report(inputs_[i]->diagnostics);
   }
   report(check_identities(inputs_));
@@ -113,6 +136,7 @@ void Job::open_inputs(const Choice& choice) {
   }
   result_.framework = facts[result_.donor].profile->name;
   check_choice(choice, facts);
+  return facts;
 }
 
 void Job::open_optimizers() {
@@ -126,7 +150,8 @@ void Job::open_optimizers() {
 }
 
 void Job::check_choice(const Choice& choice, const std::vector<Facts>& facts) {
-  const bool by_age = !options_.weighting.empty() && options_.weighting != "uniform";
+  const Weighting weighting = Weighting::parse(options_.weighting);
+  const bool by_age = weighting.kind != Weighting::Kind::uniform;
   if (by_age) report(choice.doubts);
   if (!choice.is_listed) return;
   std::vector<CheckpointPtr> oldest_first(inputs_.size());
@@ -135,16 +160,17 @@ void Job::check_choice(const Choice& choice, const std::vector<Facts>& facts) {
     oldest_first[choice.inputs[i].rank] = inputs_[i];
     their_facts[choice.inputs[i].rank] = facts[i];
   }
-  report(check_listed(oldest_first, their_facts, by_age));
+  report(check_listed(oldest_first, their_facts, by_age && weighting.goes_by_position()));
 }
 
 Layout Job::lay_out(const fs::path& output) {
-  const std::string provenance = make_provenance(result_.inputs);
+  const std::string provenance = make_provenance(result_.inputs, choice_.is_per_run);
   Layout layout = writer_.lay_out(plan_.weights, {.values = plan_.values,
                                                   .keys = plan_.keys,
-                                                  .drop_optimizer = options_.drop_optimizer,
+                                                  .drop_optimizer = drops_optimizer(),
                                                   .cast = plan_.cast,
-                                                  .provenance = provenance});
+                                                  .provenance = provenance,
+                                                  .texts = plan_.texts});
   result_.output_bytes = layout.size();
   if (layout.is_folder()) {
     const std::string listing = with_file_list(provenance, layout.names());
@@ -173,7 +199,7 @@ void Job::count_tensors() {
           return plan_.values[item.entry] != nullptr;
         }));
     counts.dropped = entries.size() - plan_.weights.items.size();
-  } else if (options_.drop_optimizer) {
+  } else if (drops_optimizer()) {
     counts.dropped =
         static_cast<size_t>(std::ranges::count(entries, Role::optimizer, &Entry::role));
   }

@@ -19,13 +19,16 @@ namespace ckavg {
 Choice choose_inputs(const std::vector<std::filesystem::path>& inputs,
                      const AverageOptions& options);
 
-/// Where a job departs from ckavg's own ways, in order to match a tool that it replaces.
+/// Where a job departs from the usual ways, mostly to match a tool that ckavg replaces.
 struct Departures {
   /// In place of the one that the options choose.
   std::function<Writer(const Checkpoint& donor)> writer;
 
   /// An EMA stays the donor's, even where the framework's loader prefers it.
   bool leaves_ema = false;
+
+  /// An input is a running average, which the output will be in its turn.
+  bool accumulates = false;
 };
 
 /// One average. Constructing it opens the inputs and finds every mismatch, and writes nothing.
@@ -67,18 +70,23 @@ class Job {
   [[nodiscard]] const std::vector<CheckpointPtr>& inputs() const { return inputs_; }
   [[nodiscard]] const AverageResult& result() const { return result_; }
   [[nodiscard]] const Checkpoint& donor() const { return *inputs_[result_.donor]; }
+  [[nodiscard]] const std::vector<double>& weights_before_scaling() const { return weights_; }
   [[nodiscard]] const Writer& writer() const { return writer_; }
 
  private:
-  void open_inputs(const Choice& choice);
+  std::vector<Facts> open_inputs(const Choice& choice);
   void open_optimizers();
   void check_choice(const Choice& choice, const std::vector<Facts>& facts);
-  void weigh(const Choice& choice);
+  void set_weights(const std::vector<Facts>& facts);
   void count_tensors();
+  [[nodiscard]] bool drops_optimizer() const {
+    return options_.drop_optimizer || plan_.outdates_optimizer;
+  }
 
   const AverageOptions& options_;
   Choice choice_;
   std::vector<CheckpointPtr> inputs_;
+  std::vector<double> weights_;
   Arithmetic arithmetic_;
   Writer writer_;
   Plan plan_;

@@ -1,10 +1,14 @@
 #include "commands/average/option_checks.h"
 
+#include <algorithm>
+
 #include "base/fail.h"
 #include "base/pattern.h"
 #include "base/text.h"
+#include "commands/average/weighting.h"
 #include "engine/arithmetic.h"
 #include "engine/kernels.h"
+#include "plan/alignment.h"
 #include "select/selection.h"
 #include "store/store.h"
 
@@ -17,7 +21,12 @@ void check_options(const AverageOptions& options) {
   if (!options.weights.empty() && !options.weighting.empty()) {
     fail(ErrorKind::usage, "give either --weights or --weighting");
   }
-  if (options.weights.empty() && options.fixed_inputs.empty() && !options.normalize) {
+  const bool is_post_hoc = Weighting::parse(options.weighting).kind == Weighting::Kind::posthoc;
+  if (is_post_hoc == options.input_widths.empty()) {
+    fail(ErrorKind::usage, "--weighting posthoc:WIDTH and --input-widths go together");
+  }
+  if (options.weights.empty() && options.fixed_inputs.empty() && !options.normalize &&
+      !is_post_hoc) {
     fail(ErrorKind::usage, "--no-normalize goes with --weights");
   }
   if (selects(options.selection) && !options.weights.empty()) {
@@ -34,7 +43,8 @@ void check_options(const AverageOptions& options) {
   if (options.run.threads > 1024) fail(ErrorKind::usage, "--threads takes at most 1024");
   // Each of these throws if its value is malformed.
   if (!options.weights.empty()) Arithmetic::weighted(options.weights, options.normalize);
-  if (!options.weighting.empty()) scheduled_weights(options.weighting, 1);
+  std::ranges::for_each(options.input_widths, check_width);
+  for (const std::string& rule : options.renames) const Rename rename(rule);
   if (!options.dtype.empty()) parse_floating_dtype(options.dtype);
   for (const std::string& expression : options.include) const Pattern pattern(expression);
   for (const std::string& expression : options.exclude) const Pattern pattern(expression);
@@ -47,6 +57,9 @@ void check_repeatable(const AverageOptions& options, std::string_view what) {
       !options.fixed_inputs.empty()) {
     fail(ErrorKind::usage,
          "weights, metadata_from, fixed_inputs, dry_run and part do not apply to {}", what);
+  }
+  if (Weighting::parse(options.weighting).subtracts()) {
+    fail(ErrorKind::usage, "--weighting {} does not apply to {}", options.weighting, what);
   }
   check_options(options);
 }
@@ -66,6 +79,10 @@ std::string describe_options(const AverageOptions& options, const fs::path& outp
     text += " /";
     for (const std::string& item : *list) text += ' ' + shell_word(item);
   }
+  // These came later, and are left out where they are not set, so that stored scores still hold.
+  if (options.align) text += " align";
+  if (options.lora == Lora::exact) text += " exact";
+  for (const std::string& rule : options.renames) text += " rename " + shell_word(rule);
   return text;
 }
 

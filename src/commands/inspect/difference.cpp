@@ -1,21 +1,15 @@
 #include "commands/inspect/difference.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
-#include <deque>
 #include <set>
 
 #include "engine/comparison.h"
-#include "engine/convert.h"
-#include "engine/engine.h"
-#include "engine/tensor_reader.h"
+#include "engine/reduction.h"
 #include "formats/open.h"
 #include "frameworks/tensor_names.h"
 #include "frameworks/weights.h"
-#include "os/parallel.h"
 #include "plan/matching.h"
-#include "store/read_ahead.h"
 #include "store/store.h"
 
 namespace ckavg {
@@ -51,87 +45,28 @@ Distance distance_between(std::span<const double> a, std::span<const double> b) 
   return distance;
 }
 
-// A few chunks of one pair. Slices are summed in order, so the result does not depend on threads.
-struct Slice {
-  size_t pair;
-  Box box;
-};
-
-std::vector<Slice> slices_of(const std::vector<Pair>& pairs) {
-  constexpr uint64_t kSliceElements = uint64_t{1} << 20U;
-  std::vector<Slice> slices;
-  for (size_t i = 0; i < pairs.size(); ++i) {
-    const Shape& shape = pairs[i].a->shape();
-    const BoxCutter cutter(Box::whole(shape), row_major(shape.size()), kSliceElements);
-    for (uint64_t j = 0; j < cutter.count(); ++j) slices.push_back({i, cutter.cut(j).box});
-  }
-  return slices;
-}
-
-class Measurer {
- public:
-  explicit Measurer(Verifier& verifier) : reader_(&verifier) {}
-
-  Distance measure(Pair pair, const Box& slice, std::atomic<uint64_t>& done) {
-    const AxisOrder order = row_major(slice.extent.size());
-    const BoxCutter cutter(slice, order, kChunkBytes / sizeof(double));
-    Distance total;
-    for (uint64_t i = 0; i < cutter.count(); ++i) {
-      const Box box = cutter.cut(i).box;
-      total.add(distance_between(read(*pair.a, box, order, a_), read(*pair.b, box, order, b_)));
-      done += volume(box.extent) * (size_of(pair.a->dtype()) + size_of(pair.b->dtype()));
-    }
-    return total;
-  }
-
- private:
-  std::span<const double> read(const Tensor& tensor, const Box& box, const AxisOrder& order,
-                               Buffer& buffer) {
-    const std::span<char> bytes = reader_.read(tensor, box, order);
-    const DType component = component_of(tensor.dtype());
-    const std::span<double> values = buffer.take<double>(bytes.size() / size_of(component));
-    decode(component, bytes.data(), values);
-    return values;
-  }
-
-  TensorReader reader_;
-  Buffer a_;
-  Buffer b_;
-};
-
+// Each pair is cut into slices, which are summed in order. So the result does not depend on
+// threads.
 std::vector<Distance> measure_all(const std::vector<Pair>& pairs, const RunOptions& options) {
-  Verifier verifier(options.verify);
-  uint64_t total = 0;
-  for (const Pair& pair : pairs) {
-    for (const Tensor* tensor : {pair.a, pair.b}) {
-      verifier.expect(*tensor, Box::whole(tensor->shape()));
-      total += tensor->bytes();
+  constexpr uint64_t kSliceElements = uint64_t{1} << 20U;
+  std::vector<Elements> slices;
+  std::vector<size_t> owners;
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    const Elements whole = Elements::whole(side_by_side({pairs[i].a, pairs[i].b}));
+    const BoxCutter cutter(whole.box, whole.order, kSliceElements);
+    for (uint64_t j = 0; j < cutter.count(); ++j) {
+      slices.push_back({whole.value, cutter.cut(j).box, whole.order});
+      owners.push_back(i);
     }
   }
-  const unsigned threads = thread_count(options.threads);
-  std::deque<Measurer> measurers;
-  for (unsigned i = 0; i < threads; ++i) measurers.emplace_back(verifier);
-  const std::vector<Slice> slices = slices_of(pairs);
-  const auto spans_of = [&](uint64_t i, std::vector<Span>& spans) {
-    const Pair& pair = pairs[slices[i].pair];
-    for (const Tensor* tensor : {pair.a, pair.b}) add_spans(*tensor, slices[i].box, spans);
-  };
-  ReadAhead ahead(slices.size(), spans_of, options.buffer);
   std::vector<Distance> by_slice(slices.size());
-  std::atomic<uint64_t> done = 0;
-  parallel_for(
-      slices.size(), threads,
-      [&](uint64_t i, unsigned thread) {
-        const auto& [pair, box] = slices[i];
-        ahead.run(i, [&] { by_slice[i] = measurers[thread].measure(pairs[pair], box, done); });
-      },
-      [&] {
-        check_interrupt(options);
-        if (options.progress) options.progress(done, total);
-      });
-  finish_verifying(verifier, options);
+  const auto measure = [&](size_t slice, std::span<const Numbers> both) {
+    by_slice[slice].add(distance_between(both[0], both[1]));
+  };
+  reduce(slices, measure, options);
+
   std::vector<Distance> distances(pairs.size());
-  for (size_t i = 0; i < slices.size(); ++i) distances[slices[i].pair].add(by_slice[i]);
+  for (size_t i = 0; i < slices.size(); ++i) distances[owners[i]].add(by_slice[i]);
   return distances;
 }
 

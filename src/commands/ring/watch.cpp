@@ -97,8 +97,9 @@ class Watcher {
     for (size_t i = 0; i < run_.members.size(); ++i) {
       const Member& member = run_.members[i];
       shortlist_.push_back(i);
-      if (watched_.is_done(member) || (selection_.until && member.step > selection_.until))
-        continue;
+      const bool is_outside =
+          member.step < selection_.since || (selection_.until && member.step > selection_.until);
+      if (is_outside || watched_.is_done(member)) continue;
       is_busy = true;
       if (watched_.awaits_one_before(member) || !take_step_or_explain(i)) break;
       watched_.is_done(member) = true;
@@ -186,6 +187,10 @@ class Watcher {
         continue;
       step.inputs.push_back(&watched_.sighting_of(run_.members[i]));
       chosen.push_back(i);
+      // The window is not all of the run, so its oldest may not know what came before it.
+      const auto input =
+          std::ranges::find(step.choice.inputs, run_.members[i].path, &Choice::Input::path);
+      if (i > 0) input->step_before = run_.members[i - 1].step;
     }
     if (takes_the_newest()) {
       warn_of_gaps(entered, so_far, found);

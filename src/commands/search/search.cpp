@@ -3,14 +3,17 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <mutex>
+#include <set>
 
+#include "base/context.h"
 #include "base/fail.h"
+#include "base/order.h"
 #include "base/text.h"
-#include "commands/average/job.h"
 #include "commands/average/option_checks.h"
+#include "commands/search/pipeline.h"
+#include "commands/search/pool.h"
 #include "commands/search/score_store.h"
-#include "commands/search/strategies.h"
-#include "publish/inventory.h"
 #include "store/files.h"
 #include "store/local/local_store.h"
 
@@ -19,164 +22,314 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A run's checkpoints, newest or best first. Listed ones count as oldest first, as everywhere.
-Choice choose_pool(const std::vector<fs::path>& run, const SearchOptions& options) {
-  const Selection& selection = options.average.selection;
-  if (run.empty()) fail(ErrorKind::usage, "no run is named");
-  if (!selects(selection) && (run.size() > 1 || !is_folder(run.front()))) {
-    return Choice::newest_first(run);
-  }
-  Examiner examiner;
-  // The scorer's direction also serves for a metric of the run's that has none of its own.
-  return choose_from(scan_run(run, selection, examiner), selection, examiner, options.direction);
-}
+class CallbackSink final : public Sink {
+ public:
+  CallbackSink(const SearchOptions& options, uint64_t size) : options_(options), size_(size) {}
 
-std::string version_of(const fs::path& checkpoint) {
-  const Inventory files(checkpoint);
-  return fmt::format("{}@{}", files.read_fingerprint(), files.modified());
-}
+  void write(uint64_t offset, std::string_view bytes) override {
+    const std::scoped_lock lock(mutex_);
+    options_.take_candidate(offset, bytes, size_);
+  }
+
+  void finish() override {}
+
+ private:
+  const SearchOptions& options_;
+  uint64_t size_;
+  std::mutex mutex_;
+};
 
 class Search {
  public:
-  Search(Choice pool, const fs::path& output, const Scorer& scorer, const SearchOptions& options)
-      : pool_(std::move(pool)),
+  Search(const std::vector<fs::path>& run, const fs::path& output, const Scorer& scorer,
+         const SearchOptions& options)
+      : pool_(run, options),
         output_(output),
         scorer_(scorer),
         options_(options),
         recipe_(describe_options(options.average, output)),
-        store_(options.scores_file, options.scorer_name) {
-    for (const Choice::Input& input : pool_.inputs) versions_.push_back(version_of(input.path));
-  }
+        store_(options.scores_file, options.scorer_name) {}
 
   SearchResult run() && {
+    const bool is_mix = options_.strategy == Strategy::mix;
+    if (is_mix && pool_.size() != 2) {
+      fail(ErrorKind::usage, "--strategy mix takes two checkpoints, and not {}", pool_.size());
+    }
     store_of(output_).recover(output_);
-    // A mismatch, or an output that cannot be replaced, should not wait for hours of scoring.
-    AverageOptions rehearsal = options_.average;
-    rehearsal.dry_run = true;
-    Job job(pool_, rehearsal, output_);
-    job.publish(output_);
-    // The first release averaged only the model, so its scores do not hold for more than that.
-    for (const std::string& key : job.further_keys()) recipe_ += " +" + shell_word(key);
-
-    const auto strategy = options_.strategy == Strategy::window ? try_windows : try_greedy_soup;
-    strategy(pool_.inputs.size(),
-             static_cast<size_t>(options_.max_evals.value_or(std::numeric_limits<int64_t>::max())),
-             [&](const Subset& subset) { return evaluate(subset); });
+    rehearse();
+    constexpr int64_t kUsualMixes = 13;
+    const auto budget = static_cast<size_t>(
+        options_.max_evals.value_or(is_mix ? kUsualMixes : std::numeric_limits<int64_t>::max()));
+    const Evaluate evaluate = std::bind_front(&Search::evaluate, this);
+    if (is_mix) try_mixes(options_.range, budget, evaluate);
+    if (options_.strategy == Strategy::window) try_windows(pool_.size(), budget, evaluate);
+    if (options_.strategy == Strategy::greedy) try_greedy_soup(pool_.size(), budget, evaluate);
     publish_winner();
     return std::move(result_);
   }
 
  private:
-  [[nodiscard]] Choice choice_of(const Subset& subset) const {
-    Choice choice{.diagnostics = pool_.diagnostics,
-                  .is_listed = pool_.is_listed,
-                  .doubts = pool_.doubts,
-                  .run = pool_.run};
-    for (const size_t member : subset) {
-      const Choice::Input& input = pool_.inputs[member];
-      const auto is_older = [&](size_t other) { return pool_.inputs[other].rank < input.rank; };
-      choice.inputs.push_back(
-          {input.path, static_cast<size_t>(std::ranges::count_if(subset, is_older)), {}});
+  // A mismatch, or an output that cannot be replaced, should not wait for hours of scoring.
+  void rehearse() {
+    AverageOptions rehearsal = options_.average;
+    rehearsal.dry_run = true;
+    Job job(pool_.all(), rehearsal, output_);
+    job.publish(output_);
+    // The first release averaged only the model, so its scores do not hold for more than that.
+    for (const std::string& key : job.further_keys()) recipe_ += " +" + shell_word(key);
+
+    if (options_.keep_optimizer || job.donor().format.loads_only_whole) return;
+    rehearsal.drop_optimizer = true;
+    try {
+      Job(pool_.all(), rehearsal, output_).lay_out(output_);
+      scores_without_optimizer_ = true;
+    } catch (const Error& error) {
+      // Some formats cannot do without it.
+      if (error.kind() != ErrorKind::unsupported && error.kind() != ErrorKind::usage) throw;
     }
-    return choice;
   }
 
-  [[nodiscard]] std::optional<double> merit_of(const Trial& trial) const {
+  [[nodiscard]] AverageOptions options_for(const Candidate& candidate) const {
+    AverageOptions options = options_.average;
+    if (candidate.mix) options.weights = {*candidate.mix, 1 - *candidate.mix};
+    return options;
+  }
+
+  [[nodiscard]] bool lacks_an_input(const Candidate& candidate) const {
+    return std::ranges::any_of(candidate.subset,
+                               [&](size_t member) { return pool_.is_gone(member); });
+  }
+
+  // Gives false if one of its checkpoints is gone. Once the inputs are open, the engine notices any
+  // change. This covers the time before.
+  bool with_job(const Candidate& candidate, const AverageOptions& options, const fs::path& output,
+                const std::function<void(Job&)>& use) const {
+    try {
+      Job job(pool_.choice_of(candidate.subset), options, output);
+      if (lacks_an_input(candidate)) return false;
+      use(job);
+      return true;
+    } catch (const Error& error) {
+      if (is_no_fault_of_the_file(error)) throw;
+      refresh_stores();
+      if (lacks_an_input(candidate)) return false;
+      throw;
+    }
+  }
+
+  // The candidate has the output's own name, since loaders go by the suffix.
+  [[nodiscard]] Written write(const Candidate& candidate) const {
+    AverageOptions options = options_for(candidate);
+    options.drop_optimizer = options.drop_optimizer || scores_without_optimizer_;
+    options.run.fsync = false;
+    options.run.progress = nullptr;
+    options.run.should_stop = current_context().should_stop;
+    const std::shared_ptr<const fs::path> scratch = make_scratch_folder(output_);
+    const auto both = std::make_shared<std::pair<Written, fs::path>>(
+        scratch, *scratch / "candidate" / base_name(output_));
+    return with_job(candidate, options, output_, [&](Job& job) { job.publish(both->second); })
+               ? Written(both, &both->second)
+               : nullptr;
+  }
+
+  [[nodiscard]] std::optional<Score> pass_on_and_score(const Candidate& candidate) const {
+    AverageOptions options = options_for(candidate);
+    options.format = OutputFormat::safetensors;
+    const fs::path name = "candidate.safetensors";
+    const auto pass_on = [&](Job& job) {
+      Layout layout = job.lay_out(name);
+      job.write(layout, [&](const OutputFile& file) {
+        return std::make_unique<CallbackSink>(options_, file.size);
+      });
+    };
+    return with_job(candidate, options, name, pass_on) ? std::optional(scorer_({})) : std::nullopt;
+  }
+
+  void score_all(const std::vector<Candidate>& candidates,
+                 const std::function<void(size_t, std::optional<Score>)>& take) const {
+    if (options_.take_candidate) {
+      for (size_t i = 0; i < candidates.size(); ++i) take(i, pass_on_and_score(candidates[i]));
+      return;
+    }
+    Pipeline{
+        .write = [&](size_t i) { return write(candidates[i]); }, .score = scorer_, .take = take}
+        .run(candidates.size(), static_cast<size_t>(options_.jobs), options_.average.run);
+  }
+
+  [[nodiscard]] Trial trial_of(const Candidate& candidate, Score score, bool is_cached) const {
+    Trial trial{.score = std::move(score), .cached = is_cached, .mix = candidate.mix};
+    for (const size_t member : candidate.subset)
+      trial.inputs.push_back(pool_.all().inputs[member].path);
+    return trial;
+  }
+
+  // Trials are reported in the order of their candidates, however the scores come in.
+  void try_batch(const std::vector<Candidate>& batch) {
+    std::vector<std::optional<Trial>> trials(batch.size());
+    std::vector<bool> is_done(batch.size());
+    std::vector<Candidate> unscored;
+    std::vector<size_t> places;
+    for (size_t i = 0; i < batch.size(); ++i) {
+      const std::optional<double> stored = store_.find(recipe_ + pool_.key_of(batch[i]));
+      is_done[i] = stored.has_value();
+      if (stored) {
+        trials[i] = trial_of(batch[i], {stored}, true);
+      } else {
+        unscored.push_back(batch[i]);
+        places.push_back(i);
+      }
+    }
+    size_t reported = 0;
+    const auto report = [&] {
+      for (; reported < batch.size() && is_done[reported]; ++reported) {
+        const std::optional<Trial>& trial = trials[reported];
+        if (!trial) continue;
+        if (options_.on_trial) options_.on_trial(*trial);
+        candidates_.push_back(batch[reported]);
+        result_.trials.push_back(*trial);
+      }
+    };
+    report();
+    score_all(unscored, [&](size_t i, std::optional<Score> score) {
+      check_interrupt(options_.average.run);
+      refresh_stores();  // Scoring can take hours.
+      if (score && score->value && !std::isfinite(*score->value)) {
+        score = Score{.failure = fmt::format("the score {} is not finite", *score->value)};
+      }
+      if (score && score->value) store_.add(recipe_ + pool_.key_of(unscored[i]), *score->value);
+      if (score) trials[places[i]] = trial_of(unscored[i], *score, false);
+      is_done[places[i]] = true;
+      report();
+    });
+  }
+
+  // What a trainer deletes meanwhile is left out of the candidates that are yet to be scored.
+  std::vector<Merit> evaluate(std::vector<Candidate> wanted) {
+    const auto place_of = [&](const Candidate& candidate) {
+      return static_cast<size_t>(std::ranges::find(candidates_, candidate) - candidates_.begin());
+    };
+    for (bool may_be_more = true; may_be_more;) {
+      std::vector<Candidate> batch;
+      for (Candidate& candidate : wanted) {
+        if (place_of(candidate) < candidates_.size()) continue;
+        std::erase_if(candidate.subset, [&](size_t member) { return gone_.contains(member); });
+        const bool is_possible = candidate.subset.size() >= (candidate.mix ? 2U : 1U);
+        if (is_possible && place_of(candidate) == candidates_.size() &&
+            std::ranges::count(batch, candidate) == 0) {
+          batch.push_back(candidate);
+        }
+      }
+      const size_t expected = candidates_.size() + batch.size();
+      try_batch(batch);
+      may_be_more = candidates_.size() < expected && notice_what_is_gone(batch);
+    }
+    std::vector<Merit> merits;
+    for (const Candidate& candidate : wanted) {
+      const size_t place = place_of(candidate);
+      merits.push_back(place < candidates_.size() ? merit_of(result_.trials[place]) : std::nullopt);
+    }
+    return merits;
+  }
+
+  // False if it finds nothing new.
+  bool notice_what_is_gone(const std::vector<Candidate>& candidates) {
+    std::set<size_t> members;
+    for (const Candidate& candidate : candidates)
+      members.insert(candidate.subset.begin(), candidate.subset.end());
+    const size_t known = gone_.size();
+    for (const size_t member : members) {
+      if (gone_.contains(member) || !pool_.is_gone(member)) continue;
+      gone_.insert(member);
+      found_.add(Code::input_left_out,
+                 "{} was deleted during the search, so no candidate that has it can win",
+                 quote(pool_.all().inputs[member].path.native()));
+    }
+    return gone_.size() > known;
+  }
+
+  [[nodiscard]] Merit merit_of(const Trial& trial) const {
     if (!trial.score.value) return std::nullopt;
     return options_.direction == Direction::maximize ? *trial.score.value : -*trial.score.value;
   }
 
-  std::optional<double> evaluate(const Subset& subset) {
-    const Choice choice = choice_of(subset);
-    Trial trial;
-    std::string key = recipe_;
-    for (size_t i = 0; i < subset.size(); ++i) {
-      trial.inputs.push_back(choice.inputs[i].path);
-      key += fmt::format(" {}#{}", versions_[subset[i]], choice.inputs[i].rank);
+  void check_scores_differ() {
+    std::multiset<double> scores;
+    for (const Trial& trial : result_.trials) {
+      if (trial.score.value) scores.insert(*trial.score.value);
     }
-    trial.score.value = store_.find(key);
-    trial.cached = trial.score.value.has_value();
-    if (!trial.cached) {
-      trial.score = write_and_score(subset);
-      if (trial.score.value) store_.add(key, *trial.score.value);
-    }
-    if (options_.on_trial) options_.on_trial(trial);
-    subsets_.push_back(subset);
-    result_.trials.push_back(std::move(trial));
-    return merit_of(result_.trials.back());
+    if (scores.size() < 2 || *scores.begin() != *scores.rbegin()) return;
+    found_.add(Code::equal_scores,
+               "all {} candidates scored {}. Does the scorer load the candidate, and is the right "
+               "number read as its score?",
+               scores.size(), *scores.begin());
   }
 
-  // The candidate has the output's own name, since loaders go by the suffix.
-  Score write_and_score(const Subset& subset) {
-    AverageOptions scratch_options = options_.average;
-    scratch_options.run.fsync = false;
-    const std::shared_ptr<const fs::path> scratch = make_scratch_folder(output_);
-    const fs::path candidate = *scratch / "candidate" / base_name(output_);
-    open_unchanged(subset, scratch_options).publish(candidate);
-    Score score = scorer_(candidate);
-    check_interrupt(options_.average.run);
-    refresh_stores();  // Scoring can take hours.
-    if (score.value && !std::isfinite(*score.value)) {
-      return {.failure = fmt::format("the score {} is not finite", *score.value)};
-    }
-    return score;
-  }
-
-  // Once the inputs are open, the engine notices any change. This covers the time before.
-  [[nodiscard]] Job open_unchanged(const Subset& subset, const AverageOptions& options) const {
-    Job job(choice_of(subset), options, output_);
-    for (const size_t member : subset) {
-      if (version_of(pool_.inputs[member].path) == versions_[member]) continue;
-      fail(ErrorKind::io, "{} changed during the search. Run it again: the other scores are kept",
-           quote(pool_.inputs[member].path.native()));
-    }
-    return job;
-  }
-
+  // Of equals, the smaller set wins, and then the earlier.
   void publish_winner() {
     const std::vector<Trial>& trials = result_.trials;
-    const auto winner = std::ranges::max_element(trials, {}, [&](const Trial& trial) {
-      return std::pair(merit_of(trial), -std::ssize(trial.inputs));
-    });
-    if (!winner->score.value) {
-      fail(ErrorKind::command, "no candidate got a score, so there is no output. The last: {}",
-           trials.back().score.failure);
+    check_scores_differ();
+    const auto standing = [&](size_t i) {
+      return std::pair(merit_of(trials[i]), -std::ssize(trials[i].inputs));
+    };
+    for (const size_t i : order_by(trials.size(), standing, std::greater())) {
+      if (!trials[i].score.value) break;
+      const auto publish = [&](Job& job) {
+        job.report(found_);
+        result_.winner = i;
+        result_.average = job.publish(output_);
+        if (candidates_[i].mix || !options_.average.weighting.empty())
+          result_.weights = job.weights_before_scaling();
+      };
+      if (with_job(candidates_[i], options_for(candidates_[i]), output_, publish)) return;
+      notice_what_is_gone({candidates_[i]});
     }
-    result_.winner = static_cast<size_t>(winner - trials.begin());
-    const Subset& subset = subsets_[result_.winner];
-    result_.average = open_unchanged(subset, options_.average).publish(output_);
-    if (options_.average.weighting.empty()) return;
-    const std::vector<double> by_age = scheduled_weights(options_.average.weighting, subset.size());
-    for (const Choice::Input& input : choice_of(subset).inputs) {
-      result_.weights.push_back(by_age[input.rank]);
+    if (!gone_.empty() || trials.empty()) {
+      fail(ErrorKind::io,
+           "every candidate with a score has a checkpoint that was deleted meanwhile, so there is "
+           "no output");
     }
+    fail(ErrorKind::command, "no candidate got a score, so there is no output. The last: {}",
+         trials.back().score.failure);
   }
 
-  Choice pool_;
+  Pool pool_;
   const fs::path& output_;
   const Scorer& scorer_;
   const SearchOptions& options_;
   std::string recipe_;  // How the stored scores' keys begin.
   ScoreStore store_;
-  std::vector<std::string> versions_;  // One for each of the pool.
-  std::vector<Subset> subsets_;        // One for each trial.
+  bool scores_without_optimizer_ = false;
+  std::vector<Candidate> candidates_;  // One for each trial.
+  std::set<size_t> gone_;
+  Diagnostics found_;
   SearchResult result_;
 };
+
+void check_search_options(const SearchOptions& options, const fs::path& output) {
+  check_repeatable(options.average, "a search");
+  check_named(output);
+  if (options.max_evals && *options.max_evals < 1) {
+    fail(ErrorKind::usage, "--max-evals must be 1 or more");
+  }
+  if (options.jobs < 1 || options.jobs > 1024) fail(ErrorKind::usage, "--jobs takes 1 to 1024");
+  const auto [low, high] = options.range;
+  if (!(low < high && low > -1e6 && high < 1e6))
+    fail(ErrorKind::usage, "--range takes LO,HI with LO below HI");
+  if (options.strategy == Strategy::mix && !options.average.weighting.empty()) {
+    fail(ErrorKind::usage, "--strategy mix finds the weights, so it does not go with --weighting");
+  }
+  if (!options.scores_file.empty() && is_within(options.scores_file, output)) {
+    fail(ErrorKind::usage, "the scores cannot be kept in the output, which is replaced");
+  }
+}
 
 }  // namespace
 
 SearchResult search(const std::vector<fs::path>& run, const fs::path& output, const Scorer& scorer,
                     const SearchOptions& options) {
   const StoreScope scope(options.average.run);
-  check_repeatable(options.average, "a search");
-  check_named(output);
-  if (options.max_evals && *options.max_evals < 1) {
-    fail(ErrorKind::usage, "--max-evals must be 1 or more");
-  }
-  if (!options.scores_file.empty() && is_within(options.scores_file, output)) {
-    fail(ErrorKind::usage, "the scores cannot be kept in the output, which is replaced");
-  }
-  return Search(choose_pool(run, options), output, scorer, options).run();
+  check_search_options(options, output);
+  return Search(run, output, scorer, options).run();
 }
 
 }  // namespace ckavg

@@ -30,7 +30,7 @@ namespace {
 using Stored = PartedFolder::Stored;
 using Share = PartedFolder::Share;
 
-constexpr Format kFormat = {.name = "deepspeed"};
+constexpr Format kFormat = {.name = "deepspeed", .loads_only_whole = true};
 
 struct Parameter {
   std::string name;

@@ -100,7 +100,8 @@ Layout PartedFolder::lay_out(const Changes& changes) const {
                   {.values = values,
                    .drop_optimizer = changes.drop_optimizer,
                    .cast = part.use == FolderPart::Use::model ? changes.cast : std::nullopt,
-                   .provenance = changes.provenance},
+                   .provenance = changes.provenance,
+                   .texts = changes.texts},
                   layout);
   }
   for (const std::string& name : others_.copied) {

@@ -16,7 +16,7 @@
 namespace ckavg::composite {
 namespace {
 
-constexpr Format kFormat = {.name = "speechbrain"};
+constexpr Format kFormat = {.name = "speechbrain", .loads_only_whole = true};
 constexpr const char* kNotes = "CKPT.yaml";
 
 Metadata read_metadata(const Probe& probe) {

@@ -23,7 +23,7 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-constexpr Format kFormat = {.name = "trainer-folder"};
+constexpr Format kFormat = {.name = "trainer-folder", .loads_only_whole = true};
 
 bool is_fsdp(const std::string& name) { return name.starts_with("pytorch_model_fsdp"); }
 

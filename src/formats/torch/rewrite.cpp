@@ -112,7 +112,8 @@ class Rewriter {
       if (packing) elements.order = *packing;  // Channels-last weights stay so.
 
       if (packing && old.bytes() == piece.record->size && old.dtype() == value->dtype &&
-          !old.conjugated && !old.negated && claims[storage_key(tensor)].size() == 1) {
+          old.shape() == value->shape() && !old.conjugated && !old.negated &&
+          claims[storage_key(tensor)].size() == 1) {
         computed_.emplace(storage_key(tensor), std::move(elements));
         *tensor.slot = tensor.node;
       } else {

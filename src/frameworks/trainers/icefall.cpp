@@ -1,5 +1,5 @@
 // icefall saves epoch-3.pt and checkpoint-500.pt. Its "model_avg" is the mean over all of training
-// so far, which only a resumed run continues.
+// so far, from two of which its recipes work out the mean between them.
 
 #include "frameworks/profile.h"
 
@@ -14,6 +14,10 @@ bool recognises(const Evidence& evidence) { return evidence.has("batch_idx_train
 void read(const Evidence& evidence, Facts& facts) {
   const Json& state = evidence.state;
   facts.step = integer_at(state, "batch_idx_train");
+  // The mean takes a sample every so many batches, so it ends at the last of those.
+  if (const auto period = integer_at(state, "average_period"); facts.step && period > 0) {
+    facts.steps_in_mean = *facts.step / *period * *period;
+  }
   // It stores its settings at the top too, and of the losses only the best so far, which is this
   // checkpoint's own only in the epoch that set it.
   facts.metrics.clear();
@@ -32,6 +36,7 @@ extern const Profile kIcefall = {
               {numbered, R"(checkpoint-(\d+)\.pt)", {step}},
               {ordinary, R"(bad-model.*\.pt|batch-.*\.pt|pretrained.*\.pt)", {}}},
     .model_keys = {"model"},
+    .running_mean_key = "model_avg",
     .bookkeeping_keys = {"model_avg"}};
 
 }  // namespace ckavg

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import json
 import os
 import re
@@ -93,7 +94,7 @@ def option_words(command: str, options: Mapping[str, Any]) -> list[str]:
             # The command never sees this option, so it cannot be the one to reject a misspelt name.
             if flag not in _flags_of(executable(), command):
                 raise CkavgError("usage", f"there is no option '{flag}'")
-        elif name == "weights" and not isinstance(value, str):
+        elif name in ("weights", "input_widths", "range") and not isinstance(value, str):
             words.append(f"{flag}={','.join(repr(float(weight)) for weight in value)}")
         else:
             values = value if isinstance(value, (list, tuple)) else [value]
@@ -121,6 +122,10 @@ class Conversation:
             error = message["error"]
             raise CkavgError(error["kind"], error["message"], error.get("cause"))
         return message
+
+    def read_into(self, buffer: memoryview) -> None:
+        assert isinstance(self._process.stdout, io.BufferedReader)
+        self._process.stdout.readinto(buffer)
 
     def answer(self, line: str) -> None:
         assert self._process.stdin is not None

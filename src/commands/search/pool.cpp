@@ -1,0 +1,90 @@
+#include "commands/search/pool.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "commands/average/weighting.h"
+#include "formats/open.h"
+#include "publish/inventory.h"
+#include "store/files.h"
+
+namespace ckavg {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Listed checkpoints count as oldest first, as everywhere.
+Choice choose_pool(const std::vector<fs::path>& run, const SearchOptions& options) {
+  const Selection& selection = options.average.selection;
+  if (run.empty()) fail(ErrorKind::usage, "no run is named");
+  if (!selects(selection) && (run.size() > 1 || !is_folder(run.front()))) {
+    return Choice::newest_first(run);
+  }
+  // The scorer's direction also serves for a metric of the run's that has none of its own.
+  if (selection.per_run) {
+    Choice choice = choose_per_run(run, selection, options.direction);
+    // A mix is of A and B in the order that they are named, with B as the donor.
+    if (options.strategy == Strategy::mix) std::ranges::reverse(choice.inputs);
+    return choice;
+  }
+  Examiner examiner;
+  return choose_from(scan_run(run, selection, examiner), selection, examiner, options.direction);
+}
+
+std::string version_of(const fs::path& checkpoint) {
+  const Inventory files(checkpoint);
+  return fmt::format("{}@{}", files.read_fingerprint(), files.modified());
+}
+
+}  // namespace
+
+Pool::Pool(const std::vector<fs::path>& run, const SearchOptions& options)
+    : all_(choose_pool(run, options)),
+      goes_by_step_(!Weighting::parse(options.average.weighting).goes_by_position()) {
+  for (const Choice::Input& input : all_.inputs) versions_.push_back(version_of(input.path));
+}
+
+Choice Pool::choice_of(const Subset& subset) const {
+  Choice choice = all_;
+  choice.inputs.clear();
+  for (const size_t member : subset) {
+    Choice::Input input = all_.inputs[member];
+    const auto is_older = [&](size_t other) {
+      return all_.inputs[other].rank < all_.inputs[member].rank;
+    };
+    input.rank = static_cast<size_t>(std::ranges::count_if(subset, is_older));
+    // The command that makes the winner again lists its inputs, and so goes by what they store.
+    if (!goes_by_step_) input.step.reset();
+    choice.inputs.push_back(std::move(input));
+  }
+  return choice;
+}
+
+std::string Pool::key_of(const Candidate& candidate) const {
+  const Choice choice = choice_of(candidate.subset);
+  std::string key;
+  for (size_t i = 0; i < choice.inputs.size(); ++i) {
+    const Choice::Input& input = choice.inputs[i];
+    key += fmt::format(" {}#{}", versions_[candidate.subset[i]], input.rank);
+    if (all_.is_per_run) key += fmt::format(" of {}", input.run);
+    if (goes_by_step_)
+      key += fmt::format(" from {} to {}", input.step_before.value_or(0), input.step.value_or(0));
+  }
+  return candidate.mix ? fmt::format("{} mix {}", key, *candidate.mix) : key;
+}
+
+bool Pool::is_gone(size_t member) const {
+  const fs::path& path = all_.inputs[member].path;
+  try {
+    if (version_of(path) == versions_[member]) return false;
+    open_checkpoint(path, Scope::weights);
+  } catch (const Error& error) {
+    if (is_no_fault_of_the_file(error)) throw;
+    return true;
+  }
+  fail(ErrorKind::io, "{} changed during the search. Run it again: the other scores are kept",
+       quote(path.native()));
+}
+
+}  // namespace ckavg

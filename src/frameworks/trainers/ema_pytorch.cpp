@@ -1,0 +1,35 @@
+// ema-pytorch's PostHocEMA keeps several averages of a model, and saves the state dict of each as
+// INDEX.STEP.pt. It casts all of that to float16, so only the name has the step right.
+
+#include "base/pattern.h"
+#include "base/text.h"
+#include "frameworks/profile.h"
+
+namespace ckavg {
+namespace {
+
+std::optional<Pattern::Groups> numbers_in(const std::string& name) {
+  static const Pattern snapshot(R"((\d+)\.(\d+)\.pt)");
+  return snapshot.match(name);
+}
+
+bool recognises(const Evidence& evidence) {
+  return evidence.has("initted") && evidence.has("step") && numbers_in(evidence.name);
+}
+
+void read(const Evidence& evidence, Facts& facts) {
+  if (const auto numbers = numbers_in(evidence.name)) {
+    facts.snapshot_of = parse_integer(numbers->front());
+    facts.step = parse_integer(numbers->back());
+  }
+}
+
+}  // namespace
+
+extern const Profile kEmaPytorch = {.name = "ema-pytorch",
+                                    .recognises = recognises,
+                                    .read = read,
+                                    .model_keys = {"ema_model"},
+                                    .is_flat = true};
+
+}  // namespace ckavg

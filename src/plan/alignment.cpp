@@ -1,0 +1,227 @@
+#include "plan/alignment.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "frameworks/spellings.h"
+#include "model/weight_keys.h"
+
+namespace ckavg {
+namespace {
+
+using Names = std::vector<std::string>;
+
+std::string label_of(const Candidates& input) { return quote(input.checkpoint->path.native()); }
+
+void check_distinct(const Candidates& input) {
+  std::unordered_set<std::string_view> seen;
+  for (const Weights::Item& item : input.items) {
+    if (seen.insert(item.name).second) continue;
+    fail(ErrorKind::mismatch, "two tensors of {} would both be called {}", label_of(input),
+         quote(item.name));
+  }
+}
+
+Names modern_names(const Candidates& input) {
+  Names names;
+  for (const Weights::Item& item : input.items) names.push_back(modern_name(item.name));
+  return names;
+}
+
+// What a wrapper might have put in front: each start that a good share of the names have.
+Names likely_prefixes(const Names& names) {
+  constexpr int kDeepest = 4;
+  std::map<std::string, size_t> counts;
+  for (const std::string& name : names) {
+    size_t end = 0;
+    for (int depth = 0; depth < kDeepest && (end = name.find('.', end)) != std::string::npos;
+         ++depth) {
+      ++counts[name.substr(0, ++end)];
+    }
+  }
+  Names prefixes = {""};
+  for (const auto& [prefix, count] : counts) {
+    if (5 * count >= names.size()) prefixes.push_back(prefix);
+  }
+  return prefixes;
+}
+
+// The other's names match the donor's once `from` at their start becomes `to`.
+struct Shift {
+  std::string from;
+  std::string to;
+  size_t matches = 0;
+
+  [[nodiscard]] std::string applied(const std::string& name) const {
+    return name.starts_with(from) ? to + name.substr(from.size()) : name;
+  }
+
+  // Of two that match as many, the one that changes less is better.
+  [[nodiscard]] auto merit() const {
+    return std::pair(matches, -std::ranges::count(from + to, '.'));
+  }
+};
+
+using Places = std::unordered_map<std::string, size_t>;
+
+Shift find_shift(const Places& wanted, const Names& own, const Names& others,
+                 const Candidates& other) {
+  std::vector<Shift> shifts;
+  for (const std::string& from : likely_prefixes(others)) {
+    for (const std::string& to : likely_prefixes(own)) {
+      Shift& shift = shifts.emplace_back(Shift{from, to});
+      for (const std::string& name : others) {
+        shift.matches += name.starts_with(from) && wanted.contains(shift.applied(name)) ? 1U : 0U;
+      }
+    }
+  }
+  std::ranges::stable_sort(shifts, std::greater(), &Shift::merit);
+  if (shifts.size() > 1 && shifts[0].matches > 0 && shifts[0].merit() == shifts[1].merit()) {
+    fail(ErrorKind::mismatch,
+         "the names in {} fit the donor's as well with {} for {} as with {} for {}. Say which with "
+         "--rename",
+         label_of(other), quote(shifts[0].to), quote(shifts[0].from), quote(shifts[1].to),
+         quote(shifts[1].from));
+  }
+  return shifts.front();
+}
+
+// The weights that `look_up` found nothing for, other than those that a model can do without.
+Names lone_weights(const Candidates& input, const std::vector<const Entry*>& found) {
+  Names names;
+  for (size_t i = 0; i < found.size(); ++i) {
+    const auto& [name, entry] = input.items[i];
+    if (found[i] == nullptr && looks_like_weight(input.checkpoint->entries[entry]) &&
+        !is_optional_tensor(name)) {
+      names.push_back(name);
+    }
+  }
+  return names;
+}
+
+}  // namespace
+
+Rename::Rename(const std::string& rule)
+    : expression(rule.substr(0, rule.rfind('='))),
+      pattern(expression),
+      replacement(rule.substr(rule.rfind('=') + 1)) {
+  if (!contains(rule, "=") || expression.empty()) {
+    fail(ErrorKind::usage, "--rename takes REGEX=TEXT, as in '^net\\.=model.', not {}",
+         quote(rule));
+  }
+}
+
+void rename(Candidates& input, const Names& rules, Diagnostics& found) {
+  for (const std::string& text : rules) {
+    const Rename rule(text);
+    size_t changed = 0;
+    for (Weights::Item& item : input.items) {
+      const std::string before =
+          std::exchange(item.name, rule.pattern.replace(item.name, rule.replacement));
+      changed += before != item.name ? 1U : 0U;
+    }
+    if (changed > 0) {
+      found.add(Code::aligned, "{} renames {} of {}", quote(rule.expression),
+                count_of(changed, "tensor"), label_of(input));
+    }
+  }
+  if (!rules.empty()) check_distinct(input);
+}
+
+bool align_names(const Candidates& donor, Candidates& other, Diagnostics& found) {
+  const Names own = modern_names(donor);
+  const Names others = modern_names(other);
+  Places wanted;
+  for (size_t i = 0; i < own.size(); ++i) wanted.emplace(own[i], i);
+  const Shift shift = find_shift(wanted, own, others, other);
+  if (shift.matches == 0 || 2 * shift.matches < std::min(own.size(), others.size())) return false;
+
+  size_t changed = 0;
+  std::string example;
+  for (size_t i = 0; i < others.size(); ++i) {
+    // A head is outside the wrapped model, and has the same name on both sides.
+    auto place = wanted.find(shift.applied(others[i]));
+    if (place == wanted.end()) place = wanted.find(others[i]);
+    if (place == wanted.end() || donor.items[place->second].name == other.items[i].name) continue;
+    const std::string& name = donor.items[place->second].name;
+    if (changed++ == 0) example = fmt::format("{} for {}", quote(other.items[i].name), quote(name));
+    other.items[i].name = name;
+  }
+  check_distinct(other);
+  if (changed > 0) {
+    found.add(Code::aligned, "matched {} of {} under another name, such as {}",
+              count_of(changed, "tensor"), label_of(other), example);
+  }
+  return true;
+}
+
+std::vector<const Entry*> match_aligned(const Candidates& donor, const Candidates& other,
+                                        Diagnostics& found) {
+  std::vector<const Entry*> counterparts = look_up(donor, other);
+  const std::vector<const Entry*> back = look_up(other, donor);
+  if (const Names kept = unmatched(donor, counterparts); !kept.empty()) {
+    found.add(Code::aligned, "{} lacks {}, for which the donor's values are kept: {}",
+              label_of(other), count_of(kept.size(), "tensor"), quote_some(kept));
+  }
+
+  // Where the donor has a head of its own, the one from pre-training has been replaced on purpose.
+  Names lost = lone_weights(other, back);
+  const Names donors_own = lone_weights(donor, counterparts);
+  if (!std::ranges::all_of(donors_own, is_pretraining_head))
+    std::erase_if(lost, is_pretraining_head);
+  if (!lost.empty()) {
+    found.add(
+        Code::partly_aligned,
+        "the output lacks {}, which only {} has. If that is the fine-tune, make it the donor: "
+        "list it first, or add --metadata-from last",
+        quote_some(lost), label_of(other));
+  } else if (const Names dropped = unmatched(other, back); !dropped.empty()) {
+    found.add(Code::aligned, "left out {} that only {} has: {}", count_of(dropped.size(), "tensor"),
+              label_of(other), quote_some(dropped));
+  }
+  return counterparts;
+}
+
+bool differ_in_vocabulary(const std::string& name, const Shape& a, const Shape& b) {
+  const std::optional<size_t> axis = vocabulary_axis(name);
+  if (!axis || a == b || a.size() != b.size() || *axis >= a.size()) return false;
+  Shape resized = a;
+  resized[*axis] = b[*axis];
+  return resized == b;
+}
+
+ValuePtr join_vocabularies(const ValuePtr& mean, const Tensor& own, Diagnostics& found) {
+  const size_t axis = vocabulary_axis(mean->name).value_or(0);
+  std::multiset<uint64_t> sizes;
+  for (const Tensor* source : mean->sources) sizes.insert(source->shape()[axis]);
+  const uint64_t shared = *sizes.begin();
+  const uint64_t total = own.shape()[axis];
+
+  Box averaged = Box::whole(own.shape());
+  averaged.extent[axis] = shared;
+  Join join{own.shape(), {{averaged, mean, averaged}}};
+  if (total > shared) {
+    Box rest = averaged;
+    rest.origin[axis] = shared;
+    rest.extent[axis] = total - shared;
+    join.blocks.push_back(
+        {rest, Value::cast_to(mean->dtype, Value::copy_of(mean->name, own)), rest});
+    found.add(Code::aligned, "the last {} of {} keep the donor's values",
+              count_of(total - shared, "row"), quote(mean->name));
+  }
+  sizes.erase(sizes.find(total));
+  if (*sizes.rbegin() > shared) {
+    found.add(Code::partly_aligned,
+              "only the first {} rows of {} are averaged, though another input has {}. If that is "
+              "the fine-tune, make it the donor",
+              shared, quote(mean->name), *sizes.rbegin());
+  }
+  return Value::joined(mean->name, mean->dtype, std::move(join));
+}
+
+}  // namespace ckavg

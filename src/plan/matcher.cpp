@@ -1,0 +1,117 @@
+#include "plan/matcher.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "frameworks/tensor_names.h"
+#include "plan/alignment.h"
+
+namespace ckavg {
+namespace {
+
+void add_input(MatchedSet& set, const std::vector<const Entry*>& found) {
+  set.counterparts.resize(set.items.size());
+  for (size_t i = 0; i < found.size(); ++i) set.counterparts[i].push_back(found[i]);
+}
+
+MatchedSet without_what_some_lack(MatchedSet set, Diagnostics& found) {
+  MatchedSet shared;
+  std::vector<std::string> in_several;
+  for (size_t i = 0; i < set.items.size(); ++i) {
+    const auto lacking = std::ranges::count(set.counterparts[i], nullptr);
+    if (lacking == 0) {
+      shared.items.push_back(std::move(set.items[i]));
+      shared.counterparts.push_back(std::move(set.counterparts[i]));
+    } else if (lacking + 1 < std::ssize(set.counterparts[i])) {
+      in_several.push_back(set.items[i].name);
+    }
+  }
+  if (!in_several.empty()) {
+    found.add(Code::partly_aligned,
+              "several inputs have {}, but not all do, so they keep the donor's values",
+              quote_some(in_several));
+  }
+  return shared;
+}
+
+}  // namespace
+
+Matcher::Matcher(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options)
+    : inputs_(inputs),
+      donor_(*inputs[donor]),
+      donor_index_(donor),
+      options_(options),
+      include_(options.include.begin(), options.include.end()),
+      exclude_(options.exclude.begin(), options.exclude.end()) {}
+
+bool Matcher::passes(const std::string& name) const {
+  const auto matches = [&](const Pattern& pattern) { return pattern.occurs_in(name); };
+  return (include_.empty() || std::ranges::any_of(include_, matches)) &&
+         std::ranges::none_of(exclude_, matches);
+}
+
+Candidates Matcher::filtered(Candidates input) const {
+  std::erase_if(input.items, [&](const Weights::Item& item) {
+    const Entry& entry = input.checkpoint->entries[item.entry];
+    return entry.role == Role::bookkeeping || is_serialised_state(entry) || !passes(item.name);
+  });
+  return input;
+}
+
+MatchedSet Matcher::match(const Weights& own, const FindSet& find) const {
+  const Candidates chosen = filtered({&donor_, own.items});
+  MatchedSet set = {.items = chosen.items};
+  for (const CheckpointPtr& input : inputs_) {
+    add_input(set, match_names(chosen, filtered({input.get(), find(*input).items})));
+  }
+  return set;
+}
+
+Candidates Matcher::in_donors_names(const Weights& own, Candidates other,
+                                    Diagnostics& found) const {
+  rename(other, options_.renames, found);
+  if (!options_.align || align_names({&donor_, own.items}, other, found)) return other;
+  fail(ErrorKind::mismatch,
+       "--align finds too few tensors that {} shares with {}. Their names are like {} and {}. If "
+       "they are one model, say how they match with --rename",
+       quote(other.checkpoint->path.native()), quote(donor_.path.native()),
+       quote(other.items.empty() ? "" : other.items.front().name),
+       quote(own.items.empty() ? "" : own.items.front().name));
+}
+
+// A rule may be for only one of the inputs, or for what an earlier rule has made.
+void Matcher::check_renames(const FindSet& find, Diagnostics& found) const {
+  if (options_.renames.empty()) return;
+  std::vector<std::string> names;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (i == donor_index_) continue;
+    for (const Weights::Item& item : find(*inputs_[i]).items) names.push_back(item.name);
+  }
+  for (const std::string& text : options_.renames) {
+    const Rename rule(text);
+    if (std::ranges::none_of(
+            names, [&](const std::string& name) { return rule.pattern.occurs_in(name); })) {
+      found.add(Code::unmatched_pattern,
+                "--rename {} matches no tensor of the inputs other than the donor",
+                quote(rule.expression));
+    }
+    for (std::string& name : names) name = rule.pattern.replace(name, rule.replacement);
+  }
+}
+
+MatchedSet Matcher::match_model(const Weights& own, const FindSet& find, Diagnostics& found) const {
+  const Candidates chosen = filtered({&donor_, own.items});
+  MatchedSet set = {.items = chosen.items};
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    Candidates other = {inputs_[i].get(), find(*inputs_[i]).items};
+    if (i != donor_index_) other = in_donors_names(own, std::move(other), found);
+    other = filtered(std::move(other));
+    add_input(set,
+              options_.align ? match_aligned(chosen, other, found) : match_names(chosen, other));
+  }
+  check_renames(find, found);
+  return without_what_some_lack(std::move(set), found);
+}
+
+}  // namespace ckavg
