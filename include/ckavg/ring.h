@@ -18,6 +18,9 @@ struct RingOptions {
   int64_t max_checkpoints_kept = -1;  ///< How many averages to keep. Below 0 keeps all.
   bool prune_inputs = false;          ///< Delete checkpoints beyond both the window and that count.
   AverageOptions average;
+
+  /// In place of a window: "mean", or a decay such as "0.9", for one average of the whole run.
+  std::string running;
 };
 
 /// Appends `checkpoints`, oldest first, to the ring in `save_dir`, and averages its newest into

@@ -8,12 +8,14 @@ namespace ckavg::cli {
 namespace {
 
 void run(const Arguments& arguments, Console& console) {
+  arguments.at_most_one({"window", "running"});
   const RingOptions options{
       .save_dir = arguments.required("save-dir"),
-      .window = arguments.required_integer("window"),
+      .window = arguments.has("running") ? 1 : arguments.required_integer("window"),
       .max_checkpoints_kept = arguments.integer("max-checkpoints-kept").value_or(-1),
       .prune_inputs = arguments.has("prune-inputs"),
-      .average = read_average_options(arguments, console)};
+      .average = read_average_options(arguments, console),
+      .running = arguments.text("running").value_or("")};
   const bool at_end = is_one_of(arguments.required("offset"), {"None", "end"});
   const int64_t epoch = arguments.required_integer("epoch");
   report(ring(arguments.paths, epoch, at_end ? std::nullopt : arguments.integer("offset"), options),

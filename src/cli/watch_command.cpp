@@ -13,12 +13,13 @@ namespace ckavg::cli {
 namespace {
 
 WatchOptions read_options(const Arguments& arguments, Console& console) {
-  arguments.at_most_one({"window", "last", "best"});
+  arguments.at_most_one({"window", "last", "best", "running"});
   const char* count = arguments.has("best") ? "best" : arguments.has("last") ? "last" : "window";
   return {.ring = {.save_dir = arguments.required("save-dir"),
-                   .window = arguments.required_integer(count),
+                   .window = arguments.has("running") ? 1 : arguments.required_integer(count),
                    .max_checkpoints_kept = arguments.integer("max-checkpoints-kept").value_or(-1),
-                   .average = read_average_options(arguments, console)},
+                   .average = read_average_options(arguments, console),
+                   .running = arguments.text("running").value_or("")},
           .poll_seconds = arguments.seconds("poll").value_or(2),
           .idle_exit_seconds = arguments.seconds("idle-exit")};
 }

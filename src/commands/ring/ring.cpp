@@ -197,6 +197,9 @@ AverageResult ring(const std::vector<Location>& checkpoints, int64_t epoch,
     named.push_back(input.path);
   }
 
+  if (!options.running.empty() && named.size() > 1) {
+    fail(ErrorKind::usage, "--running takes one checkpoint at each call");
+  }
   SaveFolder folder(options, "ring", [&] { check_interrupt(options.average.run); });
   const Position position = {epoch, offset.value_or(Position::kEnd)};
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {

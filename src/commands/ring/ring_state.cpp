@@ -73,6 +73,7 @@ Tracked parse_tracked(const Json& fields, const Location& folder) {
           .modified = integer_at(fields, "modified").value_or(0),
           .number = std::min(integer_at(fields, "number").value_or(0), kLargestNumber),
           .link = fields.contains("link") ? parse_location(fields, "link", folder) : Location(),
+          .running = text_at(fields, "running").value_or(""),
           .is_borrowed = at_path(fields, "borrowed") == true};
 }
 
@@ -89,6 +90,7 @@ OrderedJson to_json(const Tracked& item, const Location& folder) {
   if (item.modified != 0) entry["modified"] = item.modified;
   if (item.number != 0) entry["number"] = item.number;
   if (!item.link.empty()) entry["link"] = escape_path(relative_to(folder, item.link));
+  if (!item.running.empty()) entry["running"] = item.running;
   if (item.is_borrowed) entry["borrowed"] = true;
   return entry;
 }

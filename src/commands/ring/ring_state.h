@@ -48,6 +48,9 @@ struct Tracked {
   int64_t number = 0;    ///< 1 for the first checkpoint of a training, 2 for the next.
   Location link;         ///< The link by which it was named, if it was.
 
+  /// For a running average: "mean", or its decay. Its `number` counts the checkpoints in it.
+  std::string running;
+
   /// It belongs to the ring that this one was copied from. It can be averaged, but not deleted.
   bool is_borrowed = false;
 

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "commands/average/option_checks.h"
 #include "commands/average/result.h"
+#include "commands/ring/running.h"
 #include "formats/open.h"
 #include "store/files.h"
 
@@ -42,24 +43,44 @@ void check_options(const RingOptions& options) {
   if (options.max_checkpoints_kept == 0) {
     fail(ErrorKind::usage, "--max-checkpoints-kept cannot be 0. Below 0 keeps every average");
   }
+  if (options.average.selection.per_run)
+    fail(ErrorKind::usage, "--per-run does not apply to a ring");
   check_repeatable(options.average, "a ring");
+  check_running(options);
 }
 
 SaveFolder::SaveFolder(const RingOptions& options, const std::string& command,
                        const std::function<void()>& waiting)
     : options_(options),
       lock_(take_folder(options, waiting)),
-      file_(options.save_dir, command, options.average.run) {}
+      file_(options.save_dir, command, options.average.run) {
+  check_same_kind(state(), options);
+}
 
 AverageResult SaveFolder::save_average(const Step& step) {
-  Job job(step.choice, options_.average, {});
+  Choice choice = step.choice;
+  AverageOptions weighted = options_.average;
+  const bool is_running = !options_.running.empty();
+  const RunningStep running =
+      is_running ? continue_running(state(), step.position, options_.running, choice, weighted)
+                 : RunningStep{.count = 0};
+  spare(running.to_spare);
+  Job job(choice, weighted, {}, {.accumulates = is_running});
   // Once the inputs are open, the engine notices any change. This covers the time before.
   for (const Sighting* input : step.inputs) {
     if (input->is_still_current()) continue;
     fail(ErrorKind::io, "{} changed while it was being read", quote(input->path().native()));
   }
   const std::string name = step.stem + std::string(job.writer().suffix);
-  Tracked average{.path = state().folder / name, .position = step.position};
+  if (running.done) {
+    job.lay_out(options_.save_dir / running.done->path.filename());
+    job.report(finish());
+    return job.result();
+  }
+  Tracked average{.path = state().folder / name,
+                  .position = step.position,
+                  .number = running.count,
+                  .running = running.kind};
   const Retention retention = retention_at(step);
   job.report(foresee_pruning(average, retention));
   Layout layout = job.lay_out(options_.save_dir / name);
@@ -95,6 +116,15 @@ AverageResult SaveFolder::save_average(const Step& step) {
   file_.settle();
   if (!may_put_off_storing()) job.report(finish());
   return job.result();
+}
+
+void SaveFolder::spare(const std::vector<Location>& averages) {
+  if (averages.empty()) return;
+  file_.apply([averages](RingState& state) {
+    for (Tracked& item : state.averages) {
+      if (std::ranges::count(averages, item.path) > 0) item.status = Tracked::Status::spared;
+    }
+  });
 }
 
 Retention SaveFolder::retention_at(const Step& step) const {
@@ -144,11 +174,12 @@ bool SaveFolder::is_expendable(const Location& average) const {
 }
 
 // Writing a long state for each of many quick steps would take quadratic time. If `watch` is killed
-// before it has stored some steps, it takes them again.
+// before it has stored some steps, it takes them again. A running average could not, since the
+// checkpoints may be gone by then.
 bool SaveFolder::may_put_off_storing() const {
   constexpr size_t kShortState = 32;
-  return state().command == "watch" && state().checkpoints.size() > kShortState &&
-         Clock::now() < store_again_at_;
+  return state().command == "watch" && options_.running.empty() &&
+         state().checkpoints.size() > kShortState && Clock::now() < store_again_at_;
 }
 
 void SaveFolder::store() {

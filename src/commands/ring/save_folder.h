@@ -54,6 +54,7 @@ class SaveFolder {
  private:
   using Clock = std::chrono::steady_clock;
 
+  void spare(const std::vector<Location>& averages);
   [[nodiscard]] Retention retention_at(const Step& step) const;
   [[nodiscard]] Diagnostics foresee_pruning(const Tracked& average,
                                             const Retention& retention) const;

@@ -62,7 +62,12 @@ void finish_killed_steps(RingState& state, const RunOptions& options) {
   std::erase_if(state.averages, [&](Tracked& item) {
     // Version 1 marked such an average by giving it no fingerprint.
     const bool is_undescribed = item.fingerprint.empty() && item.contents.empty();
-    if (item.status != Tracked::Status::pending && !is_undescribed) return !is_taken(item.path);
+    if (item.status != Tracked::Status::pending && !is_undescribed) {
+      // A running average that is gone stays on record, so that the next step can say what it
+      // lacks.
+      const bool is_built_on = item.is_live() && !item.running.empty();
+      return !is_built_on && !is_taken(item.path);
+    }
     const Sighting found(item.path, options);
     if (is_undescribed && is_own_output(item.path))
       item.contents = found.files().read_contents(options);

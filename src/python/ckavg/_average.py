@@ -75,12 +75,12 @@ def ring(
     checkpoints: PathLike | Iterable[PathLike],
     *,
     save_dir: PathLike,
-    window: int,
+    window: int | None = None,
     epoch: int,
     offset: int | None,
     **options: Any,
 ) -> Result:
-    """Runs `ckavg ring`. An `offset` of None is the end of the epoch."""
+    """Runs `ckavg ring`. With `window` or `running`. An `offset` of None is the epoch's end."""
     flags = {"save_dir": save_dir, "window": window, "epoch": epoch, "offset": str(offset)}
     words = path_words(checkpoints) + option_words("ring", {**flags, **options})
     return to_result(call("ring", words))

@@ -1,0 +1,109 @@
+#include "commands/ring/running.h"
+
+#include <algorithm>
+#include "base/fail.h"
+#include "base/text.h"
+#include "commands/ring/sighting.h"
+#include "model/dtype.h"
+#include "store/files.h"
+
+namespace ckavg {
+namespace {
+
+// "0.90" and ".9" are one kind.
+std::string kind_of(const std::string& running) {
+  const std::optional<double> decay = parse_number(running);
+  return decay ? fmt::format("{}", *decay) : running;
+}
+
+std::string describe(const std::string& kind) {
+  return kind.empty() ? "averages of a window" : "averages by --running " + kind;
+}
+
+}  // namespace
+
+void check_running(const RingOptions& options) {
+  if (options.running.empty()) return;
+  const double decay = parse_number(options.running).value_or(0);
+  if (options.running != "mean" && !(decay > 0 && decay < 1)) {
+    fail(ErrorKind::usage, "--running takes mean, or a decay between 0 and 1, not {}",
+         quote(options.running));
+  }
+  const AverageOptions& average = options.average;
+  const Selection& selection = average.selection;
+  if (options.window != 1 || !average.weighting.empty() || selection.best || selection.until_best ||
+      selection.min_gap > 0 || average.lora == Lora::exact) {
+    fail(ErrorKind::usage,
+         "--running takes in every checkpoint, and does not go with --window, --weighting, --best, "
+         "--min-gap or --lora exact");
+  }
+  if (!average.dtype.empty() && size_of(parse_floating_dtype(average.dtype)) < 4) {
+    fail(ErrorKind::usage,
+         "a running average needs float32 or float64, since small updates would round away in {}",
+         average.dtype);
+  }
+}
+
+void check_same_kind(const RingState& state, const RingOptions& options) {
+  if (state.averages.empty() || !state.averages.back().is_live()) return;
+  const std::string& kind = state.averages.back().running;
+  if (kind == kind_of(options.running) || !is_taken(state.averages.back().path)) return;
+  fail(ErrorKind::usage, "{} holds {}. Give {} a --save-dir of their own",
+       quote(options.save_dir.native()), describe(printable(kind)), describe(options.running));
+}
+
+RunningStep continue_running(const RingState& state, Position position, const std::string& running,
+                             Choice& choice, AverageOptions& weighted) {
+  RunningStep step{.kind = kind_of(running)};
+  const std::string newest = quote(choice.inputs.front().path.native());
+  std::vector<const Tracked*> earlier;
+  std::vector<const Tracked*> abandoned;
+  for (const Tracked& average : state.averages) {
+    if (average.status == Tracked::Status::abandoned) abandoned.push_back(&average);
+    if (!average.is_live()) continue;
+    if (average.position < position) earlier.push_back(&average);
+    if (average.position == position && is_taken(average.path)) step.done = average;
+    if (average.position > position && !step.done) {
+      choice.diagnostics.add(
+          Code::input_left_out,
+          "{} came after a later checkpoint, so the running average goes on without it", newest);
+    }
+  }
+  if (step.done) return step;
+
+  const auto intact = std::find_if(earlier.rbegin(), earlier.rend(), [&](const Tracked* average) {
+    return Sighting(average->path, weighted.run).is_unchanged_since(*average);
+  });
+  if (intact != earlier.rend()) {
+    const Tracked* before = *intact;
+    if (before != earlier.back()) {
+      choice.diagnostics.add(Code::input_left_out,
+                             "{} was deleted or changed, so the running average goes on from {}, "
+                             "without what came between",
+                             quote(earlier.back()->path.native()), quote(base_name(before->path)));
+    }
+    step.count = before->number + 1;
+    const double decay = parse_number(running).value_or(0);
+    weighted.weights = running == "mean" ? std::vector{1, static_cast<double>(before->number)}
+                                         : std::vector{1 - decay, decay};
+    // The sum is then rounded only once, so that errors grow as slowly as they can.
+    weighted.accumulate_float64 = true;
+    choice.inputs.front().rank = 1;
+    choice.inputs.push_back({.path = before->path, .rank = 0});
+    choice.is_listed = false;
+  } else if (!earlier.empty()) {
+    choice.diagnostics.add(Code::running_restarted,
+                           "{} was deleted or changed, so the running average starts again at {}",
+                           quote(earlier.back()->path.native()), newest);
+  } else if (!abandoned.empty() && abandoned.back()->number > 1) {
+    for (const Tracked* average : abandoned) step.to_spare.push_back(average->path);
+    choice.diagnostics.add(
+        Code::running_restarted,
+        "training went back to before every average that is kept, so the running "
+        "average starts again at {}. {} will not be deleted",
+        newest, quote(base_name(abandoned.back()->path)));
+  }
+  return step;
+}
+
+}  // namespace ckavg
