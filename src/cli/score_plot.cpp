@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "base/text.h"
-#include "store/files.h"
 
 namespace ckavg::cli {
 namespace {
@@ -29,8 +28,8 @@ std::string escaped(std::string_view text) {
 
 class Plot {
  public:
-  Plot(const SearchResult& result, const SearchOptions& options)
-      : result_(result), options_(options) {
+  Plot(const SearchResult& result, const SearchOptions& options, const TrialNames& names)
+      : result_(result), options_(options), names_(names) {
     std::vector<double> scores;
     for (const Trial& trial : result.trials) {
       if (trial.score.value) scores.push_back(*trial.score.value);
@@ -57,7 +56,13 @@ class Plot {
   }
 
  private:
+  [[nodiscard]] double x_of_mix(double mix) const {
+    const auto [low, high] = options_.range;
+    return kLeft + ((kRight - kLeft) * (0.03 + (0.94 * (mix - low) / (high - low))));
+  }
+
   [[nodiscard]] double x_of(size_t trial) const {
+    if (const std::optional<double> mix = result_.trials[trial].mix) return x_of_mix(*mix);
     return kLeft + ((kRight - kLeft) * (static_cast<double>(trial) + 0.5) /
                     static_cast<double>(result_.trials.size()));
   }
@@ -84,12 +89,7 @@ class Plot {
                     x, y, winner ? 7 : 4, winner ? kOrange : kBlue, escaped(title));
   }
 
-  void draw_axes() {
-    for (int i = 0; i <= static_cast<int>(high_ - low_); ++i) {
-      const double score = (low_ + i) * tick_;
-      line(kLeft, y_of(score), kRight, y_of(score), i == 0 ? kInk : "#e4e4e4");
-      text(kLeft - 8, y_of(score) + 4, "end", fmt::format("{:.8g}", score));
-    }
+  void label_trials() {
     const bool windows = options_.strategy == Strategy::window;
     const size_t stride = 1 + (result_.trials.size() / 25);
     for (size_t i = 0; i < result_.trials.size(); i += stride) {
@@ -99,6 +99,26 @@ class Plot {
     text((kLeft + kRight) / 2, kBottom + 46, "middle",
          windows ? "Checkpoints in the average"
                  : "Candidate, in the order tried: each alone, then the soups");
+  }
+
+  void label_mixes() {
+    for (const double share : {0.0, 0.25, 0.5, 0.75, 1.0}) {
+      const double mix = std::lerp(options_.range.first, options_.range.second, share);
+      text(x_of_mix(mix), kBottom + 20, "middle", fmt::format("{:.4g}", mix));
+    }
+    const auto& inputs = result_.trials.front().inputs;
+    text((kLeft + kRight) / 2, kBottom + 46, "middle",
+         fmt::format("The weight of {}, against {}", names_.of(inputs.front()),
+                     names_.of(inputs.back())));
+  }
+
+  void draw_axes() {
+    for (int i = 0; i <= static_cast<int>(high_ - low_); ++i) {
+      const double score = (low_ + i) * tick_;
+      line(kLeft, y_of(score), kRight, y_of(score), i == 0 ? kInk : "#e4e4e4");
+      text(kLeft - 8, y_of(score) + 4, "end", fmt::format("{:.8g}", score));
+    }
+    options_.strategy == Strategy::mix ? label_mixes() : label_trials();
     text(-(kTop + kBottom) / 2, 20, "middle",
          options_.direction == Direction::maximize ? "Score (higher is better)"
                                                    : "Score (lower is better)",
@@ -117,7 +137,7 @@ class Plot {
     }
     for (size_t i = 0; i < trials.size(); ++i) {
       std::vector<std::string> names;
-      for (const auto& path : trials[i].inputs) names.push_back(base_name(path));
+      for (const auto& path : trials[i].inputs) names.push_back(names_.of(path));
       if (const auto score = trials[i].score.value) {
         dot(x_of(i), y_of(*score), i == result_.winner,
             fmt::format("{}: {}", *score, join(names, ", ")));
@@ -132,17 +152,19 @@ class Plot {
     const Trial& baseline = result_.trials.front();
     dot(kLeft + 12, 24, true, "winner");
     text(kLeft + 32, 28, "start",
-         fmt::format("Winner: {:.6g}, from {}", winner.score.value.value_or(0),
-                     count_of(winner.inputs.size(), "checkpoint")));
+         fmt::format(
+             "Winner: {:.6g}, from {}", winner.score.value.value_or(0),
+             winner.mix ? names_.describe(winner) : count_of(winner.inputs.size(), "checkpoint")));
     if (!baseline.score.value) return;
     line(kLeft, 48, kLeft + 26, 48, kInk, true);
     text(kLeft + 32, 52, "start",
-         fmt::format("Baseline: {:.6g}, from {} alone", *baseline.score.value,
-                     base_name(baseline.inputs.front())));
+         fmt::format("Baseline: {:.6g}, from {}", *baseline.score.value,
+                     names_.describe_baseline(baseline)));
   }
 
   const SearchResult& result_;
   const SearchOptions& options_;
+  const TrialNames& names_;
   double tick_ = 1;
   double low_ = 0;  // In ticks, as is the next.
   double high_ = 1;
@@ -151,8 +173,9 @@ class Plot {
 
 }  // namespace
 
-std::string score_plot(const SearchResult& result, const SearchOptions& options) {
-  return Plot(result, options).draw();
+std::string score_plot(const SearchResult& result, const SearchOptions& options,
+                       const TrialNames& names) {
+  return Plot(result, options, names).draw();
 }
 
 }  // namespace ckavg::cli

@@ -6,54 +6,22 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
+#include <mutex>
+#include <set>
 
+#include "base/context.h"
 #include "base/fail.h"
 #include "base/pattern.h"
 #include "base/text.h"
+#include "cli/score_text.h"
 #include "cli/signals.h"
 #include "os/process.h"
 
 namespace ckavg::cli {
 namespace {
 
-// The lines that have text, without their colours. A progress bar's redraws count as lines.
-std::vector<std::string> lines_of(std::string_view text) {
-  std::vector<std::string> lines(1);
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text.substr(i).starts_with("\x1b[")) {
-      i = std::min(text.find_first_not_of("0123456789;?", i + 2), text.size());
-    } else if (text[i] == '\n' || text[i] == '\r') {
-      lines.emplace_back();
-    } else {
-      lines.back() += text[i];
-    }
-  }
-  std::erase_if(
-      lines, [](const auto& line) { return line.find_first_not_of(" \t") == std::string::npos; });
-  return lines;
-}
-
 std::string_view end_of(std::string_view line, size_t size) {
   return line.substr(line.size() - std::min(line.size(), size));
-}
-
-std::optional<double> last_number(const std::string& line) {
-  // "nan" counts, so that "epoch 3 loss nan" is a failure and not 3. The 4 of "BLEU4" does not.
-  static const Pattern number(
-      R"((?:^|[^\w.])([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf|infinity)(?![a-z]))))");
-  const std::vector<Pattern::Groups> found =
-      number.find_all(lowercase(end_of(line, Pattern::kLongestText)));
-  return found.empty() ? std::nullopt : parse_number(found.back().front());
-}
-
-std::optional<double> last_match(const std::vector<std::string>& lines, const Pattern& pattern) {
-  for (const std::string& line : std::views::reverse(lines)) {
-    const std::vector<Pattern::Groups> found =
-        pattern.find_all(end_of(line, Pattern::kLongestText));
-    if (!found.empty()) return parse_number(found.back().front());
-  }
-  return std::nullopt;
 }
 
 Score failure(std::string reason, const std::vector<std::string>& lines) {
@@ -78,42 +46,99 @@ std::string read_answer() {
   fail(ErrorKind::interrupted, "interrupted");
 }
 
-}  // namespace
+class CommandScorer {
+ public:
+  CommandScorer(const ScoringCommand& command, Console& console)
+      : command_(command), pattern_(command.pattern), console_(console) {
+    if (std::ranges::none_of(command.words,
+                             [](const auto& word) { return contains(word, "{}"); })) {
+      fail(ErrorKind::usage, "search needs a scorer after --, with {{}} for the candidate's path");
+    }
+    if (!command.pattern.empty() && pattern_.group_count() != 1) {
+      fail(ErrorKind::usage, "--score-regex needs exactly one group, for the score");
+    }
+  }
 
-Scorer command_scorer(const std::vector<std::string>& command, const std::string& pattern,
-                      std::optional<double> timeout_seconds) {
-  if (std::ranges::none_of(command, [](const auto& word) { return contains(word, "{}"); })) {
-    fail(ErrorKind::usage, "search needs a scorer after --, with {{}} for the candidate's path");
-  }
-  const Pattern compiled(pattern);
-  if (!pattern.empty() && compiled.group_count() != 1) {
-    fail(ErrorKind::usage, "--score-regex needs exactly one group, for the score");
-  }
-  return [=](const std::filesystem::path& candidate) -> Score {
-    const ProcessResult done =
-        run_process(with_path(command, candidate), {true, timeout_seconds, stop_requested});
+  Score score(const std::filesystem::path& candidate) {
+    const ProcessResult done = run_in_a_slot(candidate);
     const std::vector<std::string> both = lines_of(done.both);
     if (!done.failure.empty()) return failure(done.failure, both);
     std::optional<double> score;
-    if (!pattern.empty()) {
-      score = last_match(both, compiled);
-    } else if (std::vector<std::string> lines = lines_of(done.output); !lines.empty()) {
-      // A scorer that echoes the path has not printed a score, though the path may hold digits.
-      std::string& line = lines.back();
-      if (const size_t at = line.rfind(candidate.native()); at != std::string::npos) {
-        line.erase(at, candidate.native().size());
-      }
-      score = last_number(line);
+    if (!command_.pattern.empty()) {
+      score = read_last_match(both, pattern_);
+    } else if (!command_.key.empty()) {
+      score = read_field(done.output, command_.key);
+    } else if (const std::vector<std::string> lines = lines_of(done.output); !lines.empty()) {
+      score = read_line(lines.back(), candidate);
     }
-    return score && std::isfinite(*score) ? Score{score, ""}
-                                          : failure("printed no finite score", both);
-  };
+    if (score && std::isfinite(*score)) return {score, ""};
+    return failure(
+        "printed no finite score" + (command_.key.empty() ? "" : " under " + quote(command_.key)),
+        both);
+  }
+
+ private:
+  ProcessResult run_in_a_slot(const std::filesystem::path& candidate) {
+    std::unique_lock lock(mutex_);
+    size_t slot = 0;
+    while (!busy_slots_.insert(slot).second) ++slot;
+    lock.unlock();
+    const std::shared_ptr<void> on_exit(nullptr, [&](void* /*none*/) {
+      const std::scoped_lock again(mutex_);
+      busy_slots_.erase(slot);
+    });
+
+    double next_word = 5;
+    const auto show_work = [&](double seconds, const ProcessResult& so_far) {
+      if (seconds < next_word) return;
+      next_word = std::min(3 * next_word, next_word + 300);
+      const std::vector<std::string> lines = lines_of(end_of(so_far.both, 1000));
+      console_.note(
+          fmt::format("       still scoring after {:.0f} s{}", seconds,
+                      lines.empty() ? "" : ": " + std::string(end_of(lines.back(), 100))));
+    };
+    const std::vector<std::string> words = replaced(command_.words, "{slot}", std::to_string(slot));
+    return run_process(with_path(words, candidate), {.capture = true,
+                                                     .timeout_seconds = command_.timeout_seconds,
+                                                     .should_stop = current_context().should_stop,
+                                                     .meanwhile = show_work});
+  }
+
+  std::optional<double> read_line(std::string line, const std::filesystem::path& candidate) {
+    // A scorer that echoes the path has not printed a score, though the path may hold digits.
+    if (const size_t at = line.rfind(candidate.native()); at != std::string::npos) {
+      line.erase(at, candidate.native().size());
+    }
+    const Reading reading = read_last_number(line);
+    if (reading.doubt.empty()) return reading.score;
+    const std::string message = fmt::format(
+        "the scorer's last line is {}, and {}. Say which number is the score with --score-key or "
+        "--score-regex",
+        quote(end_of(line, 160)), reading.doubt);
+    if (reading.is_ambiguous) fail(ErrorKind::command, "{}", message);
+    const std::scoped_lock lock(mutex_);
+    if (!std::exchange(has_doubted_, true)) command_.on_doubt(message);
+    return reading.score;
+  }
+
+  ScoringCommand command_;
+  Pattern pattern_;
+  Console& console_;
+  std::mutex mutex_;
+  std::set<size_t> busy_slots_;
+  bool has_doubted_ = false;
+};
+
+}  // namespace
+
+Scorer command_scorer(const ScoringCommand& command, Console& console) {
+  return std::bind_front(&CommandScorer::score, std::make_shared<CommandScorer>(command, console));
 }
 
 Scorer asking_scorer(Console& console) {
   return [&console](const std::filesystem::path& candidate) -> Score {
     console.print_json({{"candidate", candidate.native()}});
-    const std::string answer = read_answer();
+    const std::string answer = trimmed(read_answer());
     const std::optional<double> score = parse_number(answer);
     return {score, score ? "" : printable(answer)};
   };

@@ -28,21 +28,33 @@ std::string scorer_name(const Arguments& arguments) {
   if (arguments.has("scorer-name") || arguments.has("ask")) {
     return arguments.text("scorer-name").value_or("");
   }
+  const std::string by_key = arguments.has("score-key")
+                                 ? "the field " + arguments.required("score-key")
+                                 : "its last number";
   return fmt::format("{} # in {}, read by {}", shell_line(arguments.command),
                      working_folder().value_or("").native(),
-                     arguments.text("score-regex").value_or("its last number"));
+                     arguments.text("score-regex").value_or(by_key));
 }
 
 SearchOptions read_options(const Arguments& arguments, const fs::path& output, Console& console) {
   SearchOptions options{
-      .strategy =
-          arguments.choice<Strategy>("strategy", {"window", "greedy"}).value_or(Strategy::window),
+      .strategy = arguments.choice<Strategy>("strategy", {"window", "greedy", "mix"})
+                      .value_or(Strategy::window),
       .max_evals = arguments.integer("max-evals"),
       .scores_file = arguments.text("scores").value_or(
           (output.has_filename() ? output : output.parent_path()).parent_path() /
           "ckavg-scores.json"),
       .scorer_name = scorer_name(arguments),
-      .average = read_average_options(arguments, console)};
+      .average = read_average_options(arguments, console),
+      .jobs = arguments.integer("jobs").value_or(1),
+      .keep_optimizer = arguments.has("keep-optimizer")};
+  if (const std::optional<std::string> range = arguments.text("range")) {
+    const std::vector<double> ends = read_numbers("range", *range);
+    if (ends.size() != 2 || options.strategy != Strategy::mix) {
+      fail(ErrorKind::usage, "--range takes LO,HI, and goes with --strategy mix");
+    }
+    options.range = {ends.front(), ends.back()};
+  }
   // The flags are about the scorer's numbers, and not about the run's own metric.
   const std::optional<Direction> direction =
       std::exchange(options.average.selection.direction, std::nullopt);
@@ -53,12 +65,10 @@ SearchOptions read_options(const Arguments& arguments, const fs::path& output, C
   return options;
 }
 
-std::string table_row(const Trial& trial, Strategy strategy) {
-  std::string inputs = base_name(trial.inputs.front());
-  if (trial.inputs.size() > 1) {
-    inputs = strategy == Strategy::window
-                 ? fmt::format("{} back to {}", inputs, base_name(trial.inputs.back()))
-                 : "the soup and " + base_name(trial.inputs.back());
+std::string table_row(const Trial& trial, Strategy strategy, const TrialNames& names) {
+  std::string inputs = names.describe(trial);
+  if (trial.inputs.size() > 1 && strategy == Strategy::greedy) {
+    inputs = "the soup and " + names.of(trial.inputs.back());
   }
   return fmt::format("{:>5}  {:<12}  {}{}", trial.inputs.size(),
                      trial.score.value ? fmt::format("{:.6g}", *trial.score.value) : "failed",
@@ -90,6 +100,7 @@ std::vector<std::string> reproducing_command(const SearchResult& result,
 
 void report_search(const SearchResult& result, const Diagnostics& failures,
                    const Arguments& arguments, Console& console) {
+  const TrialNames names(arguments.paths);
   const Trial& winner = result.trials[result.winner];
   const Trial& baseline = result.trials.front();
   const double score = winner.score.value.value_or(0);
@@ -98,9 +109,9 @@ void report_search(const SearchResult& result, const Diagnostics& failures,
   console.note("");
   summarise(result.average, true, console);
   console.note(baseline.score.value
-                   ? fmt::format("It scores {:.6g}, against {:.6g} for {} alone: a gain of {:.4g}.",
-                                 score, *baseline.score.value,
-                                 quote(base_name(baseline.inputs.front())), gain)
+                   ? fmt::format("It scores {:.6g}, against {:.6g} for {}: a gain of {:.4g}.",
+                                 score, *baseline.score.value, names.describe_baseline(baseline),
+                                 gain)
                    : fmt::format("It scores {:.6g}. The single checkpoint got no score.", score));
   console.note("To make it again: " + shell_line(command));
   if (!console.json) {
@@ -114,13 +125,15 @@ void report_search(const SearchResult& result, const Diagnostics& failures,
                {"baseline", or_null(baseline.score.value)},
                {"gain", baseline.score.value ? OrderedJson(gain) : OrderedJson()},
                {"command", command},
-               {"winner", result.winner}});
+               {"winner", result.winner},
+               {"mix", or_null(winner.mix)}});
   for (const Trial& trial : result.trials) {
-    json["trials"].push_back(
-        {{"inputs", std::vector<std::string>(trial.inputs.begin(), trial.inputs.end())},
-         {"score", or_null(trial.score.value)},
-         {"cached", trial.cached},
-         {"failure", trial.score.value ? OrderedJson() : OrderedJson(trial.score.failure)}});
+    OrderedJson& fields = json["trials"].emplace_back(OrderedJson{
+        {"inputs", std::vector<std::string>(trial.inputs.begin(), trial.inputs.end())},
+        {"score", or_null(trial.score.value)},
+        {"cached", trial.cached},
+        {"failure", trial.score.value ? OrderedJson() : OrderedJson(trial.score.failure)}});
+    if (trial.mix) fields["mix"] = *trial.mix;
   }
   console.print_json(json);
 }
@@ -132,27 +145,45 @@ void run(const Arguments& arguments, Console& console) {
       (is_folder(*plot) || looks_like_checkpoint(*plot) || resolved(*plot) == resolved(output))) {
     fail(ErrorKind::usage, "--plot would replace {}. Name an SVG file", quote(*plot));
   }
-  if (arguments.has("ask") && !arguments.command.empty()) {
-    fail(ErrorKind::usage, "give either --ask or a scorer");
-  }
+  const bool asks = arguments.has("ask");
+  if (asks && !arguments.command.empty()) fail(ErrorKind::usage, "give either --ask or a scorer");
+  arguments.at_most_one({"score-regex", "score-key"});
   SearchOptions options = read_options(arguments, output, console);
-  const Scorer scorer =
-      arguments.has("ask")
-          ? asking_scorer(console)
-          : command_scorer(arguments.command, arguments.text("score-regex").value_or(""),
-                           arguments.seconds("timeout"));
+  if (asks ? options.jobs > 1 : arguments.has("send-weights")) {
+    fail(ErrorKind::usage, "--jobs goes with a command, and --send-weights with --ask");
+  }
+  if (arguments.has("send-weights")) {
+    options.take_candidate = [&](uint64_t offset, std::string_view bytes, uint64_t total) {
+      console.print_json({{"offset", offset}, {"size", bytes.size()}, {"total", total}});
+      console.print(bytes);
+    };
+  }
+  Diagnostics doubts;
+  const ScoringCommand command = {
+      .words = arguments.command,
+      .pattern = arguments.text("score-regex").value_or(""),
+      .key = arguments.text("score-key").value_or(""),
+      .timeout_seconds = arguments.seconds("timeout"),
+      .on_doubt = [&](const std::string& message) {
+        doubts.add(warn_now(Code::ambiguous_score, message, options.average.run, console));
+      }};
+  const Scorer scorer = asks ? asking_scorer(console) : command_scorer(command, console);
+
   bool first = true;
   Diagnostics failures;
   options.on_trial = [&](const Trial& trial) {
     if (std::exchange(first, false)) console.note(" size  score         checkpoints");
-    console.note(table_row(trial, options.strategy));
+    console.note(table_row(trial, options.strategy, TrialNames(arguments.paths)));
     if (!trial.score.value) {
       failures.add(
           warn_now(Code::command_failed, trial.score.failure, options.average.run, console));
     }
   };
   const SearchResult result = search(arguments.paths, output, scorer, options);
-  if (plot) replace_small_file(*plot, score_plot(result, options), options.average.run.fsync);
+  if (plot)
+    replace_small_file(*plot, score_plot(result, options, TrialNames(arguments.paths)),
+                       options.average.run.fsync);
+  failures.add(doubts);
   report_search(result, failures, arguments, console);
 }
 
@@ -163,28 +194,38 @@ Command search_command() {
       {.name = "search",
        .usage = "search RUN -o OUTPUT --maximize|--minimize [OPTION...] -- CMD {}",
        .summary = "Find the average that scores best under a command of yours.",
-       .groups = {{"Search",
-                   {{"strategy", "window|greedy", "Which candidates to try (default: window)"},
-                    {"max-evals", "N", "Try at most this many"},
-                    {"score-regex", "REGEX",
-                     "Its one group is the score, in either stream (default: the last number on "
-                     "the last line of standard output)"},
-                    {"timeout", "SECONDS", "End a scorer that runs for longer"},
-                    {"scores", "FILE",
-                     "Where scores are kept (default: ckavg-scores.json beside the output). Empty "
-                     "for nowhere"},
-                    {"scorer-name", "TEXT",
-                     "Keep the scores under this name, and not under the command"},
-                    {"ask", "",
-                     "In place of CMD, print each candidate as JSON and read its score from "
-                     "standard input"},
-                    {"plot", "FILE.svg", "Draw the scores"}}},
-                  output_group({{"o,output", "PATH", "Where the best candidate goes"}}),
-                  selection_group(),
-                  content_group(),
-                  run_group({})},
+       .groups =
+           {{"Search",
+             {{"strategy", "window|greedy|mix", "Which candidates to try (default: window)"},
+              {"range", "LO,HI",
+               "For mix: where to look for the a in (1 - a) A + a B (default: 0,1)"},
+              {"jobs", "N", "Score this many at once. {slot} in CMD becomes 0 to N - 1"},
+              {"keep-optimizer", "", "Give the scorer candidates that have the optimizer's state"},
+              {"max-evals", "N", "Try at most this many"},
+              {"score-regex", "REGEX",
+               "Its one group is the score, in either stream (default: the last number on "
+               "the last line of standard output)"},
+              {"score-key", "NAME",
+               "The score is this field of the JSON object or Python dict that the scorer prints "
+               "last"},
+              {"timeout", "SECONDS", "End a scorer that runs for longer"},
+              {"scores", "FILE",
+               "Where scores are kept (default: ckavg-scores.json beside the output). Empty "
+               "for nowhere"},
+              {"scorer-name", "TEXT", "Keep the scores under this name, and not under the command"},
+              {"ask", "",
+               "In place of CMD, print each candidate as JSON and read its score from "
+               "standard input"},
+              {"send-weights", "",
+               "With --ask, print each candidate's weights too, and write no file"},
+              {"plot", "FILE.svg", "Draw the scores"}}},
+            output_group({{"o,output", "PATH", "Where the best candidate goes"}}),
+            selection_group(),
+            content_group(),
+            run_group({})},
        .examples =
            "  ckavg search runs/bert -o best --maximize -- python evaluate.py {}\n"
+           "  ckavg search base tuned -o best --strategy mix --align --maximize -- ./score.sh {}\n"
            "  ckavg search checkpoints -o best.pt --minimize --score-regex '\\| loss (\\S+)' \\\n"
            "      -- fairseq-validate data-bin --task translation --batch-size 64 --path {}\n",
        .takes_command = true},

@@ -9,15 +9,17 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 import ckavg as package
-from checkpoints import fairseq_state, load, save
-from command import CKAVG, ROOT, ckavg, refused, run, wait_until
+from checkpoints import fairseq_state, load, save, training_state
+from command import CKAVG, ROOT, ckavg, codes, refused, run, wait_until
 
 # It reads the zip by hand, since importing torch for each candidate would be slow.
 SCORER = """
 import glob, struct, sys, zipfile
-assert len(glob.glob("**/.ckavg-staging-*", recursive=True, include_hidden=True)) == 1
+# This candidate, and the next.
+assert len(glob.glob("**/.ckavg-staging-*", recursive=True, include_hidden=True)) <= 2
 value = struct.unpack("ff", zipfile.ZipFile(sys.argv[1]).read("archive/data/0"))[0]
 print(value, file=open("calls", "a"))
 exec(sys.argv[2])
@@ -162,12 +164,104 @@ def test_no_score_gives_no_output():
             ["--score-regex", r"loss (\S+)"],
             2,
         ),
+        ("echo \"tensor(0.85, device='cuda:0')\"", [], 0.85),
+        ('echo \'{"eval": {"f1": 3, "n": 9}}\'; echo bye', ["--score-key", "eval.f1"], 3),
+        ("echo \"{'loss': np.float32(0.5), 'epoch': 3.0}\"", ["--score-key", "loss"], 0.5),
     ],
 )
 def test_reading_the_score(printed, more, score):
     make_run(1)
     result = ckavg("search", "run", "-o", "x", "--minimize", *more, "--", "sh", "-c", printed, "{}")
     assert result["score"] == score
+
+
+@pytest.mark.parametrize(
+    "line", ['{"loss": 0.5, "epoch": 3}', "accuracy 0.9 in 12 s", "BLEU 27,5", "right: 45/50"]
+)
+def test_an_ambiguous_line_is_not_read(line):
+    make_run(1, 2)
+    scoring = ["--", "sh", "-c", 'echo "$1"', "{}", line]
+    assert "--score-" in refused("search", "run", "-o", "x", "--minimize", *scoring, kind="command")
+
+
+def test_doubtful_scores_are_warned_of():
+    make_run(1, 2)
+    scoring = ["--", "sh", "-c", "echo loss 2 ppl 4", "{}"]
+    result = ckavg("search", "run", "-o", "x", "--minimize", *scoring)
+    assert {"ambiguous-score", "equal-scores"} <= set(codes(result))
+
+
+def test_the_mix_of_two_and_its_command():
+    save("base.pt", fairseq_state(-3, 1))
+    save("tuned.pt", fairseq_state(5, 2))
+    mix = ["search", "base.pt", "tuned.pt", "-o", "best.pt", "--minimize", "--strategy", "mix"]
+    result = ckavg(*mix, "--plot", "plot.svg", *scorer())
+    assert (result["mix"], result["score"], result["baseline"]) == (0.375, 0, 5)
+    assert all(t["score"] == pytest.approx(abs(8 * t["mix"] - 3)) for t in result["trials"])
+    assert "tuned.pt" in "".join(ElementTree.parse("plot.svg").getroot().itertext())
+    published = Path("best.pt").read_bytes()
+    os.remove("best.pt")
+    ckavg(*result["command"][1:])
+    assert Path("best.pt").read_bytes() == published
+
+    save("base.pt", fairseq_state(15, 1))
+    assert ckavg(*mix, "--range", "1,2", *scorer())["mix"] == 1.5
+
+
+def test_a_soup_of_runs_tells_them_apart():
+    make_run(4, 50, folder="seed1")
+    make_run(-4, 50, folder="seed2")
+    soup = ["--per-run", "--last", 1, "--strategy", "greedy", "--minimize"]
+    done = run("search", "seed1", "seed2", "-o", "best.pt", *soup, *scorer())
+    assert load("best.pt")["model"]["w"][0] == 0
+    table = done.stderr.split("\n\n")[0]
+    assert "seed1/checkpoint2.pt" in table and "seed2/checkpoint2.pt" in table
+
+
+def test_jobs_score_at_once_each_in_a_slot_of_its_own():
+    make_run(6, -2, -4, 8)
+    meet = 'mkdir "busy$1" && touch "seen$1" && until [ -e seen0 -a -e seen1 ]; do sleep 0.01; done'
+    scoring = ["sh", "-c", f'{meet}; echo "$1" | wc -c; rmdir "busy$1"', "{}", "{slot}"]
+    options = ["--minimize", "--jobs", 2, "--timeout", 100]
+    result = ckavg("search", "run", "-o", "x", *options, "--", *scoring)
+    assert [(len(t["inputs"]), t["score"]) for t in result["trials"]] == [
+        (n, 2) for n in (1, 2, 3, 4)
+    ]
+    assert sorted(map(str, Path().glob("seen*"))) == ["seen0", "seen1"]
+
+
+def test_only_the_winner_has_the_optimizer_unless_asked():
+    for step in (1, 2):
+        save(f"run/step_{step}.pt", training_state(step))
+
+    def has_optimizer(path):
+        return bool(load(path).get("optimizer"))
+
+    for asked in (False, True):
+        result = package.search(
+            "run", "best.pt", score=has_optimizer, maximize=True, keep_optimizer=asked
+        )
+        assert [trial.score for trial in result.trials] == [asked] * 2 and has_optimizer("best.pt")
+
+
+def test_a_checkpoint_that_is_rotated_away():
+    make_run(6, -2, 5, -9)
+    result = search(twist="import pathlib; pathlib.Path('run/checkpoint1.pt').unlink(True)")
+    assert result["score"] == 2 and "input-left-out" in codes(result)
+
+
+def test_a_live_model_is_scored_with_no_file_in_between():
+    for step, value in enumerate([8.0, -4.0, -2.0, 6.0]):
+        save(f"run/step_{step}.pt", {"model": {"weight": torch.full((300, 5000), value)}})
+    model = torch.nn.Linear(5000, 300, bias=False)
+
+    def score(live):
+        assert live is model and os.listdir() == ["run"]
+        return live.weight.detach().abs().max()
+
+    result = package.search("run", "best.pt", score=score, model=model, minimize=True)
+    assert [trial.score for trial in result.trials] == [6, 2, 0, 2]
+    assert not model.weight.any()
 
 
 def test_awkward_paths_stay_text():

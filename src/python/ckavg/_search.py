@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Callable, SupportsFloat
 
 from ckavg._average import Result, to_result
-from ckavg._command import PathLike, option_words, path_words, start
+from ckavg._command import Conversation, PathLike, option_words, path_words, start
+from ckavg._weights import average_into, load_into_module
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Trial:
     score: float | None
     cached: bool
     failure: str | None
+    mix: float | None = None
 
 
 @dataclass(frozen=True)
@@ -28,31 +30,59 @@ class SearchResult:
     trials: list[Trial]
     winner: int
     command: list[str]
+    mix: float | None = None
+
+
+def _read_with_weights(conversation: Conversation) -> tuple[dict[str, Any], bytearray]:
+    """The next message, and the pieces of a safetensors file that came before it."""
+    weights = bytearray()
+    while "offset" in (fields := conversation.read()):
+        weights = weights or bytearray(fields["total"])
+        conversation.read_into(memoryview(weights)[fields["offset"] :][: fields["size"]])
+    return fields, weights
 
 
 def search(
     run: PathLike | Iterable[PathLike],
     output: PathLike,
     *,
-    score: Callable[[str], SupportsFloat],
+    score: Callable[[Any], SupportsFloat],
+    model: Any = None,
     **options: Any,
 ) -> SearchResult:
     """Calls `score` with each candidate's path, and publishes the best as `output`.
 
     Pass maximize=True or minimize=True. An exception from `score` fails that candidate alone.
     Scores are kept between calls only under a `scorer_name`, which you change when `score` does.
+
+    Given a torch module as `model`, each candidate is loaded into that with no file in between, and
+    `score` is called with it. In the end it holds the winner.
     """
-    words = path_words(run) + option_words("search", {"output": output, "ask": True, **options})
-    with start("search", words) as conversation:
-        while "candidate" in (fields := conversation.read()):
+    flags = {"output": output, "ask": True, "send_weights": model is not None, **options}
+    with start("search", path_words(run) + option_words("search", flags)) as conversation:
+        while True:
+            fields, weights = _read_with_weights(conversation)
+            if "candidate" not in fields:
+                break
+            if model is not None:
+                load_into_module(model, weights)
+            del weights  # The scorer may need the memory.
             try:
-                answer = repr(float(score(fields["candidate"])))
+                answer = repr(float(score(fields["candidate"] if model is None else model)))
             except Exception as error:
                 answer = f"the scorer raised {error!r}"[:500]
                 warnings.warn(f"ckavg: {answer}", stacklevel=2)
             conversation.answer(answer)
+    if model is not None:
+        # An output of the weights alone has lost the keys that they were under.
+        is_whole = options.get("format", "same") == "same" and not fields["output"].endswith(
+            ".safetensors"
+        )
+        average_into(model, fields["output"], key=options.get("key") if is_whole else None)
     return SearchResult(
         average=to_result(fields),
         trials=[Trial(**trial) for trial in fields["trials"]],
-        **{name: fields[name] for name in ("score", "baseline", "gain", "winner", "command")},
+        **{
+            name: fields[name] for name in ("score", "baseline", "gain", "winner", "command", "mix")
+        },
     )

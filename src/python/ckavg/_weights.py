@@ -27,20 +27,23 @@ _DTYPES = {
 }
 
 
-def _read_safetensors(path: PathLike) -> dict[str, tuple[str, list[int], bytearray]]:
-    """Each tensor's dtype, shape and bytes."""
-    tensors = {}
+def _read(path: PathLike) -> bytearray:
     with open(path, "rb") as file:
-        (header_size,) = struct.unpack("<Q", file.read(8))
-        header = json.loads(file.read(header_size))
-        header.pop("__metadata__", None)
-        for name, fields in header.items():
-            if fields["dtype"] not in _DTYPES:
-                raise CkavgError("unsupported", f"{name!r} has the dtype {fields['dtype']}")
-            start, end = fields["data_offsets"]
-            file.seek(8 + header_size + start)
-            file.readinto(data := bytearray(end - start))
-            tensors[name] = _DTYPES[fields["dtype"]], fields["shape"], data
+        file.readinto(content := bytearray(os.path.getsize(path)))
+    return content
+
+
+def _parse_safetensors(content: bytearray) -> dict[str, tuple[str, list[int], memoryview]]:
+    """Each tensor's dtype, shape and bytes."""
+    (header_size,) = struct.unpack_from("<Q", content)
+    header = json.loads(content[8 : 8 + header_size])
+    header.pop("__metadata__", None)
+    data, tensors = memoryview(content)[8 + header_size :], {}
+    for name, fields in header.items():
+        if fields["dtype"] not in _DTYPES:
+            raise CkavgError("unsupported", f"{name!r} has the dtype {fields['dtype']}")
+        start, end = fields["data_offsets"]
+        tensors[name] = _DTYPES[fields["dtype"]], fields["shape"], data[start:end]
     return tensors
 
 
@@ -55,7 +58,7 @@ def load(path: PathLike, **options: Any) -> dict[str, Any]:
     with scratch_folder() as folder:
         output = os.path.join(folder, "weights.safetensors")
         average(path, output, **{"no_fsync": True, **options})
-        tensors = _read_safetensors(output)
+        tensors = _parse_safetensors(_read(output))
     arrays = {}
     for name, (dtype, shape, data) in tensors.items():
         if dtype.startswith("float8"):
@@ -68,12 +71,12 @@ def load(path: PathLike, **options: Any) -> dict[str, Any]:
     return arrays
 
 
-def load_into_module(module: Any, path: PathLike) -> None:
-    """Loads a safetensors file, or changes nothing. A tied name may be absent from it."""
+def load_into_module(module: Any, safetensors: bytearray) -> None:
+    """Loads the bytes of a safetensors file, or changes nothing. A tied name may be absent."""
     import torch
 
     state = {}
-    for name, (dtype, shape, data) in _read_safetensors(path).items():
+    for name, (dtype, shape, data) in _parse_safetensors(safetensors).items():
         kind = getattr(torch, dtype)
         flat = torch.frombuffer(data, dtype=kind) if data else torch.empty(0, dtype=kind)
         state[name] = flat.reshape(shape)
@@ -127,7 +130,7 @@ def average_into(model: Any, inputs: PathLike | Iterable[PathLike], **options: A
     with scratch_folder() as folder:
         if not is_keras and torch is not None and isinstance(model, torch.nn.Module):
             result = average(inputs, os.path.join(folder, "average.safetensors"), **options)
-            load_into_module(model, result.output)
+            load_into_module(model, _read(result.output))
             return result
         if not is_keras or not model.built:
             raise CkavgError(
