@@ -82,6 +82,13 @@ SERIES = {
         "ten times the inputs": Workload("torch_workload.py", "blocks:100:25000", 40),
         "ten times the tensors": Workload("torch_workload.py", "blocks:1000:25000", 4),
     },
+    "lora": {
+        f"rank {rank}, --lora {mode}": Workload(
+            "lora_workload.py", str(rank), 4, flags=("--lora", mode)
+        )
+        for rank in (8, 64)
+        for mode in ("factors", "exact")
+    },
     "planning": {
         f"2 inputs of {ranks * 400:,} chunks": Workload(
             "distributed_workload.py", f"{ranks}:400:4", 2
@@ -178,7 +185,7 @@ def run_series(name: str, options: argparse.Namespace) -> None:
         folders.append(folder)
         timed = ckavg(label, workload.make(folder), folder / "out", options.threads, flush=False)
         only_plan = ["--dry-run"] if name == "planning" else []
-        contenders.append(replace(timed, command=[*timed.command, *only_plan]))
+        contenders.append(replace(timed, command=[*timed.command, *workload.flags, *only_plan]))
     print_table(name.capitalize(), race(contenders, options.runs, lambda: warm(folders)))
 
 
