@@ -126,6 +126,12 @@ build_targets() {
   quietly cmake --build "$build" --parallel "$cores" --target "$@"
 }
 
+# Runs a GoogleTest program, with a share of its tests on each core.
+run_in_shards() {
+  seq 0 $((cores - 1)) |
+    GTEST_TOTAL_SHARDS=$cores xargs -P "$cores" -I SHARD env GTEST_SHARD_INDEX=SHARD "$@" --gtest_brief=1
+}
+
 # Builds targets with clang under the given sanitizers, in build/NAME, and sets `sanitized` to that.
 build_sanitized() {
   sanitized=$build/$1
