@@ -52,15 +52,15 @@ Shares by_step(Weighting weighting, const Series& series, std::optional<int64_t>
   const std::vector<size_t> order =
       order_by(series.inputs.size(), [&](size_t i) { return series.step(i); });
   const Choice::Input& oldest = *series.inputs[order.front()];
-  const std::optional<int64_t> start = oldest.step_before    ? oldest.step_before
-                                       : since < oldest.step ? since
-                                                             : std::nullopt;
+  const bool starts_at_since = since && since < oldest.step;
+  const bool knows_start = oldest.step_before || starts_at_since;
+  const int64_t start = oldest.step_before.value_or(starts_at_since ? *since : 0);
   const double end = series.step(order.back());
   const double power = weighting.kind == Kind::power ? exponent_of(weighting.parameter) + 1 : 1;
 
   Shares weights(order.size(), 1);
   if (order.size() == 1) return weights;
-  auto before = static_cast<double>(start.value_or(0));
+  auto before = static_cast<double>(start);
   double longest_gap = 0;
   for (const size_t i : order) {
     const double step = series.step(i);
@@ -77,7 +77,7 @@ Shares by_step(Weighting weighting, const Series& series, std::optional<int64_t>
     before = step;
   }
   const double first_step = series.step(order.front());
-  if (!start && first_step > 3 * longest_gap &&
+  if (!knows_start && first_step > 3 * longest_gap &&
       weights[order.front()] == std::ranges::max(weights)) {
     found.add(Code::long_first_step,
               "{} weighs the most, as it stands for all {} steps before it. If earlier checkpoints "
