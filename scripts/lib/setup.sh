@@ -129,7 +129,7 @@ build_targets() {
 # Runs a GoogleTest program, with a share of its tests on each core.
 run_in_shards() {
   seq 0 $((cores - 1)) |
-    GTEST_TOTAL_SHARDS=$cores xargs -P "$cores" -I SHARD env GTEST_SHARD_INDEX=SHARD "$@" --gtest_brief=1
+    GTEST_TOTAL_SHARDS=$cores xargs -P "$cores" -I {} env "GTEST_SHARD_INDEX={}" "$@" --gtest_brief=1
 }
 
 # Builds targets with clang under the given sanitizers, in build/NAME, and sets `sanitized` to that.
