@@ -64,7 +64,7 @@ class PartedFolder final : public Checkpoint {
   size_t open_part(const std::string& name, FolderPart::Use use);
 
   /// Makes a part's weights under `keys` the model's, as they are.
-  void take_model(size_t part, const std::vector<std::string>& keys,
+  void take_model(size_t number, const std::vector<std::string>& keys,
                   const std::string& prefix = {});
 
   /// The same for one tensor.
