@@ -15,6 +15,20 @@ namespace ckavg {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+// A part has made sure that its own files were there together, so one of them stands for all.
+const Source* any_source_of(const Checkpoint& part) {
+  for (const Entry& entry : part.entries) {
+    const Tensor* tensor = entry.tensor();
+    if (tensor == nullptr || tensor->bytes() == 0 || tensor->pieces().empty()) continue;
+    if (const RecordPtr& record = tensor->pieces().front().record) return record->source.get();
+  }
+  return nullptr;
+}
+
+}  // namespace
+
 PartedFolder::PartedFolder(const Probe& probe, const Format& kind, Scope scope)
     : Checkpoint(probe.path, kind), scope_(scope), opening_(probe.opening) {
   metadata = folder_metadata(path, kind);
@@ -172,7 +186,8 @@ void PartedFolder::finish() {
 void PartedFolder::check_in_place() const {
   std::vector<const Source*> sources;
   for (const FolderPart& part : parts_) {
-    if (part.file) sources.push_back(part.file.get());
+    const Source* source = part.file ? part.file.get() : any_source_of(*part.checkpoint);
+    if (source != nullptr) sources.push_back(source);
   }
   for_each_waiting(sources.size(), [&](size_t i) { sources[i]->check_in_place(); });
 }
