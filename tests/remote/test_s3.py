@@ -15,8 +15,8 @@ import torch.distributed.checkpoint as dcp
 import ckavg as package
 from checkpoints import assert_mean, fairseq_state, load, save, save_models, training_state
 from command import BUILD, CKAVG, ckavg, codes, refused, run, snapshot, wait_until
-from conformance import MODELS, as_the_others, check, read, write, write_shards
-from formats import FORMATS
+from conformance import MODELS, as_the_others, check, read, write
+from formats import FORMATS, write_shards
 from layouts import LAYOUTS
 
 ODD = "my run/lr=0.1 é+ü&模型%20"
