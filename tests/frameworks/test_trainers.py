@@ -24,7 +24,7 @@ DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
 def test_a_published_model_straight_from_the_hub_with_its_fine_tune(monkeypatch):
-    """The one test that leaves this machine. It only reads a public model."""
+    """It leaves this machine, but only to read a public model."""
     name = "sentence-transformers/all-MiniLM-L6-v2"
     base = transformers.AutoModel.from_pretrained(name, cache_dir="cache").state_dict()
     tuned = transformers.AutoModel.from_pretrained(name, cache_dir="cache")
