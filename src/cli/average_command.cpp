@@ -31,7 +31,7 @@ void follow_plan(const std::string& file, AverageOptions& options) {
   }
 }
 
-void run(const Arguments& arguments, Console& console) {
+void run_average(const Arguments& arguments, Console& console) {
   AverageOptions options = read_average_options(arguments, console);
   std::vector<std::filesystem::path> inputs = arguments.paths;
   const Imitation imitation = apply_other_tools_flags(arguments, inputs, options);
@@ -82,7 +82,7 @@ Command average_command() {
                    "  ckavg runs/bert --last 5 -o average\n"
                    "  ckavg checkpoints --best 3 --drop-optimizer -o average.pt\n"
                    "  ckavg --inputs checkpoints --num-epoch-checkpoints 5 --output average.pt\n"},
-      run};
+      run_average};
 }
 
 }  // namespace ckavg::cli

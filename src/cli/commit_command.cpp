@@ -6,7 +6,7 @@
 namespace ckavg::cli {
 namespace {
 
-void run(const Arguments& arguments, Console& console) {
+void run_commit(const Arguments& arguments, Console& console) {
   if (!arguments.paths.empty()) fail(ErrorKind::usage, "commit takes no inputs, only -o OUTPUT");
   report(commit(arguments.required("output"), read_run_options(arguments, console)), true, console);
 }
@@ -24,7 +24,7 @@ Command commit_command() {
                                 kStrictOption,
                                 kAllowOption})},
        .examples = "  ckavg commit -o average\n"},
-      run};
+      run_commit};
 }
 
 }  // namespace ckavg::cli

@@ -45,7 +45,7 @@ std::string describe(const Difference& difference, std::span<const Difference::I
   return text;
 }
 
-void run(const Arguments& arguments, Console& console) {
+void run_diff(const Arguments& arguments, Console& console) {
   if (arguments.paths.size() != 2) fail(ErrorKind::usage, "diff takes two checkpoints");
   const int64_t top = arguments.integer("top").value_or(10);
   if (top < 0) fail(ErrorKind::usage, "--top must be 0 or more");
@@ -83,7 +83,7 @@ Command diff_command() {
                 kBufferOption,
                 {"no-verify", "", "Do not check the inputs' checksums"}})},
            .examples = "  ckavg diff checkpoint_last.pt average.pt\n"},
-          run};
+          run_diff};
 }
 
 }  // namespace ckavg::cli

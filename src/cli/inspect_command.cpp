@@ -78,7 +78,7 @@ std::string show_checkpoint(const OrderedJson& checkpoint, bool all) {
          (hidden == 0 ? "" : fmt::format("and {} of the optimizer, which --all shows\n", hidden));
 }
 
-void run(const Arguments& arguments, Console& console) {
+void run_inspect(const Arguments& arguments, Console& console) {
   if (arguments.paths.size() != 1) fail(ErrorKind::usage, "inspect takes one checkpoint or run");
   const Selection selection = read_selection(arguments);
   check_selection(selection);
@@ -103,7 +103,7 @@ Command inspect_command() {
                 {"pattern", "REGEX", "A run's own naming scheme. Its one group is the step"}})},
            .examples = "  ckavg inspect average.pt\n"
                        "  ckavg inspect runs/bert\n"},
-          run};
+          run_inspect};
 }
 
 }  // namespace ckavg::cli

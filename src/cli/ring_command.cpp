@@ -7,7 +7,7 @@
 namespace ckavg::cli {
 namespace {
 
-void run(const Arguments& arguments, Console& console) {
+void run_ring(const Arguments& arguments, Console& console) {
   arguments.at_most_one({"window", "running"});
   const RingOptions options{
       .save_dir = arguments.required("save-dir"),
@@ -36,7 +36,7 @@ Command ring_command() {
                   selection_group(), content_group(), output_group({}), run_group({})},
        .examples =
            "  ckavg ring checkpoint3_500.pt --save-dir out --window 5 --epoch 3 --offset 500\n"},
-      run};
+      run_ring};
 }
 
 }  // namespace ckavg::cli

@@ -20,13 +20,13 @@
 namespace ckavg::cli {
 namespace {
 
-std::string_view end_of(std::string_view line, size_t size) {
+std::string_view last_bytes(std::string_view line, size_t size) {
   return line.substr(line.size() - std::min(line.size(), size));
 }
 
 Score failure(std::string reason, const std::vector<std::string>& lines) {
   for (size_t i = lines.size() - std::min<size_t>(lines.size(), 4); i < lines.size(); ++i) {
-    reason += "\n    | " + printable(end_of(lines[i], 160));
+    reason += "\n    | " + printable(last_bytes(lines[i], 160));
   }
   return {.failure = "the scorer " + reason};
 }
@@ -92,10 +92,10 @@ class CommandScorer {
     const auto show_work = [&](double seconds, const ProcessResult& so_far) {
       if (seconds < next_word) return;
       next_word = std::min(3 * next_word, next_word + 300);
-      const std::vector<std::string> lines = lines_of(end_of(so_far.both, 1000));
+      const std::vector<std::string> lines = lines_of(last_bytes(so_far.both, 1000));
       console_.note(
           fmt::format("       still scoring after {:.0f} s{}", seconds,
-                      lines.empty() ? "" : ": " + std::string(end_of(lines.back(), 100))));
+                      lines.empty() ? "" : ": " + std::string(last_bytes(lines.back(), 100))));
     };
     const std::vector<std::string> words = replaced(command_.words, "{slot}", std::to_string(slot));
     return run_process(with_path(words, candidate), {.capture = true,
@@ -114,7 +114,7 @@ class CommandScorer {
     const std::string message = fmt::format(
         "the scorer's last line is {}, and {}. Say which number is the score with --score-key or "
         "--score-regex",
-        quote(end_of(line, 160)), reading.doubt);
+        quote(last_bytes(line, 160)), reading.doubt);
     if (reading.is_ambiguous) fail(ErrorKind::command, "{}", message);
     const std::scoped_lock lock(mutex_);
     if (!std::exchange(has_doubted_, true)) command_.on_doubt(message);

@@ -36,7 +36,8 @@ std::string scorer_name(const Arguments& arguments) {
                      arguments.text("score-regex").value_or(by_key));
 }
 
-SearchOptions read_options(const Arguments& arguments, const fs::path& output, Console& console) {
+SearchOptions read_search_options(const Arguments& arguments, const fs::path& output,
+                                  Console& console) {
   SearchOptions options{
       .strategy = arguments.choice<Strategy>("strategy", {"window", "greedy", "mix"})
                       .value_or(Strategy::window),
@@ -138,7 +139,7 @@ void report_search(const SearchResult& result, const Diagnostics& failures,
   console.print_json(json);
 }
 
-void run(const Arguments& arguments, Console& console) {
+void run_search(const Arguments& arguments, Console& console) {
   const fs::path output = arguments.required("output");
   const std::optional<std::string> plot = arguments.text("plot");
   if (plot &&
@@ -148,7 +149,7 @@ void run(const Arguments& arguments, Console& console) {
   const bool asks = arguments.has("ask");
   if (asks && !arguments.command.empty()) fail(ErrorKind::usage, "give either --ask or a scorer");
   arguments.at_most_one({"score-regex", "score-key"});
-  SearchOptions options = read_options(arguments, output, console);
+  SearchOptions options = read_search_options(arguments, output, console);
   if (asks ? options.jobs > 1 : arguments.has("send-weights")) {
     fail(ErrorKind::usage, "--jobs goes with a command, and --send-weights with --ask");
   }
@@ -229,7 +230,7 @@ Command search_command() {
            "  ckavg search checkpoints -o best.pt --minimize --score-regex '\\| loss (\\S+)' \\\n"
            "      -- fairseq-validate data-bin --task translation --batch-size 64 --path {}\n",
        .takes_command = true},
-      run};
+      run_search};
 }
 
 }  // namespace ckavg::cli

@@ -12,7 +12,7 @@
 namespace ckavg::cli {
 namespace {
 
-WatchOptions read_options(const Arguments& arguments, Console& console) {
+WatchOptions read_watch_options(const Arguments& arguments, Console& console) {
   arguments.at_most_one({"window", "last", "best", "running"});
   const char* count = arguments.has("best") ? "best" : arguments.has("last") ? "last" : "window";
   return {.ring = {.save_dir = arguments.required("save-dir"),
@@ -24,9 +24,9 @@ WatchOptions read_options(const Arguments& arguments, Console& console) {
           .idle_exit_seconds = arguments.seconds("idle-exit")};
 }
 
-void run(const Arguments& arguments, Console& console) {
+void run_watch(const Arguments& arguments, Console& console) {
   if (arguments.paths.size() != 1) fail(ErrorKind::usage, "watch takes one run's folder");
-  WatchOptions options = read_options(arguments, console);
+  WatchOptions options = read_watch_options(arguments, console);
   OrderedJson averages = OrderedJson::array();
   Diagnostics found;
   options.on_diagnostic = [&](const Diagnostic& diagnostic) {
@@ -72,7 +72,7 @@ Command watch_command() {
                "  ckavg watch checkpoints --save-dir averages --window 5 --max-checkpoints-kept 2\n"
                "  ckavg watch checkpoints --save-dir averages --window 5 -- ./evaluate.sh {}\n",
            .takes_command = true},
-          run};
+          run_watch};
 }
 
 }  // namespace ckavg::cli

@@ -112,9 +112,9 @@ void read_place(const Messages& messages, Dataset& dataset) {
   if (dataset.size == 0) dataset.offset = 0;
 }
 
-class Reader {
+class FileReader {
  public:
-  explicit Reader(const Record& file) : file_(file) {}
+  explicit FileReader(const Record& file) : file_(file) {}
 
   File run() && {
     const std::string superblock = read(0, 100);
@@ -262,6 +262,6 @@ class Reader {
 
 }  // namespace
 
-File read(const Record& file) { return Reader(file).run(); }
+File read(const Record& file) { return FileReader(file).run(); }
 
 }  // namespace ckavg::hdf5

@@ -29,16 +29,16 @@ Json plain_value(const std::string& text) {
   return number && std::isfinite(*number) ? Json(*number) : Json(text);
 }
 
-class Reader {
+class YamlReader {
  public:
-  explicit Reader(std::string_view text) {
+  explicit YamlReader(std::string_view text) {
     if (yaml_parser_initialize(&parser_) == 0) throw std::bad_alloc();
     yaml_parser_set_input_string(&parser_, reinterpret_cast<const yaml_char_t*>(text.data()),
                                  text.size());
   }
-  Reader(const Reader&) = delete;
-  Reader& operator=(const Reader&) = delete;
-  ~Reader() {
+  YamlReader(const YamlReader&) = delete;
+  YamlReader& operator=(const YamlReader&) = delete;
+  ~YamlReader() {
     yaml_event_delete(&event_);
     yaml_parser_delete(&parser_);
   }
@@ -107,7 +107,7 @@ class Reader {
 
 Json parse_yaml(std::string_view text) {
   limits::kYamlBytes.check(text.size());
-  return text.empty() ? Json() : Reader(text).read_document();
+  return text.empty() ? Json() : YamlReader(text).read_document();
 }
 
 Json read_yaml_mapping(const std::filesystem::path& path) {

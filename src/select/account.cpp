@@ -7,7 +7,7 @@
 namespace ckavg {
 namespace {
 
-using Members = std::vector<const Member*>;
+using MemberPointers = std::vector<const Member*>;
 
 // The first step at which the two logged different things.
 std::optional<int64_t> find_parting(const Facts& a, const Facts& b) {
@@ -20,7 +20,7 @@ std::optional<int64_t> find_parting(const Facts& a, const Facts& b) {
 
 class Accountant {
  public:
-  Accountant(const Run& run, const Members& chosen, const std::optional<Ranking>& ranking,
+  Accountant(const Run& run, const MemberPointers& chosen, const std::optional<Ranking>& ranking,
              Examiner& examiner)
       : run_(run), chosen_(chosen), ranking_(ranking), examiner_(examiner) {}
 
@@ -99,7 +99,7 @@ class Accountant {
   }
 
   const Run& run_;
-  const Members& chosen_;  // The newest or the best first.
+  const MemberPointers& chosen_;  // The newest or the best first.
   const std::optional<Ranking>& ranking_;
   Examiner& examiner_;
   std::vector<std::string> passed_over_;
@@ -108,8 +108,9 @@ class Accountant {
 
 }  // namespace
 
-Diagnostics account_for_run(const Run& run, const Members& chosen, const Selection& selection,
-                            const std::optional<Ranking>& ranking, Examiner& examiner) {
+Diagnostics account_for_run(const Run& run, const MemberPointers& chosen,
+                            const Selection& selection, const std::optional<Ranking>& ranking,
+                            Examiner& examiner) {
   Accountant accountant(run, chosen, ranking, examiner);
   if (!ranking) accountant.found.add(run.doubts);
   for (size_t i = 1; i < run.members.size(); ++i) {

@@ -11,8 +11,8 @@
 namespace ckavg {
 namespace {
 
-using Members = std::vector<const Member*>;
-using Names = std::set<std::string>;
+using MemberPointers = std::vector<const Member*>;
+using MetricNames = std::set<std::string>;
 
 // "loss" also means the loss on held-out data, however the trainer spells that.
 bool could_mean(const std::string& wanted, const std::string& metric) {
@@ -25,15 +25,15 @@ bool could_mean(const std::string& wanted, const std::string& metric) {
          is_one_of(name.substr(0, joint), {"eval", "val", "valid", "validation", "dev", "tune"});
 }
 
-[[noreturn]] void ask_for_metric(const std::string& reason, const Names& choices) {
+[[noreturn]] void ask_for_metric(const std::string& reason, const MetricNames& choices) {
   fail(ErrorKind::selection, "{}. Choose one with --metric: {}", reason,
        quote_some({choices.begin(), choices.end()}, 12));
 }
 
 // A checkpoint with no score of its own, such as "last", may have been saved by anything.
-Names monitored_by(const Members& members) {
-  Names scored;
-  Names all;
+MetricNames monitored_by(const MemberPointers& members) {
+  MetricNames scored;
+  MetricNames all;
   for (const Member* member : members) {
     for (const std::string& metric : member->facts.monitored) {
       all.insert(metric);
@@ -43,8 +43,8 @@ Names monitored_by(const Members& members) {
   return scored.empty() ? all : scored;
 }
 
-std::string resolve_metric(const Run& run, const Members& members, std::string wanted) {
-  Names known;
+std::string resolve_metric(const Run& run, const MemberPointers& members, std::string wanted) {
+  MetricNames known;
   for (const Member* member : members) {
     for (const auto& [name, value] : member->facts.metrics) known.insert(name);
   }
@@ -54,15 +54,15 @@ std::string resolve_metric(const Run& run, const Members& members, std::string w
          run.label);
   }
   if (wanted.empty()) {
-    const Names monitored = monitored_by(members);
-    const Names& choices = monitored.empty() ? known : monitored;
+    const MetricNames monitored = monitored_by(members);
+    const MetricNames& choices = monitored.empty() ? known : monitored;
     if (choices.size() > 1) {
       ask_for_metric(fmt::format("the checkpoints in {} have several metrics", run.label), choices);
     }
     wanted = *choices.begin();
   }
   if (known.contains(wanted)) return wanted;
-  Names meant;
+  MetricNames meant;
   std::ranges::copy_if(known, std::inserter(meant, meant.end()),
                        [&](const std::string& name) { return could_mean(wanted, name); });
   if (meant.size() == 1) return *meant.begin();
@@ -72,7 +72,7 @@ std::string resolve_metric(const Run& run, const Members& members, std::string w
                  known);
 }
 
-std::optional<Direction> known_direction(const Members& members, const std::string& metric) {
+std::optional<Direction> known_direction(const MemberPointers& members, const std::string& metric) {
   std::set<Direction> stored;
   for (const Member* member : members) {
     const auto found = member->facts.directions.find(metric);
@@ -90,7 +90,7 @@ std::optional<double> Ranking::merit(const Member& member) const {
   return direction == Direction::maximize ? found->second : -found->second;
 }
 
-Ranking find_ranking(const Run& run, const Members& members, const Selection& selection,
+Ranking find_ranking(const Run& run, const MemberPointers& members, const Selection& selection,
                      std::optional<Direction> fallback) {
   const std::string metric = resolve_metric(run, members, selection.metric);
   for (const auto direction : {selection.direction, known_direction(members, metric), fallback}) {

@@ -16,11 +16,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-using Members = std::vector<const Member*>;
+using MemberPointers = std::vector<const Member*>;
 
 // Those of `newest_first` that have the metric, best first. Of equals, the newer comes first.
-Members by_merit(const Members& newest_first, const Ranking& ranking, Diagnostics& diagnostics) {
-  Members scored;
+MemberPointers by_merit(const MemberPointers& newest_first, const Ranking& ranking, Diagnostics& diagnostics) {
+  MemberPointers scored;
   std::vector<std::string> unscored;
   for (const Member* member : newest_first) {
     if (ranking.merit(*member)) {
@@ -42,8 +42,8 @@ Members by_merit(const Members& newest_first, const Ranking& ranking, Diagnostic
 
 // All that the selection may take, newest first. A choice by metric alone needs no place in the
 // run.
-Members within_reach(const Run& run, const Selection& selection) {
-  Members window;
+MemberPointers within_reach(const Run& run, const Selection& selection) {
+  MemberPointers window;
   for (const Member& member : std::views::reverse(run.members)) {
     const bool is_too_old = selection.since && member.step < selection.since;
     if (!is_too_old && (!selection.until || member.step <= selection.until))
@@ -66,8 +66,8 @@ Members within_reach(const Run& run, const Selection& selection) {
        run.label, quote(run.unplaced.front().text));
 }
 
-Members take_spaced(const Members& preferred, std::optional<int64_t> count, int64_t min_gap) {
-  Members taken;
+MemberPointers take_spaced(const MemberPointers& preferred, std::optional<int64_t> count, int64_t min_gap) {
+  MemberPointers taken;
   for (const Member* member : preferred) {
     if (std::ssize(taken) == count) break;
     const auto too_near = [&](const Member* other) {
@@ -191,11 +191,11 @@ Choice choose_per_run(const std::vector<fs::path>& runs, const Selection& select
 Choice choose_from(const Run& run, const Selection& selection, Examiner& examiner,
                    std::optional<Direction> fallback) {
   Choice choice{.diagnostics = run.findings(), .doubts = run.doubts, .run = run.folder};
-  const Members newest_first = within_reach(run, selection);
+  const MemberPointers newest_first = within_reach(run, selection);
   std::map<const Member*, size_t> ages;
   for (const Member* member : newest_first) ages.emplace(member, ages.size());
 
-  Members preferred = newest_first;
+  MemberPointers preferred = newest_first;
   std::optional<Ranking> ranking;
   if (!newest_first.empty() && uses_metric(selection)) {
     for (const Member* member : newest_first) {
@@ -203,13 +203,13 @@ Choice choose_from(const Run& run, const Selection& selection, Examiner& examine
       if (member->problem) throw Error(*member->problem);
     }
     ranking = find_ranking(run, newest_first, selection, fallback);
-    const Members ranked = by_merit(newest_first, *ranking, choice.diagnostics);
+    const MemberPointers ranked = by_merit(newest_first, *ranking, choice.diagnostics);
     if (selection.best) preferred = ranked;
     std::erase_if(preferred, [&](const Member* member) {
       return selection.until_best && (ranked.empty() || ages[member] < ages[ranked.front()]);
     });
   }
-  const Members chosen =
+  const MemberPointers chosen =
       take_spaced(preferred, selection.last ? selection.last : selection.best, selection.min_gap);
   if (!chosen.empty()) {
     choice.diagnostics.add(

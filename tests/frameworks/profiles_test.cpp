@@ -7,7 +7,7 @@
 namespace ckavg {
 namespace {
 
-struct Case {
+struct ProfileCase {
   std::string title;
   std::string path = "run/file";
   std::string state;
@@ -26,7 +26,7 @@ constexpr const char* kTwoCallbacks =
     "ModelCheckpoint{'monitor': 'acc', 'mode': 'max'}":
         {"monitor": "acc", "best_model_path": "", "best_k_models": {"C:\\old\\by_acc\\a.ckpt": 0.75}}}})";
 
-std::vector<Case> cases() {
+std::vector<ProfileCase> profile_cases() {
   using enum Direction;
   return {
       {.title = "FairseqAtAnEpochsEnd",
@@ -135,10 +135,10 @@ std::vector<Case> cases() {
   };
 }
 
-class Profiles : public testing::TestWithParam<Case> {};
+class Profiles : public testing::TestWithParam<ProfileCase> {};
 
 TEST_P(Profiles, ReadWhatTheTrainerStored) {
-  const Case& expected = GetParam();
+  const ProfileCase& expected = GetParam();
   const Facts facts = read_facts(expected.path, SmallCheckpoint(expected.state).metadata);
   EXPECT_EQ(facts.profile->name, expected.framework);
   EXPECT_EQ(facts.step, expected.step);
@@ -148,7 +148,7 @@ TEST_P(Profiles, ReadWhatTheTrainerStored) {
   EXPECT_EQ(facts.directions, expected.directions);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Profiles, testing::ValuesIn(cases()),
+INSTANTIATE_TEST_SUITE_P(, Profiles, testing::ValuesIn(profile_cases()),
                          [](const auto& row) { return row.param.title; });
 
 TEST(NameRules, HoldOnlyForTheirOwnTrainer) {

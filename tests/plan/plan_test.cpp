@@ -12,7 +12,7 @@ using Texts = std::vector<std::string>;
 
 // Each name is a tensor that differs between two inputs, unless it contains "frozen". It holds
 // integers if it contains "index" or "qweight", and nothing if it contains "empty".
-struct Case {
+struct PlanCase {
   std::string title;
   Texts names;
   std::string state = "{}";
@@ -25,7 +25,7 @@ struct Case {
 
 constexpr const char* kTimm = R"({"state_dict_ema": null})";
 
-std::vector<Case> cases() {
+std::vector<PlanCase> plan_cases() {
   return {
       {.title = "OtherWeights",
        .names = {"model.w", "teacher.w"},
@@ -105,7 +105,7 @@ std::vector<Case> cases() {
   };
 }
 
-CheckpointPtr input_for(const Case& row, float value) {
+CheckpointPtr input_for(const PlanCase& row, float value) {
   auto input = std::make_shared<SmallCheckpoint>(row.state);
   for (const std::string& name : row.names) {
     const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
@@ -115,10 +115,10 @@ CheckpointPtr input_for(const Case& row, float value) {
   return input;
 }
 
-class Planning : public testing::TestWithParam<Case> {};
+class Planning : public testing::TestWithParam<PlanCase> {};
 
 TEST_P(Planning, AccountsForEveryTensor) {
-  const Case& expected = GetParam();
+  const PlanCase& expected = GetParam();
   const std::vector inputs = {input_for(expected, 1), input_for(expected, 3)};
   const auto run = [&] { return make_plan(inputs, 0, expected.options, expected.reach); };
   if (!expected.refusal.empty()) {
@@ -134,7 +134,7 @@ TEST_P(Planning, AccountsForEveryTensor) {
   EXPECT_EQ(warning_codes(plan.diagnostics), expected.warnings);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Planning, testing::ValuesIn(cases()),
+INSTANTIATE_TEST_SUITE_P(, Planning, testing::ValuesIn(plan_cases()),
                          [](const auto& row) { return row.param.title; });
 
 // One model's weights: an initialisation, scaled, plus noise of its own.

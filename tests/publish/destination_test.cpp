@@ -12,7 +12,7 @@ namespace {
 const Location kOut = "mem://disk/out";
 
 // Something that happens to an earlier output folder, and what the next average is to do about it.
-struct Case {
+struct DestinationCase {
   std::string title;
   std::function<void(MemoryStore&)> change;
   std::string refusal;
@@ -23,7 +23,7 @@ auto saves(const std::string& name) {
   return [name](MemoryStore& store) { store.write(kOut / name, checkpoint_bytes(42)); };
 }
 
-std::vector<Case> cases() {
+std::vector<DestinationCase> destination_cases() {
   return {
       {.title = "Untouched", .change = [](MemoryStore&) {}},
       {.title = "Copied", .change = [](MemoryStore& store) { store.copy(kOut, kOut); }},
@@ -65,7 +65,7 @@ std::vector<Case> cases() {
   };
 }
 
-class Replacing : public testing::TestWithParam<Case> {
+class Replacing : public testing::TestWithParam<DestinationCase> {
  protected:
   void SetUp() override {
     for (const int step : {2, 4}) {
@@ -82,7 +82,7 @@ class Replacing : public testing::TestWithParam<Case> {
   }
 
   void expect_outcome(ErrorKind refusal) {
-    const Case& expected = GetParam();
+    const DestinationCase& expected = GetParam();
     if (expected.refusal.empty()) {
       average(inputs, kOut);
       EXPECT_EQ(weight_of("model.safetensors"), 3);
@@ -120,7 +120,7 @@ TEST_P(Replacing, WithOverwriteLeavesOnlyTheAverage) {
   EXPECT_EQ(weight_of("model.safetensors"), 3);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Replacing, testing::ValuesIn(cases()),
+INSTANTIATE_TEST_SUITE_P(, Replacing, testing::ValuesIn(destination_cases()),
                          [](const auto& row) { return row.param.title; });
 
 }  // namespace

@@ -15,7 +15,7 @@ struct File {
   std::string stored = "{}";
 };
 
-struct Case {
+struct SelectionCase {
   std::string title;
   std::vector<File> files;
   Selection selection = {.last = 2};
@@ -27,7 +27,7 @@ struct Case {
 std::string at(int step) { return R"({"step":")" + std::to_string(step) + R"("})"; }
 std::string in_epoch(int epoch) { return R"({"epoch":")" + std::to_string(epoch) + R"("})"; }
 
-std::vector<Case> cases() {
+std::vector<SelectionCase> selection_cases() {
   return {
       {.title = "StepsInNamesBeatStoredEpochs",
        .files = {{"step_100.ckpt", 1, in_epoch(0)},
@@ -148,10 +148,10 @@ std::vector<Case> cases() {
   };
 }
 
-class Choosing : public testing::TestWithParam<Case> {};
+class Choosing : public testing::TestWithParam<SelectionCase> {};
 
 TEST_P(Choosing, FromARun) {
-  const Case& expected = GetParam();
+  const SelectionCase& expected = GetParam();
   MemoryStore store;
   const Location folder = "mem://disk";
   for (const File& file : expected.files) {
@@ -170,7 +170,7 @@ TEST_P(Choosing, FromARun) {
   EXPECT_EQ(warning_codes(choice.diagnostics), expected.warnings);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Choosing, testing::ValuesIn(cases()),
+INSTANTIATE_TEST_SUITE_P(, Choosing, testing::ValuesIn(selection_cases()),
                          [](const auto& row) { return row.param.title; });
 
 }  // namespace

@@ -30,7 +30,7 @@ namespace {
 using Stored = PartedFolder::Stored;
 using Share = PartedFolder::Share;
 
-constexpr Format kFormat = {.name = "deepspeed", .loads_only_whole = true};
+constexpr Format kDeepSpeedFormat = {.name = "deepspeed", .loads_only_whole = true};
 
 struct Parameter {
   std::string name;
@@ -354,25 +354,25 @@ class ModelReader {
   std::map<std::string, size_t> tensors_;  // The folder's, by their names in the module.
 };
 
-bool recognises(const Probe& probe) {
+bool is_deepspeed(const Probe& probe) {
   return std::ranges::any_of(probe.names, [](const std::string& name) {
     return name.ends_with("_states.pt") &&
            (model_files().match(name) || optimizer_files().match(name));
   });
 }
 
-Metadata read_metadata(const Probe& probe) {
+Metadata read_deepspeed_metadata(const Probe& probe) {
   refuse_other_kinds(probe);
   const auto names = numbered_names(probe, model_files());
   if (names.empty()) fail_for_missing_rank(probe.path, 0, "mp_rank_00_model_states.pt");
-  Metadata metadata = folder_metadata(probe.path, kFormat);
+  Metadata metadata = folder_metadata(probe.path, kDeepSpeedFormat);
   metadata.state = ckavg::read_metadata(probe.path / names.begin()->first).state;
   return metadata;
 }
 
 std::shared_ptr<PartedFolder> assemble(const Probe& probe, Scope scope) {
   refuse_other_kinds(probe);
-  auto folder = std::make_shared<PartedFolder>(probe, kFormat, scope);
+  auto folder = std::make_shared<PartedFolder>(probe, kDeepSpeedFormat, scope);
   uint64_t count = 1;
   for (const Pattern* files : {&model_files(), &optimizer_files()}) {
     for (const auto& [name, numbers] : numbered_names(probe, *files)) {
@@ -390,7 +390,7 @@ std::shared_ptr<PartedFolder> assemble(const Probe& probe, Scope scope) {
   return folder;
 }
 
-CheckpointPtr open(const Probe& probe, Scope scope) {
+CheckpointPtr open_deepspeed(const Probe& probe, Scope scope) {
   const std::shared_ptr<PartedFolder> folder = assemble(probe, scope);
   // The loader looks for the tag that this names. So the output can be loaded as a run of one.
   folder->replace_file("latest", ".");
@@ -400,7 +400,8 @@ CheckpointPtr open(const Probe& probe, Scope scope) {
 
 }  // namespace
 
-const Driver kDeepSpeed = {.recognises = recognises, .open = open, .read_metadata = read_metadata};
+const Driver kDeepSpeed = {
+    .recognises = is_deepspeed, .open = open_deepspeed, .read_metadata = read_deepspeed_metadata};
 
 CheckpointPtr open_deepspeed_tag(const Probe& probe, Scope scope) {
   const std::shared_ptr<PartedFolder> folder = assemble(probe, scope);

@@ -18,7 +18,7 @@
 namespace ckavg::composite {
 namespace {
 
-constexpr Format kFormat = {.name = "megatron-ranks"};
+constexpr Format kMegatronRanksFormat = {.name = "megatron-ranks"};
 constexpr const char* kModelFile = "/model_optim_rng.pt";
 constexpr const char* kOptimizerFile = "/distrib_optim.pt";
 
@@ -64,8 +64,8 @@ std::vector<std::string> model_keys(const Checkpoint& file) {
   return keys.empty() ? std::vector<std::string>{"model"} : keys;
 }
 
-CheckpointPtr open(const Probe& probe, Scope scope) {
-  const auto folder = std::make_shared<PartedFolder>(probe, kFormat, scope);
+CheckpointPtr open_megatron_ranks(const Probe& probe, Scope scope) {
+  const auto folder = std::make_shared<PartedFolder>(probe, kMegatronRanksFormat, scope);
   const Ranks ranks = ranks_in(probe);
   folder->has_whole_tensors = ranks.size() == 1;
   for (const auto& [name, numbers] : ranks) {
@@ -84,20 +84,21 @@ CheckpointPtr open(const Probe& probe, Scope scope) {
   return folder;
 }
 
-Metadata read_metadata(const Probe& probe) {
-  Metadata metadata = folder_metadata(probe.path, kFormat);
+Metadata read_megatron_ranks_metadata(const Probe& probe) {
+  Metadata metadata = folder_metadata(probe.path, kMegatronRanksFormat);
   const std::string first = ranks_in(probe).begin()->first + kModelFile;
   if (is_file(probe.path / first)) metadata.state = ckavg::read_metadata(probe.path / first).state;
   return metadata;
 }
 
-bool recognises(const Probe& probe) {
+bool is_megatron_ranks(const Probe& probe) {
   return probe.has_name_like("mp_rank_") && !ranks_in(probe).empty();
 }
 
 }  // namespace
 
-const Driver kMegatronRanks = {
-    .recognises = recognises, .open = open, .read_metadata = read_metadata};
+const Driver kMegatronRanks = {.recognises = is_megatron_ranks,
+                               .open = open_megatron_ranks,
+                               .read_metadata = read_megatron_ranks_metadata};
 
 }  // namespace ckavg::composite

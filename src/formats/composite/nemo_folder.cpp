@@ -10,30 +10,32 @@
 namespace ckavg::composite {
 namespace {
 
-constexpr Format kFormat = {.name = "nemo-folder"};
+constexpr Format kNemoFolderFormat = {.name = "nemo-folder"};
 
 // Lightning's own state, with the step and the scores, is in what Megatron does not shard.
-Metadata read_metadata(const Probe& probe) {
-  Metadata metadata = folder_metadata(probe.path, kFormat);
+Metadata read_nemo_folder_metadata(const Probe& probe) {
+  Metadata metadata = folder_metadata(probe.path, kNemoFolderFormat);
   const std::filesystem::path common = probe.path / "weights" / "common.pt";
   if (is_file(common)) metadata.state = ckavg::read_metadata(common).state;
   return metadata;
 }
 
-CheckpointPtr open(const Probe& probe, Scope scope) {
-  const auto folder = std::make_shared<PartedFolder>(probe, kFormat, scope);
-  folder->metadata = read_metadata(probe);
+CheckpointPtr open_nemo_folder(const Probe& probe, Scope scope) {
+  const auto folder = std::make_shared<PartedFolder>(probe, kNemoFolderFormat, scope);
+  folder->metadata = read_nemo_folder_metadata(probe);
   folder->take_model(folder->open_part("weights", FolderPart::Use::model), {""});
   folder->finish();
   return folder;
 }
 
-bool recognises(const Probe& probe) {
+bool is_nemo_folder(const Probe& probe) {
   return probe.has("weights") && dcp::kDriver.recognises(probe_path(probe.path / "weights"));
 }
 
 }  // namespace
 
-const Driver kNemoFolder = {.recognises = recognises, .open = open, .read_metadata = read_metadata};
+const Driver kNemoFolder = {.recognises = is_nemo_folder,
+                            .open = open_nemo_folder,
+                            .read_metadata = read_nemo_folder_metadata};
 
 }  // namespace ckavg::composite

@@ -20,7 +20,7 @@ namespace {
 
 using Share = PartedFolder::Share;
 
-constexpr Format kFormat = {.name = "safetensors-ranks"};
+constexpr Format kSafetensorsRanksFormat = {.name = "safetensors-ranks"};
 
 const Pattern& rank_files() {
   static const Pattern pattern(R"(shard-(\d+)-model-\d+-of-\d+\.safetensors)");
@@ -48,8 +48,8 @@ void add_shares(const PartedFolder& folder, size_t part,
   }
 }
 
-CheckpointPtr open(const Probe& probe, Scope scope) {
-  const auto folder = std::make_shared<PartedFolder>(probe, kFormat, scope);
+CheckpointPtr open_safetensors_ranks(const Probe& probe, Scope scope) {
+  const auto folder = std::make_shared<PartedFolder>(probe, kSafetensorsRanksFormat, scope);
   std::map<std::string, std::vector<Share>> shares;
   std::set<uint64_t> ranks;
   for (const auto& [name, numbers] : numbered_names(probe, rank_files())) {
@@ -80,15 +80,16 @@ CheckpointPtr open(const Probe& probe, Scope scope) {
   return folder;
 }
 
-bool recognises(const Probe& probe) {
+bool is_safetensors_ranks(const Probe& probe) {
   return probe.has_name_like("shard-") && !numbered_names(probe, rank_files()).empty();
 }
 
 }  // namespace
 
-const Driver kSafetensorsRanks = {
-    .recognises = recognises, .open = open, .read_metadata = [](const Probe& probe) {
-      return folder_metadata(probe.path, kFormat);
-    }};
+const Driver kSafetensorsRanks = {.recognises = is_safetensors_ranks,
+                                  .open = open_safetensors_ranks,
+                                  .read_metadata = [](const Probe& probe) {
+                                    return folder_metadata(probe.path, kSafetensorsRanksFormat);
+                                  }};
 
 }  // namespace ckavg::composite

@@ -11,17 +11,17 @@
 namespace ckavg::composite {
 namespace {
 
-constexpr Format kFormat = {
+constexpr Format kSavedModelFormat = {
     .name = "saved-model", .keeps_integers = true, .has_linked_files = true};
 
-CheckpointPtr open(const Probe& probe, Scope scope) {
+CheckpointPtr open_saved_model(const Probe& probe, Scope scope) {
   if (!is_file(probe.path / "variables" / "variables.index")) {
     fail(ErrorKind::unsupported,
          "{} is a SavedModel with no variables. If it is frozen, its weights are constants in its "
          "graph. Average the checkpoints that it was made from",
          quote(probe.path.native()));
   }
-  const auto folder = std::make_shared<PartedFolder>(probe, kFormat, scope);
+  const auto folder = std::make_shared<PartedFolder>(probe, kSavedModelFormat, scope);
   const CheckpointPtr bundle = tensorflow::open_bare(probe.path / "variables" / "variables");
   folder->take_model(folder->add_part({.name = "variables", .checkpoint = bundle}), {""});
   for (const std::string& name : probe.names) {
@@ -33,15 +33,16 @@ CheckpointPtr open(const Probe& probe, Scope scope) {
   return folder;
 }
 
-bool recognises(const Probe& probe) {
+bool is_saved_model(const Probe& probe) {
   return probe.has("saved_model.pb") || probe.has("saved_model.pbtxt");
 }
 
 }  // namespace
 
-const Driver kSavedModel = {
-    .recognises = recognises, .open = open, .read_metadata = [](const Probe& probe) {
-      return folder_metadata(probe.path, kFormat);
-    }};
+const Driver kSavedModel = {.recognises = is_saved_model,
+                            .open = open_saved_model,
+                            .read_metadata = [](const Probe& probe) {
+                              return folder_metadata(probe.path, kSavedModelFormat);
+                            }};
 
 }  // namespace ckavg::composite

@@ -16,11 +16,11 @@
 namespace ckavg::composite {
 namespace {
 
-constexpr Format kFormat = {.name = "speechbrain", .loads_only_whole = true};
+constexpr Format kSpeechBrainFormat = {.name = "speechbrain", .loads_only_whole = true};
 constexpr const char* kNotes = "CKPT.yaml";
 
-Metadata read_metadata(const Probe& probe) {
-  Metadata metadata = folder_metadata(probe.path, kFormat);
+Metadata read_speechbrain_metadata(const Probe& probe) {
+  Metadata metadata = folder_metadata(probe.path, kSpeechBrainFormat);
   metadata.state = std::make_shared<const Json>(read_yaml_mapping(probe.path / kNotes));
   return metadata;
 }
@@ -32,9 +32,9 @@ bool is_module(const Checkpoint& file) {
          });
 }
 
-CheckpointPtr open(const Probe& probe, Scope scope) {
-  const auto folder = std::make_shared<PartedFolder>(probe, kFormat, scope);
-  folder->metadata = read_metadata(probe);
+CheckpointPtr open_speechbrain(const Probe& probe, Scope scope) {
+  const auto folder = std::make_shared<PartedFolder>(probe, kSpeechBrainFormat, scope);
+  folder->metadata = read_speechbrain_metadata(probe);
   // A recipe that has no object called "model" names each of its modules.
   const bool has_model = probe.has("model.ckpt");
   for (const std::string& name : probe.names) {
@@ -74,7 +74,7 @@ CheckpointPtr open(const Probe& probe, Scope scope) {
 }  // namespace
 
 const Driver kSpeechBrain = {.recognises = [](const Probe& probe) { return probe.has(kNotes); },
-                             .open = open,
-                             .read_metadata = read_metadata};
+                             .open = open_speechbrain,
+                             .read_metadata = read_speechbrain_metadata};
 
 }  // namespace ckavg::composite

@@ -23,7 +23,7 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-constexpr Format kFormat = {.name = "trainer-folder", .loads_only_whole = true};
+constexpr Format kTrainerFolderFormat = {.name = "trainer-folder", .loads_only_whole = true};
 
 bool is_fsdp(const std::string& name) { return name.starts_with("pytorch_model_fsdp"); }
 
@@ -99,15 +99,15 @@ bool has_own_weights(const Probe& probe) { return !huggingface::find_weights(pro
 
 // With weights of its own, it is a model folder to all who ask.
 const Format& format_of(const Probe& probe) {
-  return has_own_weights(probe) ? huggingface::kFormat : kFormat;
+  return has_own_weights(probe) ? huggingface::kFormat : kTrainerFolderFormat;
 }
 
-CheckpointPtr open(const Probe& probe, Scope scope) {
+CheckpointPtr open_trainer_folder(const Probe& probe, Scope scope) {
   const auto folder = std::make_shared<PartedFolder>(probe, format_of(probe), scope);
   const Names names = find_parts(probe);
   if (names.empty())
     fail(ErrorKind::io, "{} changed while it was being opened", quote(probe.path.native()));
-  const auto add = &folder->format == &kFormat ? add_as_model : add_beside_model;
+  const auto add = &folder->format == &kTrainerFolderFormat ? add_as_model : add_beside_model;
   add(*folder, probe, names);
   folder->config_folder = probe.path;
   folder->finish();
@@ -115,11 +115,11 @@ CheckpointPtr open(const Probe& probe, Scope scope) {
 }
 
 // Lightning keeps its own state in DeepSpeed's model file.
-Metadata read_metadata(const Probe& probe) {
+Metadata read_trainer_folder_metadata(const Probe& probe) {
   const Format& format = format_of(probe);
   Metadata metadata = folder_metadata(probe.path, format);
   const Names names = find_parts(probe);
-  if (&format == &kFormat && !names.empty() && !is_fsdp(names.front())) {
+  if (&format == &kTrainerFolderFormat && !names.empty() && !is_fsdp(names.front())) {
     metadata.state = ckavg::read_metadata(probe.path / names.front()).state;
   }
   return metadata;
@@ -129,7 +129,7 @@ Metadata read_metadata(const Probe& probe) {
 
 const Driver kTrainerFolder = {
     .recognises = [](const Probe& probe) { return !find_parts(probe).empty(); },
-    .open = open,
-    .read_metadata = read_metadata};
+    .open = open_trainer_folder,
+    .read_metadata = read_trainer_folder_metadata};
 
 }  // namespace ckavg::composite

@@ -24,16 +24,16 @@ namespace {
 using Share = PartedFolder::Share;
 using Shardings = std::map<size_t, pytorch::Sharding>;  // By entry.
 
-constexpr Format kFormat = {.name = "verl"};
+constexpr Format kVerlFormat = {.name = "verl"};
 
-const Pattern& model_files() {
+const Pattern& verl_model_files() {
   static const Pattern pattern(R"(model_world_size_(\d+)_rank_(\d+)\.pt)");
   return pattern;
 }
 
 // In the order of their ranks.
 std::vector<std::string> list_ranks(const Probe& probe) {
-  const auto found = numbered_names(probe, model_files());
+  const auto found = numbered_names(probe, verl_model_files());
   const uint64_t count = found.begin()->second.front();
   std::vector<std::string> names;
   for (uint64_t rank = 0; rank < count; ++rank) {
@@ -116,7 +116,7 @@ void add_tensors(PartedFolder& folder, std::vector<Shardings>& ranks) {
 }
 
 CheckpointPtr open_ranks(const Probe& probe, Scope scope) {
-  const auto folder = std::make_shared<PartedFolder>(probe, kFormat, scope);
+  const auto folder = std::make_shared<PartedFolder>(probe, kVerlFormat, scope);
   const std::vector<std::string> names = list_ranks(probe);
   std::vector<FolderPart> parts(names.size());
   std::vector<Shardings> ranks(names.size());
@@ -140,11 +140,12 @@ CheckpointPtr open_ranks(const Probe& probe, Scope scope) {
 }
 
 bool has_ranks(const Probe& probe) {
-  return probe.has_name_like("model_world_size_") && !numbered_names(probe, model_files()).empty();
+  return probe.has_name_like("model_world_size_") &&
+         !numbered_names(probe, verl_model_files()).empty();
 }
 
 CheckpointPtr open_step(const Probe& probe, Scope scope) {
-  const auto folder = std::make_shared<PartedFolder>(probe, kFormat, scope);
+  const auto folder = std::make_shared<PartedFolder>(probe, kVerlFormat, scope);
   folder->take_model(folder->open_part("actor", FolderPart::Use::model), {});
   if (probe.has("critic")) folder->open_part("critic", FolderPart::Use::further);
   folder->finish();
@@ -155,12 +156,13 @@ bool is_step(const Probe& probe) {
   return probe.has("actor") && has_ranks(probe_path(probe.path / "actor"));
 }
 
-Metadata read_metadata(const Probe& probe) { return folder_metadata(probe.path, kFormat); }
+Metadata read_verl_metadata(const Probe& probe) { return folder_metadata(probe.path, kVerlFormat); }
 
 }  // namespace
 
 const Driver kVerlRanks = {
-    .recognises = has_ranks, .open = open_ranks, .read_metadata = read_metadata};
-const Driver kVerlStep = {.recognises = is_step, .open = open_step, .read_metadata = read_metadata};
+    .recognises = has_ranks, .open = open_ranks, .read_metadata = read_verl_metadata};
+const Driver kVerlStep = {
+    .recognises = is_step, .open = open_step, .read_metadata = read_verl_metadata};
 
 }  // namespace ckavg::composite

@@ -8,13 +8,13 @@
 namespace ckavg {
 namespace {
 
-bool recognises(const Evidence& evidence) {
+bool is_accelerate(const Evidence& evidence) {
   return is_one_of(evidence.format, {"model-folder", "trainer-folder"}) &&
          is_file(evidence.path / "random_states_0.pkl");
 }
 
 // The random states are written after the models and the optimizers.
-std::string missing_part(const std::filesystem::path& checkpoint) {
+std::string missing_accelerate_part(const std::filesystem::path& checkpoint) {
   const bool has_optimizer =
       is_file(checkpoint / "optimizer.bin") || is_folder(checkpoint / "pytorch_model_fsdp_0");
   return has_optimizer && !is_file(checkpoint / "random_states_0.pkl") ? "random_states_0.pkl" : "";
@@ -23,6 +23,6 @@ std::string missing_part(const std::filesystem::path& checkpoint) {
 }  // namespace
 
 extern const Profile kAccelerate = {
-    .name = "accelerate", .recognises = recognises, .missing_part = missing_part};
+    .name = "accelerate", .recognises = is_accelerate, .missing_part = missing_accelerate_part};
 
 }  // namespace ckavg

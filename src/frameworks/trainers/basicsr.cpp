@@ -10,7 +10,7 @@ namespace {
 using enum Name::Kind;
 using enum NameRule::Group;
 
-bool recognises(const Evidence& evidence) {
+bool is_basicsr(const Evidence& evidence) {
   return evidence.has("params_ema") ||
          (evidence.has("params") && evidence.name.starts_with("net_"));
 }
@@ -18,7 +18,7 @@ bool recognises(const Evidence& evidence) {
 }  // namespace
 
 extern const Profile kBasicSr = {.name = "basicsr",
-                                 .recognises = recognises,
+                                 .recognises = is_basicsr,
                                  .names = {{numbered, R"(net_g_(\d+)\.pth)", {step}},
                                            {unnumbered, R"(net_g_latest\.pth)", {}},
                                            {ordinary, R"(net_d_.*\.pth)", {}}},

@@ -15,12 +15,12 @@ namespace fs = std::filesystem;
 using enum Name::Kind;
 using enum NameRule::Group;
 
-bool recognises(const Evidence& evidence) {
+bool is_deepspeed(const Evidence& evidence) {
   return evidence.has("ds_version") && evidence.has("module");
 }
 
 // The model's file is written first, and looks complete without the optimizer's.
-std::string missing_part(const fs::path& checkpoint) {
+std::string missing_deepspeed_part(const fs::path& checkpoint) {
   if (!base_name(checkpoint).starts_with("global_step") || !is_folder(checkpoint)) return "";
   const auto is_later = [](const std::string& name) {
     return name.ends_with("optim_states.pt") || name == "latest";
@@ -44,20 +44,20 @@ void check(const Checkpoint& checkpoint) {
       quote(checkpoint.path.native()));
 }
 
-std::string read_latest(const fs::path& run) {
+std::string read_deepspeed_latest(const fs::path& run) {
   return is_file(run / "latest") ? trimmed(read_small_file(run / "latest")) : "";
 }
 
 }  // namespace
 
 extern const Profile kDeepSpeed = {.name = "deepspeed",
-                                   .recognises = recognises,
+                                   .recognises = is_deepspeed,
                                    .names = {{numbered, R"(global_step(\d+))", {step}},
                                              {ordinary, R"(latest|zero_to_.*\.py)", {}}},
                                    .model_keys = {"module"},
                                    .without_masters = "with load_module_only=True",
-                                   .missing_part = missing_part,
+                                   .missing_part = missing_deepspeed_part,
                                    .check = check,
-                                   .read_latest = read_latest};
+                                   .read_latest = read_deepspeed_latest};
 
 }  // namespace ckavg

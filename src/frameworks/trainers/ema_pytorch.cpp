@@ -13,11 +13,11 @@ std::optional<Pattern::Groups> numbers_in(const std::string& name) {
   return snapshot.match(name);
 }
 
-bool recognises(const Evidence& evidence) {
+bool is_ema_pytorch(const Evidence& evidence) {
   return evidence.has("initted") && evidence.has("step") && numbers_in(evidence.name);
 }
 
-void read(const Evidence& evidence, Facts& facts) {
+void read_ema_pytorch(const Evidence& evidence, Facts& facts) {
   if (const auto numbers = numbers_in(evidence.name)) {
     facts.snapshot_of = parse_integer(numbers->front());
     facts.step = parse_integer(numbers->back());
@@ -27,8 +27,8 @@ void read(const Evidence& evidence, Facts& facts) {
 }  // namespace
 
 extern const Profile kEmaPytorch = {.name = "ema-pytorch",
-                                    .recognises = recognises,
-                                    .read = read,
+                                    .recognises = is_ema_pytorch,
+                                    .read = read_ema_pytorch,
                                     .model_keys = {"ema_model"},
                                     .is_flat = true};
 

@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 using enum Name::Kind;
 using enum NameRule::Group;
 
-bool recognises(const Evidence& evidence) {
+bool is_espnet(const Evidence& evidence) {
   if (evidence.has("reporter")) return true;
   const fs::path run = evidence.path.parent_path();
   if (evidence.name.ends_with("epoch.pth")) return is_file(run / "checkpoint.pth");
@@ -41,7 +41,7 @@ MetricsByNumber read_reporter(const fs::path& file) {
 }
 
 // [{"epoch": 1, "validation/main/acc": 0.9}]
-MetricsByNumber read_log(const fs::path& file) {
+MetricsByNumber read_espnet_log(const fs::path& file) {
   constexpr std::string_view kPrefix = "validation/main/";
   MetricsByNumber metrics;
   for (const Json& event :
@@ -55,16 +55,16 @@ MetricsByNumber read_log(const fs::path& file) {
   return metrics;
 }
 
-MetricsByNumber read_metrics(const fs::path& run) {
+MetricsByNumber read_espnet_metrics(const fs::path& run) {
   if (is_file(run / "checkpoint.pth")) return read_reporter(run / "checkpoint.pth");
-  return is_file(run / "log") ? read_log(run / "log") : MetricsByNumber();
+  return is_file(run / "log") ? read_espnet_log(run / "log") : MetricsByNumber();
 }
 
 }  // namespace
 
 extern const Profile kEspnet = {
     .name = "espnet",
-    .recognises = recognises,
+    .recognises = is_espnet,
     // The latest and the best are links to numbered files, or the same weights without the rest.
     .names = {{numbered, R"((\d+)epoch\.pth)", {epoch}},
               {numbered, R"(snapshot\.ep\.(\d+))", {epoch}},
@@ -72,6 +72,6 @@ extern const Profile kEspnet = {
               {ordinary,
                R"((checkpoint|latest|\w+\.\w+\.best)\.pth|model\.\w+\.best|train(\.\d+)?\.log)",
                {}}},
-    .read_metrics = read_metrics};
+    .read_metrics = read_espnet_metrics};
 
 }  // namespace ckavg

@@ -12,11 +12,11 @@ namespace {
 using enum Name::Kind;
 using enum NameRule::Group;
 
-bool recognises(const Evidence& evidence) {
+bool is_fairseq(const Evidence& evidence) {
   return evidence.has("optimizer_history") || (evidence.has("extra_state") && evidence.has("cfg"));
 }
 
-void read(const Evidence& evidence, Facts& facts) {
+void read_fairseq(const Evidence& evidence, Facts& facts) {
   const Json& state = evidence.state;
   facts.step = integer_at(state, "optimizer_history/-1/num_updates");
 
@@ -45,8 +45,8 @@ void read(const Evidence& evidence, Facts& facts) {
 
 extern const Profile kFairseq = {
     .name = "fairseq",
-    .recognises = recognises,
-    .read = read,
+    .recognises = is_fairseq,
+    .read = read_fairseq,
     .names = {{numbered, R"(checkpoint(\d+)(-(?:shard|rank|model_part).*)?\.pt)", {epoch, rank}},
               {numbered,
                R"(checkpoint_(\d+)_(\d+)(-(?:shard|rank|model_part).*)?\.pt)",

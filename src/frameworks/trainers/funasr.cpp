@@ -13,11 +13,11 @@ namespace {
 using enum Name::Kind;
 using enum NameRule::Group;
 
-bool recognises(const Evidence& evidence) {
+bool is_funasr(const Evidence& evidence) {
   return evidence.has("saved_ckpts") && evidence.has("best_step_or_epoch");
 }
 
-void read(const Evidence& evidence, Facts& facts) {
+void read_funasr(const Evidence& evidence, Facts& facts) {
   const Json& state = evidence.state;
   // Its "step" starts again at each epoch.
   facts.step = integer_at(state, "batch_total");
@@ -37,8 +37,8 @@ void read(const Evidence& evidence, Facts& facts) {
 
 extern const Profile kFunAsr = {
     .name = "funasr",
-    .recognises = recognises,
-    .read = read,
+    .recognises = is_funasr,
+    .read = read_funasr,
     .names = {{numbered, R"(model\.pt\.ep(\d+))", {epoch}},
               {numbered, R"(model\.pt\.ep(\d+)\.(\d+))", {epoch, offset}},
               {unnumbered, R"(model\.pt(\.best)?)", {}},

@@ -9,9 +9,9 @@ namespace {
 using enum Name::Kind;
 using enum NameRule::Group;
 
-bool recognises(const Evidence& evidence) { return evidence.has("batch_idx_train"); }
+bool is_icefall(const Evidence& evidence) { return evidence.has("batch_idx_train"); }
 
-void read(const Evidence& evidence, Facts& facts) {
+void read_icefall(const Evidence& evidence, Facts& facts) {
   const Json& state = evidence.state;
   facts.step = integer_at(state, "batch_idx_train");
   // The mean takes a sample every so many batches, so it ends at the last of those.
@@ -29,8 +29,8 @@ void read(const Evidence& evidence, Facts& facts) {
 
 extern const Profile kIcefall = {
     .name = "icefall",
-    .recognises = recognises,
-    .read = read,
+    .recognises = is_icefall,
+    .read = read_icefall,
     // A bad-model file is a dump that each rank writes when the gradient scale dips.
     .names = {{numbered, R"(epoch-(\d+)\.pt)", {epoch}},
               {numbered, R"(checkpoint-(\d+)\.pt)", {step}},

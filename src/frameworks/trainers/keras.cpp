@@ -6,13 +6,13 @@
 namespace ckavg {
 namespace {
 
-bool recognises(const Evidence& evidence) {
+bool is_keras(const Evidence& evidence) {
   return evidence.format == "keras" ||
          (evidence.format == "hdf5" && evidence.name.ends_with(".weights.h5"));
 }
 
 }  // namespace
 
-extern const Profile kKeras = {.name = "keras", .recognises = recognises};
+extern const Profile kKeras = {.name = "keras", .recognises = is_keras};
 
 }  // namespace ckavg

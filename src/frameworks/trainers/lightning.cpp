@@ -15,7 +15,7 @@ namespace {
 
 using enum Name::Kind;
 
-bool recognises(const Evidence& evidence) {
+bool is_lightning(const Evidence& evidence) {
   return evidence.has("pytorch-lightning_version") ||
          (evidence.has("state_dict") && evidence.has("global_step") && evidence.has("callbacks"));
 }
@@ -30,7 +30,7 @@ size_t shared_ending(std::string stored, const std::filesystem::path& actual) {
                              a.rbegin());
 }
 
-void read(const Evidence& evidence, Facts& facts) {
+void read_lightning(const Evidence& evidence, Facts& facts) {
   // NeMo 2 records NAME.ckpt, but saves the folder NAME.
   const bool lacks_suffix = evidence.format == "nemo-folder" && !evidence.name.ends_with(".ckpt");
   const std::filesystem::path path =
@@ -63,8 +63,8 @@ void read(const Evidence& evidence, Facts& facts) {
 
 extern const Profile kLightning = {
     .name = "lightning",
-    .recognises = recognises,
-    .read = read,
+    .recognises = is_lightning,
+    .read = read_lightning,
     // A template with no number in it gains "-v1", "-v2" and so on within one training.
     // NeMo keeps an archive of one of the checkpoints beside them.
     .names = {{unnumbered, R"(\D*-v\d+\.ckpt)", {}}, {ordinary, R"(.*\.nemo)", {}}},

@@ -19,12 +19,12 @@ namespace fs = std::filesystem;
 using enum Name::Kind;
 using enum NameRule::Group;
 
-bool recognises(const Evidence& evidence) {
+bool is_marian(const Evidence& evidence) {
   return evidence.format == "npz" && evidence.has("special:model.yml");
 }
 
 // The names of its losses do not all say that lower is better.
-void read(const Evidence& /*evidence*/, Facts& facts) {
+void read_marian(const Evidence& /*evidence*/, Facts& facts) {
   for (const char* loss : {"cross-entropy", "ce-mean", "ce-mean-words", "ce-sum"}) {
     facts.directions[loss] = Direction::minimize;
   }
@@ -32,7 +32,7 @@ void read(const Evidence& /*evidence*/, Facts& facts) {
 }
 
 // After a resume a step is validated again, and the later line counts.
-MetricsByNumber read_metrics(const fs::path& run) {
+MetricsByNumber read_marian_metrics(const fs::path& run) {
   static const Pattern score(R"(\[valid\] Ep\. \S+ : Up\. (\d+) : (\S+) : (\S+) :)");
   MetricsByNumber metrics;
   for (const std::string& name : list_folder(run)) {
@@ -54,10 +54,10 @@ MetricsByNumber read_metrics(const fs::path& run) {
 
 extern const Profile kMarian = {
     .name = "marian",
-    .recognises = recognises,
-    .read = read,
+    .recognises = is_marian,
+    .read = read_marian,
     .names = {{numbered, R"(.*\.iter(\d+)\.npz)", {step}},
               {ordinary, R"(model\.npz|.*\.npz\..*|.*\.(log|yml|spm))", {}}},
-    .read_metrics = read_metrics};
+    .read_metrics = read_marian_metrics};
 
 }  // namespace ckavg

@@ -12,12 +12,12 @@ namespace {
 using enum Name::Kind;
 using enum NameRule::Group;
 
-bool recognises(const Evidence& evidence) {
+bool is_megatron(const Evidence& evidence) {
   if (evidence.format != "distributed") return evidence.format == "megatron-ranks";
   return read_json_if_sound(evidence.path / "metadata.json").contains("sharded_backend");
 }
 
-std::string read_latest(const std::filesystem::path& run) {
+std::string read_megatron_latest(const std::filesystem::path& run) {
   const std::optional<int64_t> iteration = tracked_iteration(run);
   return iteration ? fmt::format("iter_{:07}", *iteration) : "";
 }
@@ -25,9 +25,9 @@ std::string read_latest(const std::filesystem::path& run) {
 }  // namespace
 
 extern const Profile kMegatron = {.name = "megatron",
-                                  .recognises = recognises,
+                                  .recognises = is_megatron,
                                   .names = {{numbered, R"(iter_(\d+))", {step}}},
                                   .without_masters = "with --no-load-optim or --finetune",
-                                  .read_latest = read_latest};
+                                  .read_latest = read_megatron_latest};
 
 }  // namespace ckavg

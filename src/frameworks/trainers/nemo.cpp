@@ -6,12 +6,12 @@
 namespace ckavg {
 namespace {
 
-bool recognises(const Evidence& evidence) {
+bool is_nemo(const Evidence& evidence) {
   return evidence.format == "nemo" || evidence.format == "nemo-folder";
 }
 
 }  // namespace
 
-extern const Profile kNemo = {.name = "nemo", .recognises = recognises};
+extern const Profile kNemo = {.name = "nemo", .recognises = is_nemo};
 
 }  // namespace ckavg

@@ -7,17 +7,18 @@
 namespace ckavg {
 namespace {
 
-bool recognises(const Evidence& evidence) {
+bool is_opennmt(const Evidence& evidence) {
   return evidence.has("opt") && (evidence.has("vocab") || evidence.has("generator"));
 }
 
-void read(const Evidence& evidence, Facts& facts) {
+void read_opennmt(const Evidence& evidence, Facts& facts) {
   facts.step = integer_at(evidence.state, "optim/training_step");
   facts.settings += settings_at(evidence.state, {"opt/seed", "opt/learning_rate"});
 }
 
 }  // namespace
 
-extern const Profile kOpenNmt = {.name = "opennmt-py", .recognises = recognises, .read = read};
+extern const Profile kOpenNmt = {
+    .name = "opennmt-py", .recognises = is_opennmt, .read = read_opennmt};
 
 }  // namespace ckavg

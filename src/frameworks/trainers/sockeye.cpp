@@ -20,13 +20,13 @@ namespace fs = std::filesystem;
 using enum Name::Kind;
 using enum NameRule::Group;
 
-bool recognises(const Evidence& evidence) {
+bool is_sockeye(const Evidence& evidence) {
   static const Pattern names(R"(params\.(\d{5,}|best))");
   return names.match(evidence.name) && is_file(evidence.path.parent_path() / "metrics");
 }
 
 // args.yaml says which metric the run was told to rank by.
-void read(const Evidence& evidence, Facts& facts) {
+void read_sockeye(const Evidence& evidence, Facts& facts) {
   const fs::path arguments = evidence.path.parent_path() / "args.yaml";
   if (!is_file(arguments)) return;
   if (const auto metric = text_at(read_yaml_mapping(arguments), "optimized_metric")) {
@@ -34,7 +34,7 @@ void read(const Evidence& evidence, Facts& facts) {
   }
 }
 
-MetricsByNumber read_metrics(const fs::path& run) {
+MetricsByNumber read_sockeye_metrics(const fs::path& run) {
   const fs::path file = run / "metrics";
   MetricsByNumber metrics;
   for (const std::string& line : split(without_byte_order_mark(read_small_file(file)), '\n')) {
@@ -61,10 +61,10 @@ MetricsByNumber read_metrics(const fs::path& run) {
 // Its own number counts checkpoints, and takes the place of the epoch.
 extern const Profile kSockeye = {
     .name = "sockeye",
-    .recognises = recognises,
-    .read = read,
+    .recognises = is_sockeye,
+    .read = read_sockeye,
     .names = {{numbered, R"(params\.(\d{5,}))", {epoch}},
               {ordinary, R"(params\.best|data\.info|vocab\..*|log.*)", {}}},
-    .read_metrics = read_metrics};
+    .read_metrics = read_sockeye_metrics};
 
 }  // namespace ckavg

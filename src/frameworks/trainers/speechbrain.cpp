@@ -13,7 +13,7 @@ namespace {
 
 using enum Name::Kind;
 
-void read(const Evidence& evidence, Facts& facts) {
+void read_speechbrain(const Evidence& evidence, Facts& facts) {
   for (const auto& [name, value] : evidence.state.items()) {
     if (value.is_number() && !is_one_of(name, {"unixtime", "epoch", "step", "optimizer_step"})) {
       facts.metrics[name] = value.get<double>();
@@ -34,7 +34,7 @@ void read(const Evidence& evidence, Facts& facts) {
 extern const Profile kSpeechBrain = {
     .name = "speechbrain",
     .recognises = [](const Evidence& evidence) { return evidence.format == "speechbrain"; },
-    .read = read,
+    .read = read_speechbrain,
     .names = {{unnumbered, R"(CKPT\+.*)", {}}}};
 
 }  // namespace ckavg

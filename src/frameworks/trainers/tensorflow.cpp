@@ -7,15 +7,15 @@
 namespace ckavg {
 namespace {
 
-bool recognises(const Evidence& evidence) { return evidence.format == "tensorflow"; }
+bool is_tensorflow(const Evidence& evidence) { return evidence.format == "tensorflow"; }
 
-std::string read_latest(const std::filesystem::path& run) {
+std::string read_tensorflow_latest(const std::filesystem::path& run) {
   return tensorflow::read_state(run).latest;
 }
 
 }  // namespace
 
 extern const Profile kTensorFlow = {
-    .name = "tensorflow", .recognises = recognises, .read_latest = read_latest};
+    .name = "tensorflow", .recognises = is_tensorflow, .read_latest = read_tensorflow_latest};
 
 }  // namespace ckavg

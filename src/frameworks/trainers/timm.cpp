@@ -11,12 +11,12 @@ namespace {
 using enum Name::Kind;
 using enum NameRule::Group;
 
-bool recognises(const Evidence& evidence) {
+bool is_timm(const Evidence& evidence) {
   return evidence.has("state_dict_ema") ||
          (evidence.has("arch") && (evidence.has("version") || evidence.has("metric")));
 }
 
-void read(const Evidence& evidence, Facts& facts) {
+void read_timm(const Evidence& evidence, Facts& facts) {
   const Json& state = evidence.state;
   const std::optional<std::string> named = text_at(state, "args/eval_metric");
   // With nothing to validate on, it stores the training loss, whatever eval_metric says.
@@ -29,8 +29,8 @@ void read(const Evidence& evidence, Facts& facts) {
 }  // namespace
 
 extern const Profile kTimm = {.name = "timm",
-                              .recognises = recognises,
-                              .read = read,
+                              .recognises = is_timm,
+                              .read = read_timm,
                               .names = {{numbered, R"(checkpoint-(\d+)\.pth\.tar)", {epoch}},
                                         {ordinary, R"(recovery-.*|tmp\.pth\.tar)", {}}},
                               .model_keys = {"state_dict"},

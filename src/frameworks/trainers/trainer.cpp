@@ -23,12 +23,12 @@ using enum NameRule::Group;
 constexpr const char* kState = "trainer_state.json";
 constexpr const char* kArguments = "training_args.bin";
 
-bool recognises(const Evidence& evidence) {
+bool is_trainer(const Evidence& evidence) {
   return is_one_of(evidence.format, {"model-folder", "trainer-folder"}) &&
          (is_file(evidence.path / kState) || is_file(evidence.path / kArguments));
 }
 
-std::string missing_part(const fs::path& checkpoint) {
+std::string missing_trainer_part(const fs::path& checkpoint) {
   const bool is_step = base_name(checkpoint).starts_with("checkpoint-");
   return is_step && !is_file(checkpoint / kState) ? kState : "";
 }
@@ -48,7 +48,7 @@ bool is_timing(std::string_view name) {
   return name.ends_with("_runtime") || name.ends_with("_per_second") || name.ends_with("_time");
 }
 
-void read_log(const Json& log, Facts& facts) {
+void read_trainer_log(const Json& log, Facts& facts) {
   constexpr size_t kStepsKept = 256;  // Enough to overlap with the log of the checkpoint before.
   for (const Json& event : log) {
     const std::optional<int64_t> at = integer_at(event, "step");
@@ -89,14 +89,14 @@ void infer_monitor(const Json& state, double best, Facts& facts) {
   }
 }
 
-void read(const Evidence& evidence, Facts& facts) {
+void read_trainer(const Evidence& evidence, Facts& facts) {
   if (!is_file(evidence.path / kState)) return;
   const Json state = read_json_object(evidence.path / kState);
   const Json arguments = read_arguments(evidence.path);
   facts.step = integer_at(state, "global_step");
   facts.settings = settings_at(state, {"max_steps", "train_batch_size"}) +
                    settings_at(arguments, {"seed", "learning_rate"});
-  read_log(at_path(state, "log_history"), facts);
+  read_trainer_log(at_path(state, "log_history"), facts);
 
   if (const std::optional<std::string> named = text_at(arguments, "metric_for_best_model")) {
     const std::string name = named->starts_with("eval_") ? *named : "eval_" + *named;
@@ -115,10 +115,10 @@ void read(const Evidence& evidence, Facts& facts) {
 
 extern const Profile kTrainer = {
     .name = "trainer",
-    .recognises = recognises,
-    .read = read,
+    .recognises = is_trainer,
+    .read = read_trainer,
     .names = {{numbered, R"(checkpoint-(\d+))", {step}},
               {ordinary, R"(.*\.(safetensors|bin|json|txt|md|model))", {}}},
-    .missing_part = missing_part};
+    .missing_part = missing_trainer_part};
 
 }  // namespace ckavg

@@ -12,12 +12,12 @@ namespace {
 using enum Name::Kind;
 using enum NameRule::Group;
 
-bool recognises(const Evidence& evidence) {
+bool is_translate(const Evidence& evidence) {
   const Json& extra = at_path(evidence.state, "extra_state");
   return extra.contains("tune_eval") || extra.contains("batch_offset");
 }
 
-void read(const Evidence& evidence, Facts& facts) {
+void read_translate(const Evidence& evidence, Facts& facts) {
   const Json& state = evidence.state;
   facts.step = integer_at(state, "optimizer_history/-1/num_updates");
   facts.epoch = integer_at(state, "extra_state/epoch");
@@ -33,8 +33,8 @@ void read(const Evidence& evidence, Facts& facts) {
 
 extern const Profile kTranslate = {
     .name = "translate",
-    .recognises = recognises,
-    .read = read,
+    .recognises = is_translate,
+    .read = read_translate,
     .names = {{numbered, R"(checkpoint(\d+)(?:_(\d+)|_end)?\.pt)", {epoch, offset}}},
     .model_keys = {"model"}};
 

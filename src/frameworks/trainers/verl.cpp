@@ -10,7 +10,7 @@ namespace {
 using enum Name::Kind;
 using enum NameRule::Group;
 
-std::string read_latest(const std::filesystem::path& run) {
+std::string read_verl_latest(const std::filesystem::path& run) {
   const std::optional<int64_t> iteration = tracked_iteration(run);
   return iteration ? fmt::format("global_step_{}", *iteration) : "";
 }
@@ -21,6 +21,6 @@ extern const Profile kVerl = {
     .name = "verl",
     .recognises = [](const Evidence& evidence) { return evidence.format == "verl"; },
     .names = {{numbered, R"(global_step_(\d+))", {step}}},
-    .read_latest = read_latest};
+    .read_latest = read_verl_latest};
 
 }  // namespace ckavg

@@ -22,14 +22,14 @@ fs::path notes_of(const Evidence& evidence) {
 }
 
 // Other scripts keep a config beside each checkpoint too.
-bool recognises(const Evidence& evidence) {
+bool is_wenet(const Evidence& evidence) {
   static const Pattern names(R"((epoch_|step_)\d+(\.pt)?|\d+\.pt|init\.pt)");
   if (!names.match(evidence.name) || !is_file(notes_of(evidence))) return false;
   const std::string notes = without_byte_order_mark(read_small_file(notes_of(evidence)));
   return contains(notes, "loss_dict:") || contains(notes, "cv_loss:");
 }
 
-void read(const Evidence& evidence, Facts& facts) {
+void read_wenet(const Evidence& evidence, Facts& facts) {
   const Json notes = read_yaml_mapping(notes_of(evidence));
   facts.step = integer_at(notes, "step");
   facts.epoch = integer_at(notes, "epoch");
@@ -42,8 +42,8 @@ void read(const Evidence& evidence, Facts& facts) {
 }  // namespace
 
 extern const Profile kWeNet = {.name = "wenet",
-                               .recognises = recognises,
-                               .read = read,
+                               .recognises = is_wenet,
+                               .read = read_wenet,
                                .names = {{numbered, R"((?:epoch_)?(\d+)(?:\.pt)?)", {epoch}},
                                          {numbered, R"(step_(\d+)(?:\.pt)?)", {step}},
                                          {average, R"(avg_?\d+.*\.pt)", {}},

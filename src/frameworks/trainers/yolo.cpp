@@ -8,9 +8,9 @@
 namespace ckavg {
 namespace {
 
-bool recognises(const Evidence& evidence) { return evidence.has("best_fitness"); }
+bool is_yolo(const Evidence& evidence) { return evidence.has("best_fitness"); }
 
-void read(const Evidence& evidence, Facts& facts) {
+void read_yolo(const Evidence& evidence, Facts& facts) {
   const Json& state = evidence.state;
   if (const auto fitness = number_at(state, "train_metrics/fitness"))
     facts.monitor("fitness", fitness);
@@ -20,8 +20,8 @@ void read(const Evidence& evidence, Facts& facts) {
 }  // namespace
 
 extern const Profile kYolo = {.name = "yolo",
-                              .recognises = recognises,
-                              .read = read,
+                              .recognises = is_yolo,
+                              .read = read_yolo,
                               .model_keys = {"model", "ema"},
                               .preferred_key = "ema"};
 
