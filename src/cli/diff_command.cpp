@@ -22,8 +22,8 @@ OrderedJson to_json(const Distance& distance, OrderedJson fields) {
   return fields;
 }
 
-std::string describe(const Difference& difference, std::span<const Difference::Item> shown,
-                     size_t changed) {
+std::string describe_difference(const Difference& difference,
+                                std::span<const Difference::Item> shown, size_t changed) {
   const auto row = [](const std::string& name, const Distance& distance) {
     return std::vector<std::string>{
         name, fmt::format("{:.4g}", distance.relative()), fmt::format("{:.4g}", distance.largest),
@@ -55,7 +55,7 @@ void run_diff(const Arguments& arguments, Console& console) {
   const auto shown =
       std::span(difference.tensors).first(static_cast<size_t>(std::min(top, changed)));
   if (!console.json) {
-    console.print(describe(difference, shown, static_cast<size_t>(changed)));
+    console.print(describe_difference(difference, shown, static_cast<size_t>(changed)));
     return;
   }
   OrderedJson result =

@@ -44,7 +44,7 @@ bool may_be_codes(const Entry& entry) {
          (size_of(tensor->dtype()) == 1 || family_of(tensor->dtype()) == Family::integer);
 }
 
-using EntriesByName = std::map<std::string, size_t, std::less<>>;
+using IndexesByName = std::map<std::string, size_t, std::less<>>;
 
 bool declares_quantisation(const std::filesystem::path& folder) {
   if (is_file(folder / "quantize_config.json") || is_file(folder / "hf_quant_config.json"))
@@ -56,7 +56,7 @@ bool declares_quantisation(const std::filesystem::path& folder) {
 
 // Under a config that names a quantiser, any matrix of small or whole numbers is taken for codes,
 // whatever the scheme calls it, and the other tensors of its layer for its scales.
-void add_declared(const Checkpoint& checkpoint, const EntriesByName& entries,
+void add_declared(const Checkpoint& checkpoint, const IndexesByName& entries,
                   std::unordered_map<size_t, std::string_view>& found) {
   const std::filesystem::path folder =
       is_folder(checkpoint.path) ? checkpoint.path : checkpoint.path.parent_path();
@@ -85,7 +85,7 @@ void add_declared(const Checkpoint& checkpoint, const EntriesByName& entries,
 
 std::unordered_map<size_t, std::string_view> find_quantised(const Checkpoint& checkpoint,
                                                             const Weights& weights) {
-  EntriesByName entries;
+  IndexesByName entries;
   for (const auto& [name, entry] : weights.items) entries.emplace(name, entry);
 
   std::unordered_map<size_t, std::string_view> found;

@@ -11,10 +11,10 @@
 namespace ckavg {
 namespace {
 
-using EntriesByName = std::unordered_map<std::string_view, const Entry*>;
+using EntryLookup = std::unordered_map<std::string_view, const Entry*>;
 
-EntriesByName by_name(const Candidates& input) {
-  EntriesByName entries;
+EntryLookup by_name(const Candidates& input) {
+  EntryLookup entries;
   for (const auto& [name, index] : input.items) {
     const Entry* entry = &input.checkpoint->entries[index];
     if (entries.emplace(name, entry).first->second == entry) continue;
@@ -46,7 +46,7 @@ bool would_align(const Candidates& donor, Candidates other) {
 }  // namespace
 
 std::vector<const Entry*> look_up(const Candidates& from, const Candidates& to) {
-  const EntriesByName entries = by_name(to);
+  const EntryLookup entries = by_name(to);
   std::vector<const Entry*> found;
   for (const Weights::Item& item : from.items) {
     const auto entry = entries.find(item.name);

@@ -18,7 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = Name::Kind;
 using Members = std::vector<Member>;
-using Group = std::vector<Member*>;
+using Peers = std::vector<Member*>;
 
 std::vector<std::string> texts_of(const Members& members) {
   std::vector<std::string> texts;
@@ -34,19 +34,19 @@ void assign_names(Members& members, const Profile& profile) {
 }
 
 // Those that are named alike, newest first. The largest group comes first.
-std::vector<Group> group_by_scheme(Members& members) {
-  std::map<std::string, Group> by_scheme;
+std::vector<Peers> group_by_scheme(Members& members) {
+  std::map<std::string, Peers> by_scheme;
   for (Member& member : members) {
     if (member.name.kind == Kind::ordinary) continue;
     by_scheme[member.is_numbered() ? member.name.scheme : '/' + member.text].push_back(&member);
   }
-  std::vector<Group> groups;
+  std::vector<Peers> groups;
   for (auto& [scheme, group] : by_scheme) {
     std::ranges::stable_sort(group, std::greater(),
                              [](const Member* m) -> const auto& { return m->name.order; });
     groups.push_back(std::move(group));
   }
-  std::ranges::stable_sort(groups, std::greater(), [](const Group& group) {
+  std::ranges::stable_sort(groups, std::greater(), [](const Peers& group) {
     return std::pair(group.front()->is_numbered(), group.size());
   });
   return groups;
@@ -54,12 +54,12 @@ std::vector<Group> group_by_scheme(Members& members) {
 
 // The newest few and the oldest stand for the group, since the newest may be half written.
 template <typename Test>
-bool any_of_a_few(const Group& group, const Test& test) {
+bool any_of_a_few(const Peers& group, const Test& test) {
   return std::ranges::any_of(group | std::views::take(3), test) ||
          (group.size() > 3 && test(group.back()));
 }
 
-bool are_checkpoints(const Group& group) {
+bool are_checkpoints(const Peers& group) {
   return any_of_a_few(group,
                       [](const Member* member) { return looks_like_checkpoint(member->path); });
 }
@@ -158,7 +158,7 @@ class Finder {
   // Puts the files of folders that wrap checkpoints in the place of those folders.
   bool unwrap_folders() {
     Members unwrapped;
-    for (const Group& group : group_by_scheme(run_.members)) {
+    for (const Peers& group : group_by_scheme(run_.members)) {
       if (!is_folder(group.front()->path) || are_checkpoints(group) ||
           find_unsupported(group.back()->path) ||
           !any_of_a_few(group, [](const Member* member) { return wraps_checkpoints(*member); })) {
@@ -183,7 +183,7 @@ class Finder {
   // From the largest groups, since a stray may be another framework's.
   void recognise_framework() {
     size_t tried = 0;
-    for (const Group& group : group_by_scheme(run_.members)) {
+    for (const Peers& group : group_by_scheme(run_.members)) {
       if (group.front()->name.kind > Kind::unnumbered || !are_checkpoints(group)) continue;
       for (const Member* member : group | std::views::take(2)) {
         Member opened = *member;
@@ -227,7 +227,7 @@ class Finder {
     Members kept;
     Members strays;
     std::optional<Error> refusal;
-    for (const Group& group : group_by_scheme(run_.members)) {
+    for (const Peers& group : group_by_scheme(run_.members)) {
       const Name name = group.front()->name;
       // An empty file with a checkpoint's name is one whose save was cut short, not a stray.
       const bool counts = !pattern.empty() || name.kind == Kind::temporary ||

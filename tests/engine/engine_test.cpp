@@ -5,12 +5,12 @@
 namespace ckavg {
 namespace {
 
-constexpr uint64_t kCount = 10'000;
+constexpr uint64_t kElementCount = 10'000;
 
 // 0, 1, 2... times `scale`.
 std::string ramp(float scale) {
   std::string bytes;
-  for (uint64_t i = 0; i < kCount; ++i) put<float>(bytes, static_cast<float>(i) * scale);
+  for (uint64_t i = 0; i < kElementCount; ++i) put<float>(bytes, static_cast<float>(i) * scale);
   return bytes;
 }
 

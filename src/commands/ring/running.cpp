@@ -16,7 +16,7 @@ std::string kind_of(const std::string& running) {
   return decay ? fmt::format("{}", *decay) : running;
 }
 
-std::string describe(const std::string& kind) {
+std::string describe_kind(const std::string& kind) {
   return kind.empty() ? "averages of a window" : "averages by --running " + kind;
 }
 
@@ -49,7 +49,8 @@ void check_same_kind(const RingState& state, const RingOptions& options) {
   const std::string& kind = state.averages.back().running;
   if (kind == kind_of(options.running) || !is_taken(state.averages.back().path)) return;
   fail(ErrorKind::usage, "{} holds {}. Give {} a --save-dir of their own",
-       quote(options.save_dir.native()), describe(printable(kind)), describe(options.running));
+       quote(options.save_dir.native()), describe_kind(printable(kind)),
+       describe_kind(options.running));
 }
 
 RunningStep continue_running(const RingState& state, Position position, const std::string& running,
