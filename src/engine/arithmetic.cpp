@@ -4,18 +4,27 @@
 #include <cmath>
 
 #include "base/fail.h"
+#include "base/text.h"
 
 namespace ckavg {
 namespace {
+
+// The whole number that is nearest to weight * 10^digits. Printing it is exact, where multiplying
+// by a power of ten would round.
+int64_t shift_decimal_point(double weight, int digits) {
+  if (digits < 0) return std::llround(weight / std::pow(10.0, -digits));
+  std::string text = fmt::format("{:.{}f}", weight, digits);
+  std::erase(text, '.');
+  return parse_integer(text).value();
+}
 
 // Users write weights as decimals, and 0.1 and 0.9 of 0 and 10 must give 9, not 8.999... cut to 8.
 // So weights are scaled by a power of ten until their total size has 15 digits, and rounded.
 void set_integer_factors(const std::vector<double>& weights, double size, Arithmetic& arithmetic) {
   const int digits = 14 - static_cast<int>(std::floor(std::log10(size)));
-  const long double scale = std::pow(10.0L, digits);
   Int128 total = 0;
   for (const double weight : weights) {
-    arithmetic.integer_factors.push_back(std::llround(weight * scale));
+    arithmetic.integer_factors.push_back(shift_decimal_point(weight, digits));
     total += arithmetic.integer_factors.back();
   }
   arithmetic.integer_divisor = arithmetic.sums_to_one ? total : 1;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/wide_sum.h"
+
 namespace ckavg {
 namespace {
 
@@ -16,9 +18,9 @@ size_t component_count(const Elements& chunk) {
   return volume(chunk.box.extent) * (family_of(chunk.value->dtype) == Family::complex ? 2 : 1);
 }
 
-// One element, summed in a type whose range no sum of doubles can pass.
+// One element's sum, with what tells an overflow from an infinite input.
 struct CarefulSum {
-  long double total = 0;
+  WideSum total;
   double first = 0;
   size_t count = 0;
   size_t infinities = 0;
@@ -26,7 +28,7 @@ struct CarefulSum {
 
   void add(double value, double factor) {
     if (count++ == 0) first = value;
-    total += static_cast<long double>(value) * factor;
+    total.add(value, factor);
     infinities += std::isinf(value) ? 1U : 0U;
     all_equal = all_equal && value == first;
   }
@@ -162,22 +164,25 @@ void Averager::recompute(const Elements& chunk, std::span<const size_t> suspects
   }
 
   const DType dtype = component_of(value.dtype);
-  const long double limit = largest_finite(dtype);
+  const double limit = largest_finite(dtype);
   bool clamped = false;
   bool partly_infinite = false;
   for (size_t i = 0; i < suspects.size(); ++i) {
     const CarefulSum& sum = sums[i];
     const bool shared = sum.all_equal && arithmetic_->sums_to_one;
-    long double mean = shared ? sum.first : sum.total / arithmetic_->divisor;
+    const auto mean_over = [&](double by) {
+      return shared ? sum.first / by : sum.total.over(arithmetic_->divisor * by);
+    };
+    double mean = mean_over(1);
     partly_infinite = partly_infinite || (sum.infinities > 0 && !shared);
     if (std::isnan(mean)) {
       mean = std::numeric_limits<double>::quiet_NaN();
-    } else if (std::abs(mean) > limit && (std::isfinite(mean) || !has_infinity(dtype))) {
-      clamped = clamped || std::abs(mean) > limit * (1 + 1e-9L);
+    } else if (std::abs(mean) > limit && (sum.total.is_finite() || !has_infinity(dtype))) {
+      // Rounding alone can lift a mean of the largest values a hair above the limit.
+      clamped = clamped || std::abs(mean_over(1 + 1e-9)) > limit;
       mean = std::copysign(limit, mean);
     }
-    const auto rounded = static_cast<double>(mean);
-    encode(dtype, std::span(&rounded, 1), &out[suspects[i] * size_of(dtype)]);
+    encode(dtype, std::span<const double>(&mean, 1), &out[suspects[i] * size_of(dtype)]);
   }
   if (clamped) findings_.add(Findings::Kind::clamped, value);
   if (partly_infinite) findings_.add(Findings::Kind::partly_infinite, value);

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "engine/floating_sum.h"
+#include "engine/wide_sum.h"
 #include "libtorch/tensors.h"
 
 namespace ckavg {
@@ -14,7 +15,7 @@ namespace {
 constexpr size_t kChunk = 16384;
 
 // The engine reads its inputs again where a sum overflows. Live weights are gone by then, so here
-// each chunk is checked as it is added, and such elements go on in a wider type.
+// each chunk is checked as it is added, and such elements go on in a sum of a wider range.
 template <typename Number>
 class FloatingTotal {
  public:
@@ -37,7 +38,9 @@ class FloatingTotal {
       decode(dtype, elements, std::span(terms).first(chunk.size()));
       for (size_t i = 0; i < chunk.size(); ++i) {
         if (!std::isfinite(chunk[i])) {
-          wide_.try_emplace(start + i, before[i]).first->second += terms[i];
+          const auto [wide, is_new] = wide_.try_emplace(start + i);
+          if (is_new) wide->second.add(before[i]);
+          wide->second.add(terms[i]);
         }
       }
     }
@@ -46,15 +49,16 @@ class FloatingTotal {
   void mean(int64_t count, DType dtype, char* out) const {
     FloatingSum<Number>(chosen_kernels()).divide(sum_, static_cast<double>(count), dtype, out);
     for (const auto& [index, total] : wide_) {
-      const double value = std::isnan(total) ? std::numeric_limits<double>::quiet_NaN()
-                                             : static_cast<double>(total / count);
+      const double quotient = total.over(static_cast<double>(count));
+      const double value =
+          std::isnan(quotient) ? std::numeric_limits<double>::quiet_NaN() : quotient;
       encode(dtype, std::span(&value, 1), out + (index * size_of(dtype)));
     }
   }
 
  private:
   std::vector<Number> sum_;
-  std::map<size_t, long double> wide_;
+  std::map<size_t, WideSum> wide_;
 };
 
 }  // namespace

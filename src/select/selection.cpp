@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <ranges>
+#include <utility>
 
 #include "base/fail.h"
 #include "base/order.h"
@@ -19,7 +20,8 @@ namespace fs = std::filesystem;
 using MemberPointers = std::vector<const Member*>;
 
 // Those of `newest_first` that have the metric, best first. Of equals, the newer comes first.
-MemberPointers by_merit(const MemberPointers& newest_first, const Ranking& ranking, Diagnostics& diagnostics) {
+MemberPointers by_merit(const MemberPointers& newest_first, const Ranking& ranking,
+                        Diagnostics& diagnostics) {
   MemberPointers scored;
   std::vector<std::string> unscored;
   for (const Member* member : newest_first) {
@@ -66,13 +68,15 @@ MemberPointers within_reach(const Run& run, const Selection& selection) {
        run.label, quote(run.unplaced.front().text));
 }
 
-MemberPointers take_spaced(const MemberPointers& preferred, std::optional<int64_t> count, int64_t min_gap) {
+MemberPointers take_spaced(const MemberPointers& preferred, std::optional<int64_t> count,
+                           int64_t min_gap) {
   MemberPointers taken;
   for (const Member* member : preferred) {
     if (std::ssize(taken) == count) break;
     const auto too_near = [&](const Member* other) {
-      return std::abs(static_cast<long double>(other->step.value_or(0)) -
-                      member->step.value_or(0)) < min_gap;
+      const auto [low, high] = std::minmax({other->step.value_or(0), member->step.value_or(0)});
+      // Unsigned, since the gap between two steps may not fit their own type.
+      return std::cmp_less(static_cast<uint64_t>(high) - static_cast<uint64_t>(low), min_gap);
     };
     if (min_gap == 0 || std::ranges::none_of(taken, too_near)) taken.push_back(member);
   }

@@ -75,6 +75,13 @@ def test_only_the_local_store_and_os_touch_the_disk():
             assert not operation.findall(path.read_text()), path
 
 
+def test_nothing_relies_on_long_double():
+    """Its range and its digits differ between machines, and so would the outputs."""
+    for path in [*(ROOT / "src").rglob("*.h"), *(ROOT / "src").rglob("*.cpp")]:
+        code = re.sub(r"//.*", "", path.read_text())
+        assert not re.findall(r"long double|\d[.e][\d-]*L\b", code), path
+
+
 def test_each_diagnostic_is_listed_with_its_remedy():
     known = re.findall(r'{Code::\w+, "([\w-]+)"', (ROOT / "src/base/diagnostics.cpp").read_text())
     page = (ROOT / "docs/diagnostics.md").read_text()

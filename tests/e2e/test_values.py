@@ -129,6 +129,22 @@ def test_an_overflowing_sum_is_computed_again():
     assert_same(mean_of(values), tensor([exact, sequential_mean(values)[1]]))
 
 
+def test_sums_of_float64_overflow_nothing():
+    top = torch.finfo(torch.float64).max
+    values = [tensor([x], dtype=torch.float64) for x in (top, top, -top, top / 2)]
+    assert mean_of(values).item() == float(Fraction(top) * 3 / 8)
+    paths = save_models(*({"w": value} for value in values[:2]))
+    result = ckavg(*paths, "-o", "out.pt", "--weights", "2,3", "--no-normalize")
+    assert "clamped" in result["warnings"][0] and load("out.pt")["model"]["w"].item() == top
+
+
+@pytest.mark.parametrize("size", [2.0**1022, 2.0**600, 2.0**479, 1.0, 2.0**-482, 2.0**-1070])
+def test_diff_measures_numbers_whose_squares_are_out_of_range(size):
+    a, b = (tensor(x, dtype=torch.float64) * (size / 2) for x in ([-3, -4], [2, 7.5]))
+    result = ckavg("diff", *save_models({"w": a}, {"w": b}))
+    assert result["relative_distance"] == pytest.approx(math.hypot(5, 11.5) / 5, rel=1e-14)
+
+
 def test_scalars_and_empty_tensors():
     models = [{"s": tensor(v), "e": torch.empty(0, 3)} for v in (1.0, 2.0)]
     assert_same(average(save_models(*models))["model"], {"s": tensor(1.5), "e": torch.empty(0, 3)})
@@ -226,7 +242,8 @@ def test_shared_integers_survive_any_weights(options):
 
 def test_weighted_integers_are_exact():
     assert mean_of([tensor(0), tensor(10)], "--weights", "0.1,0.9") == 9
-    assert mean_of([tensor(3), tensor(6)], "--weights", "1,2") == 5
+    for scale in ("", "e-300", "e-20", "e+20", "e+300"):
+        assert mean_of([tensor(3), tensor(6)], "--weights", f"1{scale},2{scale}") == 5
     assert mean_of([tensor(3), tensor(6)], "--weights", "1,2", "--no-normalize") == 15
     assert mean_of([tensor(3), tensor(6)], "--integers", "keep") == 3
 

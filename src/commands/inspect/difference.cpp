@@ -37,9 +37,8 @@ Distance distance_between(std::span<const double> a, std::span<const double> b) 
     }
     // Masks hold -1e4, -1e9 or a dtype's lowest value, which would drown every real weight.
     if (a[i] == b[i] && std::abs(a[i]) >= 1e4) continue;
-    const long double change = static_cast<long double>(b[i]) - a[i];
-    distance.squared_difference += change * change;
-    distance.squared_a += static_cast<long double>(a[i]) * a[i];
+    distance.of_difference.add_difference(b[i], a[i]);
+    distance.of_a.add(a[i]);
     distance.largest = std::max(distance.largest, std::abs(b[i] - a[i]));
   }
   return distance;
@@ -72,14 +71,9 @@ std::vector<Distance> measure_all(const std::vector<Pair>& pairs, const RunOptio
 
 }  // namespace
 
-double Distance::relative() const {
-  return squared_difference == 0 ? 0
-                                 : static_cast<double>(std::sqrt(squared_difference / squared_a));
-}
-
 void Distance::add(const Distance& other) {
-  squared_difference += other.squared_difference;
-  squared_a += other.squared_a;
+  of_difference.add(other.of_difference);
+  of_a.add(other.of_a);
   largest = std::max(largest, other.largest);
   not_finite += other.not_finite;
 }

@@ -5,20 +5,21 @@
 #include <vector>
 
 #include "ckavg/options.h"
+#include "engine/wide_sum.h"
 
 namespace ckavg {
 
 /// How far some elements of B are from those of A.
 struct Distance {
-  long double squared_difference = 0;
-  long double squared_a = 0;
+  WideNorm of_difference;
+  WideNorm of_a;
   double largest = 0;
 
   /// Elements that differ where one is NaN or infinite. They are left out of the other figures.
   uint64_t not_finite = 0;
 
   /// |B - A| / |A| in the Euclidean norm. Infinite if only A is zero.
-  [[nodiscard]] double relative() const;
+  [[nodiscard]] double relative() const { return of_difference.over(of_a); }
   void add(const Distance& other);
 };
 
