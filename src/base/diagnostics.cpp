@@ -78,6 +78,7 @@ constexpr auto kRows = std::to_array<Row>({
     {Code::aligned, "aligned", Severity::note},
     {Code::lora_error, "lora-error", Severity::note},
     {Code::lora_rank, "lora-rank", Severity::note},
+    {Code::batch_norm, "batch-norm", Severity::note},
     {Code::earlier_note, "earlier-note", Severity::note},
 });
 
@@ -115,6 +116,14 @@ std::string_view name_of(Code code) { return row_of(code).name; }
 
 std::string_view name_of(Severity severity) {
   return severity == Severity::warning ? "warning" : "note";
+}
+
+std::vector<std::string> warning_names() {
+  std::vector<std::string> names;
+  for (const Row& row : kRows) {
+    if (row.severity == Severity::warning) names.emplace_back(row.name);
+  }
+  return names;
 }
 
 void check_code(std::string_view name) {

@@ -76,6 +76,7 @@ enum class Code : uint8_t {
   aligned,
   lora_error,
   lora_rank,
+  batch_norm,
   earlier_note,
 };
 
@@ -107,6 +108,9 @@ class Diagnostics {
 /// As in the JSON and in --allow: "same-step".
 std::string_view name_of(Code code);
 std::string_view name_of(Severity severity);
+
+/// The names of all the codes that are warnings.
+std::vector<std::string> warning_names();
 
 /// Throws a usage error unless `name` is that of a code.
 void check_code(std::string_view name);

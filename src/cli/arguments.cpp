@@ -26,17 +26,12 @@ cxxopts::Options make_parser(const Syntax& syntax) {
   return parser;
 }
 
-std::string long_name(const Option& option) { return split(option.name, ',').back(); }
-
 const Option& find_option(const Syntax& syntax, std::string_view word) {
   std::vector<const Option*> extended;
   for (const OptionGroup& group : syntax.groups) {
     for (const Option& option : group.options) {
-      const std::string name = "--" + long_name(option);
-      const bool has_short = contains(option.name, ",");
-      if (word == name || (has_short && word == fmt::format("-{}", option.name.front()))) {
-        return option;
-      }
+      const std::string name = "--" + option.long_name();
+      if (word == name || word == "-" + option.short_name()) return option;
       if (option.abbreviates && word.size() > 2 && name.starts_with(word)) {
         extended.push_back(&option);
       }
@@ -44,8 +39,8 @@ const Option& find_option(const Syntax& syntax, std::string_view word) {
   }
   if (extended.size() == 1) return *extended.front();
   if (extended.empty()) fail(ErrorKind::usage, "there is no option {}", quote(word));
-  fail(ErrorKind::usage, "{} could be --{} or --{}", quote(word), long_name(*extended[0]),
-       long_name(*extended[1]));
+  fail(ErrorKind::usage, "{} could be --{} or --{}", quote(word), extended[0]->long_name(),
+       extended[1]->long_name());
 }
 
 bool is_option(std::string_view word) {
@@ -53,6 +48,12 @@ bool is_option(std::string_view word) {
 }
 
 }  // namespace
+
+std::string Option::long_name() const { return split(name, ',').back(); }
+
+std::string Option::short_name() const {
+  return contains(name, ",") ? split(name, ',').front() : "";
+}
 
 std::string Syntax::help() const {
   std::vector<std::string> titles;
@@ -81,7 +82,7 @@ Arguments::Arguments(const Syntax& syntax, const std::vector<std::string>& words
     }
     const size_t equals = word->find('=');
     const Option& option = find_option(syntax, word->substr(0, equals));
-    const std::string name = "--" + long_name(option);
+    const std::string name = "--" + option.long_name();
     std::optional<std::string> value;
     if (equals != std::string::npos) {
       value = word->substr(equals + 1);

@@ -16,6 +16,10 @@ struct Option {
   std::string_view value;  ///< What the help calls its value. Empty for a flag.
   std::string_view help;
   bool abbreviates = false;  ///< Any prefix that no other such option has will do, as in argparse.
+  std::string_view suggestions;  ///< For a shell to offer, as "a|b", if `value` does not list them.
+
+  [[nodiscard]] std::string long_name() const;
+  [[nodiscard]] std::string short_name() const;  ///< Empty if it has none.
 };
 
 struct OptionGroup {

@@ -17,5 +17,9 @@ Command ring_command();
 Command watch_command();
 Command search_command();
 Command commit_command();
+Command completion_command();
+
+/// In the order of the help. The first is the one that runs when none is named.
+std::vector<Command> all_commands();
 
 }  // namespace ckavg::cli

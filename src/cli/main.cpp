@@ -47,9 +47,7 @@ void hide_secrets(std::vector<std::string>& words) {
 }
 
 void dispatch(std::vector<std::string> words, Console& console) {
-  const std::vector<Command> commands = {average_command(), inspect_command(), diff_command(),
-                                         ring_command(),    watch_command(),   search_command(),
-                                         commit_command()};
+  const std::vector<Command> commands = all_commands();
   if (words.empty()) fail(ErrorKind::usage, "no inputs are named. 'ckavg --help' shows how");
   hide_secrets(words);
   if (words.front() == "help" && words.size() <= 2) {
@@ -99,6 +97,12 @@ int run(const std::vector<std::string>& words) {
 }
 
 }  // namespace
+
+std::vector<Command> all_commands() {
+  return {average_command(), inspect_command(), diff_command(),   ring_command(),
+          watch_command(),   search_command(),  commit_command(), completion_command()};
+}
+
 }  // namespace ckavg::cli
 
 int main(int argc, char** argv) { return ckavg::cli::run({argv + std::min(argc, 1), argv + argc}); }

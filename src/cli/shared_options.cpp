@@ -60,9 +60,12 @@ OptionGroup selection_group() {
 OptionGroup content_group() {
   return {
       "Content",
-      {{"weighting", "NAME",
-        "uniform (default); ramp, ema:DECAY or wsm, oldest input first; steps, power:WIDTH, "
-        "posthoc:WIDTH or interval, by step"},
+      {{.name = "weighting",
+        .value = "NAME",
+        .help =
+            "uniform (default); ramp, ema:DECAY or wsm, oldest input first; steps, power:WIDTH, "
+            "posthoc:WIDTH or interval, by step",
+        .suggestions = "uniform|ramp|wsm|steps|interval"},
        {"input-widths", "A,B", "For posthoc: the widths of the averages that the inputs are"},
        {"key", "PATH",
         "Where the weights are, as in extra_state.ema. Repeatable (default: detected)"},
@@ -82,9 +85,15 @@ OptionGroup content_group() {
 OptionGroup output_group(std::vector<Option> own) {
   return group(
       "Output", std::move(own),
-      {{"dtype", "NAME", "Cast the averaged floating tensors, as in float32 or bfloat16"},
+      {{.name = "dtype",
+        .value = "NAME",
+        .help = "Cast the averaged floating tensors, as in float32 or bfloat16",
+        .suggestions = "float64|float32|float16|bfloat16"},
        {"drop-optimizer", "", "Leave out the optimizer's state"},
-       {"format", "NAME", "same (default), or the weights alone as torch, libtorch or safetensors"},
+       {.name = "format",
+        .value = "NAME",
+        .help = "same (default), or the weights alone as torch, libtorch or safetensors",
+        .suggestions = "same|torch|libtorch|safetensors"},
        {"max-shard-size", "SIZE", "For a folder that becomes safetensors (default: 5GB)"},
        {"overwrite", "", "Replace a folder that ckavg did not write, or that has changed since"}});
 }
