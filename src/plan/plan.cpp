@@ -74,6 +74,7 @@ class Planner {
 
     if (is_widened_ && !plan_.cast) plan_.cast = DType::float32;
     add_warnings();
+    note_batch_norm();
     plan_.other_keys = other_weight_keys(donor_.entries, taken_);
     plan_.diagnostics.add(
         account_for_leftovers(inputs_, donor_, taken_, reach_, !options_.keys.empty()));
@@ -363,6 +364,15 @@ class Planner {
                               quote(items.front().name));
       }
     }
+  }
+
+  void note_batch_norm() {
+    const auto is_statistic = [](const ValuePtr& value) { return value && value->is_variance; };
+    if (inputs_.size() == 1 || std::ranges::none_of(plan_.values, is_statistic)) return;
+    plan_.diagnostics.add(Code::batch_norm,
+                          "batch norm's statistics are averaged too, which suits checkpoints that "
+                          "lie close together. To measure them afresh for a PyTorch model, call "
+                          "ckavg.recompute_batch_norm(model, loader) in Python");
   }
 
   std::span<const CheckpointPtr> inputs_;
