@@ -1,6 +1,7 @@
 import argparse
 import os
 import pickle
+import re
 import subprocess
 import sys
 from collections import OrderedDict
@@ -19,7 +20,8 @@ from checkpoints import (
     save_models,
     training_state,
 )
-from command import fault_env
+from ckavg._options import AverageOptions, RingOptions, SearchOptions
+from command import fault_env, run
 from manual import examples
 
 
@@ -66,6 +68,26 @@ def test_diagnostics_reach_python():
     result = ckavg.average([path, path], "out.pt", strict=True, allow=["same-file"])
     assert result.diagnostics == [ckavg.Diagnostic("same-file", "note", result.notes[0])]
     assert (result.framework, result.inputs[0].distance) == (None, 0)
+
+
+def test_the_version_is_the_commands():
+    assert run("--version").stdout == f"ckavg {ckavg.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "untyped"),
+    [
+        ("average", AverageOptions, "output inputs version"),
+        ("ring", RingOptions, "save_dir window epoch offset"),
+        ("search", SearchOptions, "output ask send_weights jobs timeout score_regex score_key"),
+    ],
+)
+def test_the_typed_options_are_the_commands(command, options, untyped):
+    """The untyped ones are parameters of their own, or serve only a scorer that is a program."""
+    flags = re.findall(r"^ {2,6}(?:-\w, )?--([\w-]+)", run(command, "--help").stdout, re.M)
+    names = {flag.replace("-", "_") for flag in flags} - {"help", "json", *untyped.split()}
+    positives = {name.removeprefix("no_") for name in names}
+    assert set(options.__annotations__) == names | positives
 
 
 def test_importing_it_does_not_import_torch():
@@ -133,6 +155,13 @@ def test_save_averaged_checkpoint(single, value, capsys):
         next(
             translate_saves(ckavg.save_averaged_checkpoint, translate_args(max_checkpoints_kept=0))
         )
+
+
+def test_the_later_name_of_translates_option():
+    args = translate_args(num_avg_checkpoints=2)
+    del args.generate_bleu_eval_avg_checkpoints
+    *_, name = translate_saves(ckavg.save_averaged_checkpoint, args)
+    assert load(name)["model"]["w"][0] == 5.5
 
 
 def test_the_background_variant_returns_first_and_keeps_its_inputs(monkeypatch):

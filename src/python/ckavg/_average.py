@@ -6,9 +6,13 @@ import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckavg._command import PathLike, call, option_words, path_words, scratch_folder
+from ckavg._options import AverageOptions, RingOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,9 @@ def to_result(fields: dict[str, Any]) -> Result:
     return Result(**own)
 
 
-def average(inputs: PathLike | Iterable[PathLike], output: PathLike, **options: Any) -> Result:
+def average(
+    inputs: PathLike | Iterable[PathLike], output: PathLike, **options: Unpack[AverageOptions]
+) -> Result:
     """Runs `ckavg average`. Options are its flags: last=5, drop_optimizer=True, key=["a", "b"]."""
     words = path_words(inputs) + option_words("average", {"output": output, **options})
     return to_result(call("average", words))
@@ -78,7 +84,7 @@ def ring(
     window: int | None = None,
     epoch: int,
     offset: int | None,
-    **options: Any,
+    **options: Unpack[RingOptions],
 ) -> Result:
     """Runs `ckavg ring`. With `window` or `running`. An `offset` of None is the epoch's end."""
     flags = {"save_dir": save_dir, "window": window, "epoch": epoch, "offset": str(offset)}
@@ -87,7 +93,7 @@ def ring(
 
 
 def average_checkpoints(
-    inputs: Iterable[PathLike], *, weights_only: bool = False, **options: Any
+    inputs: Iterable[PathLike], *, weights_only: bool = False, **options: Unpack[AverageOptions]
 ) -> dict[str, Any]:
     """The first input's state with the averaged weights under "model", as fairseq's function gives.
 

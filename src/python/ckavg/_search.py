@@ -5,11 +5,15 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Callable, SupportsFloat
+from typing import TYPE_CHECKING, Any, Callable, SupportsFloat
 
 from ckavg._average import Result, to_result
 from ckavg._command import Conversation, PathLike, option_words, path_words, start
-from ckavg._weights import average_into, load_into_module
+from ckavg._options import SearchOptions
+from ckavg._weights import load_into_module, load_output_into
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def search(
     *,
     score: Callable[[Any], SupportsFloat],
     model: Any = None,
-    **options: Any,
+    **options: Unpack[SearchOptions],
 ) -> SearchResult:
     """Calls `score` with each candidate's path, and publishes the best as `output`.
 
@@ -74,11 +78,7 @@ def search(
                 warnings.warn(f"ckavg: {answer}", stacklevel=2)
             conversation.answer(answer)
     if model is not None:
-        # An output of the weights alone has lost the keys that they were under.
-        is_whole = options.get("format", "same") == "same" and not fields["output"].endswith(
-            ".safetensors"
-        )
-        average_into(model, fields["output"], key=options.get("key") if is_whole else None)
+        load_output_into(model, fields["output"], options)
     return SearchResult(
         average=to_result(fields),
         trials=[Trial(**trial) for trial in fields["trials"]],

@@ -73,19 +73,31 @@ class ManagedCheckpoints:
         return f"ManagedCheckpoints({self.kept_checkpoints}, auto_clear={self.auto_clear})"
 
 
+def _window_of(args: Any) -> int:
+    """Later versions of translate renamed this option."""
+    for name in ("generate_bleu_eval_avg_checkpoints", "num_avg_checkpoints"):
+        if getattr(args, name, None) is not None:
+            return int(getattr(args, name))
+    raise AttributeError("args needs num_avg_checkpoints or generate_bleu_eval_avg_checkpoints")
+
+
 def _prepare(args: Any, extra_state: Mapping[str, Any]) -> tuple[list[str], Callable[[], str]]:
     """Reads the training state now, and gives the inputs and the work that is left."""
-    window = 1 if args.no_epoch_checkpoints else args.generate_bleu_eval_avg_checkpoints
+    window = 1 if args.no_epoch_checkpoints else _window_of(args)
     inputs = [absolute(path) for path in extra_state["last_checkpoints"].get_last_n(window)]
     save_dir, verbose = os.fspath(args.save_dir), args.log_verbose
     epoch, offset = extra_state["epoch"], extra_state["batch_offset"]
-    options = {
-        "save_dir": absolute(save_dir),
-        "max_checkpoints_kept": args.max_checkpoints_kept,
-    }
+    folder, kept = absolute(save_dir), args.max_checkpoints_kept
 
     def save() -> str:
-        result = ring(inputs, window=len(inputs), epoch=epoch, offset=offset, **options)
+        result = ring(
+            inputs,
+            save_dir=folder,
+            window=len(inputs),
+            epoch=epoch,
+            offset=offset,
+            max_checkpoints_kept=kept,
+        )
         filename = os.path.join(save_dir, os.path.basename(result.output))
         if verbose:
             print(f"| Averaged {len(result.inputs)} checkpoints into {filename}.", flush=True)

@@ -7,10 +7,14 @@ import os
 import struct
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckavg._average import Result, average
 from ckavg._command import CkavgError, PathLike, call, option_words, path_words, scratch_folder
+from ckavg._options import AverageOptions, SharedOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 # safetensors' names for dtypes, with torch's.
 _DTYPES = {
@@ -47,7 +51,7 @@ def _parse_safetensors(content: bytearray) -> dict[str, tuple[str, list[int], me
     return tensors
 
 
-def load(path: PathLike, **options: Any) -> dict[str, Any]:
+def load(path: PathLike, **options: Unpack[SharedOptions]) -> dict[str, Any]:
     """Any checkpoint's weights as NumPy arrays by name. Nothing is unpickled.
 
     NumPy has no bfloat16, so that becomes float32, which holds it exactly. Options are the flags of
@@ -57,7 +61,8 @@ def load(path: PathLike, **options: Any) -> dict[str, Any]:
 
     with scratch_folder() as folder:
         output = os.path.join(folder, "weights.safetensors")
-        average(path, output, **{"no_fsync": True, **options})
+        options.setdefault("no_fsync", True)
+        average(path, output, **options)
         tensors = _parse_safetensors(_read(output))
     arrays = {}
     for name, (dtype, shape, data) in tensors.items():
@@ -119,12 +124,14 @@ def _average_into_layer(layer: Any, inputs: list[str], folder: str, options: Any
     return result
 
 
-def average_into(model: Any, inputs: PathLike | Iterable[PathLike], **options: Any) -> Result:
+def average_into(
+    model: Any, inputs: PathLike | Iterable[PathLike], **options: Unpack[AverageOptions]
+) -> Result:
     """Puts the average into a live torch module, or a Keras layer that is built.
 
     Options are the flags of `ckavg average`. The result's output is a file that no longer exists.
     """
-    options = {"no_fsync": True, **options}
+    options.setdefault("no_fsync", True)
     is_keras = hasattr(model, "built")
     torch = sys.modules.get("torch")
     with scratch_folder() as folder:
@@ -137,3 +144,10 @@ def average_into(model: Any, inputs: PathLike | Iterable[PathLike], **options: A
                 "usage", "the model must be a torch module, or a Keras layer that is built"
             )
         return _average_into_layer(model, path_words(inputs), folder, options)
+
+
+def load_output_into(model: Any, output: str, written_with: SharedOptions) -> None:
+    """Loads what a command wrote under those options."""
+    # An output of the weights alone has lost the keys that they were under.
+    is_whole = written_with.get("format") in (None, "same") and not output.endswith(".safetensors")
+    average_into(model, output, key=written_with.get("key") if is_whole else None)

@@ -1,0 +1,378 @@
+"""The callbacks, in the real Trainer and Lightning. Expected values are of the live models."""
+
+import copy
+import csv
+import os
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+import lightning
+import pytest
+import pytorch_lightning
+import torch
+import transformers
+from lightning.pytorch.callbacks import ModelCheckpoint
+from safetensors.torch import load_file
+
+import ckavg
+from checkpoints import assert_mean, assert_same, load
+from ckavg.callbacks import LightningCallback, TrainerCallback
+from command import CKAVG, chosen, wait_until
+from command import ckavg as command
+from two_ranks import on_two_ranks
+
+TOKENS = torch.arange(64 * 8).view(64, 8) % 29
+DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
+BATCHES = torch.utils.data.DataLoader(TOKENS.float().sin(), 16)
+
+
+@pytest.fixture(autouse=True)
+def no_warning_of_ours(recwarn):
+    yield
+    assert [str(w.message) for w in recwarn if str(w.message).startswith("ckavg")] == []
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """While the file that this gives exists, no average gets past its start."""
+    closed, script = Path("closed").absolute(), Path("gate.sh").absolute()
+    script.write_text(
+        f'#!/bin/sh\nwhile [ -e "{closed}" ]; do sleep 0.02; done\nexec "{CKAVG}" "$@"\n'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("CKAVG_EXECUTABLE", str(script))
+    yield closed
+    closed.unlink(missing_ok=True)
+
+
+def remember(step, weights):
+    Path("seen").mkdir(exist_ok=True)
+    torch.save(weights, f"seen/{step}")
+
+
+def check_averages(steps, read, window=3, of=None):
+    """Each of `steps` has one, and it is the mean of the window of `of` that ends there."""
+    found = {int(p.stem.split("_")[-1]): p for p in Path("averages").glob("averaged*")}
+    assert sorted(found) == list(steps)
+    for step, path in found.items():
+        inputs = [earlier for earlier in of or steps if earlier <= step][::-1][:window]
+        assert_mean(read(path), [load(f"seen/{earlier}") for earlier in inputs])
+
+
+def pins(parent):
+    return sorted(path.name for path in Path(parent).glob("_ckavg/*/*"))
+
+
+# Trainer.
+
+
+def gpt2():
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def read_gpt2(path):
+    return transformers.AutoModelForCausalLM.from_pretrained(path).state_dict()
+
+
+class Witness(transformers.TrainerCallback):
+    def __init__(self, at=None):
+        self.at = at or {}
+
+    def on_save(self, args, state, control, model, **_):
+        if state.is_world_process_zero:
+            remember(state.global_step, model.state_dict())
+        self.at.get(state.global_step, lambda: None)()
+
+
+def train(*callbacks, steps=12, resume=None, rate=0.02, **more):
+    settings = {"save_steps": 2, "save_total_limit": 1, "use_cpu": True, "report_to": [], **more}
+    arguments = transformers.TrainingArguments(
+        "run", max_steps=steps, learning_rate=rate, disable_tqdm=True, **settings
+    )
+    trainer = transformers.Trainer(gpt2(), arguments, train_dataset=DATA, callbacks=[*callbacks])
+    trainer.train(resume)
+    return trainer
+
+
+def test_trainer_with_rotation_and_a_resume():
+    train(TrainerCallback("averages", 3), Witness(), steps=6)
+    callback = TrainerCallback(save_dir="averages", window=3)
+    train(callback, Witness(), resume=True)
+    check_averages(range(2, 13, 2), read_gpt2)
+    assert [average.step for average in callback.averages] == [8, 10, 12]
+    assert pins("run") == ["epoch1-step10", "epoch1-step12", "epoch1-step8"]
+    # The pins are no part of the run.
+    result = command("run", "--last", 3, "--allow-fewer", "-o", "out", "--strict")
+    assert [item["path"] for item in result["inputs"]] == ["run/checkpoint-12"]
+    assert [item["code"] for item in result["diagnostics"]] == ["fewer-allowed"]
+
+
+def test_trainer_is_not_held_up_and_loses_nothing_while_averaging_is_slow(gate):
+    callback = TrainerCallback("averages", 3, max_checkpoints_kept=4, drop_optimizer=True)
+    gate.touch()
+
+    def open_the_gate():
+        assert not Path("averages").exists() and os.listdir("run").count("checkpoint-2") == 0
+        gate.unlink()
+
+    train(callback, Witness({12: open_the_gate}))
+    check_averages(range(6, 13, 2), read_gpt2, of=range(2, 13, 2))
+    assert not list(Path("averages").glob("averaged*/optimizer.pt"))
+
+
+@pytest.mark.parametrize("killed", ["before the pin", "before the averages"])
+def test_trainer_makes_up_for_a_kill(gate, killed):
+    def doomed():
+        os.setsid()
+        callback = TrainerCallback("averages", 3)
+        gate.touch()
+        witness = Witness({6: lambda: os.killpg(0, signal.SIGKILL)})
+        train(*([witness, callback] if killed == "before the pin" else [callback, witness]))
+
+    process = torch.multiprocessing.get_context("fork").Process(target=doomed)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL and not Path("averages").exists()
+    gate.unlink()
+    train(TrainerCallback("averages", 3), Witness(), resume=True)
+    check_averages(range(2, 13, 2), read_gpt2)
+
+
+def test_trainer_resumed_from_an_earlier_checkpoint():
+    train(TrainerCallback("averages", 3), Witness(), steps=8, save_total_limit=None)
+    with pytest.warns(UserWarning, match="training was resumed"):
+        train(TrainerCallback("averages", 3), Witness(), resume="run/checkpoint-6")
+    check_averages(range(2, 13, 2), read_gpt2)
+
+
+def loss_of(model):
+    with torch.no_grad():
+        return model.eval()(TOKENS, labels=TOKENS).loss.item()
+
+
+def test_trainer_logs_the_gain_and_trains_as_it_would_without(capsys):
+    plain = train().model.state_dict()
+    shutil.rmtree("run")
+    callback = TrainerCallback("averages", 3, score=loss_of, model=gpt2(), minimize=True)
+    trainer = train(callback, Witness())
+    assert_same(trainer.model.state_dict(), plain)
+    logged = [entry for entry in trainer.state.log_history if "ckavg/gain" in entry]
+    assert [entry["ckavg/step"] for entry in logged] == list(range(2, 13, 2))
+    average = loss_of(type(trainer.model).from_pretrained("averages/averaged_checkpoint1_12"))
+    last = loss_of(trainer.model)
+    assert average != last
+    expected = {"ckavg/score": average, "ckavg/baseline": last, "ckavg/gain": last - average}
+    assert {name: logged[-1][name] for name in expected} == pytest.approx(expected)
+    assert "at step 12 the average scores" in capsys.readouterr().err
+
+
+def test_trainer_with_a_running_average_and_its_own_log():
+    def first_bias(path):
+        return load_file(f"{path}/model.safetensors")["transformer.ln_f.bias"][0]
+
+    logged = []
+    options = {"score": first_bias, "maximize": True, "log": logged.append}
+    train(TrainerCallback("averages", running="mean", **options), Witness(), steps=6)
+    biases = [load(f"seen/{step}")["transformer.ln_f.bias"][0].item() for step in (2, 4, 6)]
+    assert logged[-1]["ckavg/gain"] == pytest.approx(sum(biases) / 3 - biases[-1], abs=1e-6)
+    assert pins("run") == ["epoch0-step6"]
+
+
+def test_a_failure_warns_and_is_made_good_and_only_strict_stops_training(gate):
+    Path("averages").touch()
+
+    def mend():
+        callback._averager._wait()
+        Path("averages").unlink()
+
+    callback = TrainerCallback("averages", 3)
+    with pytest.warns(UserWarning, match="there is no average for step 2"):
+        train(callback, Witness({2: mend}), steps=6)
+    check_averages([2, 4, 6], read_gpt2)
+
+    shutil.rmtree("run")
+    with pytest.warns(UserWarning, match="has no score: division by zero"):
+        train(TrainerCallback("other", 3, score=lambda _: 1 / 0, maximize=True), steps=2)
+    Path("file").touch()
+    with pytest.raises(ckavg.CkavgError, match="file"):
+        train(TrainerCallback("file", 3, strict=True), steps=2)
+
+
+@pytest.mark.parametrize("callback", [TrainerCallback, LightningCallback])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "--window"),
+        ({"window": 0}, "--window"),
+        ({"window": 2, "running": "mean"}, "cannot be combined"),
+        ({"window": 2, "dtype": "float99"}, "float99"),
+        ({"window": 2, "drop_optimiser": True}, "no option"),
+        ({"window": 2, "score": len}, "maximize"),
+        ({"window": 2, "prune_inputs": True}, "never deletes"),
+    ],
+)
+def test_a_mistake_shows_at_once(callback, options, message):
+    with pytest.raises(ckavg.CkavgError, match=message):
+        callback("averages", **options)
+    assert os.listdir() == []
+
+
+def train_on_a_rank(rank):
+    callback = TrainerCallback("averages", 3)
+    train(callback, Witness(), steps=6, ddp_backend="gloo")
+    assert len(callback.averages) == (3 if rank == 0 else 0)
+
+
+def test_trainer_on_two_ranks():
+    on_two_ranks(train_on_a_rank)
+    check_averages([2, 4, 6], read_gpt2)
+    for average in Path("averages").glob("averaged*"):
+        assert (average / "rng_state_1.pth").exists()
+
+
+# Lightning.
+
+
+class Steps:
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = torch.nn.Linear(8, 4)
+
+    def training_step(self, batch):
+        return (self.net(batch) - 1).square().mean()
+
+    def on_save_checkpoint(self, checkpoint):
+        if self.trainer.is_global_zero:
+            remember(self.global_step, self.state_dict())
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+
+
+class Regressor(Steps, lightning.LightningModule):
+    pass
+
+
+def read_regressor(path):
+    return Regressor.load_from_checkpoint(path).state_dict()
+
+
+def fit(*callbacks, epochs=5, resume=None, model=None, **more):
+    trainer = lightning.Trainer(
+        max_epochs=epochs, callbacks=[*callbacks], enable_progress_bar=False, **more
+    )
+    trainer.fit(model or Regressor(), BATCHES, ckpt_path=resume)
+    return trainer
+
+
+def test_lightning_with_its_defaults_and_a_resume_into_a_new_version():
+    first = fit(LightningCallback("averages", 3), epochs=3)
+    check_averages([4, 8, 12], read_regressor)
+    fit(LightningCallback("averages", 3), resume=first.checkpoint_callback.best_model_path)
+    check_averages(range(4, 21, 4), read_regressor)
+    assert pins("averages") == [f"epoch{n}-step{4 * n + 4}.ckpt" for n in (2, 3, 4)]
+    assert chosen("lightning_logs/version_1", "--last", 1) == ["epoch=4-step=20.ckpt"]
+
+
+@pytest.mark.parametrize(
+    "saver",
+    [
+        {"save_last": True, "every_n_train_steps": 4},
+        {"filename": "last"},
+        {"filename": "resnet50", "enable_version_counter": False},
+        {"save_last": "link", "save_weights_only": True},
+    ],
+    ids=str,
+)
+def test_lightning_overwriting_its_files_in_place(saver):
+    class InPlace(lightning.pytorch.plugins.TorchCheckpointIO):
+        """As Lightning's own is, when /tmp is another filesystem."""
+
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            torch.save(checkpoint, path)
+
+    fit(ModelCheckpoint("run", **saver), LightningCallback("averages", 3), plugins=[InPlace()])
+    check_averages(range(4, 21, 4), read_regressor)
+
+
+def test_lightning_is_not_held_up_while_averaging_is_slow(gate):
+    class Opener(lightning.Callback):
+        def on_train_end(self, trainer, module):
+            assert not list(Path("averages").glob("averaged*"))
+            gate.unlink()
+
+    callback = LightningCallback("averages", 3)
+    gate.touch()
+    fit(callback, Opener())
+    check_averages(range(4, 21, 4), read_regressor)
+
+
+def test_lightning_has_each_average_under_way_before_the_next_epoch():
+    class Waiter(lightning.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if epoch := trainer.current_epoch:
+                wait_until(Path(f"averages/averaged_checkpoint{epoch - 1}_{4 * epoch}.pt").exists)
+
+    fit(LightningCallback("averages", 3), Waiter(), epochs=3)
+    check_averages([4, 8, 12], read_regressor)
+
+
+def test_lightning_logs_the_gain():
+    def bias(model):
+        return model.net.bias[0].item()
+
+    logger = lightning.pytorch.loggers.CSVLogger("logs")
+    fit(
+        LightningCallback("averages", 2, score=bias, model=Regressor(), maximize=True),
+        logger=logger,
+    )
+    with open("logs/lightning_logs/version_0/metrics.csv") as file:
+        gains = {int(row["step"]): float(row["ckavg/gain"]) for row in csv.DictReader(file)}
+    biases = {step: load(f"seen/{step}")["net.bias"][0].item() for step in range(4, 21, 4)}
+    expected = {step: (biases.get(step - 4, own) - own) / 2 for step, own in biases.items()}
+    assert gains == pytest.approx(expected, abs=1e-6) and gains[8] != 0
+
+
+def test_lightning_under_its_other_name_with_two_callbacks():
+    class Other(Steps, pytorch_lightning.LightningModule):
+        pass
+
+    callbacks = [LightningCallback("averages", 3), LightningCallback("pairs", 2)]
+    pytorch_lightning.Trainer(max_epochs=4, callbacks=callbacks).fit(Other(), BATCHES)
+    check_averages(range(4, 17, 4), read_regressor)
+    shutil.rmtree("averages")
+    os.rename("pairs", "averages")
+    check_averages(range(4, 17, 4), read_regressor, window=2)
+
+
+def test_lightning_saving_to_another_filesystem():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+        os.symlink(elsewhere, "averages")
+        fit(ModelCheckpoint("run"), LightningCallback("averages", 3))
+        check_averages(range(4, 21, 4), read_regressor)
+    assert len(pins("run")) == 3
+
+
+def test_lightning_on_two_ranks(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    callback = copy.deepcopy(LightningCallback("averages", 3, strict=True))
+    fit(callback, accelerator="cpu", devices=2, strategy="ddp_fork")
+    check_averages(range(2, 11, 2), read_regressor)
+
+
+def test_what_lightnings_callback_cannot_do_is_said():
+    with pytest.raises(ckavg.CkavgError, match="AsyncCheckpointIO"):
+        fit(LightningCallback("a", 2), plugins=[lightning.pytorch.plugins.AsyncCheckpointIO()])
+    with pytest.raises(ckavg.CkavgError, match="on a filesystem"):
+        fit(LightningCallback("a", 2), ModelCheckpoint("memory://run"))
+    model = Regressor()
+    with pytest.raises(ckavg.CkavgError, match="give a copy"):
+        fit(LightningCallback("a", 2, score=len, model=model, minimize=True), model=model)
+    with pytest.warns(UserWarning, match="no checkpoint was saved"):
+        fit(LightningCallback("a", 2), enable_checkpointing=False, epochs=1)
