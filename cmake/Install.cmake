@@ -13,10 +13,16 @@ if(CKAVG_REMOTE)
     BUILD_RPATH "${libraries_folder}")
   install(TARGETS ckavg_transport RUNTIME_DEPENDENCY_SET needed LIBRARY DESTINATION "${bundle}")
 endif()
-install(CODE "if(POLICY CMP0207)\n  cmake_policy(SET CMP0207 NEW)\nendif()")  # Or it warns.
-install(RUNTIME_DEPENDENCY_SET needed DESTINATION "${bundle}"
-  PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread)\\.so"
-  POST_EXCLUDE_REGEXES "^/lib" "^/usr/lib")
+if(wheel_prefix)
+  install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
+    [==[${Python_EXECUTABLE}]==] [==[${PROJECT_SOURCE_DIR}/scripts/bundle_libraries.py]==]
+    \"\${CMAKE_INSTALL_PREFIX}\" [==[${wheel_prefix}]==] [==[${headers_prefix}]==])")
+else()
+  install(CODE "if(POLICY CMP0207)\n  cmake_policy(SET CMP0207 NEW)\nendif()")  # Or it warns.
+  install(RUNTIME_DEPENDENCY_SET needed DESTINATION "${bundle}"
+    PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread)\\.so"
+    POST_EXCLUDE_REGEXES "^/lib" "^/usr/lib")
+endif()
 
 if(SKBUILD)
   return()

@@ -8,11 +8,6 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
   select/*.cpp plan/*.cpp publish/*.cpp commands/*.cpp compat/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/(kernels_vec|convert|os/linux|os/posix)\\.cpp$")
 list(FILTER core_sources EXCLUDE REGEX "/store/http/module/")
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  list(APPEND core_sources os/linux.cpp)
-else()
-  list(APPEND core_sources os/posix.cpp)
-endif()
 add_library(ckavg_core STATIC ${core_sources})
 add_library(ckavg::ckavg ALIAS ckavg_core)
 set_target_properties(ckavg_core PROPERTIES OUTPUT_NAME ckavg EXPORT_NAME ckavg)
@@ -25,11 +20,23 @@ target_link_libraries(ckavg_core PRIVATE
 # So that an installed library's users find the transport.
 target_link_options(ckavg_core INTERFACE
   "$<INSTALL_INTERFACE:LINKER:-rpath,$<INSTALL_PREFIX>/${CMAKE_INSTALL_LIBDIR}/ckavg>")
-set_source_files_properties(base/version.cpp PROPERTIES
-  COMPILE_DEFINITIONS CKAVG_VERSION="${PROJECT_VERSION}" SKIP_PRECOMPILE_HEADERS ON)
-target_precompile_headers(ckavg_core PRIVATE
-  <algorithm> <filesystem> <functional> <map> <memory> <mutex> <optional> <set> <span> <string>
-  <unordered_map> <unordered_set> <variant> <vector> <fmt/format.h> <nlohmann/json.hpp>)
+target_compile_definitions(ckavg_core PRIVATE CKAVG_VERSION="${PROJECT_VERSION}")
+
+# Most of the compiler's time goes to templates that every file uses. Compiling a folder's files as
+# one unit does that work once. So two files of a folder must not give one name to different things.
+set_target_properties(ckavg_core PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS core_sources)
+  cmake_path(RELATIVE_PATH source OUTPUT_VARIABLE relative)
+  string(REGEX MATCH "^(frameworks/trainers|[a-z]+)" folder "${relative}")
+  string(REPLACE "/" "_" group "${folder}")
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
+endforeach()
+# Added last, to be a unit of its own. A test links the POSIX version in place of Linux's.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  target_sources(ckavg_core PRIVATE os/linux.cpp)
+else()
+  target_sources(ckavg_core PRIVATE os/posix.cpp)
+endif()
 
 # The only parts of the engine that see LibTorch's headers. They are always optimised: see the
 # note on flattening in kernels_vec.cpp.
@@ -77,7 +84,6 @@ endif()
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_library(ckavg_cli OBJECT ${cli_sources})
 target_link_libraries(ckavg_cli PUBLIC ckavg_core PRIVATE ckavg_internal cxxopts::cxxopts)
-target_precompile_headers(ckavg_cli PRIVATE <filesystem> <functional> <fmt/format.h> <nlohmann/json.hpp>)
 add_executable(ckavg)
 target_link_libraries(ckavg PRIVATE ckavg_cli)
 
@@ -87,7 +93,7 @@ if(CKAVG_LIBTORCH)
   endif()
   add_library(ckavg_libtorch STATIC libtorch/state_dict.cpp libtorch/running_average.cpp)
   add_library(ckavg::libtorch ALIAS ckavg_libtorch)
-  set_target_properties(ckavg_libtorch PROPERTIES EXPORT_NAME libtorch)
+  set_target_properties(ckavg_libtorch PROPERTIES EXPORT_NAME libtorch UNITY_BUILD OFF)
   target_link_libraries(ckavg_libtorch
     PUBLIC ckavg_core LibTorch::cpu PRIVATE $<BUILD_INTERFACE:ckavg_internal>)
 endif()

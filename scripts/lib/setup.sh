@@ -105,7 +105,8 @@ install_dependencies() {
     toolchain=("-DCMAKE_CXX_COMPILER=$dev/bin/g++" "-DCMAKE_PREFIX_PATH=$dev")
   else
     dev=$deps/venv
-    system_packages "${system_libraries[@]}" cmake ninja-build python3-venv libgtest-dev libgmock-dev
+    system_packages "${system_libraries[@]}" cmake ninja-build python3-venv libgtest-dev libgmock-dev \
+      zsh fish
     virtual_environment venv "$torch_requirement" numpy safetensors omegaconf h5py pytest pytest-xdist
     toolchain=("-DCMAKE_PREFIX_PATH=$(echo "$dev"/lib/python3*/site-packages/torch)")
   fi

@@ -4,7 +4,6 @@ import os
 import random
 import re
 import subprocess
-import sys
 from collections import OrderedDict
 from pathlib import Path
 
@@ -187,23 +186,3 @@ def check_finds_the_transport(*command):
     """Nothing listens at that port, and only libcurl can find that out."""
     done = subprocess.run([*command, "http://127.0.0.1:9/run"], capture_output=True, text=True)
     assert "connect to server" in done.stderr, done.stderr
-
-
-def test_a_wheel_averages_from_a_clean_environment(run):
-    env = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in ("PYTHONPATH", "CKAVG_EXECUTABLE")
-    }
-    script = f"import ckavg; ckavg.average({str(run)!r}, 'by-package.pt', last=1)"
-    for step in (
-        [sys.executable, "-m", "venv", "clean"],
-        ["clean/bin/pip", "wheel", "--quiet", "--wheel-dir", "wheels", ROOT],
-        ["clean/bin/pip", "install", "--no-index", "--find-links", "wheels", "ckavg"],
-        ["clean/bin/ckavg", "--inputs", run, "--num-epoch-checkpoints", "2", "--output", "out.pt"],
-        ["clean/bin/python", "-c", script],
-    ):
-        subprocess.run(step, check=True, env=env)
-    check_average("out.pt", [run / "checkpoint8.pt", run / "checkpoint7.pt"])
-    check_average("by-package.pt", [run / "checkpoint8.pt"])
-    check_stands_alone(next(Path("clean/lib").glob("*/site-packages/ckavg/bin/ckavg")))

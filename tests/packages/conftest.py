@@ -1,0 +1,1 @@
+from tests.remote.conftest import bucket, minio  # noqa: F401
