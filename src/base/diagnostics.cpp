@@ -90,10 +90,10 @@ const Row& row_of(Code code) { return kRows.at(static_cast<size_t>(code)); }
 
 }  // namespace
 
-void Diagnostics::add_formatted(Code code, fmt::string_view format, fmt::format_args args) {
+void Diagnostics::add_formatted(Code code, std::string message) {
   add({.code = std::string(name_of(code)),
        .severity = row_of(code).severity,
-       .message = fmt::vformat(format, args)});
+       .message = std::move(message)});
 }
 
 void Diagnostics::add(const Diagnostic& diagnostic) {

@@ -1,7 +1,7 @@
 // Warnings and notes. Each has a code that scripts can act on, and docs/diagnostics.md lists them.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdint>
 #include <string>
@@ -86,7 +86,7 @@ class Diagnostics {
   /// Text that comes from a user or a file goes through `quote` first.
   template <typename... Args>
   void add(Code code, fmt::format_string<const Args&...> format, const Args&... args) {
-    add_formatted(code, format, fmt::make_format_args(args...));
+    add_formatted(code, fmt::format(format, args...));
   }
 
   void add(const Diagnostic& diagnostic);
@@ -100,7 +100,7 @@ class Diagnostics {
   [[nodiscard]] std::vector<Diagnostic> allowing(const std::vector<std::string>& allowed) const;
 
  private:
-  void add_formatted(Code code, fmt::string_view format, fmt::format_args args);
+  void add_formatted(Code code, std::string message);
 
   std::vector<Diagnostic> list_;
 };

@@ -39,10 +39,6 @@ std::string_view to_string(Cause cause) {
   return "other";
 }
 
-void vfail(ErrorKind kind, fmt::string_view format, fmt::format_args args) {
-  throw Error(kind, fmt::vformat(format, args));
-}
-
 void fail_system(std::string_view action, std::string_view path, int error_number) {
   Cause cause = error_number == ENOENT ? Cause::missing : Cause::other;
   if (error_number == EACCES || error_number == EPERM) cause = Cause::denied;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdint>
 #include <string_view>
@@ -9,13 +9,11 @@
 
 namespace ckavg {
 
-[[noreturn]] void vfail(ErrorKind kind, fmt::string_view format, fmt::format_args args);
-
 /// Throws an Error. Text that comes from a user or a file goes through `quote` first.
 template <typename... Args>
 [[noreturn]] void fail(ErrorKind kind, fmt::format_string<const Args&...> format,
                        const Args&... args) {
-  vfail(kind, format, fmt::make_format_args(args...));
+  throw Error(kind, fmt::format(format, args...));
 }
 
 /// Throws "cannot <action> '<path>': <the system's reason>".

@@ -1,6 +1,6 @@
 #include "cli/trial_names.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

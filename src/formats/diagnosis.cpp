@@ -1,6 +1,6 @@
 #include "formats/diagnosis.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "model/provenance.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"

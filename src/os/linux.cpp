@@ -1,5 +1,5 @@
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <linux/fs.h>
 #include <sched.h>
 #include <sys/file.h>

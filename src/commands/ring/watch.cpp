@@ -67,6 +67,8 @@ class Watcher {
         refresh_stores();
         folder_.file().load_and_redo();
         announce_what_was_not();
+        // The outage may have cut pruning short, and no new checkpoint may come to set it off.
+        for (const Diagnostic& diagnostic : folder_.finish()) pass_on(diagnostic);
         was_cut_off_ = false;
       }
       return poll_and_store();

@@ -1,6 +1,6 @@
 #include "formats/huggingface/config_edits.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

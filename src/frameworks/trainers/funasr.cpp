@@ -1,7 +1,7 @@
 // FunASR saves model.pt.ep3 once three epochs are done, and model.pt.ep3.500 at step 500 of the
 // next. model.pt and model.pt.best are copies. Each file has the scores so far, by those names.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "frameworks/conventions.h"

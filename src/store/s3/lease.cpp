@@ -1,6 +1,6 @@
 #include "store/s3/lease.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <random>
 
