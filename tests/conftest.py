@@ -15,7 +15,9 @@ os.environ.update(
     YOLO_AUTOINSTALL="false",
 )
 
-pytest.register_assert_rewrite("command", "checkpoints", "conformance", "layouts", "objects")
+pytest.register_assert_rewrite(
+    "command", "checkpoints", "conformance", "layouts", "manual", "objects"
+)
 
 
 @pytest.fixture(autouse=True)

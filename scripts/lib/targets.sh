@@ -54,7 +54,7 @@ build_for_aarch64() {
   fi
   # Only torch's own folders, since the environment's other headers are for other versions.
   mkdir -p "$sysroot/torch"
-  ln -sfn "$dev"/include/{ATen,c10,torch} "$sysroot/torch"
+  ln -sfn "$dev"/include/{ATen,c10,torch,sleef.h} "$sysroot/torch"
   quietly cmake -S "$root" -B "$build/aarch64" -G Ninja --toolchain cmake/aarch64.cmake \
     "-DCMAKE_SYSROOT=$sysroot" "-DLibTorch_INCLUDE_DIR=$sysroot/torch" -DCKAVG_LIBTORCH=OFF -DCKAVG_REMOTE=OFF
   quietly cmake --build "$build/aarch64" --parallel "$cores" --target ckavg

@@ -3,7 +3,7 @@
 //
 // Every save has a weight of its own, so an average's value shows which checkpoints went into it.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>

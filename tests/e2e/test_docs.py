@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 from command import CKAVG, ROOT
+from manual import examples, sections
+
+PAGES = ["README.md", *(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 
 
 def test_the_command_reference_is_the_help():
@@ -89,7 +92,36 @@ def test_each_diagnostic_is_listed_with_its_remedy():
     assert len(known) > 30 and sorted(listed) == sorted(known)
 
 
-def test_the_demonstration_shows_a_gain():
-    text = subprocess.check_output([sys.executable, ROOT / "scripts/demo.py", CKAVG], text=True)
+def test_the_demonstration_shows_a_gain_as_the_readme_does():
+    demo = [sys.executable, ROOT / "scripts/demo.py", CKAVG]
+    text = subprocess.check_output(demo, text=True, stderr=subprocess.STDOUT)
     last, average = map(float, re.findall(r"Held-out loss.* ([\d.]+)", text))
     assert average < last
+
+    def without_figures(lines):
+        """Their last digits depend on the processor."""
+        return re.sub(r" *\d+\.\d+ *", "", lines)
+
+    assert without_figures(text).endswith(without_figures(examples("README.md", "text")[0]))
+
+
+def test_some_test_follows_each_section_that_has_an_example():
+    source = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    followed = set(re.findall(r'follow\(\s*"([^"]+)",\s*"([^"]+)"', source))
+    # The commands for building and testing are what CI itself is made of.
+    pages = set(PAGES) - {"docs/building.md"}
+    expected = {(page, heading) for page in pages for heading in sections(page)}
+    assert followed == expected - {("README.md", "ckavg")}
+
+
+def test_each_link_leads_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(
+            r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()
+        ):
+            text = ((ROOT / page).parent / file if file else ROOT / page).read_text()
+            headings = re.findall(r"^#+ (.*)", text, re.M)
+            anchors = {
+                re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings
+            }
+            assert not anchor or anchor in anchors, (page, file, anchor)

@@ -22,7 +22,7 @@ from checkpoints import (
 )
 from ckavg._options import AverageOptions, RingOptions, SearchOptions
 from command import fault_env, run
-from manual import examples
+from manual import examples, follow
 
 
 def test_average_gives_a_dataclass():
@@ -202,6 +202,8 @@ def test_the_manuals_training_loop_survives_a_kill():
     assert subprocess.run([sys.executable, "train.py"], env=env).returncode == -9
     subprocess.run([sys.executable, "train.py"], check=True)
 
+    # It has nothing left to do.
+    assert follow("docs/training-loops.md", "From a training loop")["done"] == 20
     assert set(os.listdir("run")) == {
         *(f"checkpoint{epoch}.pt" for epoch in range(16, 21)),
         *(f"averaged_checkpoint{epoch}_None.pt" for epoch in (19, 20)),

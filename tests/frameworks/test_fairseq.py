@@ -12,7 +12,7 @@ import torch
 
 from checkpoints import assert_mean, assert_same, load
 from command import BUILD, CKAVG, ROOT, ckavg, wait_until
-from manual import examples
+from manual import examples, follow
 
 os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
 
@@ -126,6 +126,29 @@ def test_search_reproduces_its_score(data, run):
     assert (
         float(re.findall(regex, fairseq("validate", *validate, "best.pt"))[-1]) == result["score"]
     )
+
+
+def test_the_recipes(data, run):
+    os.symlink(run, "checkpoints")
+    os.symlink(data, "data-bin")
+    follow("docs/frameworks.md", "fairseq")
+    check_average("average.pt", [run / f"checkpoint{epoch}.pt" for epoch in (8, 7, 6, 5, 4)])
+
+    # Each candidate starts fairseq anew, so the search gets a short run.
+    os.unlink("checkpoints")
+    os.mkdir("checkpoints")
+    for epoch in (1, 8):
+        os.link(run / f"checkpoint{epoch}.pt", f"checkpoints/checkpoint{epoch}.pt")
+    follow("docs/search.md", "Finding the best average")
+    check_average("best.pt", [run / "checkpoint8.pt"])
+    assert "<svg" in Path("scores.svg").read_text()
+
+
+@pytest.mark.parametrize(("options", "updates"), [([], 450), (["--drop-optimizer"], 50)])
+def test_resuming_from_an_average(data, run, options, updates):
+    ckavg(run, "--last", 2, "-o", "resumed/checkpoint_last.pt", *options)
+    fairseq("train", data, *TRAINING.split(), "--max-epoch", 9, "--save-dir", "resumed")
+    assert load("resumed/checkpoint9.pt")["optimizer_history"][-1]["num_updates"] == updates
 
 
 def test_watch_follows_training(data):

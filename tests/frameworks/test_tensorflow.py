@@ -26,6 +26,7 @@ from command import (
     snapshot,
     with_each_fault,
 )
+from manual import follow
 
 v1 = tf.compat.v1
 
@@ -113,6 +114,12 @@ def test_opennmt_2_restores_and_upgrades_an_average_with_version_1s_names():
     found = json.loads(printed.splitlines()[-1])
     assert (found["upgraded"], found["values"]) == ("run/avg/ckpt-60", [30])
     assert found["count"] > len(shapes)  # It splits the fused projections.
+
+
+def test_the_recipe():
+    simple_run(*range(1, 11))
+    path = follow("docs/frameworks.md", "TensorFlow", tf=tf)["path"]
+    assert [variables(place)["x"][0] for place in (path, "run/avg", "thumt")] == [8, 6.5, 8]
 
 
 def test_opennmts_flags():

@@ -11,6 +11,7 @@ import tf_keras
 import ckavg as package
 from bundles import with_snappy
 from command import chosen, ckavg, refused
+from manual import follow
 
 
 def built(last_dtype="bfloat16"):
@@ -41,9 +42,11 @@ def test_a_run_of_model_checkpoint(suffix):
     data = np.random.default_rng(0).normal(size=(16, 8)).astype("float32")
     losses = model.fit(data, data.sum(1), epochs=4, verbose=0, callbacks=callbacks).history["loss"]
 
-    assert ckavg("run", "--last", 3, "-o", "average" + suffix)["warnings"] == []
-    loaded = keras.saving.load_model("average.keras") if suffix == ".keras" else built(last_dtype)
-    if suffix != ".keras":
+    if suffix == ".keras":
+        loaded = follow("docs/frameworks.md", "Keras", keras=keras)["model"]
+    else:
+        assert ckavg("run", "--last", 3, "-o", "average" + suffix)["warnings"] == []
+        loaded = built(last_dtype)
         loaded.load_weights("average" + suffix)
     assert_holds_mean(loaded, newest_first[:3])
     assert suffix != ".keras" or loaded.optimizer.iterations == 4

@@ -18,9 +18,7 @@ from safetensors.torch import load_file
 
 from checkpoints import assert_mean, load
 from command import CKAVG, chosen, ckavg, codes, wait_until
-
-TOKENS = torch.arange(64 * 8).view(64, 8) % 29
-DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
+from tiny_models import DATA, TOKENS, arguments_for, tiny_gpt2
 
 
 def test_a_published_model_straight_from_the_hub_with_its_fine_tune(monkeypatch):
@@ -41,26 +39,9 @@ def test_a_published_model_straight_from_the_hub_with_its_fine_tune(monkeypatch)
     assert_mean(loaded, [tuned.state_dict(), base])
 
 
-def tiny_gpt2():
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2)
-    return transformers.GPT2LMHeadModel(config)
-
-
 def train(model, folder, steps=12, rate=0.02, compute_metrics=None, callbacks=None, **more):
-    arguments = transformers.TrainingArguments(
-        folder,
-        max_steps=steps,
-        save_steps=2,
-        eval_steps=2,
-        eval_strategy="steps",
-        learning_rate=rate,
-        use_cpu=True,
-        report_to=[],
-        label_names=["labels"],
-        disable_tqdm=True,
-        **more,
-    )
+    evaluation = {"eval_steps": 2, "eval_strategy": "steps", "label_names": ["labels"]}
+    arguments = arguments_for(folder, steps, rate, **evaluation, **more)
     trainer = transformers.Trainer(
         model,
         arguments,
@@ -207,7 +188,8 @@ def test_lightning(filename):
 
     result = ckavg(".", "--last", 3, "-o", "out/avg.ckpt", "--drop-optimizer")
     assert [item["step"] for item in result["inputs"]] == [16, 12, 8]
-    assert (result["framework"], result["diagnostics"]) == ("lightning", [])
+    assert result["framework"] == "lightning"
+    assert [item["code"] for item in result["diagnostics"]] == ["batch-norm"]
     found = Regressor.load_from_checkpoint("out/avg.ckpt").state_dict()
     assert_mean(found, [load(item["path"])["state_dict"] for item in result["inputs"]])
     assert "optimizer_states" not in load("out/avg.ckpt")
@@ -231,7 +213,8 @@ def test_timm():
         saver.save_checkpoint(epoch, top1)
 
     assert chosen("run", "--last", 2) == ["checkpoint-3.pth.tar", "checkpoint-2.pth.tar"]
-    assert ckavg("run", "--last", 2, "-o", "avg.pth.tar")["diagnostics"] == []
+    (note,) = ckavg("run", "--last", 2, "-o", "avg.pth.tar")["diagnostics"]
+    assert note["code"] == "batch-norm"
     result = ckavg("run", "--best", 2, "-o", "avg.pth.tar", "--strict")
     assert (result["framework"], result["keys"]) == ("timm", ["state_dict", "state_dict_ema"])
     ckavg("run", "--best", 2, "-o", "avg.safetensors", "--key", "state_dict_ema", "--strict")

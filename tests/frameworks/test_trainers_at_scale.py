@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 
 from checkpoints import assert_mean, assert_same, sequential_mean
 from command import chosen, ckavg, codes, snapshot
+from manual import follow
 from two_ranks import on_first_rank, on_two_ranks
 
 
@@ -113,7 +114,7 @@ def train_and_resume_with_deepspeed(rank):
             assert_mean({name: whole[name] for name in inputs[0]}, inputs)
 
         resumed = start(stage, 0.05)
-        assert resumed.load_checkpoint("average")[0] is not None
+        follow("docs/large-trainers.md", "DeepSpeed", engine=resumed)
         for group in resumed.optimizer.param_groups:
             group["lr"] = 0.0
         step(resumed)
@@ -300,11 +301,11 @@ def test_speechbrain():
         )
     ]
     assert chosen("results", "--last", 2) == newest
-    assert ckavg("results", "--best", 2, "-o", "average/CKPT+average")["warnings"] == []
     expected = average_checkpoints(
-        saver.find_checkpoints(max_key="ACC", max_num_checkpoints=2), "model"
+        saver.find_checkpoints(max_key="ACC", max_num_checkpoints=3), "model"
     )
-    assert Checkpointer("average", objects).recover_if_possible() and counter.current == 3
+    follow("docs/frameworks.md", "SpeechBrain", Checkpointer=Checkpointer, recoverables=objects)
+    assert counter.current == 3
     for name, tensor in model.state_dict().items():
         assert not tensor.is_floating_point() or torch.allclose(tensor, expected[name], atol=1e-7)
 
@@ -318,7 +319,10 @@ def test_ultralytics(monkeypatch):
 
     ultralytics.settings.update(sync=False)
     layers = {"backbone": [[-1, 1, "Conv", [8, 3, 2]]], "head": [[-1, 1, "Classify", ["nc"]]]}
-    model, weights = ClassificationModel({"nc": 2, **layers}, verbose=False), Path("run/weights")
+    model, weights = (
+        ClassificationModel({"nc": 2, **layers}, verbose=False),
+        Path("runs/train/exp/weights"),
+    )
     # All that the trainer's own save_model reads. Real training would need a data set.
     trainer = types.SimpleNamespace(model=model, ema=ModelEMA(model), save_period=1, metrics={})
     trainer.optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -339,5 +343,9 @@ def test_ultralytics(monkeypatch):
         return ultralytics.YOLO(path).model.half().state_dict()
 
     for selection, epochs in ("--best", (2, 1)), ("--last", (3, 2)):
-        assert not codes(ckavg("run", selection, 2, "-o", "average.pt"))
+        assert not codes(ckavg("runs/train/exp", selection, 2, "-o", "average.pt"))
         assert_mean(loaded("average.pt"), [loaded(weights / f"epoch{n}.pt") for n in epochs])
+    found = follow("docs/frameworks.md", "YOLO", ultralytics=ultralytics)["model"]
+    assert_mean(
+        found.model.half().state_dict(), [loaded(weights / f"epoch{n}.pt") for n in (3, 2, 1)]
+    )

@@ -21,11 +21,8 @@ from checkpoints import assert_mean, assert_same, load
 from ckavg.callbacks import LightningCallback, TrainerCallback
 from command import CKAVG, chosen, wait_until
 from command import ckavg as command
+from tiny_models import BATCHES, DATA, TOKENS, Regression, arguments_for, tiny_gpt2
 from two_ranks import on_two_ranks
-
-TOKENS = torch.arange(64 * 8).view(64, 8) % 29
-DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
-BATCHES = torch.utils.data.DataLoader(TOKENS.float().sin(), 16)
 
 
 @pytest.fixture(autouse=True)
@@ -68,12 +65,6 @@ def pins(parent):
 # Trainer.
 
 
-def gpt2():
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2)
-    return transformers.GPT2LMHeadModel(config)
-
-
 def read_gpt2(path):
     return transformers.AutoModelForCausalLM.from_pretrained(path).state_dict()
 
@@ -88,12 +79,11 @@ class Witness(transformers.TrainerCallback):
         self.at.get(state.global_step, lambda: None)()
 
 
-def train(*callbacks, steps=12, resume=None, rate=0.02, **more):
-    settings = {"save_steps": 2, "save_total_limit": 1, "use_cpu": True, "report_to": [], **more}
-    arguments = transformers.TrainingArguments(
-        "run", max_steps=steps, learning_rate=rate, disable_tqdm=True, **settings
+def train(*callbacks, resume=None, save_total_limit=1, **more):
+    arguments = arguments_for("run", save_total_limit=save_total_limit, **more)
+    trainer = transformers.Trainer(
+        tiny_gpt2(), arguments, train_dataset=DATA, callbacks=[*callbacks]
     )
-    trainer = transformers.Trainer(gpt2(), arguments, train_dataset=DATA, callbacks=[*callbacks])
     trainer.train(resume)
     return trainer
 
@@ -157,7 +147,7 @@ def loss_of(model):
 def test_trainer_logs_the_gain_and_trains_as_it_would_without(capsys):
     plain = train().model.state_dict()
     shutil.rmtree("run")
-    callback = TrainerCallback("averages", 3, score=loss_of, model=gpt2(), minimize=True)
+    callback = TrainerCallback("averages", 3, score=loss_of, model=tiny_gpt2(), minimize=True)
     trainer = train(callback, Witness())
     assert_same(trainer.model.state_dict(), plain)
     logged = [entry for entry in trainer.state.log_history if "ckavg/gain" in entry]
@@ -237,21 +227,10 @@ def test_trainer_on_two_ranks():
 # Lightning.
 
 
-class Steps:
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.net = torch.nn.Linear(8, 4)
-
-    def training_step(self, batch):
-        return (self.net(batch) - 1).square().mean()
-
+class Steps(Regression):
     def on_save_checkpoint(self, checkpoint):
         if self.trainer.is_global_zero:
             remember(self.global_step, self.state_dict())
-
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 0.1)
 
 
 class Regressor(Steps, lightning.LightningModule):

@@ -257,6 +257,43 @@ def averages(bucket):
     }
 
 
+@pytest.mark.heavy
+def test_watch_outlasts_an_outage_that_begins_at_any_request(bucket, proxy):
+    for step in (10, 20):
+        bucket.upload(save(f"run/checkpoint_1_{step}.pt", fairseq_state(step, step)))
+    usual, log = proxy.answer, Path("log")
+    options = ["--window", "2", "--max-checkpoints-kept", "1", "--poll", "0.01", "--idle-exit", "0"]
+
+    def watch(save_dir):
+        command = [CKAVG, "watch", bucket.url("run"), "--save-dir", bucket.url(save_dir), *options]
+        proxy.requests.clear()
+        with log.open("w") as stderr:
+            env = {**os.environ, "CKAVG_ATTEMPTS": "1"}
+            return subprocess.run(
+                command, stdout=subprocess.PIPE, stderr=stderr, text=True, env=env
+            )
+
+    def answer(exchange):
+        is_down = len(proxy.requests) > start and "waiting, because" not in log.read_text()
+        exchange.reply(503) if is_down else usual(exchange)
+
+    watch("undisturbed")
+    # A store that is down before the run has once been read is taken for a wrong address.
+    first_write = next(i for i, r in enumerate(proxy.requests) if r[0] == "PUT" and "json" in r[1])
+    starts = range(first_write, len(proxy.requests) - 1)
+    proxy.answer, unpruned = answer, []
+    assert len(starts) > 10
+    for start in starts:
+        done = watch(f"out{start}")
+        assert done.returncode == 0, (start, log.read_text())
+        first, kept = (f"out{start}/averaged_checkpoint1_{step}.pt" for step in (10, 20))
+        assert set(done.stdout.split()) == {bucket.url(first), bucket.url(kept)}
+        assert load(bucket.download(kept))["model"]["w"][0] == 15
+        unpruned += bucket.keys(first)
+    # An outage just as an average is published leaves the pruning to the next step, as a kill does.
+    assert len(unpruned) <= 1
+
+
 def test_watch_follows_a_run_and_outlasts_an_outage(bucket, proxy):
     def add(step):
         bucket.upload(save(f"run/checkpoint_1_{step}.pt", fairseq_state(step, step)))
@@ -287,34 +324,6 @@ def test_watch_follows_a_run_and_outlasts_an_outage(bucket, proxy):
     add(50)
     ckavg(*command, "--poll", "0.05", "--idle-exit", 0)  # The killed one's lease does not hold.
     assert averages(bucket) == {20: 15, 40: 30, 50: 45}
-
-
-@pytest.mark.parametrize("first_lost", range(0, 12, 2))
-def test_watch_outlasts_an_outage_that_begins_within_its_first_step(bucket, proxy, first_lost):
-    bucket.upload(save("run/checkpoint_1_10.pt", fairseq_state(10, 10)))
-    usual, since_writing = proxy.answer, []
-
-    def answer(exchange):
-        if since_writing or (exchange.command == "PUT" and "ckavg-ring.json" in exchange.path):
-            since_writing.append(exchange.path)
-        if len(since_writing) > first_lost and "waiting, because" not in Path("log").read_text():
-            exchange.reply(503)
-        else:
-            usual(exchange)
-
-    proxy.answer = answer
-    command = [CKAVG, "watch", bucket.url("run"), "--save-dir", bucket.url("out"), "--window", "2"]
-    with open("log", "w") as log:
-        done = subprocess.run(
-            [*command, "--poll", "0.05", "--idle-exit", "0"],
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-            env={**os.environ, "CKAVG_ATTEMPTS": "1"},
-        )
-    assert done.returncode == 0, Path("log").read_text()
-    assert set(done.stdout.split()) == {bucket.url("out/averaged_checkpoint1_10.pt")}
-    assert averages(bucket) == {10: 10}
 
 
 def test_rings_that_overlap_lose_no_step(bucket):
