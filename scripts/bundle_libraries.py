@@ -58,8 +58,9 @@ def make_portable(binary: Path, prefix: Path, bundle: Path) -> None:
 
 
 def notice_of(package: dict[str, Any]) -> str:
-    licences = Path(package["extracted_package_dir"], "info/licenses")
-    files = sorted(file for file in licences.rglob("*") if file.is_file())
+    # Most packages keep theirs under info, and GCC's under share.
+    found = Path(package["extracted_package_dir"]).glob("*/licenses/**/*")
+    files = sorted(file for file in found if file.is_file())
     texts = [file.read_text(errors="replace") for file in files]
     if not texts:
         sys.exit(f"the package {package['name']} has no licence text")

@@ -136,10 +136,9 @@ def test_the_notices_cover_what_is_bundled(installation):
 
 def test_the_sizes():
     members = zipfile.ZipFile(WHEEL).infolist()
-    command = package_in(PACKAGES / "from-wheel") / "bin/ckavg"
-    own = {"ckavg", *re.findall(r"(\S+) =>", output_of("ldd", command))}
-    local = [m for m in members if ".so" not in m.filename or Path(m.filename).name in own]
-    assert sum(member.compress_size for member in local) < 5e6
+    transport = package_in(PACKAGES / "from-wheel") / "lib/ckavg/libckavg_transport.so"
+    for_urls = {transport.name, *re.findall(r"(\S+) =>", output_of("ldd", transport))}
+    assert sum(m.compress_size for m in members if Path(m.filename).name not in for_urls) < 5e6
     assert WHEEL.stat().st_size < 9e6
 
 
