@@ -290,8 +290,9 @@ def test_watch_outlasts_an_outage_that_begins_at_any_request(bucket, proxy):
         assert set(done.stdout.split()) == {bucket.url(first), bucket.url(kept)}
         assert load(bucket.download(kept))["model"]["w"][0] == 15
         unpruned += bucket.keys(first)
-    # An outage just as an average is published leaves the pruning to the next step, as a kill does.
-    assert len(unpruned) <= 1
+    # An outage in the two requests that publish an average leaves the pruning to the next step, as
+    # a kill does.
+    assert len(unpruned) <= 2
 
 
 def test_watch_follows_a_run_and_outlasts_an_outage(bucket, proxy):
