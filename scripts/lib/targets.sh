@@ -50,6 +50,8 @@ build_for_aarch64() {
     find "$sysroot/usr/lib" -lname '/*' | while read -r link; do
       ln -sfnr "$sysroot$(readlink "$link")" "$link"
     done
+    # So would the paths in Debian's description of Snappy for CMake.
+    sed -i "s|\"/usr|\"\${CMAKE_SYSROOT}/usr|" "$sysroot"/usr/lib/*/cmake/Snappy/SnappyTargets*.cmake
     echo "$libraries" >"$sysroot/.specs"
   fi
   # Only torch's own folders, since the environment's other headers are for other versions.

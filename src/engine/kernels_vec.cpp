@@ -32,11 +32,17 @@ struct Pair {
     if constexpr (std::is_same_v<Stored, Sum>) {
       return {Vectorized<Sum>::loadu(from), Vectorized<Sum>::loadu(from + kHalf)};
     } else {
+#ifdef __aarch64__
+      // For NEON, `load_to_float` converts one element at a time.
+      const auto [first, second] = at::vec::convert_to_float(Vectorized<Stored>::loadu(from));
+      return {first, second};
+#else
       // Each half by itself, since splitting one wide load costs more than a second load.
       Pair pair;
       at::vec::load_to_float(from, pair.low);
       at::vec::load_to_float(from + kHalf, pair.high);
       return pair;
+#endif
     }
   }
 
