@@ -98,3 +98,8 @@ def test_what_it_does_not_go_with():
     refused(*step_to(2, 2, "--window", 2), kind="usage")
     for bad in (0, 1, "median"):
         refused(*step_to(2, 2, running=bad), kind="usage")
+
+
+def test_two_decays_do_not_share_a_folder():
+    ckavg(*step_to(1, 1, running=0.9))
+    assert "of their own" in refused(*step_to(2, 2, running=0.5), kind="usage")

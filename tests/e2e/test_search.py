@@ -1,6 +1,7 @@
 """Each checkpoint holds one number, and a candidate's score is its distance from 0."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -176,7 +177,15 @@ def test_reading_the_score(printed, more, score):
 
 
 @pytest.mark.parametrize(
-    "line", ['{"loss": 0.5, "epoch": 3}', "accuracy 0.9 in 12 s", "BLEU 27,5", "right: 45/50"]
+    "line",
+    [
+        '{"loss": 0.5, "epoch": 3}',
+        "accuracy 0.9 in 12 s",
+        "loss=1.2 acc=0.9",
+        "27.5 (1000 samples)",
+        "BLEU 27,5",
+        "right: 45/50",
+    ],
 )
 def test_an_ambiguous_line_is_not_read(line):
     make_run(1, 2)
@@ -189,6 +198,16 @@ def test_doubtful_scores_are_warned_of():
     scoring = ["--", "sh", "-c", "echo loss 2 ppl 4", "{}"]
     result = ckavg("search", "run", "-o", "x", "--minimize", *scoring)
     assert {"ambiguous-score", "equal-scores"} <= set(codes(result))
+
+
+def test_a_slow_scorer_is_shown_to_be_at_work():
+    make_run(1)
+    # It goes on only once ckavg has passed its line on, so nothing here is timed.
+    script = "echo batch 7 of 9 >&2; until grep -q still log; do sleep 0.1; done; echo 0.5"
+    search = [CKAVG, "search", "run", "-o", "x", "--minimize", "--timeout", "100"]
+    with open("log", "w") as log:
+        subprocess.run([*search, "--", "sh", "-c", script, "{}"], stderr=log, check=True)
+    assert re.search(r"still scoring after \d+ s: batch 7 of 9", Path("log").read_text())
 
 
 def test_the_mix_of_two_and_its_command():

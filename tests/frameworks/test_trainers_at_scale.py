@@ -122,6 +122,12 @@ def train_and_resume_with_deepspeed(rank):
         for name in masters[0]:
             assert_same(found[name], sequential_mean([m[name] for m in masters]).bfloat16())
             assert not torch.equal(found[name], masters[0][name].bfloat16())
+
+        average("-o", "run/average", framework="deepspeed")
+        assert Path("run/latest").read_text() == "global_step3"
+        by_tag = start(stage, 0.05)
+        by_tag.load_checkpoint("run", tag="average")
+        assert all(torch.equal(found[name], value) for name, value in weights_of(by_tag).items())
         os.chdir("..")
 
 

@@ -67,6 +67,14 @@ def test_a_run_in_minio(installation, bucket):
     check(bucket.download("out.pt"), 3)
 
 
+def test_the_script_that_builds_and_runs_in_place():
+    """As the README has it, and then as the command, from another folder."""
+    script = ROOT / "scripts/run"
+    assert "Held-out loss of the average" in subprocess.check_output([script], text=True)
+    subprocess.run([script, write_run("run"), "--last", "3", "-o", "out.pt"], check=True)
+    check("out.pt", 3)
+
+
 def test_the_wheel_speaks_tls():
     """The tests of web servers, on the installed command."""
     env = {**os.environ, "CKAVG_BUILD": str(package_in(PACKAGES / "from-wheel"))}

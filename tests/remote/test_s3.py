@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 
 import ckavg as package
 from checkpoints import assert_mean, fairseq_state, load, save, save_models, training_state
+from ckavg.callbacks._averager import Averager
 from command import BUILD, CKAVG, ckavg, codes, refused, run, snapshot, wait_until
 from conformance import MODELS, as_the_others, check, read, write
 from formats import FORMATS, write_shards
@@ -340,6 +341,18 @@ def test_rings_that_overlap_lose_no_step(bucket):
     ring(3)
     ring(4)
     assert averages(bucket) == {1: 1, 2: 1.5, 3: 2, 4: 2.5}
+
+
+def test_a_callback_saves_its_averages_in_a_bucket(bucket):
+    """Through what both callbacks share, since the trainers' environment has no MinIO."""
+    averager = Averager(bucket.url("out"), 2, None, None, {})
+    averager.begin(None, Path("run"))
+    for step in (1, 2, 3):
+        checkpoint = Path(save(f"run/{step}.pt", fairseq_state(step, step)))
+        averager.add(checkpoint, 1, step)
+        checkpoint.unlink()
+    assert [saved.result.warnings for saved in averager.finish()] == [[]] * 3
+    assert averages(bucket) == {1: 1, 2: 1.5, 3: 2.5}
 
 
 def test_the_python_package(bucket):
