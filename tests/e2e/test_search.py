@@ -181,7 +181,6 @@ def test_reading_the_score(printed, more, score):
     [
         '{"loss": 0.5, "epoch": 3}',
         "accuracy 0.9 in 12 s",
-        "loss=1.2 acc=0.9",
         "27.5 (1000 samples)",
         "BLEU 27,5",
         "right: 45/50",
@@ -193,10 +192,12 @@ def test_an_ambiguous_line_is_not_read(line):
     assert "--score-" in refused("search", "run", "-o", "x", "--minimize", *scoring, kind="command")
 
 
-def test_doubtful_scores_are_warned_of():
+@pytest.mark.parametrize(("line", "score"), [("loss 2 ppl 4", 4), ("loss=1.2 acc=0.9", 0.9)])
+def test_doubtful_scores_are_warned_of(line, score):
     make_run(1, 2)
-    scoring = ["--", "sh", "-c", "echo loss 2 ppl 4", "{}"]
+    scoring = ["--", "sh", "-c", f"echo {line}", "{}"]
     result = ckavg("search", "run", "-o", "x", "--minimize", *scoring)
+    assert result["score"] == score
     assert {"ambiguous-score", "equal-scores"} <= set(codes(result))
 
 
