@@ -85,7 +85,9 @@ def test_the_wheel_speaks_tls():
 def test_the_wheel_in_a_minimal_debian(bucket):
     debian = PACKAGES / "debian"
     assert not [*debian.glob("usr/bin/*cc"), *debian.glob("usr/lib/*/libcurl*")]
-    enter = [*(["sudo", "-E"] if os.geteuid() else []), "/usr/sbin/chroot", debian]
+    # As any container has it. The loader reads /proc to find the libraries beside a program.
+    enter = ["unshare", "--fork", "--pid", "--mount-proc", f"--root={debian}"]
+    enter[:0] = ["sudo", "-E"] if os.geteuid() else []
     bucket.upload(write_run(debian / "tmp/run"), "run")
     for run, output in ("/tmp/run", "local.pt"), (bucket.url("run"), "remote.pt"):
         output_of(*enter, "/opt/ckavg/bin/ckavg", run, "--last", "3", "-o", f"/tmp/{output}")
