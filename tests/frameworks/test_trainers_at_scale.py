@@ -87,6 +87,15 @@ def train_and_resume_with_deepspeed(rank):
         with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
             return {name: p.detach().clone() for name, p in engine.module.named_parameters()}
 
+    def assert_average_outlasts_a_step(engine, masters):
+        for group in engine.optimizer.param_groups:
+            group["lr"] = 0.0
+        step(engine)
+        found = weights_of(engine)
+        for name in masters[0]:
+            assert_same(found[name], sequential_mean([m[name] for m in masters]).bfloat16())
+            assert not torch.equal(found[name], masters[0][name].bfloat16())
+
     for stage in range(4):
         Path(f"stage{stage}").mkdir(exist_ok=True)
         os.chdir(f"stage{stage}")
@@ -115,19 +124,13 @@ def train_and_resume_with_deepspeed(rank):
 
         resumed = start(stage, 0.05)
         follow("docs/large-trainers.md", "DeepSpeed", engine=resumed)
-        for group in resumed.optimizer.param_groups:
-            group["lr"] = 0.0
-        step(resumed)
-        found = weights_of(resumed)
-        for name in masters[0]:
-            assert_same(found[name], sequential_mean([m[name] for m in masters]).bfloat16())
-            assert not torch.equal(found[name], masters[0][name].bfloat16())
+        assert_average_outlasts_a_step(resumed, masters)
 
         average("-o", "run/average", framework="deepspeed")
         assert Path("run/latest").read_text() == "global_step3"
         by_tag = start(stage, 0.05)
         by_tag.load_checkpoint("run", tag="average")
-        assert all(torch.equal(found[name], value) for name, value in weights_of(by_tag).items())
+        assert_average_outlasts_a_step(by_tag, masters)
         os.chdir("..")
 
 
