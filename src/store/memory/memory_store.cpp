@@ -81,9 +81,16 @@ MemoryStore::Node MemoryStore::make_node(std::string bytes, bool is_link) {
 }
 
 std::string MemoryStore::key_of(const Location& location) {
-  const Location whole = absolute(location);
-  const Location parent = whole.parent_path();
-  return is_url(parent) ? resolve(parent) / whole.filename() : whole;
+  std::string key;
+  for (const std::string& name : split(absolute(location).native(), '/')) {
+    key = key.empty() ? name : target_of(key) + '/' + name;
+  }
+  return key;
+}
+
+std::string MemoryStore::target_of(const std::string& key) const {
+  const auto found = nodes_.find(key);
+  return found != nodes_.end() && found->second.version.is_link ? *found->second.bytes : key;
 }
 
 MemoryStore::Nodes MemoryStore::nodes_at(const Location& location) {
@@ -144,8 +151,9 @@ std::map<std::string, std::string> MemoryStore::contents(const Location& locatio
 Status MemoryStore::stat(const Location& location) {
   announce("stat", location);
   const std::scoped_lock lock(mutex_);
-  const std::string key = resolve(location);
-  Status status{.is_link = key != key_of(location)};
+  const std::string own_key = key_of(location);
+  const std::string key = target_of(own_key);
+  Status status{.is_link = key != own_key};
   const auto inside = nodes_.lower_bound(key + '/');
   if (const auto file = nodes_.find(key); file != nodes_.end()) {
     status.kind = Status::Kind::file;
@@ -195,9 +203,7 @@ Location MemoryStore::absolute(const Location& location) {
 
 Location MemoryStore::resolve(const Location& location) {
   const std::scoped_lock lock(mutex_);
-  const std::string key = key_of(location);
-  const auto found = nodes_.find(key);
-  return found != nodes_.end() && found->second.version.is_link ? *found->second.bytes : key;
+  return target_of(key_of(location));
 }
 
 std::unique_ptr<Draft> MemoryStore::begin(const Location& destination, Form /*form*/,

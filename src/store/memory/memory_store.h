@@ -62,6 +62,7 @@ class MemoryStore final : public Store {
   Node make_node(std::string bytes, bool is_link = false);
   std::string key_of(const Location& location);  // A link in its last name is not followed.
   Nodes nodes_at(const Location& location);      // By their names within it.
+  [[nodiscard]] std::string target_of(const std::string& key) const;  // Itself, unless a link.
   Snapshot look_at(const Location& location);
   void put(const Location& location, const Nodes& nodes);
 
