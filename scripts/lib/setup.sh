@@ -9,6 +9,9 @@ deps=${CKAVG_DEPS:-$root/.deps}
 build=$root/build
 # nproc would take the tests' limit on OpenMP's threads for the number of cores.
 cores=$(env -u OMP_NUM_THREADS nproc)
+# Tests often wait for the disk or for a server, so one more of them runs than there are cores.
+# shellcheck disable=SC2034 # The scripts that source this use it.
+test_workers=$((cores + 1))
 
 system_libraries=(g++ libfmt-dev libcxxopts-dev nlohmann-json3-dev libisal-dev zlib1g-dev
   libsnappy-dev libyaml-dev libssl-dev libcurl4-openssl-dev libpugixml-dev)
@@ -145,6 +148,3 @@ build_sanitized() {
     "-DCMAKE_CXX_COMPILER=$deps/clang/bin/clang++" "-DCMAKE_CXX_FLAGS=$flags"
   quietly cmake --build "$sanitized" --parallel "$cores" --target "$@"
 }
-
-# The tests and the fuzzer share this one.
-build_with_asan() { build_sanitized asan address,undefined,fuzzer-no-link "$@"; }
