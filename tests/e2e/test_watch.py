@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -247,11 +248,14 @@ def test_what_it_still_waits_for_when_it_falls_idle_is_an_error():
 
 
 def test_a_second_watcher_is_refused():
+    def statuses():
+        state = json.loads(Path("out/ckavg-ring.json").read_text())
+        return [average["status"] for average in state["averages"]]
+
     os.mkdir("run")
     with watching():
         checkpoint(2)
-        wait_until(
-            lambda: averages() and "unannounced" not in Path("out/ckavg-ring.json").read_text()
-        )
+        # The first watcher must be at rest, or its own changes would be laid to the second.
+        wait_until(lambda: averages() and statuses() == ["current"])
         wait_until(lambda: not list(Path("out").glob(".ckavg-staging-*")))
         assert "another ckavg" in refused(*WATCH, kind="io")
