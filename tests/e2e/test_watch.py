@@ -255,7 +255,7 @@ def test_a_second_watcher_is_refused():
     os.mkdir("run")
     with watching():
         checkpoint(2)
-        # The first watcher must be at rest, or its own changes would be laid to the second.
+        # refused() checks that no file changes, so the first watcher must have finished writing.
         wait_until(lambda: averages() and statuses() == ["current"])
         wait_until(lambda: not list(Path("out").glob(".ckavg-staging-*")))
         assert "another ckavg" in refused(*WATCH, kind="io")
