@@ -10,6 +10,7 @@ option(CKAVG_TESTS "Build the tests and the benchmark's programs" OFF)
 option(CKAVG_LIBTORCH "Build ckavg::libtorch, the at::Tensor API" ON)
 option(CKAVG_REMOTE "Build the transport for s3://, hf:// and https://" ON)
 option(CMAKE_UNITY_BUILD "Compile several files as one, which is quicker for a whole build" ON)
+option(CKAVG_PRECOMPILE_HEADERS "Parse the libraries' headers once, for a build without unity" OFF)
 option(CKAVG_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -38,6 +38,15 @@ else()
   target_sources(ckavg_core PRIVATE os/posix.cpp)
 endif()
 
+# Without unity, parsing these headers again would take most of each file's time.
+function(precompile_common_headers target)
+  if(CKAVG_PRECOMPILE_HEADERS)
+    target_precompile_headers(${target} PRIVATE <algorithm> <filesystem> <functional> <map> <ranges>
+      <set> <unordered_map> <variant> <fmt/format.h> <nlohmann/json.hpp> ${ARGN})
+  endif()
+endfunction()
+precompile_common_headers(ckavg_core)
+
 # The only parts of the engine that see LibTorch's headers. They are always optimised: see the
 # note on flattening in kernels_vec.cpp.
 function(add_torch_objects name source)
@@ -84,6 +93,7 @@ endif()
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_library(ckavg_cli OBJECT ${cli_sources})
 target_link_libraries(ckavg_cli PUBLIC ckavg_core PRIVATE ckavg_internal cxxopts::cxxopts)
+precompile_common_headers(ckavg_cli)
 add_executable(ckavg)
 target_link_libraries(ckavg PRIVATE ckavg_cli)
 

@@ -11,6 +11,7 @@ file(GLOB unit_sources CONFIGURE_DEPENDS */*_test.cpp)
 list(FILTER unit_sources EXCLUDE REGEX "/libtorch/[^/]*$")
 add_unit_tests(unit_tests ckavg::ckavg ${unit_sources} fuzz/parsers.cpp)
 target_compile_definitions(unit_tests PRIVATE CKAVG_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+precompile_common_headers(unit_tests <gmock/gmock.h>)
 
 if(CKAVG_LIBTORCH)
   add_unit_tests(libtorch_tests ckavg::libtorch libtorch/libtorch_test.cpp libtorch/property_test.cpp)
