@@ -16,7 +16,7 @@ target_include_directories(ckavg_core PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(ckavg_core PRIVATE
   $<BUILD_INTERFACE:ckavg_internal> fmt::fmt ISAL::ISAL ZLIB::ZLIB Snappy::snappy
-  LibYAML::LibYAML OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
+  LibYAML::LibYAML PCRE2::8BIT OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
 # So that an installed library's users find the transport.
 target_link_options(ckavg_core INTERFACE
   "$<INSTALL_INTERFACE:LINKER:-rpath,$<INSTALL_PREFIX>/${CMAKE_INSTALL_LIBDIR}/ckavg>")

@@ -14,7 +14,7 @@ cores=$(env -u OMP_NUM_THREADS nproc)
 test_workers=$((cores + 1))
 
 system_libraries=(g++ libfmt-dev libcxxopts-dev nlohmann-json3-dev libisal-dev zlib1g-dev
-  libsnappy-dev libyaml-dev libssl-dev libcurl4-openssl-dev libpugixml-dev)
+  libsnappy-dev libyaml-dev libpcre2-dev libssl-dev libcurl4-openssl-dev libpugixml-dev)
 torch_requirement='torch==2.14.*'
 
 say() { echo "ckavg: $*" >&2; }
