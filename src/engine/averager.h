@@ -5,10 +5,10 @@
 #include <span>
 #include <string_view>
 
-#include "engine/arithmetic.h"
 #include "engine/findings.h"
 #include "engine/floating_sum.h"
 #include "engine/tensor_reader.h"
+#include "model/arithmetic.h"
 #include "model/layout.h"
 
 namespace ckavg {

@@ -9,8 +9,6 @@
 
 namespace ckavg {
 
-__extension__ using Int128 = __int128;
-
 /// Reads `out.size()` elements. Floating ones are exact; booleans and integers go to double only.
 void decode(DType dtype, const char* in, std::span<float> out);
 void decode(DType dtype, const char* in, std::span<double> out);

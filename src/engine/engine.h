@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "ckavg/options.h"
-#include "engine/arithmetic.h"
+#include "model/arithmetic.h"
 #include "engine/scan.h"
 #include "model/layout.h"
 #include "store/sink.h"

@@ -7,6 +7,9 @@
 
 namespace ckavg {
 
+/// Wide enough for a weighted sum of 64-bit integers.
+__extension__ using Int128 = __int128;
+
 /// Every element type of every format. It is wider than c10's, and keeps that header out of here.
 enum class DType : uint8_t {
   float64,

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "ckavg/average.h"
-#include "engine/arithmetic.h"
+#include "model/arithmetic.h"
 #include "engine/engine.h"
 #include "formats/writer.h"
 #include "model/provenance.h"

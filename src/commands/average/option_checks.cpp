@@ -6,7 +6,7 @@
 #include "base/pattern.h"
 #include "base/text.h"
 #include "commands/average/weighting.h"
-#include "engine/arithmetic.h"
+#include "model/arithmetic.h"
 #include "engine/kernels.h"
 #include "plan/alignment.h"
 #include "select/selection.h"

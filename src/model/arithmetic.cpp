@@ -1,4 +1,4 @@
-#include "engine/arithmetic.h"
+#include "model/arithmetic.h"
 
 #include <algorithm>
 #include <cmath>

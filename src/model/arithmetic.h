@@ -1,10 +1,9 @@
 #pragma once
 
-#include <string>
-#include <string_view>
+#include <cstddef>
 #include <vector>
 
-#include "engine/convert.h"
+#include "model/dtype.h"
 
 namespace ckavg {
 
