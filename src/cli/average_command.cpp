@@ -34,14 +34,14 @@ void follow_plan(const std::string& file, AverageOptions& options) {
 void run_average(const Arguments& arguments, Console& console) {
   AverageOptions options = read_average_options(arguments, console);
   std::vector<std::filesystem::path> inputs = arguments.paths;
-  const Imitation imitation = apply_other_tools_flags(arguments, inputs, options);
+  const CompatMode mode = apply_other_tools_flags(arguments, inputs, options);
   if (const auto part = arguments.text("part")) options.part = read_part(*part);
   if (const auto file = arguments.text("inputs-from")) follow_plan(*file, options);
   arguments.at_most_one({"output", "output_dir"});
   const std::string output = arguments.text("output").value_or(
-      arguments.text("output_dir").value_or(imitation.thumt_layout ? "average" : ""));
+      arguments.text("output_dir").value_or(mode.thumt_layout ? "average" : ""));
 
-  const AverageResult result = average(inputs, output, options, imitation);
+  const AverageResult result = average(inputs, output, options, mode);
   if (!options.part || options.dry_run) {
     report(result, !options.dry_run, console);
     return;

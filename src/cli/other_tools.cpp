@@ -5,30 +5,30 @@
 namespace ckavg::cli {
 namespace {
 
-void apply_fairseq_flags(const Arguments& arguments, Selection& selection, Imitation& imitation) {
+void apply_fairseq_flags(const Arguments& arguments, Selection& selection, CompatMode& mode) {
   arguments.at_most_one(
       {"num-epoch-checkpoints", "num-update-checkpoints", "num-best-checkpoints", "last", "best"});
   arguments.at_most_one({"checkpoint-upper-bound", "until"});
   if (const auto epochs = arguments.integer("num-epoch-checkpoints")) {
-    imitation.series = Series::fairseq_epochs;
+    mode.series = Series::fairseq_epochs;
     selection.last = epochs;
   } else if (const auto updates = arguments.integer("num-update-checkpoints")) {
-    imitation.series = Series::fairseq_updates;
+    mode.series = Series::fairseq_updates;
     selection.last = updates;
   } else if (arguments.has("checkpoint-upper-bound")) {
     fail(ErrorKind::usage,
          "--checkpoint-upper-bound goes with --num-epoch-checkpoints or --num-update-checkpoints");
   } else if (const auto best = arguments.integer("num-best-checkpoints")) {
-    imitation.series = Series::fairseq_best;
+    mode.series = Series::fairseq_best;
     selection.best = best;
   }
-  imitation.fairseq_flags = arguments.has("inputs") || imitation.series;
+  mode.fairseq_flags = arguments.has("inputs") || mode.series;
   if (const auto bound = arguments.integer("checkpoint-upper-bound")) selection.until = bound;
 }
 
 // Both tools name a run's folder, and take the newest that there are, up to a count.
 void apply_tensorflow_flags(const Arguments& arguments, std::vector<std::filesystem::path>& inputs,
-                            AverageOptions& options, Imitation& imitation) {
+                            AverageOptions& options, CompatMode& mode) {
   const bool thumt = arguments.has("path") || arguments.has("checkpoints");
   if (!thumt && !arguments.has("model_dir") && !arguments.has("max_count")) return;
   arguments.at_most_one({"path", "model_dir"});
@@ -38,11 +38,11 @@ void apply_tensorflow_flags(const Arguments& arguments, std::vector<std::filesys
          thumt ? "path" : "model_dir");
   }
   inputs = {arguments.required(thumt ? "path" : "model_dir")};
-  imitation.series = Series::tensorflow_state;
+  mode.series = Series::tensorflow_state;
   options.selection.last = thumt ? arguments.integer("checkpoints").value_or(5)
                                  : arguments.integer("max_count").value_or(8);
   options.selection.allow_fewer = true;
-  imitation.thumt_layout = thumt;
+  mode.thumt_layout = thumt;
   options.accumulate_float64 = options.accumulate_float64 || thumt;
 }
 
@@ -71,13 +71,13 @@ OptionGroup thumt_group() {
            {"gpu", "I", "Ignored"}}};
 }
 
-Imitation apply_other_tools_flags(const Arguments& arguments,
-                                  std::vector<std::filesystem::path>& inputs,
-                                  AverageOptions& options) {
-  Imitation imitation;
-  apply_fairseq_flags(arguments, options.selection, imitation);
-  apply_tensorflow_flags(arguments, inputs, options, imitation);
-  return imitation;
+CompatMode apply_other_tools_flags(const Arguments& arguments,
+                                   std::vector<std::filesystem::path>& inputs,
+                                   AverageOptions& options) {
+  CompatMode mode;
+  apply_fairseq_flags(arguments, options.selection, mode);
+  apply_tensorflow_flags(arguments, inputs, options, mode);
+  return mode;
 }
 
 }  // namespace ckavg::cli

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cli/arguments.h"
-#include "compat/imitation.h"
+#include "compat/compat_mode.h"
 
 namespace ckavg::cli {
 
@@ -13,8 +13,8 @@ OptionGroup opennmt_group();
 OptionGroup thumt_group();
 
 /// Turns them into ordinary inputs and options, and gives what those cannot express.
-Imitation apply_other_tools_flags(const Arguments& arguments,
-                                  std::vector<std::filesystem::path>& inputs,
-                                  AverageOptions& options);
+CompatMode apply_other_tools_flags(const Arguments& arguments,
+                                   std::vector<std::filesystem::path>& inputs,
+                                   AverageOptions& options);
 
 }  // namespace ckavg::cli

@@ -105,7 +105,7 @@ void add_likeness(std::span<const Numbers> blocks, size_t reference, std::vector
 }
 
 void find_diverged(const std::vector<Sums>& sums, size_t reference,
-                   std::vector<Standing>& standings) {
+                   std::vector<InputDistance>& distances) {
   std::vector<double> sizes;
   std::vector<double> gaps;  // To the nearer of its two neighbours.
   for (size_t input = 0; input < sums.size(); ++input) {
@@ -113,7 +113,7 @@ void find_diverged(const std::vector<Sums>& sums, size_t reference,
     sizes.push_back(std::sqrt(sums[input].squared_size));
     gaps.push_back(std::sqrt(std::min(sums[input].squared_step, before.squared_step)));
   }
-  const bool is_odd_one_out = std::ranges::any_of(standings, &Standing::is_unrelated);
+  const bool is_odd_one_out = std::ranges::any_of(distances, &InputDistance::is_unrelated);
   const double usual_size = median(sizes);
   const double usual_gap = median(gaps);
   for (size_t input = 0; usual_size > 0 && input < sums.size(); ++input) {
@@ -121,8 +121,8 @@ void find_diverged(const std::vector<Sums>& sums, size_t reference,
         gaps[input] > kFarAway * usual_size && gaps[input] > kFarAwayFactor * usual_gap;
     // An input from another initialisation is far away too, but that is the better explanation.
     const bool is_explained =
-        standings[input].is_unrelated || (input == reference && is_odd_one_out);
-    standings[input].has_diverged =
+        distances[input].is_unrelated || (input == reference && is_odd_one_out);
+    distances[input].has_diverged =
         sizes[input] > kMostGrowth * usual_size || (is_far && !is_explained);
   }
 }
@@ -181,10 +181,10 @@ bool same_contents(const Entry& a, const Entry& b) {
                             [](const Tensor& x, const Tensor& y) { return same_contents(x, y); });
 }
 
-std::vector<Standing> measure_standings(std::span<const Counterparts> tensors, size_t input_count,
-                                        size_t reference) {
-  std::vector<Standing> standings(input_count);
-  if (input_count < 2) return standings;
+std::vector<InputDistance> measure_distances(std::span<const Counterparts> tensors,
+                                             size_t input_count, size_t reference) {
+  std::vector<InputDistance> distances(input_count);
+  if (input_count < 2) return distances;
   std::vector<Sums> sums(input_count);
   double trained_elements = 0;
   std::vector<Elements> samples;
@@ -198,15 +198,15 @@ std::vector<Standing> measure_standings(std::span<const Counterparts> tensors, s
   });
   for (size_t input = 0; input < input_count; ++input) {
     const Sums& sum = sums[input];
-    Standing& standing = standings[input];
+    InputDistance& measured = distances[input];
     if (sum.squared_others > 0)
-      standing.distance = std::sqrt(sum.squared_difference / sum.squared_others);
+      measured.distance = std::sqrt(sum.squared_difference / sum.squared_others);
     if (sum.elements < kFewestElements) continue;
-    standing.cosine = sum.cosines / sum.elements;
-    standing.is_unrelated = standing.cosine < kLeastCosine;
+    measured.cosine = sum.cosines / sum.elements;
+    measured.is_unrelated = measured.cosine < kLeastCosine;
   }
-  if (trained_elements >= kFewestElements) find_diverged(sums, reference, standings);
-  return standings;
+  if (trained_elements >= kFewestElements) find_diverged(sums, reference, distances);
+  return distances;
 }
 
 }  // namespace ckavg

@@ -13,8 +13,8 @@ namespace ckavg {
 bool same_contents(const Entry& a, const Entry& b);
 bool same_contents(const Tensor& a, const Tensor& b);
 
-/// How one input stands to the others.
-struct Standing {
+/// How far one input's weights are from those of the other inputs.
+struct InputDistance {
   /// |x - m| / |m|, where m is the mean of the others. Empty if there is nothing to measure.
   std::optional<double> distance;
 
@@ -29,8 +29,8 @@ struct Standing {
 /// One tensor as each input has it. All have one shape.
 using Counterparts = std::vector<const Tensor*>;
 
-/// One standing for each input, from a fixed sample of at most a few hundred kilobytes of each.
-std::vector<Standing> measure_standings(std::span<const Counterparts> tensors, size_t input_count,
-                                        size_t reference);
+/// Measures each input on a fixed sample of at most a few hundred kilobytes.
+std::vector<InputDistance> measure_distances(std::span<const Counterparts> tensors,
+                                             size_t input_count, size_t reference);
 
 }  // namespace ckavg

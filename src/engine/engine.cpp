@@ -125,7 +125,7 @@ class Engine {
       for_each_leaf(elements, [&](const Elements& leaf) {
         for (const Tensor* source : leaf.value->sources) verifier_.expect(*source, leaf.box);
       });
-      if (size_of(range.content) > chunk_bytes_ && runs_crosswise(elements)) {
+      if (size_of(range.content) > chunk_bytes_ && has_transposed_source(elements)) {
         job.chunk_bytes = band_bytes();
       }
       chunks = cut_elements(elements, job.chunk_bytes).count();

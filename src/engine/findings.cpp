@@ -7,7 +7,7 @@
 namespace ckavg {
 
 void Findings::add(Kind kind, const Value& tensor, const std::string& input) {
-  if (tensor.may_hold_anything) return;
+  if (tensor.allows_nan) return;
   const std::scoped_lock lock(mutex_);
   tensors_[{kind, input}].insert(tensor.name);
 }

@@ -7,7 +7,7 @@
 
 namespace ckavg {
 
-bool runs_crosswise(const Elements& elements) {
+bool has_transposed_source(const Elements& elements) {
   const Shape& extent = elements.box.extent;
   const auto outer = std::ranges::find_if(elements.order, [&](size_t i) { return extent[i] > 1; });
   if (outer == elements.order.end()) return false;

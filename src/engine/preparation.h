@@ -10,6 +10,6 @@ void complete(Layout& layout);
 
 /// Whether a source stores the elements with another axis outermost, as a transposed tensor does.
 /// Each chunk then takes a little from all over that source.
-bool runs_crosswise(const Elements& elements);
+bool has_transposed_source(const Elements& elements);
 
 }  // namespace ckavg

@@ -140,7 +140,7 @@ class Checkpoint {
   std::vector<std::string> inner_checkpoints;  ///< As when a run's folder holds its final model.
   uint64_t optimizer_file_bytes = 0;           ///< Those files are not opened.
 
-  /// Where the config is that a folder of the weights alone needs beside them. Usually empty.
+  /// The folder whose config is copied into a weights-only output. Usually empty.
   std::filesystem::path config_folder;
 
   /// False if its tensors are the shares of ranks that cannot be put together.

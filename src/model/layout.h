@@ -38,9 +38,9 @@ struct Value {
   /// One for each input, in the order of the sum. If it is not `averaged`, the one to copy.
   std::vector<const Tensor*> sources;
   bool averaged = true;
-  bool may_hold_anything = false;  ///< It is never initialised, so NaN in it is no fault.
-  bool is_variance = false;        ///< A negative mean is a fault.
-  std::optional<Join> join;        ///< If this is set, it has no sources of its own.
+  bool allows_nan = false;   ///< It is never initialised, so NaN in it is no fault.
+  bool is_variance = false;  ///< A negative mean is a fault.
+  std::optional<Join> join;  ///< If this is set, it has no sources of its own.
 
   /// If not empty, one for each source: it is their sum with these, and not the average's mean.
   std::vector<double> factors;

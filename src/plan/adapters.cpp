@@ -116,9 +116,9 @@ class Joiner {
          Plan& plan)
       : inputs_(inputs), donor_(donor), shares_(shares), plan_(plan) {}
 
-  std::vector<size_t> run(const std::vector<Module>& modules, Reach reach) && {
+  std::vector<size_t> run(const std::vector<Module>& modules, AveragedSets sets) && {
     for (const Module& module : modules) join(module);
-    if (!ranks_.empty() && reach == Reach::weights_alone) {
+    if (!ranks_.empty() && sets == AveragedSets::weights_alone) {
       fail(ErrorKind::usage,
            "--lora exact changes the adapter's config, so the output must be a folder as the donor "
            "is");
@@ -280,7 +280,7 @@ void report_error_of_factors(const MatchedSet& model, std::span<const double> sh
 
 std::vector<size_t> join_factors(std::span<const CheckpointPtr> inputs, size_t donor,
                                  const MatchedSet& model, std::span<const double> shares,
-                                 Reach reach, Plan& plan) {
+                                 AveragedSets sets, Plan& plan) {
   const std::vector<Module> modules = find_modules(model);
   for (const Weights::Item& item : model.items) {
     if (!is_dora_magnitude(item.name)) continue;
@@ -294,7 +294,7 @@ std::vector<size_t> join_factors(std::span<const CheckpointPtr> inputs, size_t d
     fail(ErrorKind::unsupported, "--lora exact needs pairs of LoRA's factors, and {} has {}",
          quote(inputs[donor]->path.native()), factors == 0 ? "none" : "a factor that is in none");
   }
-  return Joiner(inputs, donor, shares, plan).run(modules, reach);
+  return Joiner(inputs, donor, shares, plan).run(modules, sets);
 }
 
 }  // namespace ckavg

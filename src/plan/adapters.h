@@ -17,6 +17,6 @@ void report_error_of_factors(const MatchedSet& model, std::span<const double> sh
 /// It gives the donor's entries that it has dealt with.
 std::vector<size_t> join_factors(std::span<const CheckpointPtr> inputs, size_t donor,
                                  const MatchedSet& model, std::span<const double> shares,
-                                 Reach reach, Plan& plan);
+                                 AveragedSets sets, Plan& plan);
 
 }  // namespace ckavg

@@ -17,7 +17,7 @@ std::vector<const Value*> distinct_values(const Plan& plan) {
   std::unordered_set<const Value*> seen;
   for (const Weights::Item& item : plan.weights.items) {
     const Value* value = plan.values[item.entry].get();
-    if (value != nullptr && !value->join && value->factors.empty() && !value->may_hold_anything &&
+    if (value != nullptr && !value->join && value->factors.empty() && !value->allows_nan &&
         seen.insert(value).second)
       values.push_back(value);
   }
@@ -56,13 +56,13 @@ void check_distances(std::span<const CheckpointPtr> inputs, size_t donor,
   std::vector<std::string> unrelated;
   std::vector<std::string> diverged;
   double cosine = -1;
-  for (const Standing& standing : measure_standings(tensors, inputs.size(), donor)) {
+  for (const InputDistance& measured : measure_distances(tensors, inputs.size(), donor)) {
     const std::string& path = inputs[plan.distances.size()]->path.native();
-    plan.distances.push_back(standing.distance);
-    if (standing.has_diverged) diverged.push_back(path);
-    if (!standing.is_unrelated) continue;
+    plan.distances.push_back(measured.distance);
+    if (measured.has_diverged) diverged.push_back(path);
+    if (!measured.is_unrelated) continue;
     unrelated.push_back(path);
-    cosine = std::max(cosine, standing.cosine);
+    cosine = std::max(cosine, measured.cosine);
   }
   if (!unrelated.empty()) {
     plan.diagnostics.add(
@@ -81,7 +81,7 @@ void check_distances(std::span<const CheckpointPtr> inputs, size_t donor,
 
 }  // namespace
 
-void check_belonging(std::span<const CheckpointPtr> inputs, size_t donor, Plan& plan) {
+void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, Plan& plan) {
   for (const CheckpointPtr& input : inputs) {
     if (input == inputs[donor]) continue;
     for (const Diagnostic& difference : compare_meanings(*inputs[donor], *input)) {

@@ -9,6 +9,6 @@ namespace ckavg {
 
 /// Fills in the plan's distances. Warns of an input from another initialisation, of one that has
 /// diverged, and of differences in what the numbers mean.
-void check_belonging(std::span<const CheckpointPtr> inputs, size_t donor, Plan& plan);
+void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, Plan& plan);
 
 }  // namespace ckavg

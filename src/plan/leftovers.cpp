@@ -79,9 +79,10 @@ bool is_left_out(const Checkpoint& donor, const Entry& entry, const std::vector<
 }  // namespace
 
 Diagnostics account_for_leftovers(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
-                                  const std::vector<bool>& taken, Reach reach, bool user_chose) {
+                                  const std::vector<bool>& taken, AveragedSets sets,
+                                  bool user_chose) {
   const Profile& profile = recognise(donor.path, donor.metadata);
-  const bool is_dropped = reach == Reach::weights_alone;
+  const bool is_dropped = sets == AveragedSets::weights_alone;
   Differences differences(inputs, donor);
   std::vector<std::string> keys;
   std::unordered_set<std::string> settled;  // Keys that are warned of, or known to need no warning.

@@ -11,6 +11,7 @@ namespace ckavg {
 /// `taken` is all that the plan has dealt with, by entry. `user_chose` if --key said what to
 /// average.
 Diagnostics account_for_leftovers(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
-                                  const std::vector<bool>& taken, Reach reach, bool user_chose);
+                                  const std::vector<bool>& taken, AveragedSets sets,
+                                  bool user_chose);
 
 }  // namespace ckavg

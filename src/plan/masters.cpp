@@ -52,7 +52,7 @@ void add_masters(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
     means[entry.name] = {
         .name = entry.name,
         .dtype = entry.tensor() != nullptr ? entry.tensor()->dtype() : DType::float32,
-        .may_hold_anything = true};
+        .allows_nan = true};
   }
   if (wanted.empty()) return;
 

@@ -41,12 +41,12 @@ bool are_alike(const std::vector<const Entry*>& entries) {
 class Planner {
  public:
   Planner(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-          Reach reach, Sum sum)
+          AveragedSets sets, Sum sum)
       : inputs_(inputs),
         donor_index_(donor),
         donor_(*inputs[donor]),
         options_(options),
-        reach_(reach),
+        sets_(sets),
         sum_(std::move(sum)),
         matcher_(inputs, donor, options),
         taken_(donor_.entries.size()) {
@@ -67,8 +67,8 @@ class Planner {
            quote(donor_.path.native()));
     }
     if (follows_loader()) add_preferred_copy();
-    if (reach_ != Reach::weights_alone) add_side_files();
-    if (reach_ == Reach::model_and_copy && !plan_.outdates_optimizer)
+    if (sets_ != AveragedSets::weights_alone) add_side_files();
+    if (sets_ == AveragedSets::model_and_copy && !plan_.outdates_optimizer)
       add_masters(inputs_, donor_, options_, plan_);
     follow_aliases();
 
@@ -77,8 +77,8 @@ class Planner {
     note_batch_norm();
     plan_.other_keys = other_weight_keys(donor_.entries, taken_);
     plan_.diagnostics.add(
-        account_for_leftovers(inputs_, donor_, taken_, reach_, !options_.keys.empty()));
-    check_belonging(inputs_, donor_index_, plan_);
+        account_for_leftovers(inputs_, donor_, taken_, sets_, !options_.keys.empty()));
+    warn_if_unrelated(inputs_, donor_index_, plan_);
     return std::move(plan_);
   }
 
@@ -112,7 +112,7 @@ class Planner {
   }
 
   [[nodiscard]] bool follows_loader() const {
-    return reach_ == Reach::model_and_copy && options_.keys.empty() &&
+    return sets_ == AveragedSets::model_and_copy && options_.keys.empty() &&
            !recognise(donor_.path, donor_.metadata).preferred_key.empty();
   }
 
@@ -124,13 +124,14 @@ class Planner {
     const auto find = [&](const Checkpoint& input) -> Weights {
       if (sum_.of_running_means) return find_running_mean(input);
       // A running average that is of the weights alone has lost the keys that they were under.
-      const bool is_bare = sum_.accumulates && reach_ == Reach::weights_alone && &input != &donor_;
+      const bool is_bare =
+          sum_.accumulates && sets_ == AveragedSets::weights_alone && &input != &donor_;
       if (is_bare) return find_weights(input, {});
       return is_loaded ? find_loaded_weights(input) : find_weights(input, options_.keys);
     };
     const MatchedSet set = matcher_.match_model(plan_.weights, find, plan_.diagnostics);
     if (options_.lora == Lora::exact) {
-      const auto done = join_factors(inputs_, donor_index_, set, sum_.shares, reach_, plan_);
+      const auto done = join_factors(inputs_, donor_index_, set, sum_.shares, sets_, plan_);
       joined_.insert(done.begin(), done.end());
     }
     add_set(plan_.weights, set, false);
@@ -233,7 +234,7 @@ class Planner {
     }
     Value value{.name = item.name,
                 .dtype = own.tensor()->dtype(),
-                .may_hold_anything = is_uninitialised(item.name)};
+                .allows_nan = is_uninitialised(item.name)};
     std::string identity;
     for (size_t i = 0; i < entries.size(); ++i) {
       check_compatible(item.name, *own.tensor(), *entries[i]->tensor(), *inputs_[i]);
@@ -379,7 +380,7 @@ class Planner {
   size_t donor_index_;
   const Checkpoint& donor_;
   const AverageOptions& options_;
-  Reach reach_;
+  AveragedSets sets_;
   Sum sum_;
   Matcher matcher_;
   Plan plan_;
@@ -396,8 +397,8 @@ class Planner {
 }  // namespace
 
 Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-               Reach reach, Sum sum) {
-  return Planner(inputs, donor, options, reach, std::move(sum)).run();
+               AveragedSets sets, Sum sum) {
+  return Planner(inputs, donor, options, sets, std::move(sum)).run();
 }
 
 }  // namespace ckavg

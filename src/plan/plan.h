@@ -11,7 +11,7 @@
 namespace ckavg {
 
 /// How much of the donor is averaged.
-enum class Reach : uint8_t {
+enum class AveragedSets : uint8_t {
   /// The output holds the model's weights and nothing else.
   weights_alone,
 
@@ -50,6 +50,6 @@ struct Plan {
 
 /// The plan refers to the inputs' tensors, and must not outlive them.
 Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-               Reach reach = Reach::model_and_copy, Sum sum = {});
+               AveragedSets sets = AveragedSets::model_and_copy, Sum sum = {});
 
 }  // namespace ckavg

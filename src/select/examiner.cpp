@@ -44,7 +44,7 @@ Likeness compare_weights(const Checkpoint& first, const Checkpoint& second) {
                             same_contents(*entry, *other->second));
   }
   if (are_same) return Likeness::same;
-  return measure_standings(pairs, 2, 0).back().is_unrelated ? Likeness::unrelated
+  return measure_distances(pairs, 2, 0).back().is_unrelated ? Likeness::unrelated
                                                             : Likeness::related;
 }
 

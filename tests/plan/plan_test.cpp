@@ -17,7 +17,7 @@ struct PlanCase {
   Texts names;
   std::string state = "{}";
   AverageOptions options;
-  Reach reach = Reach::model_and_copy;
+  AveragedSets sets = AveragedSets::model_and_copy;
   Texts averaged;
   Texts warnings;
   std::string refusal;
@@ -47,7 +47,7 @@ std::vector<PlanCase> plan_cases() {
        .averaged = {"teacher.w"}},
       {.title = "MostWeightsLeftOutOfTheOutput",
        .names = {"encoder.w", "generator.w"},
-       .reach = Reach::weights_alone,
+       .sets = AveragedSets::weights_alone,
        .averaged = {"generator.w"},
        .warnings = {"weights-not-averaged"}},
       {.title = "TheEmaThatTheLoaderPrefers",
@@ -57,7 +57,7 @@ std::vector<PlanCase> plan_cases() {
       {.title = "TheEmaUnderFairseqsFlags",
        .names = {"state_dict.w", "state_dict_ema.w"},
        .state = kTimm,
-       .reach = Reach::model,
+       .sets = AveragedSets::model,
        .averaged = {"state_dict.w"},
        .warnings = {"weights-not-averaged"}},
       {.title = "TheEmaLeftOutByAKey",
@@ -69,7 +69,7 @@ std::vector<PlanCase> plan_cases() {
       {.title = "TheEmaInTheWeightsAlone",
        .names = {"state_dict.w", "state_dict_ema.w"},
        .state = kTimm,
-       .reach = Reach::weights_alone,
+       .sets = AveragedSets::weights_alone,
        .averaged = {"state_dict.w"}},
       {.title = "BasicSr",
        .names = {"params.w", "params_ema.w"},
@@ -120,7 +120,7 @@ class Planning : public testing::TestWithParam<PlanCase> {};
 TEST_P(Planning, AccountsForEveryTensor) {
   const PlanCase& expected = GetParam();
   const std::vector inputs = {input_for(expected, 1), input_for(expected, 3)};
-  const auto run = [&] { return make_plan(inputs, 0, expected.options, expected.reach); };
+  const auto run = [&] { return make_plan(inputs, 0, expected.options, expected.sets); };
   if (!expected.refusal.empty()) {
     EXPECT_THAT(run, fails(ErrorKind::unsupported, expected.refusal));
     return;

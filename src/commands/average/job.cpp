@@ -66,7 +66,8 @@ Job::Job(const Choice& choice, const AverageOptions& options, const fs::path& ou
   set_weights(open_inputs(choice));
   writer_ =
       departures.writer ? departures.writer(donor()) : choose_writer(donor(), options, output);
-  const Reach whole = departures.leaves_ema ? Reach::model : Reach::model_and_copy;
+  const AveragedSets whole =
+      departures.leaves_ema ? AveragedSets::model : AveragedSets::model_and_copy;
   if (writer_.keeps_the_rest && !departures.leaves_ema && keeps_masters(donor(), options)) {
     open_optimizers();
   }
@@ -74,7 +75,7 @@ Job::Job(const Choice& choice, const AverageOptions& options, const fs::path& ou
           .accumulates = departures.accumulates};
   for (const AveragedInput& input : result_.inputs) sum.shares.push_back(input.weight);
   plan_ = make_plan(inputs_, result_.donor, options,
-                    writer_.keeps_the_rest ? whole : Reach::weights_alone, sum);
+                    writer_.keeps_the_rest ? whole : AveragedSets::weights_alone, sum);
   report(plan_.diagnostics);
   result_.keys = plan_.keys;
   result_.other_keys = plan_.other_keys;

@@ -35,7 +35,7 @@ PartedFolder::PartedFolder(const Probe& probe, const Format& kind, Scope scope)
 }
 
 size_t PartedFolder::add_part(FolderPart part) {
-  fates_.emplace_back(part.checkpoint->entries.size());
+  value_sources_.emplace_back(part.checkpoint->entries.size());
   diagnostics.add(part.checkpoint->diagnostics);
   std::ranges::copy(part.checkpoint->files, std::back_inserter(files));
   parts_.push_back(std::move(part));
@@ -63,7 +63,7 @@ void PartedFolder::take_model(size_t number, const std::vector<std::string>& key
 }
 
 void PartedFolder::take_tensor(const std::string& name, Stored stored) {
-  fates_[stored.part][stored.entry] = {.is_claimed = true, .entry = entries.size()};
+  value_sources_[stored.part][stored.entry] = {.is_claimed = true, .entry = entries.size()};
   entries.push_back({name, entry(stored).data, entry(stored).role});
 }
 
@@ -127,7 +127,7 @@ void PartedFolder::add_copy(size_t tensor, const Share& share) {
   ignore(share.stored);
   is_sharded_ = true;
   if (scope_ != Scope::whole || volume(share.box.extent) == 0) return;
-  fates_[share.stored.part][share.stored.entry].shares.emplace_back(tensor, share);
+  value_sources_[share.stored.part][share.stored.entry].shares.emplace_back(tensor, share);
 }
 
 void PartedFolder::take_side_files() {
@@ -154,9 +154,9 @@ void PartedFolder::take_side_files() {
 void PartedFolder::take_leftovers(size_t number) {
   const FolderPart& part = parts_[number];
   const std::string prefix = part.key.empty() ? "" : part.key + '.';
-  for (size_t i = 0; i < fates_[number].size(); ++i) {
-    if (fates_[number][i].is_claimed) continue;
-    fates_[number][i].entry = entries.size();
+  for (size_t i = 0; i < value_sources_[number].size(); ++i) {
+    if (value_sources_[number][i].is_claimed) continue;
+    value_sources_[number][i].entry = entries.size();
     Entry& added = entries.emplace_back(part.checkpoint->entries[i]);
     if (part.use == FolderPart::Use::optimizer) added.role = Role::optimizer;
     if (part.key.empty()) continue;

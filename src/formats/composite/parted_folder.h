@@ -81,7 +81,7 @@ class PartedFolder final : public Checkpoint {
   void add_copy(size_t tensor, const Share& share);
 
   /// A stored tensor that is no more than a placeholder.
-  void ignore(Stored stored) { fates_[stored.part][stored.entry].is_claimed = true; }
+  void ignore(Stored stored) { value_sources_[stored.part][stored.entry].is_claimed = true; }
 
   /// A file that is copied, though its name is that of a file of weights.
   void keep_file(const std::string& name) { kept_.push_back(name); }
@@ -107,7 +107,7 @@ class PartedFolder final : public Checkpoint {
 
  private:
   // Where the new value of a stored tensor comes from.
-  struct Fate {
+  struct ValueSource {
     bool is_claimed = false;
     std::optional<size_t> entry;                   // It is this entry of the folder,
     std::vector<std::pair<size_t, Share>> shares;  // or holds shares of these.
@@ -131,7 +131,7 @@ class PartedFolder final : public Checkpoint {
   Scope scope_;
   Opening opening_;
   std::vector<FolderPart> parts_;
-  std::vector<std::vector<Fate>> fates_;  // For each entry of each part.
+  std::vector<std::vector<ValueSource>> value_sources_;  // For each entry of each part.
   std::vector<std::string> kept_;
   std::map<std::string, std::string> replaced_;
   SideFiles others_;

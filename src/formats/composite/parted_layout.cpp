@@ -30,7 +30,7 @@ ValuePtr PartedFolder::join_shares(Stored stored, const Changes& changes, Casts&
   const Tensor& old = dense(stored);
   const std::string& name = entry(stored).name;
   std::vector<Join::Block> means;
-  for (const auto& [tensor, share] : fates_[stored.part][stored.entry].shares) {
+  for (const auto& [tensor, share] : value_sources_[stored.part][stored.entry].shares) {
     const ValuePtr& mean = changes.values[tensor];
     if (!mean) continue;
     ValuePtr& cast = casts[{mean.get(), old.dtype()}];
@@ -61,9 +61,9 @@ ValuePtr PartedFolder::join_shares(Stored stored, const Changes& changes, Casts&
 std::vector<ValuePtr> PartedFolder::values_of(size_t number, const Changes& changes,
                                               Casts& casts) const {
   std::vector<ValuePtr> values;
-  for (const Fate& fate : fates_[number]) {
-    ValuePtr value = fate.entry ? changes.values[*fate.entry] : nullptr;
-    if (!fate.shares.empty()) value = join_shares({number, values.size()}, changes, casts);
+  for (const ValueSource& source : value_sources_[number]) {
+    ValuePtr value = source.entry ? changes.values[*source.entry] : nullptr;
+    if (!source.shares.empty()) value = join_shares({number, values.size()}, changes, casts);
     values.push_back(std::move(value));
   }
   return values;

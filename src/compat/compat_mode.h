@@ -8,7 +8,7 @@
 
 namespace ckavg {
 
-struct Imitation {
+struct CompatMode {
   std::optional<Series> series;
 
   /// Write THUMT's folder: average-0 or average-0.pt at step 0, and the run's *.json.
@@ -20,6 +20,6 @@ struct Imitation {
 
 AverageResult average(const std::vector<std::filesystem::path>& inputs,
                       const std::filesystem::path& output, const AverageOptions& options,
-                      const Imitation& imitation);
+                      const CompatMode& mode);
 
 }  // namespace ckavg
