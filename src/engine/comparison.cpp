@@ -30,10 +30,10 @@ AxisOrder stored_order(const Tensor& tensor) {
 
 // The same elements from the middle of each input's tensor, in the order that the first stores
 // them.
-Elements sample_of(const Counterparts& tensors) {
+Region sample_of(const Counterparts& tensors) {
   const AxisOrder order = stored_order(*tensors.front());
   const BoxCutter cutter(Box::whole(tensors.front()->shape()), order, kSampledElements);
-  return {side_by_side(tensors), cutter.cut(cutter.count() / 2).box, order};
+  return {tensors, cutter.cut(cutter.count() / 2).box, order};
 }
 
 // An element that is not finite in some input, or is as large as a mask's, becomes 0 in all.
@@ -187,7 +187,7 @@ std::vector<InputDistance> measure_distances(std::span<const Counterparts> tenso
   if (input_count < 2) return distances;
   std::vector<Sums> sums(input_count);
   double trained_elements = 0;
-  std::vector<Elements> samples;
+  std::vector<Region> samples;
   for (const Counterparts* tensor : choose_sample(tensors)) samples.push_back(sample_of(*tensor));
   reduce_samples(samples, [&](size_t i, std::span<const Numbers> blocks) {
     clear_masks(blocks);

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "base/fail.h"
-#include "engine/averager.h"
+#include "engine/evaluator.h"
 #include "engine/preparation.h"
 #include "engine/scan.h"
 #include "engine/schedule.h"
@@ -19,14 +19,16 @@ namespace {
 
 BoxCutter cut_elements(const Elements& elements, uint64_t chunk_bytes) {
   const Value& value = *elements.value;
-  // A chunk is of the output, unless its sum would then be more than twice as large.
-  const bool integers = value.averaged && family_of(value.dtype) == Family::integer;
+  // `chunk_bytes` counts output bytes. Chunks of 8-bit floats and of summed integers are smaller,
+  // because their accumulators are much wider than their elements.
+  const bool integers =
+      !std::holds_alternative<Copy>(value.op) && family_of(value.dtype) == Family::integer;
   const uint64_t width = integers ? sizeof(Int128) : std::max<uint64_t>(size_of(value.dtype), 2);
   return {elements.box, elements.order, chunk_bytes / width};
 }
 
-// Where a range's CRC32C will be once it is written, if the format needs that anyway. Otherwise
-// null.
+// Points to where the range's CRC32C will be stored, if its format needs a CRC32C anyway. Otherwise
+// returns null, and the file's checksum has to pass over the range's bytes itself.
 const uint32_t* known_crc32c(const Range& range) {
   if (range.crc == Crc::crc32c) return &range.checksum;
   const auto* record = std::get_if<RecordPtr>(&range.content);
@@ -35,10 +37,8 @@ const uint32_t* known_crc32c(const Range& range) {
 
 class Engine {
  public:
-  Engine(Layout& layout, const Arithmetic& arithmetic, const OpenSink& open_sink,
-         const RunOptions& options, Pacing pacing)
+  Engine(Layout& layout, const OpenSink& open_sink, const RunOptions& options, Pacing pacing)
       : layout_(layout),
-        arithmetic_(arithmetic),
         open_sink_(open_sink),
         options_(options),
         chunk_bytes_(pacing.chunk_bytes),
@@ -52,7 +52,7 @@ class Engine {
     }
     const Kernels& kernels = chosen_kernels();
     for (unsigned i = 0; i < thread_count(options.threads); ++i) {
-      workers_.emplace_back(arithmetic, kernels, verifier_, findings_);
+      workers_.emplace_back(kernels, verifier_, findings_);
     }
   }
 
@@ -94,18 +94,19 @@ class Engine {
     FileJob* file;
     Range* range;
     uint64_t chunk_bytes;
-    uint64_t chunks_left = 0;                // The file's mutex guards it.
+    uint64_t chunks_left = 0;                // Guarded by the file's mutex.
     std::unique_ptr<ChecksumLedger> ledger;  // Null if the checksum is known, or not wanted.
-    std::optional<Stretch> shared;  // With the donor's file. The file's mutex guards it too.
+
+    // The blocks that the output shares with the donor's file. Guarded by the file's mutex.
+    std::optional<Stretch> shared;
   };
 
   struct Worker {
-    Worker(const Arithmetic& arithmetic, const Kernels& kernels, Verifier& verifier,
-           Findings& findings)
-        : reader(&verifier), averager(arithmetic, kernels, reader, findings) {}
+    Worker(const Kernels& kernels, Verifier& verifier, Findings& findings)
+        : reader(&verifier), evaluator(kernels, reader, findings) {}
 
     TensorReader reader;
-    Averager averager;
+    Evaluator evaluator;
   };
 
   void add_range(FileJob& file, Range& range) {
@@ -115,16 +116,15 @@ class Engine {
     if (const auto* record = std::get_if<RecordPtr>(&range.content)) {
       verifier_.expect(**record);
       chunks = ((*record)->size + chunk_bytes_ - 1) / chunk_bytes_;
-      // A copy keeps its checksum. That saves a pass, and damage that was not checked for shows.
+      // Reusing the CRC saves a pass. With --no-verify, a damaged record then still fails its CRC
+      // in the output.
       if ((*record)->crc == range.crc) {
         range.checksum = (*record)->checksum;
         needs_checksum = false;
       }
     } else {
       const auto& elements = std::get<Elements>(range.content);
-      for_each_leaf(elements, [&](const Elements& leaf) {
-        for (const Tensor* source : leaf.value->sources) verifier_.expect(*source, leaf.box);
-      });
+      for_each_read(elements, [&](const Read& read) { verifier_.expect(read.tensor, read.box); });
       if (size_of(range.content) > chunk_bytes_ && has_transposed_source(elements)) {
         job.chunk_bytes = band_bytes();
       }
@@ -142,8 +142,8 @@ class Engine {
     total_ += bytes_to_read(range.content);
   }
 
-  // The wider a band of a transposed tensor is, the longer each of its reads. A thread holds one
-  // three times over: as an input, as the sum and as the output.
+  // The wider a band of a transposed tensor is, the longer each of its reads. A thread holds a
+  // band three times over: as an input, as the sum and as the output.
   [[nodiscard]] uint64_t band_bytes() const {
     const uint64_t affordable = buffer_ / (uint64_t{3} * thread_count(options_.threads));
     return std::clamp(affordable, chunk_bytes_, 64 * chunk_bytes_);
@@ -171,14 +171,8 @@ class Engine {
     }
     const auto& whole = std::get<Elements>(job.range->content);
     const Box box = cut_elements(whole, job.chunk_bytes).cut(chunk).box;
-    for_each_leaf({whole.value, box, whole.order}, [&](const Elements& leaf) {
-      const Value& value = *leaf.value;
-      for (size_t input = 0; input < value.sources.size(); ++input) {
-        const bool is_read =
-            !value.averaged || !value.factors.empty() || arithmetic_.factors[input] != 0;
-        if (is_read) add_spans(*value.sources[input], leaf.box, spans);
-      }
-    });
+    for_each_read({whole.value, box, whole.order},
+                  [&](const Read& read) { add_spans(read.tensor, read.box, spans); });
   }
 
   void run_chunk(uint64_t number, Worker& worker) {
@@ -196,7 +190,7 @@ class Engine {
       const auto& whole = std::get<Elements>(job.range->content);
       BoxCutter::Cut cut = cut_elements(whole, job.chunk_bytes).cut(chunk);
       const Content part = Elements{whole.value, std::move(cut.box), whole.order};
-      const std::string_view bytes = worker.averager.compute(std::get<Elements>(part));
+      const std::string_view bytes = worker.evaluator.evaluate(std::get<Elements>(part));
       done_ += bytes_to_read(part);
       write(job, cut.start * size_of(whole.value->dtype), bytes);
     }
@@ -215,7 +209,8 @@ class Engine {
     if (--job.file->chunks_left == 0) finish(*job.file);
   }
 
-  // What the output can share with the donor is still read, for its checksum, but is not written.
+  // Blocks that the output shares with the donor's file are read for their checksum, and not
+  // written.
   void write_unless_shared(RangeJob& job, uint64_t start, std::string_view bytes) {
     Sink& sink = sink_of(*job.file);
     std::unique_lock lock(job.file->mutex);
@@ -281,18 +276,17 @@ class Engine {
         job.ledger.add_known(range.offset, size_of(range.content), *known);
       }
     }
-    // What was never written is padding.
+    // Bytes that were never written are padding, and read as zeros.
     for (const auto& [offset, size] : job.ledger.gaps())
       job.ledger.add(offset, std::string(size, '\0'));
     job.file.checksum = job.ledger.total().value_or(0);
   }
 
   Layout& layout_;
-  const Arithmetic& arithmetic_;
   const OpenSink& open_sink_;
   const RunOptions& options_;
   uint64_t chunk_bytes_;
-  uint64_t buffer_;  // The share of it that is for reading.
+  uint64_t buffer_;  // The share of --buffer that is for reading ahead.
   Verifier verifier_;
   Findings findings_;
   std::deque<FileJob> files_;
@@ -305,9 +299,9 @@ class Engine {
 
 }  // namespace
 
-Diagnostics run_engine(Layout& layout, const Arithmetic& arithmetic, const OpenSink& open_sink,
-                       const RunOptions& options, Pacing pacing) {
-  return Engine(layout, arithmetic, open_sink, options, pacing).run();
+Diagnostics run_engine(Layout& layout, const OpenSink& open_sink, const RunOptions& options,
+                       Pacing pacing) {
+  return Engine(layout, open_sink, options, pacing).run();
 }
 
 void check_interrupt(const RunOptions& options) {

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "ckavg/options.h"
-#include "model/arithmetic.h"
 #include "engine/scan.h"
 #include "model/layout.h"
 #include "store/sink.h"
@@ -22,15 +21,15 @@ constexpr uint64_t kChunkBytes = uint64_t{256} << 10U;
 struct Pacing {
   uint64_t chunk_bytes = kChunkBytes;
 
-  /// The sinks hold what they are given until they can send it. So each file is written from its
-  /// start to its end, and half of the buffer is left to them.
+  /// The sinks upload in parts, and hold each part in memory until it is complete. The engine then
+  /// writes each file from start to end, and leaves half of --buffer to the sinks.
   bool is_sent_in_parts = false;
 };
 
 /// Writes every file of `layout` to the sink that `open_sink` gives for it, and returns warnings
 /// about the values. The bytes depend neither on the threads nor on the pacing.
-Diagnostics run_engine(Layout& layout, const Arithmetic& arithmetic, const OpenSink& open_sink,
-                       const RunOptions& options, Pacing pacing = {});
+Diagnostics run_engine(Layout& layout, const OpenSink& open_sink, const RunOptions& options,
+                       Pacing pacing = {});
 
 /// Throws if the caller has asked to stop.
 void check_interrupt(const RunOptions& options);

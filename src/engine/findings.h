@@ -5,7 +5,8 @@
 #include <set>
 #include <string>
 
-#include "model/layout.h"
+#include "base/diagnostics.h"
+#include "model/value.h"
 
 namespace ckavg {
 

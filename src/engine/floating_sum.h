@@ -13,14 +13,14 @@
 
 namespace ckavg {
 
-/// `Sum` is float or double. Counts are of real components. One thread uses each.
-template <typename Sum>
+/// `Number` is float or double. Counts are of real components. One thread uses each.
+template <typename Number>
 class FloatingSum {
  public:
-  static constexpr bool kNarrow = std::is_same_v<Sum, float>;
+  static constexpr bool kNarrow = std::is_same_v<Number, float>;
   static constexpr DType kDType = kNarrow ? DType::float32 : DType::float64;
 
-  explicit FloatingSum(const SumKernels<Sum>& kernels) : kernels_(kernels) {}
+  explicit FloatingSum(const SumKernels<Number>& kernels) : kernels_(kernels) {}
 
   explicit FloatingSum(const Kernels& kernels) {
     if constexpr (kNarrow) {
@@ -30,35 +30,35 @@ class FloatingSum {
     }
   }
 
-  void add(std::span<Sum> sum, std::span<const Term<Sum>> terms, DType dtype, bool first) {
+  void add(std::span<Number> sum, std::span<const Term<Number>> terms, DType dtype, bool first) {
     if (is_direct(dtype)) {
       kernels_.add(sum.data(), terms, dtype, sum.size(), first);
       return;
     }
-    const std::span<Sum> converted = converted_.take<Sum>(sum.size());
-    for (const Term<Sum>& term : terms) {
+    const std::span<Number> converted = converted_.take<Number>(sum.size());
+    for (const Term<Number>& term : terms) {
       decode(dtype, term.elements, converted);
-      const Term<Sum> direct{reinterpret_cast<const char*>(converted.data()), term.factor};
+      const Term<Number> direct{reinterpret_cast<const char*>(converted.data()), term.factor};
       kernels_.add(sum.data(), {&direct, 1}, kDType, sum.size(), std::exchange(first, false));
     }
   }
 
   /// False if a mean is NaN, or beyond the range of `dtype`.
-  bool divide(std::span<const Sum> sum, double divisor, DType dtype, char* out) {
-    const auto by = static_cast<Sum>(divisor);
+  bool divide(std::span<const Number> sum, double divisor, DType dtype, char* out) {
+    const auto by = static_cast<Number>(divisor);
     if (is_direct(dtype)) {
       return kernels_.divide(out, sum.data(), dtype, sum.size(), by, limit(dtype));
     }
-    const std::span<Sum> means = converted_.take<Sum>(sum.size());
+    const std::span<Number> means = converted_.take<Number>(sum.size());
     const bool fits = kernels_.divide(reinterpret_cast<char*>(means.data()), sum.data(), kDType,
                                       sum.size(), by, limit(dtype));
-    encode(dtype, std::span<const Sum>(means), out);
+    encode(dtype, std::span<const Number>(means), out);
     return fits;
   }
 
-  static Sum limit(DType dtype) {
-    return static_cast<Sum>(
-        std::min<double>(largest_finite(dtype), std::numeric_limits<Sum>::max()));
+  static Number limit(DType dtype) {
+    return static_cast<Number>(
+        std::min<double>(largest_finite(dtype), std::numeric_limits<Number>::max()));
   }
 
  private:
@@ -66,7 +66,7 @@ class FloatingSum {
     return dtype == kDType || (kNarrow && (dtype == DType::float16 || dtype == DType::bfloat16));
   }
 
-  SumKernels<Sum> kernels_{};
+  SumKernels<Number> kernels_{};
   Buffer converted_;
 };
 

@@ -11,22 +11,24 @@
 namespace ckavg {
 
 /// One input's elements, and what to multiply them by.
-template <typename Sum>
+template <typename Number>
 struct Term {
   const char* elements;
-  Sum factor;
+  Number factor;
 };
 
-/// For a sum held as `Sum`. The other side may have the dtype of `Sum` or, if that is float,
+/// For a sum held as `Number`. The other side may have the dtype of `Number` or, if that is float,
 /// float16 or bfloat16. Every instruction set gives the same bits for every number.
-template <typename Sum>
+template <typename Number>
 struct SumKernels {
   /// Adds the terms to `sum` one after another or, if they are the `first`, to nothing. Taking
   /// several at once keeps the sum in registers between them.
-  void (*add)(Sum* sum, std::span<const Term<Sum>> terms, DType dtype, size_t count, bool first);
+  void (*add)(Number* sum, std::span<const Term<Number>> terms, DType dtype, size_t count,
+              bool first);
 
   /// out = sum / divisor, rounded to nearest even. False if one is NaN or larger than `limit`.
-  bool (*divide)(char* out, const Sum* sum, DType dtype, size_t count, Sum divisor, Sum limit);
+  bool (*divide)(char* out, const Number* sum, DType dtype, size_t count, Number divisor,
+                 Number limit);
 };
 
 struct Kernels {

@@ -19,18 +19,18 @@ namespace {
 using at::vec::Vectorized;
 
 // Two vectors of sums, since that is what one vector of 16-bit floats holds.
-template <typename Sum>
+template <typename Number>
 struct Pair {
-  static constexpr size_t kHalf = Vectorized<Sum>::size();
+  static constexpr size_t kHalf = Vectorized<Number>::size();
   static constexpr size_t kSize = 2 * kHalf;
 
-  Vectorized<Sum> low;
-  Vectorized<Sum> high;
+  Vectorized<Number> low;
+  Vectorized<Number> high;
 
   template <typename Stored>
   static Pair load(const Stored* from) {
-    if constexpr (std::is_same_v<Stored, Sum>) {
-      return {Vectorized<Sum>::loadu(from), Vectorized<Sum>::loadu(from + kHalf)};
+    if constexpr (std::is_same_v<Stored, Number>) {
+      return {Vectorized<Number>::loadu(from), Vectorized<Number>::loadu(from + kHalf)};
     } else {
 #ifdef __aarch64__
       // For NEON, `load_to_float` converts one element at a time.
@@ -47,14 +47,14 @@ struct Pair {
   }
 
   template <bool kScaled>
-  void add(const Pair& values, const Vectorized<Sum>& factor) {
+  void add(const Pair& values, const Vectorized<Number>& factor) {
     low = low + (kScaled ? values.low * factor : values.low);
     high = high + (kScaled ? values.high * factor : values.high);
   }
 
   template <typename Stored>
   void store(Stored* to) const {
-    if constexpr (std::is_same_v<Stored, Sum>) {
+    if constexpr (std::is_same_v<Stored, Number>) {
       low.store(to);
       high.store(to + kHalf);
     } else {
@@ -64,16 +64,16 @@ struct Pair {
 };
 
 // Two pairs a turn keep the adders busy. Whatever is left over is in order, and done one by one.
-template <typename Sum>
-constexpr size_t kStep = 2 * Pair<Sum>::kSize;
+template <typename Number>
+constexpr size_t kStep = 2 * Pair<Number>::kSize;
 
 // Each 32 bits of bfloat16 hold an even and an odd element, and a shift or a mask makes either a
 // float. That spares the shuffles that keeping them in order takes, which are most of the cost.
 struct Interleaved {
   using Bits = Vectorized<int32_t>;
 
-  template <typename Sum>
-  static Pair<Sum> load(const c10::BFloat16* from) {
+  template <typename Number>
+  static Pair<Number> load(const c10::BFloat16* from) {
     const Bits both = Bits::loadu(from);
     return {at::vec::cast<float>(both << Bits(16)), at::vec::cast<float>(both & Bits(kHigh))};
   }
@@ -96,70 +96,71 @@ struct Interleaved {
 };
 
 struct InOrder {
-  template <typename Sum, typename Stored>
-  static Pair<Sum> load(const Stored* from) {
-    return Pair<Sum>::load(from);
+  template <typename Number, typename Stored>
+  static Pair<Number> load(const Stored* from) {
+    return Pair<Number>::load(from);
   }
 
-  template <typename Sum, typename Stored>
-  static void store(const Pair<Sum>& pair, Stored* to) {
+  template <typename Number, typename Stored>
+  static void store(const Pair<Number>& pair, Stored* to) {
     pair.store(to);
   }
 };
 
-template <typename Order, typename Stored, bool kScaled, typename Sum>
-void add_terms(Sum* sum, std::span<const Term<Sum>> terms, size_t count, bool first) {
+template <typename Order, typename Stored, bool kScaled, typename Number>
+void add_terms(Number* sum, std::span<const Term<Number>> terms, size_t count, bool first) {
   // Adding to -0 changes no number, where adding to 0 would turn -0 into 0.
-  constexpr Sum kNothing = -0.0;
-  const Pair<Sum> nothing{Vectorized<Sum>(kNothing), Vectorized<Sum>(kNothing)};
-  const auto elements = [](const Term<Sum>& term) {
+  constexpr Number kNothing = -0.0;
+  const Pair<Number> nothing{Vectorized<Number>(kNothing), Vectorized<Number>(kNothing)};
+  const auto elements = [](const Term<Number>& term) {
     return reinterpret_cast<const Stored*>(term.elements);
   };
   size_t i = 0;
-  for (; i + kStep<Sum> <= count; i += kStep<Sum>) {
-    const size_t j = i + Pair<Sum>::kSize;
-    Pair<Sum> near = first ? nothing : Pair<Sum>::load(sum + i);
-    Pair<Sum> far = first ? nothing : Pair<Sum>::load(sum + j);
-    for (const Term<Sum>& term : terms) {
-      const Vectorized<Sum> factor(term.factor);
-      near.template add<kScaled>(Order::template load<Sum>(elements(term) + i), factor);
-      far.template add<kScaled>(Order::template load<Sum>(elements(term) + j), factor);
+  for (; i + kStep<Number> <= count; i += kStep<Number>) {
+    const size_t j = i + Pair<Number>::kSize;
+    Pair<Number> near = first ? nothing : Pair<Number>::load(sum + i);
+    Pair<Number> far = first ? nothing : Pair<Number>::load(sum + j);
+    for (const Term<Number>& term : terms) {
+      const Vectorized<Number> factor(term.factor);
+      near.template add<kScaled>(Order::template load<Number>(elements(term) + i), factor);
+      far.template add<kScaled>(Order::template load<Number>(elements(term) + j), factor);
     }
     near.store(sum + i);
     far.store(sum + j);
   }
   for (; i < count; ++i) {
     if (first) sum[i] = kNothing;
-    for (const Term<Sum>& term : terms) sum[i] += static_cast<Sum>(elements(term)[i]) * term.factor;
+    for (const Term<Number>& term : terms)
+      sum[i] += static_cast<Number>(elements(term)[i]) * term.factor;
   }
 }
 
 // A plain mean multiplies by 1, which changes no bit and is a third of the work.
-template <typename Order, typename Stored, typename Sum>
-void add_loop(Sum* sum, std::span<const Term<Sum>> terms, size_t count, bool first) {
-  if (std::ranges::all_of(terms, [](const Term<Sum>& term) { return term.factor == 1; })) {
+template <typename Order, typename Stored, typename Number>
+void add_loop(Number* sum, std::span<const Term<Number>> terms, size_t count, bool first) {
+  if (std::ranges::all_of(terms, [](const Term<Number>& term) { return term.factor == 1; })) {
     add_terms<Order, Stored, false>(sum, terms, count, first);
   } else {
     add_terms<Order, Stored, true>(sum, terms, count, first);
   }
 }
 
-template <typename Order, typename Sum, typename Stored>
-bool divide_loop(Stored* out, const Sum* sum, size_t count, Sum divisor, Sum limit) {
-  const Vectorized<Sum> divisors(divisor);
-  const Vectorized<Sum> limits(limit);
+template <typename Order, typename Number, typename Stored>
+bool divide_loop(Stored* out, const Number* sum, size_t count, Number divisor, Number limit) {
+  const Vectorized<Number> divisors(divisor);
+  const Vectorized<Number> limits(limit);
   // All ones. A lane turns to 0 when a mean in it is out of range.
-  Vectorized<Sum> fitting = Vectorized<Sum>(0) <= limits;
+  Vectorized<Number> fitting = Vectorized<Number>(0) <= limits;
   size_t i = 0;
-  for (; i < count - (count % kStep<Sum>); i += Pair<Sum>::kSize) {
-    const auto total = Pair<Sum>::load(sum + i);
-    const Pair<Sum> mean{total.low / divisors, total.high / divisors};
+  for (; i < count - (count % kStep<Number>); i += Pair<Number>::kSize) {
+    const auto total = Pair<Number>::load(sum + i);
+    const Pair<Number> mean{total.low / divisors, total.high / divisors};
     fitting = fitting & (mean.low.abs() <= limits) & (mean.high.abs() <= limits);
     Order::store(mean, out + i);
   }
   bool fits = fitting.zero_mask() == 0;
   for (; i < count; ++i) {
-    const Sum mean = sum[i] / divisor;
+    const Number mean = sum[i] / divisor;
     fits = fits && std::abs(mean) <= limit;
     out[i] = static_cast<Stored>(mean);
   }
@@ -167,27 +168,27 @@ bool divide_loop(Stored* out, const Sum* sum, size_t count, Sum divisor, Sum lim
 }
 
 // Calls `loop` with a null pointer to the type that `dtype` stands for.
-template <typename Sum, typename Loop>
+template <typename Number, typename Loop>
 auto with_stored_type(DType dtype, const Loop& loop) {
-  if constexpr (std::is_same_v<Sum, float>) {
+  if constexpr (std::is_same_v<Number, float>) {
     if (dtype == DType::float16) return loop(static_cast<c10::Half*>(nullptr));
     if (dtype == DType::bfloat16) return loop(static_cast<c10::BFloat16*>(nullptr));
   }
-  return loop(static_cast<Sum*>(nullptr));
+  return loop(static_cast<Number*>(nullptr));
 }
 
-template <typename Sum>
-[[gnu::flatten]] void add(Sum* sum, std::span<const Term<Sum>> terms, DType dtype, size_t count,
-                          bool first) {
-  with_stored_type<Sum>(dtype, [&]<typename Stored>(Stored* /*type*/) {
+template <typename Number>
+[[gnu::flatten]] void add(Number* sum, std::span<const Term<Number>> terms, DType dtype,
+                          size_t count, bool first) {
+  with_stored_type<Number>(dtype, [&]<typename Stored>(Stored* /*type*/) {
     add_loop<InOrder, Stored>(sum, terms, count, first);
   });
 }
 
-template <typename Sum>
-[[gnu::flatten]] bool divide(char* out, const Sum* sum, DType dtype, size_t count, Sum divisor,
-                             Sum limit) {
-  return with_stored_type<Sum>(dtype, [&]<typename Stored>(Stored* /*type*/) {
+template <typename Number>
+[[gnu::flatten]] bool divide(char* out, const Number* sum, DType dtype, size_t count,
+                             Number divisor, Number limit) {
+  return with_stored_type<Number>(dtype, [&]<typename Stored>(Stored* /*type*/) {
     return divide_loop<InOrder>(reinterpret_cast<Stored*>(out), sum, count, divisor, limit);
   });
 }

@@ -6,24 +6,31 @@
 #include "engine/tensor_reader.h"
 
 namespace ckavg {
+namespace {
 
-bool has_transposed_source(const Elements& elements) {
-  const Shape& extent = elements.box.extent;
-  const auto outer = std::ranges::find_if(elements.order, [&](size_t i) { return extent[i] > 1; });
-  if (outer == elements.order.end()) return false;
-  return std::ranges::any_of(elements.value->sources, [&](const Tensor* source) {
-    return std::ranges::any_of(source->pieces_near(elements.box), [&](const Piece& near) {
-      if (!overlap(near.box, elements.box)) return false;
-      const Shape& strides = source->located(near).strides;
-      return std::ranges::any_of(elements.order, [&](size_t axis) {
-        return extent[axis] > 1 && strides[axis] > strides[*outer];
-      });
+bool is_transposed(const Read& read) {
+  const Shape& extent = read.box.extent;
+  const auto outer = std::ranges::find_if(read.order, [&](size_t i) { return extent[i] > 1; });
+  if (outer == read.order.end()) return false;
+  return std::ranges::any_of(read.tensor.pieces_near(read.box), [&](const Piece& near) {
+    if (!overlap(near.box, read.box)) return false;
+    const Shape& strides = read.tensor.located(near).strides;
+    return std::ranges::any_of(read.order, [&](size_t axis) {
+      return extent[axis] > 1 && strides[axis] > strides[*outer];
     });
   });
 }
 
+}  // namespace
+
+bool has_transposed_source(const Elements& elements) {
+  bool is_any = false;
+  for_each_read(elements, [&](const Read& read) { is_any = is_any || is_transposed(read); });
+  return is_any;
+}
+
 void complete(Layout& layout) {
-  std::vector<Elements> lazy;
+  std::vector<std::vector<std::pair<const Tensor*, Box>>> unopened;  // By input.
   for (OutputFile& file : layout.files) {
     if (file.lay_out_in_full) {
       OutputFile full = std::exchange(file.lay_out_in_full, nullptr)();
@@ -33,18 +40,19 @@ void complete(Layout& layout) {
     for (const Range& range : file.ranges) {
       const auto* elements = std::get_if<Elements>(&range.content);
       if (elements == nullptr) continue;
-      for_each_leaf(*elements, [&](const Elements& leaf) {
-        if (leaf.value->sources.back()->locate) lazy.push_back(leaf);
+      for_each_read(*elements, [&](const Read& read) {
+        if (!read.tensor.locate) return;
+        unopened.resize(std::max(unopened.size(), read.term + 1));
+        unopened[read.term].emplace_back(&read.tensor, read.box);
       });
     }
   }
   // Finding the spans opens the files. Each thread takes another input.
-  for_each_waiting(lazy.empty() ? 0 : lazy.front().value->sources.size(), [&](size_t input) {
+  for_each_waiting(unopened.size(), [&](size_t input) {
     std::vector<Span> ignored;
-    for (const Elements& elements : lazy) {
+    for (const auto& [tensor, box] : unopened[input]) {
       ignored.clear();
-      const std::vector<const Tensor*>& sources = elements.value->sources;
-      if (input < sources.size()) add_spans(*sources[input], elements.box, ignored);
+      add_spans(*tensor, box, ignored);
     }
   });
 }

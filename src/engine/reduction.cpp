@@ -13,16 +13,16 @@
 namespace ckavg {
 namespace {
 
-// One thread uses each.
+// Each thread has its own NumberReader.
 class NumberReader {
  public:
   explicit NumberReader(Verifier* verifier = nullptr) : reader_(verifier) {}
 
-  std::span<const Numbers> read(const Elements& elements) {
+  std::span<const Numbers> read(const Region& region) {
     numbers_.clear();
-    for (const Tensor* source : elements.value->sources) {
+    for (const Tensor* source : region.tensors) {
       if (buffers_.size() == numbers_.size()) buffers_.emplace_back();
-      const std::span<char> bytes = reader_.read(*source, elements.box, elements.order);
+      const std::span<char> bytes = reader_.read(*source, region.box, region.order);
       const DType component = component_of(source->dtype());
       const Numbers numbers =
           buffers_[numbers_.size()].take<double>(bytes.size() / size_of(component));
@@ -38,38 +38,50 @@ class NumberReader {
   std::vector<Numbers> numbers_;
 };
 
-void add_spans_of(const Elements& item, std::vector<Span>& spans) {
-  for (const Tensor* source : item.value->sources) add_spans(*source, item.box, spans);
+void add_spans_of(const Region& region, std::vector<Span>& spans) {
+  for (const Tensor* source : region.tensors) add_spans(*source, region.box, spans);
+}
+
+uint64_t bytes_in(const Region& region) {
+  uint64_t width = 0;
+  for (const Tensor* tensor : region.tensors) width += size_of(tensor->dtype());
+  return width * volume(region.box.extent);
 }
 
 }  // namespace
 
-void reduce(std::span<const Elements> items, const Measure& measure, const RunOptions& options) {
+Region Region::whole(std::vector<const Tensor*> tensors) {
+  const Shape& shape = tensors.front()->shape();
+  return {std::move(tensors), Box::whole(shape), row_major(shape.size())};
+}
+
+void reduce(std::span<const Region> regions, const Measure& measure, const RunOptions& options) {
   Verifier verifier(options.verify);
   uint64_t total = 0;
-  for (const Elements& item : items) {
-    for (const Tensor* source : item.value->sources) verifier.expect(*source, item.box);
-    total += bytes_to_read(item);
+  for (const Region& region : regions) {
+    for (const Tensor* source : region.tensors) verifier.expect(*source, region.box);
+    total += bytes_in(region);
   }
   const unsigned threads = thread_count(options.threads);
   std::deque<NumberReader> readers;
   for (unsigned i = 0; i < threads; ++i) readers.emplace_back(&verifier);
 
   std::atomic<uint64_t> done = 0;
-  const auto read_item = [&](uint64_t i, unsigned thread) {
-    const auto& [value, box, order] = items[i];
+  const auto read_region = [&](uint64_t i, unsigned thread) {
+    const auto& [tensors, box, order] = regions[i];
     const BoxCutter chunks(box, order, kChunkBytes / sizeof(double));
     for (uint64_t chunk = 0; chunk < chunks.count(); ++chunk) {
-      measure(i, readers[thread].read({value, chunks.cut(chunk).box, order}));
+      measure(i, readers[thread].read({tensors, chunks.cut(chunk).box, order}));
     }
-    done += bytes_to_read(items[i]);
+    done += bytes_in(regions[i]);
   };
   ReadAhead ahead(
-      items.size(), [&](uint64_t i, std::vector<Span>& spans) { add_spans_of(items[i], spans); },
+      regions.size(),
+      [&](uint64_t i, std::vector<Span>& spans) { add_spans_of(regions[i], spans); },
       options.buffer);
   parallel_for(
-      items.size(), threads,
-      [&](uint64_t i, unsigned thread) { ahead.run(i, [&] { read_item(i, thread); }); },
+      regions.size(), threads,
+      [&](uint64_t i, unsigned thread) { ahead.run(i, [&] { read_region(i, thread); }); },
       [&] {
         check_interrupt(options);
         if (options.progress) options.progress(done, total);
@@ -77,17 +89,12 @@ void reduce(std::span<const Elements> items, const Measure& measure, const RunOp
   finish_verifying(verifier, options);
 }
 
-void reduce_samples(std::span<const Elements> items, const Measure& measure) {
+void reduce_samples(std::span<const Region> regions, const Measure& measure) {
   std::vector<Span> spans;
-  for (const Elements& item : items) add_spans_of(item, spans);
+  for (const Region& region : regions) add_spans_of(region, spans);
   const Fetch fetch(std::move(spans));
   NumberReader reader;
-  for (size_t i = 0; i < items.size(); ++i) measure(i, reader.read(items[i]));
-}
-
-ValuePtr side_by_side(std::vector<const Tensor*> tensors) {
-  const DType dtype = tensors.front()->dtype();
-  return std::make_shared<Value>(Value{.dtype = dtype, .sources = std::move(tensors)});
+  for (size_t i = 0; i < regions.size(); ++i) measure(i, reader.read(regions[i]));
 }
 
 }  // namespace ckavg

@@ -1,27 +1,36 @@
-// The engine's other way of working: it reads the sources of values as numbers, for a caller that
-// measures them and writes nothing.
+// Reads tensors as numbers, for callers that measure the inputs and write nothing.
 #pragma once
 
 #include <functional>
 #include <span>
+#include <vector>
 
 #include "ckavg/options.h"
-#include "model/layout.h"
+#include "model/tensor.h"
 
 namespace ckavg {
 
-/// The same elements of each source, with a complex number as its two halves. They may be changed.
+/// The same box of several tensors, each packed in the given order.
+struct Region {
+  std::vector<const Tensor*> tensors;
+  Box box;
+  AxisOrder order;
+
+  /// All of the tensors, which have one shape, in row-major order.
+  static Region whole(std::vector<const Tensor*> tensors);
+};
+
+/// One tensor's elements, with a complex number as its two halves. The callee may change them.
 using Numbers = std::span<double>;
-using Measure = std::function<void(size_t item, std::span<const Numbers> sources)>;
 
-/// Reads all of `items` and verifies their checksums. An item may come in several chunks, in order
-/// and on one thread. Different items come on different threads.
-void reduce(std::span<const Elements> items, const Measure& measure, const RunOptions& options);
+/// Is given the index of a region, and the same elements of each of its tensors.
+using Measure = std::function<void(size_t region, std::span<const Numbers> tensors)>;
 
-/// For small samples. Each item comes whole, in order and on this thread, and nothing is verified.
-void reduce_samples(std::span<const Elements> items, const Measure& measure);
+/// Reads all of `regions` and verifies their checksums. A region may come in several chunks, in
+/// order and on one thread. Different regions come on different threads.
+void reduce(std::span<const Region> regions, const Measure& measure, const RunOptions& options);
 
-/// A value that only serves to have `tensors` read side by side.
-ValuePtr side_by_side(std::vector<const Tensor*> tensors);
+/// For small samples. Each region comes whole, in order and on this thread, and is not verified.
+void reduce_samples(std::span<const Region> regions, const Measure& measure);
 
 }  // namespace ckavg

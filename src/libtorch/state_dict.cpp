@@ -23,9 +23,7 @@ namespace fs = std::filesystem;
 
 using Fill = std::function<void(Layout&, const OpenSink&)>;
 
-void copy_layout(Layout& layout, const OpenSink& open_sink) {
-  run_engine(layout, Arithmetic::uniform(1), open_sink, {});
-}
+void copy_layout(Layout& layout, const OpenSink& open_sink) { run_engine(layout, open_sink, {}); }
 
 // The engine writes the plain dicts that pickle_load accepts, and that builds the tensors. It holds
 // the bytes more than once while it does, so a large model goes through in batches.
@@ -156,11 +154,11 @@ void save_state_dict(const StateDict& state, const fs::path& path) {
   std::map<std::string, ValuePtr> values;
   std::vector<NamedValue> weights;
   for (const auto& item : state) {
-    const DType dtype = dtype_of(item.key(), item.value());
+    dtype_of(item.key(), item.value());  // Refuses a tensor that has no data to identify it by.
     ValuePtr& value = values[view_identity(item.value())];
     if (!value) {
       tensors.push_back(describe_tensor(item.key(), item.value()));
-      value = std::make_shared<Value>(Value{item.key(), dtype, {&tensors.back()}, false});
+      value = Value::copy_of(item.key(), tensors.back());
     }
     weights.push_back({item.key(), value});
   }

@@ -57,7 +57,9 @@ Arithmetic Arithmetic::weighted(const std::vector<double>& weights, bool normali
          "the weights sum to 0, so they cannot be scaled to sum to 1. Add --no-normalize to use "
          "them as they are");
   }
-  if (!normalize && size >= 1e12) fail(ErrorKind::usage, "the weights must total less than 1e12");
+  if (!normalize && size >= kLargestTotal) {
+    fail(ErrorKind::usage, "the weights must total less than 1e12");
+  }
 
   Arithmetic arithmetic{.factors = weights,
                         .sums_to_one = normalize || std::abs(total - 1) < 1e-12};
@@ -67,6 +69,14 @@ Arithmetic Arithmetic::weighted(const std::vector<double>& weights, bool normali
   }
   for (double& factor : arithmetic.factors) factor /= normalize ? total : 1;
   set_integer_factors(weights, size, arithmetic);
+  return arithmetic;
+}
+
+Arithmetic Arithmetic::multipliers(const std::vector<double>& factors) {
+  double size = 0;
+  for (const double factor : factors) size += std::abs(factor);
+  Arithmetic arithmetic{.factors = factors, .sums_to_one = false};
+  set_integer_factors(factors, size == 0 ? 1 : size, arithmetic);
   return arithmetic;
 }
 

@@ -67,9 +67,9 @@ std::vector<Module> find_modules(const MatchedSet& model) {
 }
 
 // All of the factor along its rank, and a few of its other rows or columns.
-Elements sample_of(const Row& factor, size_t rank_axis) {
+Region sample_of(const Row& factor, size_t rank_axis) {
   constexpr uint64_t kMost = 32;
-  Elements sample = Elements::whole(side_by_side(factor.tensors));
+  Region sample = Region::whole(factor.tensors);
   for (size_t axis = 0; axis < sample.box.extent.size(); ++axis) {
     const uint64_t size = sample.box.extent[axis];
     if (axis == rank_axis) continue;
@@ -85,7 +85,7 @@ struct Errors {
   double error = 0;
 
   void add(const std::vector<std::vector<double>>& a, std::span<const Numbers> b, uint64_t rank,
-           std::span<const double> shares) {
+           const Arithmetic& weights) {
     const size_t columns = a.front().size() / rank;
     for (size_t row = 0; row < b.front().size() / rank; ++row) {
       for (size_t column = 0; column < columns; ++column) {
@@ -94,12 +94,12 @@ struct Errors {
         for (size_t k = 0; k < rank; ++k) {
           double mean_a = 0;
           double mean_b = 0;
-          for (size_t input = 0; input < shares.size(); ++input) {
+          for (size_t input = 0; input < weights.factors.size(); ++input) {
             const double x = a[input][(k * columns) + column];
             const double y = b[input][(row * rank) + k];
-            exact += shares[input] * x * y;
-            mean_a += shares[input] * x;
-            mean_b += shares[input] * y;
+            exact += weights.share(input) * x * y;
+            mean_a += weights.share(input) * x;
+            mean_b += weights.share(input) * y;
           }
           rough += mean_a * mean_b;
         }
@@ -112,9 +112,8 @@ struct Errors {
 
 class Joiner {
  public:
-  Joiner(std::span<const CheckpointPtr> inputs, size_t donor, std::span<const double> shares,
-         Plan& plan)
-      : inputs_(inputs), donor_(donor), shares_(shares), plan_(plan) {}
+  Joiner(std::span<const CheckpointPtr> inputs, size_t donor, const Arithmetic& weights, Plan& plan)
+      : inputs_(inputs), donor_(donor), weights_(weights), plan_(plan) {}
 
   std::vector<size_t> run(const std::vector<Module>& modules, AveragedSets sets) && {
     for (const Module& module : modules) join(module);
@@ -148,7 +147,7 @@ class Joiner {
 
   // What each input's B is multiplied by, so that the output's scale gives its share of the update.
   std::vector<double> factors_for(const Module& module, uint64_t total_rank) {
-    std::vector<double> factors(shares_.begin(), shares_.end());
+    std::vector<double> factors(shares_.begin(), weights_.end());
     if (!module.alpha.exists()) {
       const Entry& entry = inputs_[donor_]->entries[module.a.entry];
       const bool is_in_subfolder =
@@ -168,7 +167,7 @@ class Joiner {
       if (!is_scalar(alpha))
         fail(ErrorKind::corrupt, "{} is not one number", quote(module.names.alpha));
       reduce_samples(
-          std::vector{Elements::whole(side_by_side({alpha}))},
+          std::vector{Region::whole({alpha})},
           [&](size_t /*item*/, std::span<const Numbers> read) { alphas.push_back(read[0][0]); });
     }
     if (!std::isnormal(alphas[donor_]))
@@ -185,27 +184,34 @@ class Joiner {
     return plan_.cast.value_or(row.tensors[donor_]->dtype());
   }
 
+  [[nodiscard]] ValuePtr scaled(const std::string& name, DType dtype,
+                                const std::vector<const Tensor*>& tensors,
+                                const std::vector<double>& factors) const {
+    Arithmetic how = Arithmetic::multipliers(factors);
+    how.sum_in_float64 = weights_.sum_in_float64;
+    return Value::sum_of(name, dtype, tensors.front()->shape(),
+                         {tensors, std::make_shared<Arithmetic>(how)});
+  }
+
   void join_along(size_t axis, const std::string& name, const Row& row,
                   const std::vector<double>& factors) {
-    Join join{.shape = row.tensors[donor_]->shape()};
-    join.shape[axis] = 0;
+    Join join;
+    Shape shape = row.tensors[donor_]->shape();
+    shape[axis] = 0;
     for (size_t i = 0; i < factors.size(); ++i) {
       const Box whole = Box::whole(row.tensors[i]->shape());
       Shape across = whole.extent;
-      across[axis] = join.shape[axis];
-      if (across != join.shape) {
+      across[axis] = shape[axis];
+      if (across != shape) {
         fail(ErrorKind::mismatch, "{} is {} in {}, which is not of the donor's base model",
              quote(name), to_string(whole.extent), quote(inputs_[i]->path.native()));
       }
       Box place = whole;
-      place.origin[axis] = std::exchange(join.shape[axis], join.shape[axis] + whole.extent[axis]);
-      const Value scaled{.name = name,
-                         .dtype = dtype_of(row),
-                         .sources = {row.tensors[i]},
-                         .factors = {factors[i]}};
-      join.blocks.push_back({place, std::make_shared<Value>(scaled), whole});
+      place.origin[axis] = std::exchange(shape[axis], shape[axis] + whole.extent[axis]);
+      join.blocks.push_back(
+          {place, scaled(name, dtype_of(row), {row.tensors[i]}, {factors[i]}), whole});
     }
-    plan_.values[row.entry] = Value::joined(name, dtype_of(row), std::move(join));
+    plan_.values[row.entry] = Value::joined(name, dtype_of(row), shape, std::move(join));
     done_.push_back(row.entry);
   }
 
@@ -222,16 +228,14 @@ class Joiner {
     };
     if (!std::ranges::all_of(module.bias.tensors, fits))
       fail(ErrorKind::mismatch, "{} does not fit its factor", quote(module.names.bias));
-    plan_.values[module.bias.entry] = std::make_shared<Value>(Value{.name = module.names.bias,
-                                                                    .dtype = dtype_of(module.bias),
-                                                                    .sources = module.bias.tensors,
-                                                                    .factors = factors});
+    plan_.values[module.bias.entry] =
+        scaled(module.names.bias, dtype_of(module.bias), module.bias.tensors, factors);
     done_.push_back(module.bias.entry);
   }
 
   std::span<const CheckpointPtr> inputs_;
   size_t donor_;
-  std::span<const double> shares_;
+  const Arithmetic& weights_;
   Plan& plan_;
   std::map<fs::path, lora::Config> configs_;
   std::map<fs::path, std::map<std::string, uint64_t>> ranks_;  // By the subfolder of each adapter.
@@ -241,13 +245,13 @@ class Joiner {
 
 }  // namespace
 
-void report_error_of_factors(const MatchedSet& model, std::span<const double> shares,
+void report_error_of_factors(const MatchedSet& model, const Arithmetic& weights,
                              Diagnostics& found) {
   constexpr size_t kSampledModules = 16;
   constexpr double kTolerated = 0.03;
   if (std::ranges::none_of(model.items, is_lora_factor, &Weights::Item::name)) return;
   const std::vector<Module> modules = find_modules(model);
-  std::vector<Elements> samples;
+  std::vector<Region> samples;
   const size_t count = std::min(modules.size(), kSampledModules);
   for (size_t i = 0; i < count; ++i) {
     const Module& module = modules[i * modules.size() / count];
@@ -258,7 +262,7 @@ void report_error_of_factors(const MatchedSet& model, std::span<const double> sh
   std::vector<std::vector<double>> a;
   reduce_samples(samples, [&](size_t i, std::span<const Numbers> factors) {
     if (i % 2 == 1) {
-      sums.add(a, factors, samples[i].box.extent[1], shares);
+      sums.add(a, factors, samples[i].box.extent[1], weights);
       return;
     }
     a.clear();
@@ -279,7 +283,7 @@ void report_error_of_factors(const MatchedSet& model, std::span<const double> sh
 }
 
 std::vector<size_t> join_factors(std::span<const CheckpointPtr> inputs, size_t donor,
-                                 const MatchedSet& model, std::span<const double> shares,
+                                 const MatchedSet& model, const Arithmetic& weights,
                                  AveragedSets sets, Plan& plan) {
   const std::vector<Module> modules = find_modules(model);
   for (const Weights::Item& item : model.items) {
@@ -294,7 +298,7 @@ std::vector<size_t> join_factors(std::span<const CheckpointPtr> inputs, size_t d
     fail(ErrorKind::unsupported, "--lora exact needs pairs of LoRA's factors, and {} has {}",
          quote(inputs[donor]->path.native()), factors == 0 ? "none" : "a factor that is in none");
   }
-  return Joiner(inputs, donor, shares, plan).run(modules, sets);
+  return Joiner(inputs, donor, weights, plan).run(modules, sets);
 }
 
 }  // namespace ckavg

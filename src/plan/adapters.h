@@ -8,7 +8,7 @@
 namespace ckavg {
 
 /// Says how far the update is off if the factors are averaged one by one.
-void report_error_of_factors(const MatchedSet& model, std::span<const double> shares,
+void report_error_of_factors(const MatchedSet& model, const Arithmetic& weights,
                              Diagnostics& found);
 
 /// Stacks the inputs' factors A, and puts their factors B side by side, each times its share and
@@ -16,7 +16,7 @@ void report_error_of_factors(const MatchedSet& model, std::span<const double> sh
 ///
 /// It gives the donor's entries that it has dealt with.
 std::vector<size_t> join_factors(std::span<const CheckpointPtr> inputs, size_t donor,
-                                 const MatchedSet& model, std::span<const double> shares,
+                                 const MatchedSet& model, const Arithmetic& weights,
                                  AveragedSets sets, Plan& plan);
 
 }  // namespace ckavg

@@ -198,13 +198,13 @@ bool differ_in_vocabulary(const std::string& name, const Shape& a, const Shape& 
 ValuePtr join_vocabularies(const ValuePtr& mean, const Tensor& own, Diagnostics& found) {
   const size_t axis = vocabulary_axis(mean->name).value_or(0);
   std::multiset<uint64_t> sizes;
-  for (const Tensor* source : mean->sources) sizes.insert(source->shape()[axis]);
+  for (const Tensor* source : std::get<Sum>(mean->op).from) sizes.insert(source->shape()[axis]);
   const uint64_t shared = *sizes.begin();
   const uint64_t total = own.shape()[axis];
 
   Box averaged = Box::whole(own.shape());
   averaged.extent[axis] = shared;
-  Join join{own.shape(), {{averaged, mean, averaged}}};
+  Join join{{{averaged, mean, averaged}}};
   if (total > shared) {
     Box rest = averaged;
     rest.origin[axis] = shared;
@@ -221,7 +221,7 @@ ValuePtr join_vocabularies(const ValuePtr& mean, const Tensor& own, Diagnostics&
               "the fine-tune, make it the donor",
               shared, quote(mean->name), *sizes.rbegin());
   }
-  return Value::joined(mean->name, mean->dtype, std::move(join));
+  return Value::joined(mean->name, mean->dtype, own.shape(), std::move(join));
 }
 
 }  // namespace ckavg

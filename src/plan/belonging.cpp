@@ -11,37 +11,44 @@
 namespace ckavg {
 namespace {
 
-// The means of the model's tensors, with a tie counted once.
-std::vector<const Value*> distinct_values(const Plan& plan) {
-  std::vector<const Value*> values;
+// A tensor of the model that is a sum over all the inputs.
+struct Mean {
+  const std::string& name;
+  const Counterparts& tensors;
+};
+
+// Tied names share one value, and are listed once.
+std::vector<Mean> distinct_means(const Plan& plan, size_t input_count) {
+  std::vector<Mean> means;
   std::unordered_set<const Value*> seen;
   for (const Weights::Item& item : plan.weights.items) {
     const Value* value = plan.values[item.entry].get();
-    if (value != nullptr && !value->join && value->factors.empty() && !value->allows_nan &&
-        seen.insert(value).second)
-      values.push_back(value);
+    if (value == nullptr || value->allows_nan || !seen.insert(value).second) continue;
+    const auto* sum = std::get_if<Sum>(&value->op);
+    if (sum != nullptr && sum->from.size() == input_count)
+      means.push_back({value->name, sum->from});
   }
-  return values;
+  return means;
 }
 
-// Two values come from one tensor of some input only if another input has them apart.
-void check_ties(std::span<const CheckpointPtr> inputs, const std::vector<const Value*>& values,
+// Warns if two names are tied in one input but hold different numbers in another.
+void check_ties(std::span<const CheckpointPtr> inputs, const std::vector<Mean>& means,
                 Diagnostics& found) {
   for (size_t tied = 0; tied < inputs.size(); ++tied) {
-    std::unordered_map<const Record*, const Value*> by_record;
-    for (const Value* value : values) {
-      const Tensor& tensor = *value->sources[tied];
+    std::unordered_map<const Record*, const Mean*> by_record;
+    for (const Mean& mean : means) {
+      const Tensor& tensor = *mean.tensors[tied];
       if (tensor.bytes() == 0) continue;
-      const Value* twin =
-          by_record.emplace(tensor.pieces().front().record.get(), value).first->second;
-      if (twin == value || twin->sources[tied]->identity() != tensor.identity()) continue;
+      const Mean* twin =
+          by_record.emplace(tensor.pieces().front().record.get(), &mean).first->second;
+      if (twin == &mean || twin->tensors[tied]->identity() != tensor.identity()) continue;
       for (size_t other = 0; other < inputs.size(); ++other) {
-        if (same_contents(*twin->sources[other], *value->sources[other])) continue;
+        if (same_contents(*twin->tensors[other], *mean.tensors[other])) continue;
         found.add(
             Code::tied_head,
             "{} and {} are one tensor in {}, but differ in {}. Their means differ too, so a model "
             "that ties them will lose one",
-            quote(twin->name), quote(value->name), quote(inputs[tied]->path.native()),
+            quote(twin->name), quote(mean.name), quote(inputs[tied]->path.native()),
             quote(inputs[other]->path.native()));
         return;
       }
@@ -50,9 +57,9 @@ void check_ties(std::span<const CheckpointPtr> inputs, const std::vector<const V
 }
 
 void check_distances(std::span<const CheckpointPtr> inputs, size_t donor,
-                     const std::vector<const Value*>& values, Plan& plan) {
+                     const std::vector<Mean>& means, Plan& plan) {
   std::vector<Counterparts> tensors;
-  for (const Value* value : values) tensors.push_back(value->sources);
+  for (const Mean& mean : means) tensors.push_back(mean.tensors);
   std::vector<std::string> unrelated;
   std::vector<std::string> diverged;
   double cosine = -1;
@@ -90,9 +97,9 @@ void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, Plan
         plan.diagnostics.add(difference);
     }
   }
-  const std::vector<const Value*> values = distinct_values(plan);
-  check_ties(inputs, values, plan.diagnostics);
-  check_distances(inputs, donor, values, plan);
+  const std::vector<Mean> means = distinct_means(plan, inputs.size());
+  check_ties(inputs, means, plan.diagnostics);
+  check_distances(inputs, donor, means, plan);
 }
 
 }  // namespace ckavg

@@ -23,11 +23,10 @@ std::string add_sources(const Checkpoint& input, Means& means) {
     if (tensor == nullptr || family_of(tensor->dtype()) != Family::real) {
       return fmt::format("{} is not stored as floating numbers", quote(entry.name));
     }
-    if (mean == means.end() ||
-        (!mean->second.sources.empty() && mean->second.shape() != tensor->shape())) {
+    if (mean == means.end() || mean->second.shape != tensor->shape()) {
       return fmt::format("the inputs lay out {} differently", quote(entry.name));
     }
-    mean->second.sources.push_back(tensor);
+    std::get<Sum>(mean->second.op).from.push_back(tensor);
     ++found;
   }
   return found == means.size() ? "" : fmt::format("{} lacks some", quote(input.path.native()));
@@ -40,7 +39,8 @@ bool keeps_masters(const Checkpoint& donor, const AverageOptions& options) {
 }
 
 void add_masters(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
-                 const AverageOptions& options, Plan& plan) {
+                 const AverageOptions& options, const std::shared_ptr<const Arithmetic>& arithmetic,
+                 Plan& plan) {
   if (inputs.size() == 1 || !keeps_masters(donor, options)) return;
   Means means;
   std::vector<size_t> wanted;
@@ -52,6 +52,8 @@ void add_masters(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
     means[entry.name] = {
         .name = entry.name,
         .dtype = entry.tensor() != nullptr ? entry.tensor()->dtype() : DType::float32,
+        .shape = entry.tensor() != nullptr ? entry.tensor()->shape() : Shape(),
+        .op = Sum{.how = arithmetic},
         .allows_nan = true};
   }
   if (wanted.empty()) return;

@@ -13,6 +13,7 @@ bool keeps_masters(const Checkpoint& donor, const AverageOptions& options);
 
 /// Gives each its mean or, if they cannot all be matched, warns and leaves them all.
 void add_masters(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
-                 const AverageOptions& options, Plan& plan);
+                 const AverageOptions& options, const std::shared_ptr<const Arithmetic>& arithmetic,
+                 Plan& plan);
 
 }  // namespace ckavg

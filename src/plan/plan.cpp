@@ -41,7 +41,7 @@ bool are_alike(const std::vector<const Entry*>& entries) {
 class Planner {
  public:
   Planner(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-          AveragedSets sets, Sum sum)
+          AveragedSets sets, Summing sum)
       : inputs_(inputs),
         donor_index_(donor),
         donor_(*inputs[donor]),
@@ -50,7 +50,8 @@ class Planner {
         sum_(std::move(sum)),
         matcher_(inputs, donor, options),
         taken_(donor_.entries.size()) {
-    sum_.shares.resize(inputs.size(), 1 / static_cast<double>(inputs.size()));
+    if (!sum_.arithmetic)
+      sum_.arithmetic = std::make_shared<Arithmetic>(Arithmetic::uniform(inputs.size()));
     plan_.values.resize(donor_.entries.size());
     if (!options.dtype.empty()) plan_.cast = parse_floating_dtype(options.dtype);
   }
@@ -69,7 +70,7 @@ class Planner {
     if (follows_loader()) add_preferred_copy();
     if (sets_ != AveragedSets::weights_alone) add_side_files();
     if (sets_ == AveragedSets::model_and_copy && !plan_.outdates_optimizer)
-      add_masters(inputs_, donor_, options_, plan_);
+      add_masters(inputs_, donor_, options_, sum_.arithmetic, plan_);
     follow_aliases();
 
     if (is_widened_ && !plan_.cast) plan_.cast = DType::float32;
@@ -131,12 +132,12 @@ class Planner {
     };
     const MatchedSet set = matcher_.match_model(plan_.weights, find, plan_.diagnostics);
     if (options_.lora == Lora::exact) {
-      const auto done = join_factors(inputs_, donor_index_, set, sum_.shares, sets_, plan_);
+      const auto done = join_factors(inputs_, donor_index_, set, *sum_.arithmetic, sets_, plan_);
       joined_.insert(done.begin(), done.end());
     }
     add_set(plan_.weights, set, false);
     if (options_.lora != Lora::exact && inputs_.size() > 1) {
-      report_error_of_factors(set, sum_.shares, plan_.diagnostics);
+      report_error_of_factors(set, *sum_.arithmetic, plan_.diagnostics);
     }
   }
 
@@ -234,11 +235,13 @@ class Planner {
     }
     Value value{.name = item.name,
                 .dtype = own.tensor()->dtype(),
+                .shape = own.tensor()->shape(),
                 .allows_nan = is_uninitialised(item.name)};
+    Sum sum{.how = sum_.arithmetic};
     std::string identity;
     for (size_t i = 0; i < entries.size(); ++i) {
       check_compatible(item.name, *own.tensor(), *entries[i]->tensor(), *inputs_[i]);
-      value.sources.push_back(entries[i]->tensor());
+      sum.from.push_back(entries[i]->tensor());
       identity += entries[i]->tensor()->identity();
     }
     if (is_lora_scale(item.name) && !all_agree(own, entries))
@@ -247,7 +250,7 @@ class Planner {
     const Family family = family_of(value.dtype);
     if (family == Family::boolean || family == Family::integer) {
       // A counter differs as a matter of course. An array is more likely to hold indexes or a mask.
-      const bool is_array = volume(value.shape()) > 1 && !is_random_state(item.name);
+      const bool is_array = volume(value.shape) > 1 && !is_random_state(item.name);
       if (is_array && !options_.integers && !all_agree(own, entries))
         differing_arrays_.push_back(item.name);
       const bool keeps =
@@ -268,7 +271,8 @@ class Planner {
     const auto has_other_shape = [&](const Tensor* source) {
       return source->shape() != own.tensor()->shape();
     };
-    const bool is_resized = std::ranges::any_of(value.sources, has_other_shape);
+    const bool is_resized = std::ranges::any_of(sum.from, has_other_shape);
+    value.op = std::move(sum);
     shared = std::make_shared<Value>(std::move(value));
     if (is_resized) shared = join_vocabularies(shared, *own.tensor(), plan_.diagnostics);
     return shared;
@@ -381,7 +385,7 @@ class Planner {
   const Checkpoint& donor_;
   const AverageOptions& options_;
   AveragedSets sets_;
-  Sum sum_;
+  Summing sum_;
   Matcher matcher_;
   Plan plan_;
   std::vector<bool> taken_;  // The donor's entries that are in a set, even if they are excluded.
@@ -397,7 +401,7 @@ class Planner {
 }  // namespace
 
 Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-               AveragedSets sets, Sum sum) {
+               AveragedSets sets, Summing sum) {
   return Planner(inputs, donor, options, sets, std::move(sum)).run();
 }
 

@@ -24,8 +24,8 @@ enum class AveragedSets : uint8_t {
 };
 
 /// What the plan needs to know of how the inputs are summed.
-struct Sum {
-  std::vector<double> shares;  ///< Of each input. Empty if they are equal.
+struct Summing {
+  std::shared_ptr<const Arithmetic> arithmetic;  ///< Null for a plain mean.
 
   /// It is not of the inputs' models, but of the running means that their trainer kept.
   bool of_running_means = false;
@@ -50,6 +50,6 @@ struct Plan {
 
 /// The plan refers to the inputs' tensors, and must not outlive them.
 Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-               AveragedSets sets = AveragedSets::model_and_copy, Sum sum = {});
+               AveragedSets sets = AveragedSets::model_and_copy, Summing sum = {});
 
 }  // namespace ckavg

@@ -25,7 +25,9 @@ Tensor checked_tensor(const std::string& bytes, uint32_t damage = 0) {
 
 // The mean, followed by its checksum.
 std::string run(const Tensor& a, const Tensor& b, const RunOptions& options, uint64_t chunk_bytes) {
-  const auto value = std::make_shared<const Value>(Value{"w", DType::float32, {&a, &b}});
+  const ValuePtr value =
+      Value::sum_of("w", DType::float32, a.shape(),
+                    {{&a, &b}, std::make_shared<Arithmetic>(Arithmetic::uniform(2))});
   Layout layout = Layout::single({.size = value->bytes() + 4,
                                   .ranges = {{0, Elements::whole(value), Crc::crc32c}},
                                   .frame = [&](const OutputFile& file, const Layout& /*all*/) {
@@ -34,8 +36,7 @@ std::string run(const Tensor& a, const Tensor& b, const RunOptions& options, uin
                                     return std::vector{patch};
                                   }});
   std::vector<char> bytes;
-  run_engine(layout, Arithmetic::uniform(2),
-             [&](const OutputFile& file) { return memory_sink(bytes, file.size); }, options,
+  run_engine(layout, [&](const OutputFile& file) { return memory_sink(bytes, file.size); }, options,
              {chunk_bytes});
   return {bytes.begin(), bytes.end()};
 }

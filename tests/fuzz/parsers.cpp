@@ -64,7 +64,7 @@ void average(const Open& open, const AverageOptions& options) {
       {plan.values, plan.weights.keys, plan.cast.has_value(), plan.cast, ""});
   if (layout.size() > 1U << 24U) return;
   std::deque<std::vector<char>> outputs;
-  run_engine(layout, Arithmetic::uniform(2),
+  run_engine(layout,
              [&](const OutputFile& file) { return memory_sink(outputs.emplace_back(), file.size); },
              {.threads = 1});
 }

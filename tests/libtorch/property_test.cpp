@@ -154,10 +154,7 @@ TEST(Property, AnyChunkSizeKernelAndThreadCountAgreeWithPlainArithmetic) {
 
     ::setenv("CKAVG_KERNEL", std::string(kernels[random.below(kernels.size())]->name).c_str(), 1);
     std::vector<char> bytes;
-    run_engine(layout,
-               weighted ? Arithmetic::weighted(random.weights, true)
-                        : Arithmetic::uniform(random.states.size()),
-               [&](const OutputFile& file) { return memory_sink(bytes, file.size); },
+    run_engine(layout, [&](const OutputFile& file) { return memory_sink(bytes, file.size); },
                {.threads = static_cast<unsigned>(1 + random.below(4))},
                {16 + random.below(size_t{2} << random.below(18))});
     ::unsetenv("CKAVG_KERNEL");

@@ -71,9 +71,10 @@ Job::Job(const Choice& choice, const AverageOptions& options, const fs::path& ou
   if (writer_.keeps_the_rest && !departures.leaves_ema && keeps_masters(donor(), options)) {
     open_optimizers();
   }
-  Sum sum{.of_running_means = Weighting::parse(options.weighting).kind == Weighting::Kind::interval,
-          .accumulates = departures.accumulates};
-  for (const AveragedInput& input : result_.inputs) sum.shares.push_back(input.weight);
+  const Summing sum{
+      .arithmetic = std::make_shared<Arithmetic>(arithmetic_),
+      .of_running_means = Weighting::parse(options.weighting).kind == Weighting::Kind::interval,
+      .accumulates = departures.accumulates};
   plan_ = make_plan(inputs_, result_.donor, options,
                     writer_.keeps_the_rest ? whole : AveragedSets::weights_alone, sum);
   report(plan_.diagnostics);
@@ -251,7 +252,7 @@ Contents Job::write_whole(Layout& layout, Draft& draft) {
 void Job::write(Layout& layout, const OpenSink& open_sink) {
   enforce_strictness(result_, options_.run);
   const Pacing pacing = {.is_sent_in_parts = store_of(result_.output).is_remote()};
-  report(run_engine(layout, arithmetic_, open_sink, options_.run, pacing));
+  report(run_engine(layout, open_sink, options_.run, pacing));
   enforce_strictness(result_, options_.run);
 }
 

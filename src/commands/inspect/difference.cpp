@@ -48,13 +48,13 @@ Distance distance_between(std::span<const double> a, std::span<const double> b) 
 // threads.
 std::vector<Distance> measure_all(const std::vector<Pair>& pairs, const RunOptions& options) {
   constexpr uint64_t kSliceElements = uint64_t{1} << 20U;
-  std::vector<Elements> slices;
+  std::vector<Region> slices;
   std::vector<size_t> owners;
   for (size_t i = 0; i < pairs.size(); ++i) {
-    const Elements whole = Elements::whole(side_by_side({pairs[i].a, pairs[i].b}));
+    const Region whole = Region::whole({pairs[i].a, pairs[i].b});
     const BoxCutter cutter(whole.box, whole.order, kSliceElements);
     for (uint64_t j = 0; j < cutter.count(); ++j) {
-      slices.push_back({whole.value, cutter.cut(j).box, whole.order});
+      slices.push_back({whole.tensors, cutter.cut(j).box, whole.order});
       owners.push_back(i);
     }
   }

@@ -39,10 +39,10 @@ ValuePtr PartedFolder::join_shares(Stored stored, const Changes& changes, Casts&
   }
   if (means.empty()) return nullptr;
   const ValuePtr& first = means.front().value;
-  if (first->shape() == old.shape() && means.front().box == Box::whole(old.shape())) return first;
-  if (old.shape().size() != 1) return Value::joined(name, old.dtype(), {old.shape(), means});
+  if (first->shape == old.shape() && means.front().box == Box::whole(old.shape())) return first;
+  if (old.shape().size() != 1) return Value::joined(name, old.dtype(), old.shape(), {means});
 
-  Join join{.shape = old.shape()};
+  Join join;
   const ValuePtr kept = Value::copy_of(name, old);
   uint64_t end = 0;
   const auto keep_up_to = [&](uint64_t start) {
@@ -55,7 +55,7 @@ ValuePtr PartedFolder::join_shares(Stored stored, const Changes& changes, Casts&
     end = block.place.origin.front() + block.place.extent.front();
   }
   keep_up_to(old.shape().front());
-  return Value::joined(name, old.dtype(), std::move(join));
+  return Value::joined(name, old.dtype(), old.shape(), std::move(join));
 }
 
 std::vector<ValuePtr> PartedFolder::values_of(size_t number, const Changes& changes,

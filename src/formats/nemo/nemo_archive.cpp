@@ -167,7 +167,7 @@ std::vector<ValuePtr> match(const Checkpoint& archive, const std::vector<NamedVa
       continue;
     }
     const auto found = unused.extract(entry.name);
-    if (!found || entry.tensor() == nullptr || found.mapped()->shape() != entry.tensor()->shape()) {
+    if (!found || entry.tensor() == nullptr || found.mapped()->shape != entry.tensor()->shape()) {
       refuse(entry.name);
     }
     values.push_back(found.mapped());

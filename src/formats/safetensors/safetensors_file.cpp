@@ -78,7 +78,7 @@ void check_tiling(const Source& file, uint64_t data_start, std::vector<Item>& it
 
 Item computed_item(const std::string& name, const ValuePtr& value) {
   std::string_view dtype = info(value->dtype).safetensors;
-  Shape shape = value->shape();
+  Shape shape = value->shape;
   // torch counts pairs of 4-bit numbers, and safetensors counts the numbers.
   if (value->dtype == DType::float4_e2m1fn_x2 && !shape.empty()) {
     dtype = "F4";

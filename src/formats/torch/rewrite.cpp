@@ -112,7 +112,7 @@ class Rewriter {
       if (packing) elements.order = *packing;  // Channels-last weights stay so.
 
       if (packing && old.bytes() == piece.record->size && old.dtype() == value->dtype &&
-          old.shape() == value->shape() && !old.conjugated && !old.negated &&
+          old.shape() == value->shape && !old.conjugated && !old.negated &&
           claims[storage_key(tensor)].size() == 1) {
         computed_.emplace(storage_key(tensor), std::move(elements));
         *tensor.slot = tensor.node;
@@ -138,9 +138,9 @@ class Rewriter {
     // One object under two names, such as a shared Parameter, stays one object.
     const auto [node, is_new] = new_nodes_.try_emplace({old, &value});
     if (is_new) {
-      node->second = add_tensor_like(graph_, old,
-                                     {key, value.dtype, value.shape(),
-                                      packed_strides(value.shape(), computed_.at(key).order)});
+      node->second = add_tensor_like(
+          graph_, old,
+          {key, value.dtype, value.shape, packed_strides(value.shape, computed_.at(key).order)});
     }
     return node->second;
   }

@@ -140,8 +140,8 @@ OutputFile lay_out_weights(std::span<const NamedValue> weights, Loader loader,
       const Elements elements = Elements::whole(value);
       storages.push_back({std::to_string(storages.size()), elements, size_of(value->dtype)});
       node->second =
-          add_tensor(graph, {storages.back().key, stated_dtype(*value, loader), value->shape(),
-                             packed_strides(value->shape(), elements.order)});
+          add_tensor(graph, {storages.back().key, stated_dtype(*value, loader), value->shape,
+                             packed_strides(value->shape, elements.order)});
     }
     graph.set_item(model, name, node->second);
   }

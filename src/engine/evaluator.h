@@ -1,0 +1,31 @@
+#pragma once
+
+#include <deque>
+#include <string_view>
+
+#include "engine/summer.h"
+#include "model/value.h"
+
+namespace ckavg {
+
+/// Computes one chunk of a value at a time, by the value's Op. Each thread has its own Evaluator.
+class Evaluator {
+ public:
+  Evaluator(const Kernels& kernels, TensorReader& reader, Findings& findings)
+      : reader_(reader), summer_(kernels, reader, findings) {}
+
+  /// The bytes of `chunk`, valid until the next call to this Evaluator or to its reader.
+  std::string_view evaluate(const Elements& chunk);
+
+ private:
+  std::string_view evaluate(const Copy& copy, const Elements& chunk);
+  std::string_view evaluate(const Sum& sum, const Elements& chunk);
+  std::string_view evaluate(const Join& join, const Elements& chunk);
+
+  TensorReader& reader_;
+  Summer summer_;
+  std::deque<Buffer> join_buffers_;  // One for each level, since a Join's blocks may be Joins.
+  size_t join_depth_ = 0;
+};
+
+}  // namespace ckavg

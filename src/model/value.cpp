@@ -1,0 +1,110 @@
+#include "model/value.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/overloaded.h"
+
+namespace ckavg {
+namespace {
+
+void add_same_shaped(const Join::Block& block, const Elements& wanted,
+                     std::vector<Portion>& portions) {
+  Portion portion{block.place, {block.value, block.box, wanted.order}};
+  for (size_t axis = 0; axis < block.place.extent.size(); ++axis) {
+    const auto [start, extent] = shared_span(wanted.box, block.place, axis);
+    portion.elements.box.origin[axis] += start - block.place.origin[axis];
+    portion.place.origin[axis] = start;
+    portion.place.extent[axis] = portion.elements.box.extent[axis] = extent;
+  }
+  portions.push_back(std::move(portion));
+}
+
+void add_flattened(const Join::Block& block, const Box& wanted, std::vector<Portion>& portions) {
+  auto [start, count] = shared_span(wanted, block.place, 0);
+  for (Box& box : boxes_of_run(block.box.extent, start - block.place.origin[0], count)) {
+    std::ranges::transform(box.origin, block.box.origin, box.origin.begin(), std::plus());
+    const uint64_t size = volume(box.extent);
+    portions.push_back({{{start}, {size}}, {block.value, box, row_major(box.extent.size())}});
+    start += size;
+  }
+}
+
+}  // namespace
+
+ValuePtr Value::copy_of(std::string name, const Tensor& tensor) {
+  return std::make_shared<Value>(
+      Value{std::move(name), tensor.dtype(), tensor.shape(), Copy{&tensor}});
+}
+
+ValuePtr Value::sum_of(std::string name, DType dtype, Shape shape, Sum sum) {
+  return std::make_shared<Value>(Value{std::move(name), dtype, std::move(shape), std::move(sum)});
+}
+
+ValuePtr Value::joined(std::string name, DType dtype, Shape shape, Join join) {
+  return std::make_shared<Value>(Value{std::move(name), dtype, std::move(shape), std::move(join)});
+}
+
+ValuePtr Value::zeros(std::string name, DType dtype, Shape shape) {
+  return sum_of(std::move(name), dtype, std::move(shape),
+                {{}, std::make_shared<Arithmetic>(Arithmetic::multipliers({}))});
+}
+
+ValuePtr Value::cast_to(DType dtype, const ValuePtr& value) {
+  if (value->dtype == dtype) return value;
+  Value cast = *value;
+  cast.dtype = dtype;
+  cast.op = std::visit(
+      Overloaded{[](const Copy& copy) -> Op {
+                   return Sum{{copy.from}, std::make_shared<Arithmetic>(Arithmetic::uniform(1))};
+                 },
+                 [](const Sum& sum) -> Op { return sum; },
+                 [&](Join join) -> Op {
+                   for (Join::Block& block : join.blocks) block.value = cast_to(dtype, block.value);
+                   return join;
+                 }},
+      value->op);
+  return std::make_shared<Value>(std::move(cast));
+}
+
+Elements Elements::whole(const ValuePtr& value) {
+  return {value, Box::whole(value->shape), row_major(value->shape.size())};
+}
+
+std::vector<Portion> portions_of(const Join& join, const Elements& wanted) {
+  std::vector<Portion> portions;
+  if (wanted.box.extent.size() != 1) {
+    for (const Join::Block& block : join.blocks) {
+      if (overlap(block.place, wanted.box)) add_same_shaped(block, wanted, portions);
+    }
+    return portions;
+  }
+  // A vector may hold thousands of tensors, so the first block that matters is found by bisection.
+  const auto end_of = [](const Box& box) { return box.origin[0] + box.extent[0]; };
+  auto block = std::ranges::partition_point(join.blocks, [&](const Join::Block& one) {
+    return end_of(one.place) <= wanted.box.origin[0];
+  });
+  for (; block != join.blocks.end() && block->place.origin[0] < end_of(wanted.box); ++block) {
+    add_flattened(*block, wanted.box, portions);
+  }
+  return portions;
+}
+
+void for_each_read(const Elements& elements, const std::function<void(const Read&)>& visit) {
+  std::visit(
+      Overloaded{[&](const Copy& copy) { visit({*copy.from, elements.box, elements.order, 0}); },
+                 [&](const Sum& sum) {
+                   for (size_t term = 0; term < sum.from.size(); ++term) {
+                     if (!sum.how->includes(term)) continue;
+                     visit({*sum.from[term], elements.box, elements.order, term});
+                   }
+                 },
+                 [&](const Join& join) {
+                   for (const Portion& portion : portions_of(join, elements)) {
+                     for_each_read(portion.elements, visit);
+                   }
+                 }},
+      elements.value->op);
+}
+
+}  // namespace ckavg
