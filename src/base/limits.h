@@ -56,6 +56,8 @@ constexpr Limit kArrayHeader{kMiB / 16, "64 KiB for a NumPy header or a name in 
 constexpr Limit kRanks{100'000, "100,000 ranks"};
 constexpr Limit kListing{2'000'000, "2 million names in a remote listing"};
 
+constexpr Limit kBacktracking{10'000'000, "10 million steps in matching a regular expression"};
+
 constexpr Limit kTensorFlowMessage{32 * kMiB, "32 MiB for an object graph or a state file"};
 
 /// Deflate cannot do better, so a larger claim is false.

@@ -181,6 +181,12 @@ def test_past_a_limit_the_refusal_names_it(limit, write):
     assert f"the limit of {limit}." in error["message"] and error["kind"] == "unsupported"
 
 
+def test_a_pattern_that_backtracks_without_end_is_refused():
+    torch.save({"a" * 60 + "!": torch.ones(1), "w": torch.ones(1)}, "model.pt")
+    error = refusal("model.pt", "--exclude", "(a+)+$")
+    assert "the limit of 10 million steps in matching a regular expression" in error["message"]
+
+
 def test_tensorflows_files_are_limited():
     sparse("bomb/model.ckpt-1.index", b"", 300 * MIB)
     assert "256 MiB for an index" in refusal("bomb/model.ckpt-1")["message"]
