@@ -30,6 +30,9 @@ struct AverageResult {
   std::vector<std::string> warnings;
   std::vector<Diagnostic> diagnostics;  ///< The notes and the warnings again, with their codes.
   std::string framework;                ///< The one that wrote the donor. Empty if it is unknown.
+
+  /// Where the weights came from: "uniform", "listed", or the text of `AverageOptions::weighting`.
+  std::string weighting;
 };
 
 /// Averages checkpoints, or those that `options.selection` chooses from a run, into `output`.

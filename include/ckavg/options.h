@@ -60,6 +60,13 @@ struct AveragedInput {
   /// How far its weights are from the mean of the other inputs', relative to the size of that mean.
   /// It is measured on a sample. Empty for a single input.
   std::optional<double> distance;
+
+  /// The weight before the weights were scaled to sum to 1. With this, a later average of the same
+  /// inputs can repeat the arithmetic exactly.
+  double unscaled_weight = 0;
+
+  /// With `Selection::per_run`, the position of its run among the inputs.
+  std::optional<size_t> run;
 };
 
 /// Share `index`, from 0, of `count`.
@@ -90,7 +97,8 @@ struct AverageOptions {
   std::string dtype;  ///< Such as "bfloat16". Empty to keep each tensor's own.
   bool drop_optimizer = false;
   OutputFormat format = OutputFormat::same;
-  uint64_t max_shard_size = 5'000'000'000;  ///< In bytes, when a folder becomes safetensors.
+  static constexpr uint64_t kDefaultShardSize = 5'000'000'000;
+  uint64_t max_shard_size = kDefaultShardSize;  ///< In bytes, when a folder becomes safetensors.
   bool overwrite = false;
 
   std::optional<Part> part;  ///< Write only this share of a folder, for `commit` to publish.

@@ -66,6 +66,9 @@ enum class Code : uint8_t {
   running_restarted,
   ambiguous_score,
   equal_scores,
+  no_effect,
+  foreign_dtype,
+  options_changed,
   // Notes.
   passed_over,
   ranking,

@@ -6,7 +6,8 @@
 #include "cli/other_tools.h"
 #include "cli/report.h"
 #include "cli/shared_options.h"
-#include "commands/average/weighting.h"
+#include "recipe/weighting.h"
+#include "select/selection.h"
 
 namespace ckavg::cli {
 namespace {

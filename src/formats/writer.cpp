@@ -52,30 +52,30 @@ Writer folder_of_weights(const Checkpoint& donor, uint64_t shard_size) {
 
 }  // namespace
 
-Writer choose_writer(const Checkpoint& donor, const AverageOptions& options,
-                     const fs::path& output) {
+Writer choose_writer(const Checkpoint& donor, OutputFormat format,
+                     std::optional<uint64_t> max_shard_size, const fs::path& output) {
   const bool named_safetensors = output.extension() == safetensors::kFormat.suffix;
-  if (options.format == OutputFormat::torch || options.format == OutputFormat::libtorch) {
+  if (format == OutputFormat::torch || format == OutputFormat::libtorch) {
     if (named_safetensors) {
       fail(ErrorKind::usage, "torch.load takes {} for safetensors. Choose another name or format",
            quote(output.native()));
     }
     const auto loader =
-        options.format == OutputFormat::torch ? pytorch::Loader::python : pytorch::Loader::libtorch;
+        format == OutputFormat::torch ? pytorch::Loader::python : pytorch::Loader::libtorch;
     return weights_alone(donor, ".pt", [loader](const auto& values, const auto& provenance) {
       return Layout::single(pytorch::lay_out_weights(values, loader, provenance));
     });
   }
   // Lightning saves the checkpoints of a NeMo run, but its users want the archive back.
-  if (options.format == OutputFormat::same && output.extension() == nemo::kFormat.suffix &&
+  if (format == OutputFormat::same && output.extension() == nemo::kFormat.suffix &&
       donor.format.name.starts_with("torch")) {
     return nemo::writer_by_neighbour(donor, output);
   }
   const bool converts = named_safetensors && donor.format.name != safetensors::kFormat.name;
-  if (options.format == OutputFormat::same && !converts) return own_format(donor, output);
+  if (format == OutputFormat::same && !converts) return own_format(donor, output);
 
   if (is_folder(donor.path) && !named_safetensors) {
-    return folder_of_weights(donor, options.max_shard_size);
+    return folder_of_weights(donor, max_shard_size.value_or(AverageOptions::kDefaultShardSize));
   }
   return weights_alone(donor, ".safetensors", [](const auto& values, const auto& provenance) {
     return Layout::single(safetensors::lay_out_weights(values, provenance));

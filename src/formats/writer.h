@@ -17,12 +17,12 @@ struct Writer {
   /// What the output's name should end in. Empty for a folder.
   std::string_view suffix;
 
-  /// It refers to the donor, and must not outlive it.
+  /// This function refers to the donor, and must not outlive it.
   std::function<Layout(const Weights&, const Changes&)> lay_out;
 };
 
-/// From `options.format`, the donor's format and the suffix of `output`, which may be empty.
-Writer choose_writer(const Checkpoint& donor, const AverageOptions& options,
-                     const std::filesystem::path& output);
+/// Chooses by `format`, the donor's format and the suffix of `output`, which may be empty.
+Writer choose_writer(const Checkpoint& donor, OutputFormat format,
+                     std::optional<uint64_t> max_shard_size, const std::filesystem::path& output);
 
 }  // namespace ckavg

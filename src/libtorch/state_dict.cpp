@@ -7,7 +7,6 @@
 
 #include "base/text.h"
 #include "commands/average/job.h"
-#include "commands/average/option_checks.h"
 #include "formats/open.h"
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/torch/torch_file.h"
@@ -131,10 +130,9 @@ StateDict load_state_dict(const fs::path& path, const std::vector<std::string>& 
 StateDict average_checkpoints(const std::vector<fs::path>& paths, const AverageOptions& options,
                               std::vector<std::string>* warnings) {
   const StoreScope scope(options.run);
-  check_options(options);
-  AverageOptions weights_alone = options;
-  weights_alone.format = OutputFormat::torch;
-  Job job(choose_inputs(paths, options), weights_alone, {});
+  Recipe recipe = resolve(options);
+  recipe.output.format = OutputFormat::torch;
+  Job job(choose_inputs(paths, recipe), recipe, {});
   StateDict state = to_tensors(job.weights_alone(), [&](Layout& layout, const OpenSink& open_sink) {
     job.write(layout, open_sink);
   });

@@ -106,19 +106,8 @@ Names lone_weights(const Candidates& input, const std::vector<const Entry*>& fou
 
 }  // namespace
 
-Rename::Rename(const std::string& rule)
-    : expression(rule.substr(0, rule.rfind('='))),
-      pattern(expression),
-      replacement(rule.substr(rule.rfind('=') + 1)) {
-  if (!contains(rule, "=") || expression.empty()) {
-    fail(ErrorKind::usage, "--rename takes REGEX=TEXT, as in '^net\\.=model.', not {}",
-         quote(rule));
-  }
-}
-
-void rename(Candidates& input, const Names& rules, Diagnostics& found) {
-  for (const std::string& text : rules) {
-    const Rename rule(text);
+void rename(Candidates& input, const std::vector<Rename>& rules, Diagnostics& found) {
+  for (const Rename& rule : rules) {
     size_t changed = 0;
     for (Weights::Item& item : input.items) {
       const std::string before =
@@ -126,7 +115,7 @@ void rename(Candidates& input, const Names& rules, Diagnostics& found) {
       changed += before != item.name ? 1U : 0U;
     }
     if (changed > 0) {
-      found.add(Code::aligned, "{} renames {} of {}", quote(rule.expression),
+      found.add(Code::aligned, "{} renames {} of {}", quote(rule.pattern.expression()),
                 count_of(changed, "tensor"), label_of(input));
     }
   }

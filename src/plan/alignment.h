@@ -4,23 +4,14 @@
 #include <string>
 #include <vector>
 
-#include "base/pattern.h"
 #include "model/layout.h"
 #include "plan/matching.h"
+#include "recipe/recipe.h"
 
 namespace ckavg {
 
-struct Rename {
-  /// From "REGEX=TEXT". Anything else is a usage error.
-  explicit Rename(const std::string& rule);
-
-  std::string expression;
-  Pattern pattern;
-  std::string replacement;
-};
-
 /// Applies each rule in turn.
-void rename(Candidates& input, const std::vector<std::string>& rules, Diagnostics& found);
+void rename(Candidates& input, const std::vector<Rename>& rules, Diagnostics& found);
 
 /// Gives each of `other`'s tensors the name that it has in the donor, if it has one there. False if
 /// too few of them do for the two to be one model.

@@ -12,7 +12,7 @@ namespace {
 
 using Means = std::unordered_map<std::string_view, Value>;
 
-// Adds an input's tensors to the means. It gives the reason if that cannot be done.
+// Adds an input's master weights to the sums. Returns the obstacle, or empty text if there is none.
 std::string add_sources(const Checkpoint& input, Means& means) {
   size_t found = 0;
   for (const Entry& entry : input.entries) {
@@ -34,21 +34,21 @@ std::string add_sources(const Checkpoint& input, Means& means) {
 
 }  // namespace
 
-bool keeps_masters(const Checkpoint& donor, const AverageOptions& options) {
-  return !options.drop_optimizer && std::ranges::any_of(donor.entries, is_master_weight);
+bool keeps_masters(const Checkpoint& donor, const Recipe& recipe) {
+  return !recipe.output.drop_optimizer && std::ranges::any_of(donor.entries, is_master_weight);
 }
 
 void add_masters(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
-                 const AverageOptions& options, const std::shared_ptr<const Arithmetic>& arithmetic,
+                 const Recipe& recipe, const std::shared_ptr<const Arithmetic>& arithmetic,
                  Plan& plan) {
-  if (inputs.size() == 1 || !keeps_masters(donor, options)) return;
+  if (inputs.size() == 1 || !keeps_masters(donor, recipe)) return;
   Means means;
   std::vector<size_t> wanted;
   for (size_t i = 0; i < donor.entries.size(); ++i) {
     const Entry& entry = donor.entries[i];
     if (!is_master_weight(entry)) continue;
     if (!plan.values[i]) wanted.push_back(i);
-    // Their padding is never initialised.
+    // The padding in a flat vector of master weights is never initialised, so NaN is allowed.
     means[entry.name] = {
         .name = entry.name,
         .dtype = entry.tensor() != nullptr ? entry.tensor()->dtype() : DType::float32,
@@ -58,9 +58,7 @@ void add_masters(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
   }
   if (wanted.empty()) return;
 
-  const bool is_narrowed =
-      !options.keys.empty() || !options.include.empty() || !options.exclude.empty();
-  std::string obstacle = is_narrowed ? "only some tensors were asked for" : "";
+  std::string obstacle = recipe.tensors.are_chosen() ? "only some tensors were asked for" : "";
   for (const CheckpointPtr& input : inputs) {
     if (obstacle.empty()) obstacle = add_sources(*input, means);
   }

@@ -2,18 +2,17 @@
 // averaged too. They may be flat or in any order, so each is matched by its name alone.
 #pragma once
 
-#include "ckavg/options.h"
 #include "plan/plan.h"
 
 namespace ckavg {
 
-/// Whether the donor has any that the output would keep. The other inputs must then be open in
-/// `Scope::whole`.
-bool keeps_masters(const Checkpoint& donor, const AverageOptions& options);
+/// Whether the output would keep master weights of the donor's. If so, the other inputs must be
+/// open in `Scope::whole` for `add_masters`.
+bool keeps_masters(const Checkpoint& donor, const Recipe& recipe);
 
-/// Gives each its mean or, if they cannot all be matched, warns and leaves them all.
+/// Gives each master weight its mean. If any cannot be matched, warns and leaves all of them.
 void add_masters(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
-                 const AverageOptions& options, const std::shared_ptr<const Arithmetic>& arithmetic,
+                 const Recipe& recipe, const std::shared_ptr<const Arithmetic>& arithmetic,
                  Plan& plan);
 
 }  // namespace ckavg

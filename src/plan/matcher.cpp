@@ -37,24 +37,15 @@ MatchedSet without_what_some_lack(MatchedSet set, Diagnostics& found) {
 
 }  // namespace
 
-Matcher::Matcher(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options)
-    : inputs_(inputs),
-      donor_(*inputs[donor]),
-      donor_index_(donor),
-      options_(options),
-      include_(options.include.begin(), options.include.end()),
-      exclude_(options.exclude.begin(), options.exclude.end()) {}
-
-bool Matcher::passes(const std::string& name) const {
-  const auto matches = [&](const Pattern& pattern) { return pattern.occurs_in(name); };
-  return (include_.empty() || std::ranges::any_of(include_, matches)) &&
-         std::ranges::none_of(exclude_, matches);
-}
+Matcher::Matcher(std::span<const CheckpointPtr> inputs, size_t donor,
+                 const Recipe::Tensors& options)
+    : inputs_(inputs), donor_(*inputs[donor]), donor_index_(donor), options_(options) {}
 
 Candidates Matcher::filtered(Candidates input) const {
   std::erase_if(input.items, [&](const Weights::Item& item) {
     const Entry& entry = input.checkpoint->entries[item.entry];
-    return entry.role == Role::bookkeeping || is_serialised_state(entry) || !passes(item.name);
+    return entry.role == Role::bookkeeping || is_serialised_state(entry) ||
+           !options_.passes(item.name);
   });
   return input;
 }
@@ -88,13 +79,12 @@ void Matcher::check_renames(const FindSet& find, Diagnostics& found) const {
     if (i == donor_index_) continue;
     for (const Weights::Item& item : find(*inputs_[i]).items) names.push_back(item.name);
   }
-  for (const std::string& text : options_.renames) {
-    const Rename rule(text);
+  for (const Rename& rule : options_.renames) {
     if (std::ranges::none_of(
             names, [&](const std::string& name) { return rule.pattern.occurs_in(name); })) {
       found.add(Code::unmatched_pattern,
                 "--rename {} matches no tensor of the inputs other than the donor",
-                quote(rule.expression));
+                quote(rule.pattern.expression()));
     }
     for (std::string& name : names) name = rule.pattern.replace(name, rule.replacement);
   }

@@ -2,9 +2,8 @@
 
 #include <functional>
 
-#include "base/pattern.h"
-#include "ckavg/options.h"
 #include "plan/matching.h"
+#include "recipe/recipe.h"
 
 namespace ckavg {
 
@@ -13,10 +12,7 @@ class Matcher {
  public:
   using FindSet = std::function<Weights(const Checkpoint&)>;
 
-  Matcher(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options);
-
-  /// Whether --include and --exclude let a name through.
-  [[nodiscard]] bool passes(const std::string& name) const;
+  Matcher(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe::Tensors& options);
 
   /// Throws unless every input has the same names.
   [[nodiscard]] MatchedSet match(const Weights& own, const FindSet& find) const;
@@ -34,9 +30,7 @@ class Matcher {
   std::span<const CheckpointPtr> inputs_;
   const Checkpoint& donor_;
   size_t donor_index_;
-  const AverageOptions& options_;
-  std::vector<Pattern> include_;
-  std::vector<Pattern> exclude_;
+  const Recipe::Tensors& options_;
 };
 
 }  // namespace ckavg

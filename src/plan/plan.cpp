@@ -40,20 +40,21 @@ bool are_alike(const std::vector<const Entry*>& entries) {
 
 class Planner {
  public:
-  Planner(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-          AveragedSets sets, Summing sum)
+  Planner(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe& recipe,
+          std::shared_ptr<const Arithmetic> weights, AveragedSets sets)
       : inputs_(inputs),
         donor_index_(donor),
         donor_(*inputs[donor]),
-        options_(options),
+        recipe_(recipe),
+        options_(recipe.tensors),
         sets_(sets),
-        sum_(std::move(sum)),
-        matcher_(inputs, donor, options),
+        weights_(std::move(weights)),
+        matcher_(inputs, donor, recipe.tensors),
         taken_(donor_.entries.size()) {
-    if (!sum_.arithmetic)
-      sum_.arithmetic = std::make_shared<Arithmetic>(Arithmetic::uniform(inputs.size()));
     plan_.values.resize(donor_.entries.size());
-    if (!options.dtype.empty()) plan_.cast = parse_floating_dtype(options.dtype);
+    if (recipe.output.cast) plan_.cast = recipe.output.cast->dtype;
+    // A part's share of the files follows the bytes that are read, and a weight of 0 reads none.
+    if (std::ranges::count(weights_->factors, 0) > 0) plan_.corrections.insert("zero-weight");
   }
 
   Plan run() && {
@@ -70,7 +71,7 @@ class Planner {
     if (follows_loader()) add_preferred_copy();
     if (sets_ != AveragedSets::weights_alone) add_side_files();
     if (sets_ == AveragedSets::model_and_copy && !plan_.outdates_optimizer)
-      add_masters(inputs_, donor_, options_, sum_.arithmetic, plan_);
+      add_masters(inputs_, donor_, recipe_, weights_, plan_);
     follow_aliases();
 
     if (is_widened_ && !plan_.cast) plan_.cast = DType::float32;
@@ -112,6 +113,10 @@ class Planner {
     plan_.keys.push_back(key);
   }
 
+  [[nodiscard]] bool is_of_running_means() const {
+    return recipe_.weighing.rule.kind == Weighting::Kind::interval;
+  }
+
   [[nodiscard]] bool follows_loader() const {
     return sets_ == AveragedSets::model_and_copy && options_.keys.empty() &&
            !recognise(donor_.path, donor_.metadata).preferred_key.empty();
@@ -123,21 +128,21 @@ class Planner {
     const bool is_loaded =
         follows_loader() && find_loaded_weights(donor_).keys == plan_.weights.keys;
     const auto find = [&](const Checkpoint& input) -> Weights {
-      if (sum_.of_running_means) return find_running_mean(input);
+      if (is_of_running_means()) return find_running_mean(input);
       // A running average that is of the weights alone has lost the keys that they were under.
       const bool is_bare =
-          sum_.accumulates && sets_ == AveragedSets::weights_alone && &input != &donor_;
+          options_.accumulates && sets_ == AveragedSets::weights_alone && &input != &donor_;
       if (is_bare) return find_weights(input, {});
       return is_loaded ? find_loaded_weights(input) : find_weights(input, options_.keys);
     };
     const MatchedSet set = matcher_.match_model(plan_.weights, find, plan_.diagnostics);
     if (options_.lora == Lora::exact) {
-      const auto done = join_factors(inputs_, donor_index_, set, *sum_.arithmetic, sets_, plan_);
+      const auto done = join_factors(inputs_, donor_index_, set, *weights_, sets_, plan_);
       joined_.insert(done.begin(), done.end());
     }
     add_set(plan_.weights, set, false);
     if (options_.lora != Lora::exact && inputs_.size() > 1) {
-      report_error_of_factors(set, *sum_.arithmetic, plan_.diagnostics);
+      report_error_of_factors(set, *weights_, plan_.diagnostics);
     }
   }
 
@@ -168,7 +173,8 @@ class Planner {
         return file.key.starts_with(key + '/');
       };
       if (!options_.keys.empty() && std::ranges::none_of(options_.keys, is_within)) continue;
-      if (file.is_for_resuming && (options_.drop_optimizer || plan_.outdates_optimizer)) continue;
+      if (file.is_for_resuming && (recipe_.output.drop_optimizer || plan_.outdates_optimizer))
+        continue;
       const auto find = [&](const Checkpoint& input) {
         Weights weights = input.weights({file.key});
         std::erase_if(weights.items, [&](const Weights::Item& item) {
@@ -190,7 +196,7 @@ class Planner {
       const bool is_parameter = name.ends_with("weight") || name.ends_with("bias");
       const bool has_no_data =
           entry.tensor() != nullptr ? entry.tensor()->shape() == Shape{0} : entry.parts().empty();
-      if (is_parameter && has_no_data && matcher_.passes(name)) empty.push_back(name);
+      if (is_parameter && has_no_data && options_.passes(name)) empty.push_back(name);
       if (is_parameter && !has_no_data) ++filled;
     }
     if (empty.size() > filled) {
@@ -226,7 +232,7 @@ class Planner {
   ValuePtr decide(const Weights::Item& item, const std::vector<const Entry*>& entries,
                   bool is_side_file) {
     const Entry& own = donor_.entries[item.entry];
-    if (own.role == Role::optimizer && options_.drop_optimizer) {
+    if (own.role == Role::optimizer && recipe_.output.drop_optimizer) {
       fail(ErrorKind::usage, "--key selects {}, which --drop-optimizer drops", quote(own.name));
     }
     if (const std::optional<std::string> what = why_not_numbers(item.entry, entries)) {
@@ -237,7 +243,7 @@ class Planner {
                 .dtype = own.tensor()->dtype(),
                 .shape = own.tensor()->shape(),
                 .allows_nan = is_uninitialised(item.name)};
-    Sum sum{.how = sum_.arithmetic};
+    Sum sum{.how = weights_};
     std::string identity;
     for (size_t i = 0; i < entries.size(); ++i) {
       check_compatible(item.name, *own.tensor(), *entries[i]->tensor(), *inputs_[i]);
@@ -253,8 +259,8 @@ class Planner {
       const bool is_array = volume(value.shape) > 1 && !is_random_state(item.name);
       if (is_array && !options_.integers && !all_agree(own, entries))
         differing_arrays_.push_back(item.name);
-      const bool keeps =
-          donor_.format.keeps_integers || is_side_file || sum_.accumulates || sum_.of_running_means;
+      const bool keeps = donor_.format.keeps_integers || is_side_file || options_.accumulates ||
+                         is_of_running_means();
       const Integers usual = keeps ? Integers::keep : Integers::mean;
       if (family == Family::boolean || options_.integers.value_or(usual) == Integers::keep)
         return nullptr;
@@ -262,7 +268,7 @@ class Planner {
     if (family == Family::real) {
       // A side file may be a variant in a dtype of its own, which its name or its index states.
       if (!is_side_file) value.dtype = plan_.cast.value_or(value.dtype);
-      if (sum_.accumulates && is_narrow(value.dtype)) value.dtype = DType::float32;
+      if (options_.accumulates && is_narrow(value.dtype)) value.dtype = DType::float32;
       is_widened_ = is_widened_ || (!is_side_file && value.dtype != own.tensor()->dtype());
       value.is_variance = is_variance(item.name);
     }
@@ -301,7 +307,7 @@ class Planner {
   void require_agreement(const std::string& name, const Entry& own,
                          const std::vector<const Entry*>& entries, std::string_view what) const {
     for (size_t i = 0; i < entries.size(); ++i) {
-      check_interrupt(options_.run);
+      check_interrupt(recipe_.execution.run);
       if (entries[i] == &own || same_contents(own, *entries[i])) continue;
       fail(
           ErrorKind::unsupported,
@@ -335,7 +341,7 @@ class Planner {
       reject(name_of(own.dtype()), name_of(other.dtype()), "");
     }
     // A running mean is wider than the model on purpose.
-    if (sum_.accumulates || sum_.of_running_means) return;
+    if (options_.accumulates || is_of_running_means()) return;
     other_dtypes_[fmt::format("{} has {} where the donor has {}", quote(input.path.native()),
                               name_of(other.dtype()), name_of(own.dtype()))]
         .push_back(name);
@@ -357,16 +363,15 @@ class Planner {
                             quote_some(differing_scales_));
     }
     const auto& items = plan_.weights.items;
-    for (const auto* expressions : {&options_.include, &options_.exclude}) {
-      for (const std::string& expression : *expressions) {
-        const Pattern pattern(expression);
+    for (const auto* patterns : {&options_.include, &options_.exclude}) {
+      for (const Pattern& pattern : *patterns) {
         if (std::ranges::any_of(items,
                                 [&](const auto& item) { return pattern.occurs_in(item.name); })) {
           continue;
         }
         plan_.diagnostics.add(Code::unmatched_pattern,
-                              "{} matches no tensor. Their names are like {}", quote(expression),
-                              quote(items.front().name));
+                              "{} matches no tensor. Their names are like {}",
+                              quote(pattern.expression()), quote(items.front().name));
       }
     }
   }
@@ -383,9 +388,10 @@ class Planner {
   std::span<const CheckpointPtr> inputs_;
   size_t donor_index_;
   const Checkpoint& donor_;
-  const AverageOptions& options_;
+  const Recipe& recipe_;
+  const Recipe::Tensors& options_;
   AveragedSets sets_;
-  Summing sum_;
+  std::shared_ptr<const Arithmetic> weights_;
   Matcher matcher_;
   Plan plan_;
   std::vector<bool> taken_;  // The donor's entries that are in a set, even if they are excluded.
@@ -400,9 +406,15 @@ class Planner {
 
 }  // namespace
 
-Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-               AveragedSets sets, Summing sum) {
-  return Planner(inputs, donor, options, sets, std::move(sum)).run();
+std::string Plan::describe_corrections() const {
+  std::string text;
+  for (const std::string_view name : corrections) text.append(" !").append(name);
+  return text;
+}
+
+Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe& recipe,
+               std::shared_ptr<const Arithmetic> weights, AveragedSets sets) {
+  return Planner(inputs, donor, recipe, std::move(weights), sets).run();
 }
 
 }  // namespace ckavg

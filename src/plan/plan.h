@@ -1,55 +1,63 @@
-// Decides what becomes of each tensor, and finds every mismatch. It writes nothing.
+// Decides what becomes of each of the donor's tensors, and finds every mismatch between the inputs.
+// Planning writes nothing.
 #pragma once
 
+#include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "ckavg/options.h"
 #include "model/checkpoint.h"
+#include "recipe/recipe.h"
 
 namespace ckavg {
 
-/// How much of the donor is averaged.
+/// Which of the donor's sets of weights are averaged.
 enum class AveragedSets : uint8_t {
-  /// The output holds the model's weights and nothing else.
+  /// The model's weights, which are all that the output holds.
   weights_alone,
 
-  /// The output has all that the donor has, with the model and the weights in side files averaged.
+  /// The model's weights and those in side files. The output also has the rest of the donor.
   model,
 
-  /// The same, and also the copy of the model that its framework's loader prefers, and an
-  /// optimizer's master weights.
+  /// As `model`, and also an optimizer's master weights, and the copy of the model that the
+  /// framework's loader prefers, such as an EMA.
   model_and_copy,
 };
 
-/// What the plan needs to know of how the inputs are summed.
-struct Summing {
-  std::shared_ptr<const Arithmetic> arithmetic;  ///< Null for a plain mean.
-
-  /// It is not of the inputs' models, but of the running means that their trainer kept.
-  bool of_running_means = false;
-
-  /// It adds to a running average. Small updates would round away in 16 bits, so it widens those.
-  bool accumulates = false;
-};
-
 struct Plan {
-  Weights weights;                ///< The model's, whether they are averaged or kept.
-  std::vector<std::string> keys;  ///< Those of the model, and then of all else that is averaged.
-  std::vector<ValuePtr> values;  ///< For each of the donor's entries: its mean, or null to keep it.
-  std::optional<DType> cast;
+  Weights weights;                ///< The model's tensors, whether they are averaged or kept.
+  std::vector<std::string> keys;  ///< The model's keys, and then those of the other averaged sets.
+  std::vector<ValuePtr>
+      values;                 ///< For each of the donor's entries: its value, or null to keep it.
+  std::optional<DType> cast;  ///< The dtype of the averaged floating tensors, if it changes.
 
-  std::vector<std::string> other_keys;           ///< Of the weights that are not averaged.
+  std::vector<std::string> other_keys;           ///< Of the sets that are not averaged.
   std::vector<std::optional<double>> distances;  ///< Of each input from the others.
   Diagnostics diagnostics;
 
-  std::map<std::string, std::string> texts;  ///< New text for side files, such as a config.
-  bool outdates_optimizer = false;           ///< Shapes change, so its state would not fit.
+  std::map<std::string, std::string> texts;  ///< New contents for side files, such as a config.
+  bool outdates_optimizer = false;  ///< Shapes change, so the optimizer's state would not fit.
+
+  /// Names the cases in this plan that an earlier release computed differently from the same
+  /// options. The names join the recipe's digest, so that the scores and the parts that such a
+  /// release stored are not taken for this plan's. Most plans have none.
+  std::set<std::string_view> corrections;
+
+  /// The keys of the sets that are averaged besides the model.
+  [[nodiscard]] std::span<const std::string> further_keys() const {
+    return std::span(keys).subspan(weights.keys.size());
+  }
+
+  /// The `corrections` as text to append to a digest.
+  [[nodiscard]] std::string describe_corrections() const;
 };
 
-/// The plan refers to the inputs' tensors, and must not outlive them.
-Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const AverageOptions& options,
-               AveragedSets sets = AveragedSets::model_and_copy, Summing sum = {});
+/// `weights` has one factor for each input. The plan refers to the inputs' tensors, and must not
+/// outlive the inputs.
+Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe& recipe,
+               std::shared_ptr<const Arithmetic> weights,
+               AveragedSets sets = AveragedSets::model_and_copy);
 
 }  // namespace ckavg

@@ -15,12 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void refuse_ranking(const Selection& selection) {
-  if (uses_metric(selection) || selection.min_gap > 0 || selection.per_run) {
-    fail(ErrorKind::usage, "this weighting chooses by --last, --since and --until alone");
-  }
-}
-
 bool is_within_steps(std::optional<int64_t> step, const Selection& selection) {
   return step >= selection.since && (!selection.until || step <= selection.until);
 }
@@ -28,7 +22,6 @@ bool is_within_steps(std::optional<int64_t> step, const Selection& selection) {
 }  // namespace
 
 Choice choose_interval(const std::vector<fs::path>& inputs, const Selection& selection) {
-  refuse_ranking(selection);
   Examiner examiner;
   const Run run = scan_run(inputs, {.pattern = selection.pattern}, examiner);
   // A run may also have saves from within its epochs.
@@ -64,7 +57,10 @@ Choice choose_interval(const std::vector<fs::path>& inputs, const Selection& sel
 }
 
 Choice choose_snapshots(const fs::path& folder, const Selection& selection) {
-  refuse_ranking(selection);
+  if (uses_metric(selection) || selection.min_gap > 0 || selection.per_run) {
+    fail(ErrorKind::usage,
+         "--weighting posthoc chooses from a folder by --last, --since and --until alone");
+  }
   Choice choice{.run = folder};
   std::set<std::optional<int64_t>, std::greater<>> steps;
   for (const std::string& name : list_folder(folder)) {

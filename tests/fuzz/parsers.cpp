@@ -59,7 +59,8 @@ void average(const Open& open, const AverageOptions& options) {
     const auto is_large = [](const Tensor& part) { return part.bytes() > 1U << 16U; };
     if (std::ranges::any_of(entry.parts(), is_large)) return;
   }
-  const Plan plan = make_plan(inputs, 0, options);
+  const Plan plan =
+      make_plan(inputs, 0, resolve(options), std::make_shared<Arithmetic>(Arithmetic::uniform(2)));
   Layout layout = inputs.front()->lay_out(
       {plan.values, plan.weights.keys, plan.cast.has_value(), plan.cast, ""});
   if (layout.size() > 1U << 24U) return;

@@ -149,7 +149,7 @@ TEST(Property, AnyChunkSizeKernelAndThreadCountAgreeWithPlainArithmetic) {
     const bool weighted = random.below(2) == 0;
     AverageOptions options{.format = OutputFormat::libtorch};
     if (weighted) options.weights = random.weights;
-    Job job(Choice::listed(random.save_in(folder)), options, "out");
+    Job job(Choice::listed(random.save_in(folder)), resolve(options), "out");
     Layout layout = job.lay_out("out");
 
     ::setenv("CKAVG_KERNEL", std::string(kernels[random.below(kernels.size())]->name).c_str(), 1);

@@ -115,12 +115,18 @@ CheckpointPtr input_for(const PlanCase& row, float value) {
   return input;
 }
 
+Plan plan_mean(std::span<const CheckpointPtr> inputs, const AverageOptions& options = {},
+               AveragedSets sets = AveragedSets::model_and_copy) {
+  return make_plan(inputs, 0, resolve(options),
+                   std::make_shared<Arithmetic>(Arithmetic::uniform(inputs.size())), sets);
+}
+
 class Planning : public testing::TestWithParam<PlanCase> {};
 
 TEST_P(Planning, AccountsForEveryTensor) {
   const PlanCase& expected = GetParam();
   const std::vector inputs = {input_for(expected, 1), input_for(expected, 3)};
-  const auto run = [&] { return make_plan(inputs, 0, expected.options, expected.sets); };
+  const auto run = [&] { return plan_mean(inputs, expected.options, expected.sets); };
   if (!expected.refusal.empty()) {
     EXPECT_THAT(run, fails(ErrorKind::unsupported, expected.refusal));
     return;
@@ -177,17 +183,15 @@ TEST(Distances, WarnOfInputsThatDoNotBelong) {
   for (size_t row = 0; row < rows.size(); ++row) {
     std::vector<CheckpointPtr> inputs;
     for (const Model model : rows[row].first) inputs.push_back(random_model(model, inputs.size()));
-    EXPECT_EQ(warning_codes(make_plan(inputs, 0, {}).diagnostics), rows[row].second)
-        << "row " << row;
+    EXPECT_EQ(warning_codes(plan_mean(inputs).diagnostics), rows[row].second) << "row " << row;
   }
 }
 
 TEST(Distances, AreFromTheMeanOfTheOthers) {
   std::vector<CheckpointPtr> inputs;
   for (const float value : {1.F, 3.F, 5.F}) inputs.push_back(input_for({.names = {"w"}}, value));
-  EXPECT_THAT(make_plan(inputs, 0, {}).distances, testing::ElementsAre(0.75, 0, 1.5));
-  EXPECT_THAT(make_plan(std::span(inputs).first(1), 0, {}).distances,
-              testing::ElementsAre(std::nullopt));
+  EXPECT_THAT(plan_mean(inputs).distances, testing::ElementsAre(0.75, 0, 1.5));
+  EXPECT_THAT(plan_mean(std::span(inputs).first(1)).distances, testing::ElementsAre(std::nullopt));
 }
 
 }  // namespace

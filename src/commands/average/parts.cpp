@@ -20,7 +20,6 @@
 #include "base/order.h"
 #include "base/text.h"
 #include "ckavg/version.h"
-#include "commands/average/option_checks.h"
 #include "commands/average/result.h"
 #include "model/provenance.h"
 #include "publish/destination.h"
@@ -97,17 +96,20 @@ struct Receipt {
   }
 };
 
-// Machines may mount the run at different paths, so only base names go in.
-std::string plan_digest(const Job& job, const Layout& layout, const fs::path& output,
-                        const AverageOptions& options) {
+// A digest of all that decides the output's bytes. Machines may mount the run at different paths,
+// so only the inputs' base names go in.
+std::string plan_digest(const Job& job, const Layout& layout, const fs::path& output) {
   const AverageResult& result = job.result();
-  std::string plan = fmt::format("{} {} {} {} {}", version(), options.part->count, result.donor,
-                                 describe_options(options, output), make_provenance(result.inputs));
+  const Recipe& recipe = job.recipe();
+  std::string plan =
+      fmt::format("{} {} {} {} {}", version(), recipe.execution.part->count, result.donor,
+                  recipe.digest(output), make_provenance(result.inputs));
   for (const AveragedInput& input : result.inputs) {
     const Inventory files(input.path);
     plan += fmt::format(" {}@{}", files.bytes(), files.modified());
   }
-  for (const std::string& key : job.further_keys()) plan += " +" + key;
+  for (const std::string& key : job.plan().further_keys()) plan += " +" + key;
+  plan += job.plan().describe_corrections();
   for (const OutputFile& file : layout.files) plan += fmt::format(" {}={}", file.name, file.size);
   return digest_of(plan);
 }
@@ -137,7 +139,8 @@ class PartFile final : public Sink {
   std::unique_ptr<Sink> sink_;
 };
 
-// A file costs what is read for it. One of optimizer state alone is cheap for its size.
+// A file costs the bytes that are read and written for it. A file that holds only optimizer state
+// is read from one input, so it is cheap for its size.
 uint64_t cost_of(const OutputFile& file) {
   uint64_t cost = file.size;
   for (const Range& range : file.ranges) cost += bytes_to_read(range.content);
@@ -162,7 +165,7 @@ std::string list_parts(const std::vector<std::string>& numbers) {
                      numbers.size() - kMost);
 }
 
-// The plan that counts is that of the part that finished last.
+// Reads every part's receipt, and throws unless all have the plan of the part that finished last.
 std::vector<Receipt> collect_receipts(const fs::path& folder, const fs::path& output) {
   std::vector<std::string> names =
       is_folder(folder) ? list_folder(folder) : std::vector<std::string>();
@@ -199,7 +202,7 @@ std::vector<Receipt> collect_receipts(const fs::path& folder, const fs::path& ou
 }
 
 // The files are adopted and not moved, so that a commit that fails leaves the parts for the next.
-// It gives their size.
+// Returns the size of the output.
 uint64_t assemble(const fs::path& files, const std::vector<Receipt>& receipts, Draft& draft,
                   const RunOptions& options) {
   Contents contents;
@@ -237,7 +240,8 @@ std::vector<size_t> share_out(const std::vector<uint64_t>& sizes, size_t parts) 
   return owners;
 }
 
-AverageResult write_part(Job& job, const fs::path& output, const AverageOptions& options) {
+AverageResult write_part(Job& job, const fs::path& output) {
+  const Recipe::Execution& options = job.recipe().execution;
   Layout layout = job.lay_out(output);
   const Format& format = job.donor().format;
   if (!layout.is_folder() || (job.writer().keeps_the_rest && format.has_linked_files)) {
@@ -248,7 +252,7 @@ AverageResult write_part(Job& job, const fs::path& output, const AverageOptions&
   const fs::path folder = parts_folder(output);
   Store& store = store_of(folder);
   store.check_writable(Receipt::path(folder, options.part->index), Form::file);
-  const std::string plan = plan_digest(job, layout, output, options);
+  const std::string plan = plan_digest(job, layout, output);
   const uint64_t added_by_commit = job.result().output_bytes - layout.size();
   Layout share = share_of(std::move(layout), *options.part);
   const auto as_share = [&](AverageResult result) {

@@ -39,7 +39,7 @@ bool continues_abandoned(const RingState& state, const Location& arrival, Positi
 }  // namespace
 
 void check_one_model(const RingState& state, Sighting& arrival, Position position,
-                     const AverageOptions& options) {
+                     const Recipe& recipe) {
   if (state.checkpoints.empty() || !state.checkpoints.back().is_live()) return;
   const Tracked& newest = state.checkpoints.back();
   const Location& path = arrival.path();
@@ -48,7 +48,7 @@ void check_one_model(const RingState& state, Sighting& arrival, Position positio
   const bool is_named_apart = are_named_apart(path, newest.path) && names_tell(state);
   if (newest.is_at(path) || (goes_on && is_beside && !is_named_apart)) return;
   if (arrival.has_weights_of(newest) ||
-      !Sighting(newest.path, options.run).has_weights_of(newest)) {
+      !Sighting(newest.path, recipe.execution.run).has_weights_of(newest)) {
     return;
   }
 
@@ -61,8 +61,7 @@ void check_one_model(const RingState& state, Sighting& arrival, Position positio
   };
   const Likeness likeness = Examiner().compare({.path = newest.path}, {.path = path});
   // What is left out of the average need not match.
-  const bool must_match =
-      options.keys.empty() && options.include.empty() && options.exclude.empty();
+  const bool must_match = !recipe.tensors.are_chosen();
   refuse_if(likeness == Likeness::other_model && must_match, "they have different tensors");
   refuse_if(likeness == Likeness::unrelated && (is_named_apart || (!is_beside && !goes_on)),
             "their weights have nothing in common");

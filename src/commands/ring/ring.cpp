@@ -51,7 +51,7 @@ class Call {
     // A link such as "last" leads elsewhere tomorrow, so it counts as its target.
     for (const Location& path : named) given_.push_back(resolved(path));
     Sighting newest(given_.back(), run_options());
-    check_one_model(state(), newest, position_, options_.average);
+    check_one_model(state(), newest, position_, folder_.recipe());
     const std::vector<Location> companions(given_.begin(), given_.end() - 1);
     if (const auto resumption =
             find_resumption(state(), newest, position_, run_options(), companions)) {
@@ -184,7 +184,7 @@ class Call {
 AverageResult ring(const std::vector<Location>& checkpoints, int64_t epoch,
                    std::optional<int64_t> offset, const RingOptions& options) {
   const StoreScope scope(options.average.run);
-  check_options(options);
+  Recipe recipe = resolve(options);
   Choice choice = choose(checkpoints, options.average.selection);
   std::ranges::sort(choice.inputs, {}, &Choice::Input::rank);
   std::vector<Location> named;
@@ -200,7 +200,8 @@ AverageResult ring(const std::vector<Location>& checkpoints, int64_t epoch,
   if (!options.running.empty() && named.size() > 1) {
     fail(ErrorKind::usage, "--running takes one checkpoint at each call");
   }
-  SaveFolder folder(options, "ring", [&] { check_interrupt(options.average.run); });
+  SaveFolder folder(options, std::move(recipe), "ring",
+                    [&] { check_interrupt(options.average.run); });
   const Position position = {epoch, offset.value_or(Position::kEnd)};
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
     try {

@@ -1,10 +1,10 @@
 #include "commands/ring/running.h"
 
 #include <algorithm>
+
 #include "base/fail.h"
 #include "base/text.h"
 #include "commands/ring/sighting.h"
-#include "model/dtype.h"
 #include "store/files.h"
 
 namespace ckavg {
@@ -22,26 +22,11 @@ std::string describe_kind(const std::string& kind) {
 
 }  // namespace
 
-void check_running(const RingOptions& options) {
-  if (options.running.empty()) return;
-  const double decay = parse_number(options.running).value_or(0);
-  if (options.running != "mean" && !(decay > 0 && decay < 1)) {
-    fail(ErrorKind::usage, "--running takes mean, or a decay between 0 and 1, not {}",
-         quote(options.running));
-  }
-  const AverageOptions& average = options.average;
-  const Selection& selection = average.selection;
-  if (options.window != 1 || !average.weighting.empty() || selection.best || selection.until_best ||
-      selection.min_gap > 0 || average.lora == Lora::exact) {
-    fail(ErrorKind::usage,
-         "--running takes in every checkpoint, and does not go with --window, --weighting, --best, "
-         "--min-gap or --lora exact");
-  }
-  if (!average.dtype.empty() && size_of(parse_floating_dtype(average.dtype)) < 4) {
-    fail(ErrorKind::usage,
-         "a running average needs float32 or float64, since small updates would round away in {}",
-         average.dtype);
-  }
+void check_running(const std::string& running) {
+  const double decay = parse_number(running).value_or(0);
+  if (running.empty() || running == "mean" || (decay > 0 && decay < 1)) return;
+  fail(ErrorKind::usage, "--running takes mean, or a decay between 0 and 1, not {}",
+       quote(running));
 }
 
 void check_same_kind(const RingState& state, const RingOptions& options) {
@@ -54,7 +39,7 @@ void check_same_kind(const RingState& state, const RingOptions& options) {
 }
 
 RunningStep continue_running(const RingState& state, Position position, const std::string& running,
-                             Choice& choice, AverageOptions& weighted) {
+                             Choice& choice, Recipe& recipe) {
   RunningStep step{.kind = kind_of(running)};
   const std::string newest = quote(choice.inputs.front().path.native());
   std::vector<const Tracked*> earlier;
@@ -73,7 +58,7 @@ RunningStep continue_running(const RingState& state, Position position, const st
   if (step.done) return step;
 
   const auto intact = std::find_if(earlier.rbegin(), earlier.rend(), [&](const Tracked* average) {
-    return Sighting(average->path, weighted.run).is_unchanged_since(*average);
+    return Sighting(average->path, recipe.execution.run).is_unchanged_since(*average);
   });
   if (intact != earlier.rend()) {
     const Tracked* before = *intact;
@@ -85,10 +70,10 @@ RunningStep continue_running(const RingState& state, Position position, const st
     }
     step.count = before->number + 1;
     const double decay = parse_number(running).value_or(0);
-    weighted.weights = running == "mean" ? std::vector{1, static_cast<double>(before->number)}
-                                         : std::vector{1 - decay, decay};
+    recipe.weighing.listed = running == "mean" ? std::vector{1, static_cast<double>(before->number)}
+                                               : std::vector{1 - decay, decay};
     // The sum is then rounded only once, so that errors grow as slowly as they can.
-    weighted.accumulate_float64 = true;
+    recipe.weighing.sum_in_float64 = true;
     choice.inputs.front().rank = 1;
     choice.inputs.push_back({.path = before->path, .rank = 0});
     choice.is_listed = false;

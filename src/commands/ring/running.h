@@ -5,12 +5,13 @@
 
 #include "ckavg/ring.h"
 #include "commands/ring/ring_state.h"
+#include "recipe/recipe.h"
 #include "select/selection.h"
 
 namespace ckavg {
 
-/// Throws if `options.running` is malformed, or does not go with the other options.
-void check_running(const RingOptions& options);
+/// Throws a usage error unless `running` is empty, "mean" or a decay.
+void check_running(const std::string& running);
 
 /// Throws if the averages so far are of another kind, since a step would then prune them.
 void check_same_kind(const RingState& state, const RingOptions& options);
@@ -26,8 +27,9 @@ struct RunningStep {
   std::vector<Location> to_spare;
 };
 
-/// Adds the average so far to a `choice` of one checkpoint, and sets the `weighted` options for it.
+/// Adds the average so far to a `choice` of one checkpoint, and gives `recipe` the weights of the
+/// two.
 RunningStep continue_running(const RingState& state, Position position, const std::string& running,
-                             Choice& choice, AverageOptions& weighted);
+                             Choice& choice, Recipe& recipe);
 
 }  // namespace ckavg

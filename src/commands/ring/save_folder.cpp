@@ -5,7 +5,6 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "commands/average/option_checks.h"
 #include "commands/average/result.h"
 #include "commands/ring/running.h"
 #include "formats/open.h"
@@ -35,7 +34,7 @@ std::string versions_if_only(const Location& average, const Contents& written) {
 
 }  // namespace
 
-void check_options(const RingOptions& options) {
+Recipe resolve(const RingOptions& options) {
   if (options.save_dir.empty()) fail(ErrorKind::usage, "--save-dir is missing");
   if (options.window < 1) {
     fail(ErrorKind::usage, "--window must be 1 or more, not {}", options.window);
@@ -43,15 +42,19 @@ void check_options(const RingOptions& options) {
   if (options.max_checkpoints_kept == 0) {
     fail(ErrorKind::usage, "--max-checkpoints-kept cannot be 0. Below 0 keeps every average");
   }
-  if (options.average.selection.per_run)
-    fail(ErrorKind::usage, "--per-run does not apply to a ring");
-  check_repeatable(options.average, "a ring");
-  check_running(options);
+  check_running(options.running);
+  OptionNames context = {"a ring"};
+  if (options.window != 1) context.emplace_back("--window");
+  if (!options.running.empty()) context.emplace_back("--running");
+  Recipe recipe = resolve(options.average, context);
+  recipe.tensors.accumulates = !options.running.empty();
+  return recipe;
 }
 
-SaveFolder::SaveFolder(const RingOptions& options, const std::string& command,
+SaveFolder::SaveFolder(const RingOptions& options, Recipe recipe, const std::string& command,
                        const std::function<void()>& waiting)
     : options_(options),
+      recipe_(std::move(recipe)),
       lock_(take_folder(options, waiting)),
       file_(options.save_dir, command, options.average.run) {
   check_same_kind(state(), options);
@@ -59,13 +62,13 @@ SaveFolder::SaveFolder(const RingOptions& options, const std::string& command,
 
 AverageResult SaveFolder::save_average(const Step& step) {
   Choice choice = step.choice;
-  AverageOptions weighted = options_.average;
+  Recipe recipe = recipe_;
   const bool is_running = !options_.running.empty();
   const RunningStep running =
-      is_running ? continue_running(state(), step.position, options_.running, choice, weighted)
+      is_running ? continue_running(state(), step.position, options_.running, choice, recipe)
                  : RunningStep{.count = 0};
   spare(running.to_spare);
-  Job job(choice, weighted, {}, {.accumulates = is_running});
+  Job job(choice, std::move(recipe), {});
   // Once the inputs are open, the engine notices any change. This covers the time before.
   for (const Sighting* input : step.inputs) {
     if (input->is_still_current()) continue;
@@ -201,8 +204,8 @@ Diagnostics SaveFolder::finish() {
   return done.diagnostics;
 }
 
-// Those that a window may yet reach stay, so that it can say what it lacks. Pruning sees to those
-// that have expired.
+// Entries for deleted checkpoints that are still in the window are kept, so that a warning can name
+// them. Expired entries are left for pruning.
 void SaveFolder::forget_what_is_gone(const std::function<bool(const Tracked&)>& is_present) {
   std::set<Location> gone;
   int64_t newer = 0;

@@ -13,7 +13,8 @@
 
 namespace ckavg {
 
-void check_options(const RingOptions& options);
+/// Checks a ring's own options, and resolves the options of its averages.
+Recipe resolve(const RingOptions& options);
 
 /// One average that the ring is to save.
 struct Step {
@@ -34,9 +35,10 @@ struct Step {
 class SaveFolder {
  public:
   /// `waiting` is called while another process has the folder, and may throw.
-  SaveFolder(const RingOptions& options, const std::string& command,
+  SaveFolder(const RingOptions& options, Recipe recipe, const std::string& command,
              const std::function<void()>& waiting);
 
+  [[nodiscard]] const Recipe& recipe() const { return recipe_; }
   [[nodiscard]] StateFile& file() { return file_; }
   [[nodiscard]] const RingState& state() const { return file_.state(); }
 
@@ -63,6 +65,7 @@ class SaveFolder {
   void store();
 
   const RingOptions& options_;
+  Recipe recipe_;
   Lock lock_;
   StateFile file_;
   Clock::time_point store_again_at_;

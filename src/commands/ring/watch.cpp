@@ -24,12 +24,12 @@ Position position_of(const Member& member) { return {member.step.value_or(0), me
 // It polls, since a network filesystem tells no one of another machine's writes.
 class Watcher {
  public:
-  Watcher(const Location& run, const WatchOptions& options, const RingOptions& ring)
+  Watcher(const Location& run, const WatchOptions& options, const RingOptions& ring, Recipe recipe)
       : path_(run),
         options_(options),
         ring_(ring),
         selection_(ring.average.selection),
-        folder_(ring, "watch",
+        folder_(ring, std::move(recipe), "watch",
                 [&] {
                   fail(ErrorKind::io, "another ckavg is using {}", quote(ring.save_dir.native()));
                 }),
@@ -364,9 +364,9 @@ void watch(const Location& run, const WatchOptions& options) {
   if (!selection.best) selection.last = ring.window;
   selection.allow_fewer = true;
   if (ring.window < 1) selection.last.reset();  // So that the error names --window.
-  check_options(ring);
+  Recipe recipe = resolve(ring);
   if (ring.prune_inputs) fail(ErrorKind::usage, "watch never deletes a trainer's checkpoints");
-  Watcher(run, options, ring).run();
+  Watcher(run, options, ring, std::move(recipe)).run();
 }
 
 }  // namespace ckavg

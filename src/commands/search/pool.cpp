@@ -4,7 +4,6 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "commands/average/weighting.h"
 #include "formats/open.h"
 #include "publish/inventory.h"
 #include "store/files.h"
@@ -39,9 +38,8 @@ std::string version_of(const fs::path& checkpoint) {
 
 }  // namespace
 
-Pool::Pool(const std::vector<fs::path>& run, const SearchOptions& options)
-    : all_(choose_pool(run, options)),
-      goes_by_step_(!Weighting::parse(options.average.weighting).goes_by_position()) {
+Pool::Pool(const std::vector<fs::path>& run, const SearchOptions& options, const Recipe& recipe)
+    : all_(choose_pool(run, options)), goes_by_step_(!recipe.weighing.rule.goes_by_position()) {
   for (const Choice::Input& input : all_.inputs) versions_.push_back(version_of(input.path));
 }
 

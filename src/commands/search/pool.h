@@ -13,7 +13,8 @@ namespace ckavg {
 /// Any thread may use it.
 class Pool {
  public:
-  Pool(const std::vector<std::filesystem::path>& run, const SearchOptions& options);
+  Pool(const std::vector<std::filesystem::path>& run, const SearchOptions& options,
+       const Recipe& recipe);
 
   [[nodiscard]] const Choice& all() const { return all_; }
   [[nodiscard]] size_t size() const { return all_.inputs.size(); }

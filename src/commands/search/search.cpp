@@ -10,7 +10,6 @@
 #include "base/fail.h"
 #include "base/order.h"
 #include "base/text.h"
-#include "commands/average/option_checks.h"
 #include "commands/search/pipeline.h"
 #include "commands/search/pool.h"
 #include "commands/search/score_store.h"
@@ -42,12 +41,13 @@ class CallbackSink final : public Sink {
 class Search {
  public:
   Search(const std::vector<fs::path>& run, const fs::path& output, const Scorer& scorer,
-         const SearchOptions& options)
-      : pool_(run, options),
+         const SearchOptions& options, const Recipe& recipe)
+      : pool_(run, options, recipe),
         output_(output),
         scorer_(scorer),
         options_(options),
-        recipe_(describe_options(options.average, output)),
+        recipe_(recipe),
+        digest_(recipe.digest(output)),
         store_(options.scores_file, options.scorer_name) {}
 
   SearchResult run() && {
@@ -71,28 +71,29 @@ class Search {
  private:
   // A mismatch, or an output that cannot be replaced, should not wait for hours of scoring.
   void rehearse() {
-    AverageOptions rehearsal = options_.average;
-    rehearsal.dry_run = true;
+    Recipe rehearsal = recipe_;
+    rehearsal.execution.dry_run = true;
     Job job(pool_.all(), rehearsal, output_);
     job.publish(output_);
     // The first release averaged only the model, so its scores do not hold for more than that.
-    for (const std::string& key : job.further_keys()) recipe_ += " +" + shell_word(key);
+    for (const std::string& key : job.plan().further_keys()) digest_ += " +" + shell_word(key);
+    digest_ += job.plan().describe_corrections();
 
     if (options_.keep_optimizer || job.donor().format.loads_only_whole) return;
-    rehearsal.drop_optimizer = true;
+    rehearsal.output.drop_optimizer = true;
     try {
       Job(pool_.all(), rehearsal, output_).lay_out(output_);
       scores_without_optimizer_ = true;
     } catch (const Error& error) {
-      // Some formats cannot do without it.
+      // Some formats cannot do without the optimizer.
       if (error.kind() != ErrorKind::unsupported && error.kind() != ErrorKind::usage) throw;
     }
   }
 
-  [[nodiscard]] AverageOptions options_for(const Candidate& candidate) const {
-    AverageOptions options = options_.average;
-    if (candidate.mix) options.weights = {*candidate.mix, 1 - *candidate.mix};
-    return options;
+  [[nodiscard]] Recipe recipe_for(const Candidate& candidate) const {
+    Recipe recipe = recipe_;
+    if (candidate.mix) recipe.weighing.listed = {*candidate.mix, 1 - *candidate.mix};
+    return recipe;
   }
 
   [[nodiscard]] bool lacks_an_input(const Candidate& candidate) const {
@@ -100,12 +101,12 @@ class Search {
                                [&](size_t member) { return pool_.is_gone(member); });
   }
 
-  // Gives false if one of its checkpoints is gone. Once the inputs are open, the engine notices any
-  // change. This covers the time before.
-  bool with_job(const Candidate& candidate, const AverageOptions& options, const fs::path& output,
+  // Calls `use` with the candidate's job, or returns false if one of the candidate's checkpoints
+  // was deleted before the job opened it. The engine notices any later change by itself.
+  bool with_job(const Candidate& candidate, const Recipe& recipe, const fs::path& output,
                 const std::function<void(Job&)>& use) const {
     try {
-      Job job(pool_.choice_of(candidate.subset), options, output);
+      Job job(pool_.choice_of(candidate.subset), recipe, output);
       if (lacks_an_input(candidate)) return false;
       use(job);
       return true;
@@ -119,22 +120,23 @@ class Search {
 
   // The candidate has the output's own name, since loaders go by the suffix.
   [[nodiscard]] Written write(const Candidate& candidate) const {
-    AverageOptions options = options_for(candidate);
-    options.drop_optimizer = options.drop_optimizer || scores_without_optimizer_;
-    options.run.fsync = false;
-    options.run.progress = nullptr;
-    options.run.should_stop = current_context().should_stop;
+    Recipe recipe = recipe_for(candidate);
+    if (scores_without_optimizer_) recipe.output.drop_optimizer = true;
+    RunOptions& run = recipe.execution.run;
+    run.fsync = false;
+    run.progress = nullptr;
+    run.should_stop = current_context().should_stop;
     const std::shared_ptr<const fs::path> scratch = make_scratch_folder(output_);
     const auto both = std::make_shared<std::pair<Written, fs::path>>(
         scratch, *scratch / "candidate" / base_name(output_));
-    return with_job(candidate, options, output_, [&](Job& job) { job.publish(both->second); })
+    return with_job(candidate, recipe, output_, [&](Job& job) { job.publish(both->second); })
                ? Written(both, &both->second)
                : nullptr;
   }
 
   [[nodiscard]] std::optional<Score> pass_on_and_score(const Candidate& candidate) const {
-    AverageOptions options = options_for(candidate);
-    options.format = OutputFormat::safetensors;
+    Recipe recipe = recipe_for(candidate);
+    recipe.output.format = OutputFormat::safetensors;
     const fs::path name = "candidate.safetensors";
     const auto pass_on = [&](Job& job) {
       Layout layout = job.lay_out(name);
@@ -142,7 +144,7 @@ class Search {
         return std::make_unique<CallbackSink>(options_, file.size);
       });
     };
-    return with_job(candidate, options, name, pass_on) ? std::optional(scorer_({})) : std::nullopt;
+    return with_job(candidate, recipe, name, pass_on) ? std::optional(scorer_({})) : std::nullopt;
   }
 
   void score_all(const std::vector<Candidate>& candidates,
@@ -170,7 +172,7 @@ class Search {
     std::vector<Candidate> unscored;
     std::vector<size_t> places;
     for (size_t i = 0; i < batch.size(); ++i) {
-      const std::optional<double> stored = store_.find(recipe_ + pool_.key_of(batch[i]));
+      const std::optional<double> stored = store_.find(digest_ + pool_.key_of(batch[i]));
       is_done[i] = stored.has_value();
       if (stored) {
         trials[i] = trial_of(batch[i], {stored}, true);
@@ -196,7 +198,7 @@ class Search {
       if (score && score->value && !std::isfinite(*score->value)) {
         score = Score{.failure = fmt::format("the score {} is not finite", *score->value)};
       }
-      if (score && score->value) store_.add(recipe_ + pool_.key_of(unscored[i]), *score->value);
+      if (score && score->value) store_.add(digest_ + pool_.key_of(unscored[i]), *score->value);
       if (score) trials[places[i]] = trial_of(unscored[i], *score, false);
       is_done[places[i]] = true;
       report();
@@ -277,10 +279,11 @@ class Search {
         job.report(found_);
         result_.winner = i;
         result_.average = job.publish(output_);
-        if (candidates_[i].mix || !options_.average.weighting.empty())
-          result_.weights = job.weights_before_scaling();
+        if (!candidates_[i].mix && recipe_.weighing.rule.text.empty()) return;
+        for (const AveragedInput& input : result_.average.inputs)
+          result_.weights.push_back(input.unscaled_weight);
       };
-      if (with_job(candidates_[i], options_for(candidates_[i]), output_, publish)) return;
+      if (with_job(candidates_[i], recipe_for(candidates_[i]), output_, publish)) return;
       notice_what_is_gone({candidates_[i]});
     }
     if (!gone_.empty() || trials.empty()) {
@@ -296,7 +299,8 @@ class Search {
   const fs::path& output_;
   const Scorer& scorer_;
   const SearchOptions& options_;
-  std::string recipe_;  // How the stored scores' keys begin.
+  const Recipe& recipe_;
+  std::string digest_;  // How the stored scores' keys begin.
   ScoreStore store_;
   bool scores_without_optimizer_ = false;
   std::vector<Candidate> candidates_;  // One for each trial.
@@ -305,8 +309,13 @@ class Search {
   SearchResult result_;
 };
 
-void check_search_options(const SearchOptions& options, const fs::path& output) {
-  check_repeatable(options.average, "a search");
+// Checks a search's own options, and resolves the options of its candidates.
+Recipe resolve_search(const SearchOptions& options, const fs::path& output) {
+  OptionNames context = {"a search"};
+  if (options.strategy == Strategy::mix) context.emplace_back("--strategy mix");
+  if (options.keep_optimizer) context.emplace_back("--keep-optimizer");
+  if (options.take_candidate) context.emplace_back("--send-weights");
+  Recipe recipe = resolve(options.average, context);
   check_named(output);
   if (options.max_evals && *options.max_evals < 1) {
     fail(ErrorKind::usage, "--max-evals must be 1 or more");
@@ -315,12 +324,10 @@ void check_search_options(const SearchOptions& options, const fs::path& output) 
   const auto [low, high] = options.range;
   if (!(low < high && low > -1e6 && high < 1e6))
     fail(ErrorKind::usage, "--range takes LO,HI with LO below HI");
-  if (options.strategy == Strategy::mix && !options.average.weighting.empty()) {
-    fail(ErrorKind::usage, "--strategy mix finds the weights, so it does not go with --weighting");
-  }
   if (!options.scores_file.empty() && is_within(options.scores_file, output)) {
     fail(ErrorKind::usage, "the scores cannot be kept in the output, which is replaced");
   }
+  return recipe;
 }
 
 }  // namespace
@@ -328,8 +335,8 @@ void check_search_options(const SearchOptions& options, const fs::path& output) 
 SearchResult search(const std::vector<fs::path>& run, const fs::path& output, const Scorer& scorer,
                     const SearchOptions& options) {
   const StoreScope scope(options.average.run);
-  check_search_options(options, output);
-  return Search(run, output, scorer, options).run();
+  const Recipe recipe = resolve_search(options, output);
+  return Search(run, output, scorer, options, recipe).run();
 }
 
 }  // namespace ckavg

@@ -1,4 +1,4 @@
-#include "commands/average/weighting.h"
+#include "commands/average/weighing.h"
 
 #include <algorithm>
 #include <cmath>
@@ -16,8 +16,8 @@ namespace {
 using Kind = Weighting::Kind;
 using Shares = std::vector<double>;
 
-// One run's inputs, oldest first.
-struct Series {
+// The inputs that come from one run, oldest first.
+struct RunInputs {
   std::vector<const Choice::Input*> inputs;
   std::vector<const Facts*> facts;
 
@@ -32,7 +32,7 @@ struct Series {
   }
 };
 
-Shares by_position(Weighting weighting, size_t count) {
+Shares by_position(const Weighting& weighting, size_t count) {
   const auto n = static_cast<double>(count);
   Shares weights(count, 1);
   for (size_t i = 0; i < count; ++i) {
@@ -45,9 +45,9 @@ Shares by_position(Weighting weighting, size_t count) {
   return weights;
 }
 
-// The oldest input stands for the steps since the checkpoint before it. With none, that is all of
-// them from the start, which is wrong for a trainer that has deleted its earlier ones.
-Shares by_step(Weighting weighting, const Series& series, std::optional<int64_t> since,
+// The oldest input stands for the steps since the checkpoint before it. If none is known, it stands
+// for all the steps from 0, which is wrong if the trainer has deleted earlier checkpoints.
+Shares by_step(const Weighting& weighting, const RunInputs& series, std::optional<int64_t> since,
                Diagnostics& found) {
   const std::vector<size_t> order =
       order_by(series.inputs.size(), [&](size_t i) { return series.step(i); });
@@ -87,13 +87,13 @@ Shares by_step(Weighting weighting, const Series& series, std::optional<int64_t>
   return weights;
 }
 
-Shares post_hoc(double width, const Series& series, const Shares& input_widths,
+Shares post_hoc(double width, const RunInputs& series, const Shares& input_widths,
                 std::span<const size_t> places) {
   std::vector<PowerProfile> profiles;
   double end = 0;
   for (size_t i = 0; i < series.inputs.size(); ++i) {
-    // The widths are of the averages that were kept or, where the files do not say which each is
-    // of, of the inputs as they are listed.
+    // --input-widths has one width for each average that training kept. If the files do not say
+    // which average they are snapshots of, it has one for each listed input, or one for all.
     const std::optional<int64_t> kept = series.facts[i]->snapshot_of;
     const size_t index = kept                       ? static_cast<size_t>(*kept)
                          : input_widths.size() == 1 ? 0
@@ -110,9 +110,9 @@ Shares post_hoc(double width, const Series& series, const Shares& input_widths,
   return closest_mix(profiles, {end, exponent_of(width)});
 }
 
-// The mean up to the later one, less the mean up to the earlier, each times the steps that it is
-// of.
-Shares between(const Series& series) {
+// Each of two checkpoints holds the mean of all the steps so far. The sum over the steps between
+// them is the later mean times its count of steps, minus the earlier mean times its count.
+Shares between(const RunInputs& series) {
   if (series.inputs.size() != 2) {
     fail(ErrorKind::usage,
          "--weighting interval takes a run and --last K, or the two checkpoints at its ends");
@@ -135,63 +135,68 @@ Shares between(const Series& series) {
   return weights;
 }
 
-}  // namespace
-
-void check_width(double width) {
-  if (width >= 1e-4 && width <= 0.3) return;
-  fail(ErrorKind::usage,
-       "a profile's relative width is from 0.0001 to 0.3, and often 0.05 to 0.15, not {}", width);
+// The weights of one run's inputs, oldest first. `places` are their positions among all the inputs.
+Shares weigh_run(const OpenInputs& inputs, std::span<const size_t> places, const Recipe& recipe,
+                 Diagnostics& found) {
+  const Weighting& rule = recipe.weighing.rule;
+  if (rule.goes_by_position()) return by_position(rule, places.size());
+  RunInputs series;
+  for (const size_t i : places) {
+    series.inputs.push_back(&inputs.choice.inputs[i]);
+    series.facts.push_back(&inputs.facts[i]);
+  }
+  if (rule.kind == Kind::posthoc) {
+    return post_hoc(rule.parameter, series, recipe.weighing.input_widths, places);
+  }
+  if (rule.kind == Kind::interval) return between(series);
+  return by_step(rule, series, recipe.inputs.selection.since, found);
 }
 
-Weighting Weighting::parse(std::string_view text) {
-  static const std::map<std::string_view, Kind> kinds = {
-      {"", Kind::uniform},     {"uniform", Kind::uniform},  {"ramp", Kind::ramp},
-      {"wsm", Kind::wsm},      {"ema:", Kind::ema},         {"steps", Kind::steps},
-      {"power:", Kind::power}, {"posthoc:", Kind::posthoc}, {"interval", Kind::interval}};
-  const size_t colon = text.find(':');
-  const bool has_parameter = colon != std::string_view::npos;
-  const auto kind = kinds.find(has_parameter ? text.substr(0, colon + 1) : text);
-  const double parameter = has_parameter ? parse_number(text.substr(colon + 1)).value_or(0) : 1;
-  if (kind == kinds.end() || !(parameter > 0 && parameter <= 1)) {
-    fail(ErrorKind::usage,
-         "--weighting takes uniform, ramp, wsm, steps, interval, power:WIDTH, posthoc:WIDTH, or "
-         "ema:DECAY with a decay above 0 and at most 1, not {}",
-         quote(text));
+Shares by_rule(const OpenInputs& inputs, const Recipe& recipe, Diagnostics& found) {
+  const std::vector<Choice::Input>& chosen = inputs.choice.inputs;
+  if (recipe.weighing.rule.kind == Kind::uniform) return Shares(chosen.size(), 1);
+  std::map<size_t, std::vector<size_t>> runs;  // The places of each run's inputs, oldest first.
+  for (const size_t i : order_by(chosen.size(), [&](size_t j) { return chosen[j].rank; })) {
+    runs[chosen[i].run].push_back(i);
   }
-  if (has_parameter && kind->second != Kind::ema) check_width(parameter);
-  return {kind->second, parameter};
-}
-
-Shares weigh(const Choice& choice, std::span<const Facts> facts, const AverageOptions& options,
-             Diagnostics& found) {
-  const Weighting weighting = Weighting::parse(options.weighting);
-  Shares weights(choice.inputs.size(), 1);
-  if (weighting.kind == Kind::uniform) return weights;
-
-  std::map<size_t, std::vector<size_t>> runs;  // The places of each one's inputs, oldest first.
-  for (const size_t i : order_by(weights.size(), [&](size_t j) { return choice.inputs[j].rank; })) {
-    runs[choice.inputs[i].run].push_back(i);
-  }
+  Shares weights(chosen.size());
   for (const auto& [run, places] : runs) {
-    Series series;
-    for (const size_t i : places) {
-      series.inputs.push_back(&choice.inputs[i]);
-      series.facts.push_back(&facts[i]);
-    }
-    Shares own;
-    if (weighting.goes_by_position()) {
-      own = by_position(weighting, places.size());
-    } else if (weighting.kind == Kind::posthoc) {
-      own = post_hoc(weighting.parameter, series, options.input_widths, places);
-    } else if (weighting.kind == Kind::interval) {
-      own = between(series);
-    } else {
-      own = by_step(weighting, series, options.selection.since, found);
-    }
+    const Shares own = weigh_run(inputs, places, recipe, found);
     // Each of several runs weighs the same, however long it is.
     const double total = runs.size() > 1 ? std::reduce(own.begin(), own.end()) : 1;
     for (size_t i = 0; i < places.size(); ++i) weights[places[i]] = own[i] / total;
   }
+  return weights;
+}
+
+// Weighting by step needs the preceding checkpoint's step, which a plan lacks, so the plan's stored
+// weights are reused. Only a weighting by position is worked out again.
+bool reuses_fixed_weights(const Recipe& recipe) {
+  const Weighting& rule = recipe.weighing.rule;
+  const auto has_weight = [](const AveragedInput& input) { return input.weight != 0; };
+  return std::ranges::any_of(recipe.inputs.fixed, has_weight) &&
+         (rule.text.empty() || !rule.goes_by_position());
+}
+
+}  // namespace
+
+InputWeights weigh_inputs(const OpenInputs& inputs, const Recipe& recipe) {
+  const Recipe::Weighing& weighing = recipe.weighing;
+  InputWeights weights{.unscaled = weighing.listed, .origin = "listed"};
+  bool normalize = weighing.normalize;
+  if (weighing.listed.empty() && reuses_fixed_weights(recipe)) {
+    for (const AveragedInput& input : recipe.inputs.fixed) weights.unscaled.push_back(input.weight);
+    // Scaling weights that already sum to 1 could change their last bits.
+    const double total = std::reduce(weights.unscaled.begin(), weights.unscaled.end());
+    normalize = normalize && std::abs(total - 1) >= 1e-12;
+  } else if (weighing.listed.empty()) {
+    weights.unscaled = by_rule(inputs, recipe, weights.diagnostics);
+    weights.origin = "uniform";
+  }
+  if (!weighing.rule.text.empty()) weights.origin = weighing.rule.text;
+  Arithmetic arithmetic = Arithmetic::weighted(weights.unscaled, normalize);
+  arithmetic.sum_in_float64 = weighing.sum_in_float64 || weighing.rule.subtracts();
+  weights.arithmetic = std::make_shared<Arithmetic>(std::move(arithmetic));
   return weights;
 }
 

@@ -1,0 +1,116 @@
+#include "commands/average/inputs.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "engine/engine.h"
+#include "formats/open.h"
+#include "os/parallel.h"
+#include "plan/identities.h"
+#include "select/listed.h"
+#include "select/stored_averages.h"
+#include "store/files.h"
+
+namespace ckavg {
+namespace {
+
+namespace fs = std::filesystem;
+
+Choice choose_fixed(const Recipe::Inputs& inputs) {
+  Choice choice{.is_per_run = inputs.selection.per_run};
+  for (const AveragedInput& input : inputs.fixed) {
+    if (input.rank >= inputs.fixed.size()) {
+      fail(ErrorKind::usage, "an input's rank is beyond their count");
+    }
+    choice.inputs.push_back({as_input(input.path), input.rank, input.step, input.run.value_or(0)});
+    choice.is_per_run = choice.is_per_run || input.run;
+  }
+  return choice;
+}
+
+// A part reads only its share of each input, so it opens data files when it first needs them.
+CheckpointPtr open_for(const Recipe& recipe, const fs::path& path, Scope scope) {
+  return open_checkpoint(path, scope, recipe.execution.part ? Opening::lazy : Opening::eager);
+}
+
+// Warns of doubts about the inputs' order, where the order matters, and of inputs that the user has
+// listed but that seem not to be checkpoints of one model.
+Diagnostics check_choice(const OpenInputs& inputs, const Weighting& weighting) {
+  const Choice& choice = inputs.choice;
+  const bool by_age = weighting.kind != Weighting::Kind::uniform;
+  Diagnostics found = by_age ? choice.doubts : Diagnostics();
+  if (!choice.is_listed) return found;
+  std::vector<CheckpointPtr> oldest_first(choice.inputs.size());
+  std::vector<Facts> facts(choice.inputs.size());
+  for (size_t i = 0; i < choice.inputs.size(); ++i) {
+    oldest_first[choice.inputs[i].rank] = inputs.checkpoints[i];
+    facts[choice.inputs[i].rank] = inputs.facts[i];
+  }
+  found.add(check_listed(oldest_first, facts, by_age && weighting.goes_by_position()));
+  return found;
+}
+
+}  // namespace
+
+Choice choose_inputs(const std::vector<fs::path>& paths, const Recipe& recipe) {
+  if (!recipe.inputs.fixed.empty()) return choose_fixed(recipe.inputs);
+  const Selection& selection = recipe.inputs.selection;
+  const Weighting::Kind kind = recipe.weighing.rule.kind;
+  if (kind == Weighting::Kind::interval && !paths.empty() && selects(selection)) {
+    return choose_interval(paths, selection);
+  }
+  if (kind == Weighting::Kind::posthoc && paths.size() == 1 && is_folder(as_input(paths.front()))) {
+    Choice snapshots = choose_snapshots(as_input(paths.front()), selection);
+    if (!snapshots.inputs.empty()) return snapshots;
+  }
+  return choose(paths, selection);
+}
+
+OpenInputs open_inputs(const Choice& choice, const Recipe& recipe) {
+  const size_t count = choice.inputs.size();
+  OpenInputs inputs{.checkpoints = std::vector<CheckpointPtr>(count),
+                    .facts = std::vector<Facts>(count),
+                    .choice = choice,
+                    .donor = recipe.inputs.donor == Donor::last ? count - 1 : 0};
+  const auto open = [&](uint64_t i, unsigned /*thread*/ = 0) {
+    // Only the donor's optimizer matters, unless a --key leads into the optimizers.
+    const bool is_whole = i == inputs.donor || !recipe.tensors.keys.empty();
+    const fs::path& path = choice.inputs[i].path;
+    inputs.checkpoints[i] = open_for(recipe, path, is_whole ? Scope::whole : Scope::weights);
+    const Facts& facts = inputs.facts[i] = read_facts(path, inputs.checkpoints[i]->metadata);
+    if (facts.profile->check != nullptr) facts.profile->check(*inputs.checkpoints[i]);
+  };
+  const RunOptions& run = recipe.execution.run;
+  const bool is_remote = std::ranges::any_of(
+      choice.inputs, [](const Choice::Input& input) { return store_of(input.path).is_remote(); });
+  parallel_for(count, thread_count(is_remote ? kOpenedAtOnce : run.threads), open,
+               [&] { check_interrupt(run); });
+
+  std::vector<Choice::Input>& chosen = inputs.choice.inputs;
+  for (size_t i = 0; i < count; ++i) {
+    if (!chosen[i].step) chosen[i].step = step_of(chosen[i].path, inputs.facts[i]);
+    inputs.diagnostics.add(inputs.checkpoints[i]->diagnostics);
+  }
+  inputs.diagnostics.add(check_identities(inputs.checkpoints));
+  if (!recipe.inputs.donor && inputs.checkpoints[inputs.donor]->format.donor_is_newest) {
+    const auto newest = std::ranges::max_element(
+        chosen, {}, [](const Choice::Input& input) { return std::pair(input.step, input.rank); });
+    inputs.donor = static_cast<size_t>(newest - chosen.begin());
+    // Formats that prefer the newest donor are always opened whole, but others may not have been.
+    if (!inputs.checkpoints[inputs.donor]->format.donor_is_newest) open(inputs.donor);
+  }
+  inputs.diagnostics.add(check_choice(inputs, recipe.weighing.rule));
+  return inputs;
+}
+
+void reopen_with_optimizers(OpenInputs& inputs, const Recipe& recipe) {
+  const auto reopen = [&](uint64_t i, unsigned /*thread*/) {
+    if (i == inputs.donor) return;
+    inputs.checkpoints[i] = open_for(recipe, inputs.checkpoints[i]->path, Scope::whole);
+  };
+  const RunOptions& run = recipe.execution.run;
+  parallel_for(inputs.checkpoints.size(), thread_count(run.threads), reopen,
+               [&] { check_interrupt(run); });
+}
+
+}  // namespace ckavg

@@ -1,0 +1,32 @@
+// The first two steps of an average: choosing the checkpoints, and opening them.
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "frameworks/facts.h"
+#include "model/checkpoint.h"
+#include "recipe/recipe.h"
+#include "select/selection.h"
+
+namespace ckavg {
+
+/// The recipe's fixed inputs if it has any, and otherwise what its selection takes from `paths`.
+Choice choose_inputs(const std::vector<std::filesystem::path>& paths, const Recipe& recipe);
+
+/// Each vector has one element for each input, in the order of the sum.
+struct OpenInputs {
+  std::vector<CheckpointPtr> checkpoints;
+  std::vector<Facts> facts;
+  Choice choice;  ///< With the steps that the checkpoints store filled in.
+  size_t donor = 0;
+  Diagnostics diagnostics;
+};
+
+/// Opens the donor whole, and the other inputs without their optimizers.
+OpenInputs open_inputs(const Choice& choice, const Recipe& recipe);
+
+/// Opens the other inputs again with their optimizers, which hold their master weights.
+void reopen_with_optimizers(OpenInputs& inputs, const Recipe& recipe);
+
+}  // namespace ckavg

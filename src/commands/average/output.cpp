@@ -1,0 +1,56 @@
+#include "commands/average/output.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "model/provenance.h"
+#include "publish/folder_record.h"
+
+namespace ckavg {
+namespace {
+
+TensorCounts count_tensors(const Checkpoint& donor, const Plan& plan, const Writer& writer,
+                           bool drops_optimizer) {
+  const auto is_averaged = [&](size_t entry) { return plan.values[entry] != nullptr; };
+  TensorCounts counts;
+  if (writer.keeps_the_rest) {
+    for (size_t i = 0; i < donor.entries.size(); ++i) {
+      counts.averaged += is_averaged(i) ? 1U : 0U;
+      counts.dropped += drops_optimizer && donor.entries[i].role == Role::optimizer ? 1U : 0U;
+    }
+  } else {
+    for (const Weights::Item& item : plan.weights.items) {
+      counts.averaged += is_averaged(item.entry) ? 1U : 0U;
+    }
+    counts.dropped = donor.entries.size() - plan.weights.items.size();
+  }
+  counts.kept = donor.entries.size() - counts.averaged - counts.dropped;
+  return counts;
+}
+
+}  // namespace
+
+PlannedOutput lay_out_output(const Checkpoint& donor, const Plan& plan, const Writer& writer,
+                             const Recipe& recipe, const std::string& provenance) {
+  const bool drops_optimizer = recipe.output.drop_optimizer || plan.outdates_optimizer;
+  PlannedOutput output{.layout = writer.lay_out(plan.weights, {.values = plan.values,
+                                                               .keys = plan.keys,
+                                                               .drop_optimizer = drops_optimizer,
+                                                               .cast = plan.cast,
+                                                               .provenance = provenance,
+                                                               .texts = plan.texts}),
+                       .tensors = count_tensors(donor, plan, writer, drops_optimizer)};
+  Layout& layout = output.layout;
+  output.bytes = layout.size();
+  if (!layout.is_folder()) return output;
+
+  const std::string listing = with_file_list(provenance, layout.names());
+  // The length of the complete record does not depend on the values of the checksums.
+  output.bytes += with_contents(listing, contents_of(layout)).size();
+  layout.files.push_back(OutputFile::of_bytes(kProvenanceFile, listing));
+  for (OutputFile& file : layout.files) file.wants_checksum = true;
+  return output;
+}
+
+}  // namespace ckavg

@@ -1,0 +1,113 @@
+// The options of an average, checked and parsed once. All code below the commands reads a Recipe,
+// and never the loose AverageOptions that it came from.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/diagnostics.h"
+#include "base/pattern.h"
+#include "ckavg/options.h"
+#include "model/dtype.h"
+#include "recipe/combinations.h"
+#include "recipe/weighting.h"
+
+namespace ckavg {
+
+/// One rule of --rename.
+struct Rename {
+  Pattern pattern;
+  std::string replacement;
+
+  /// From "REGEX=TEXT". Anything else is a usage error.
+  static Rename parse(const std::string& rule);
+};
+
+/// The dtype that --dtype names.
+struct Cast {
+  DType dtype;
+  std::string text;  ///< As the user wrote it, such as "bf16".
+};
+
+struct Recipe {
+  /// Which checkpoints are averaged.
+  struct Inputs {
+    Selection selection;
+    std::vector<AveragedInput> fixed;  ///< From an earlier result. They replace the selection.
+    std::optional<Donor> donor;        ///< Empty for the format's default.
+  };
+
+  /// What each input weighs.
+  struct Weighing {
+    std::vector<double> listed;  ///< One for each input. If there are any, they replace `rule`.
+    Weighting rule;
+    std::vector<double> input_widths;
+    bool normalize = true;
+    bool sum_in_float64 = false;
+  };
+
+  /// Which tensors are averaged, and how they are matched between the inputs.
+  struct Tensors {
+    std::vector<std::string> keys;  ///< Empty to detect where the weights are.
+    std::vector<Pattern> include;
+    std::vector<Pattern> exclude;
+    bool align = false;
+    std::vector<Rename> renames;
+    std::optional<Integers> integers;  ///< Empty for the format's default.
+    Lora lora = Lora::factors;
+
+    /// An EMA keeps the donor's values even where the framework's loader prefers it, as it does
+    /// under fairseq's script.
+    bool leaves_ema = false;
+
+    /// The output is a running average, which the next step will read as an input. Small updates
+    /// would round away in 16 bits, so narrower tensors are widened to float32.
+    bool accumulates = false;
+
+    /// Whether --include and --exclude let a tensor with this name be averaged.
+    [[nodiscard]] bool passes(const std::string& name) const;
+
+    /// Whether the user chose the tensors, by --key, --include or --exclude.
+    [[nodiscard]] bool are_chosen() const {
+      return !keys.empty() || !include.empty() || !exclude.empty();
+    }
+  };
+
+  /// The form of the output.
+  struct Output {
+    OutputFormat format = OutputFormat::same;
+    std::optional<Cast> cast;
+    bool drop_optimizer = false;
+    std::optional<uint64_t> max_shard_size;  ///< Empty unless it differs from the default.
+  };
+
+  /// How the work is carried out. Nothing here changes a byte of the output.
+  struct Execution {
+    RunOptions run;
+    bool overwrite = false;
+    bool dry_run = false;
+    std::optional<Part> part;
+  };
+
+  Inputs inputs;
+  Weighing weighing;
+  Tensors tensors;
+  Output output;
+  Execution execution;
+  Diagnostics warnings;  ///< About options that have no effect beside others.
+
+  /// Text that differs between two recipes if they make different models of the same inputs with
+  /// the same weights. Stored scores, finished parts and running averages are valid only under the
+  /// digest that they were made with, so the text for a released option must never change.
+  ///
+  /// `output_path` is needed because its suffix can choose the format.
+  [[nodiscard]] std::string digest(const std::filesystem::path& output_path) const;
+};
+
+/// Throws a usage error, before any file is touched, if an option is malformed or two options do
+/// not go together. `context` names the command and its own options, as in {"a ring", "--running"}.
+Recipe resolve(const AverageOptions& options, const OptionNames& context = {});
+
+}  // namespace ckavg
