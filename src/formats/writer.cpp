@@ -15,11 +15,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
+bool is_named_as_torch_file(const fs::path& output) {
+  return is_one_of(output.extension().native(), {".pt", ".pth", ".bin", ".ckpt"});
+}
+
 Writer own_format(const Checkpoint& donor, const fs::path& output) {
   const auto lay_out = [&donor, output](const Weights& /*weights*/, const Changes& changes) {
     Layout layout = donor.lay_out(changes);
-    if (donor.format.name == safetensors::kFormat.name &&
-        is_one_of(output.extension().native(), {".pt", ".pth", ".bin", ".ckpt"})) {
+    if (donor.format.name == safetensors::kFormat.name && is_named_as_torch_file(output)) {
       layout.diagnostics.add(
           Code::misleading_suffix,
           "{} is safetensors, as the donor is. For torch.load, add --format torch",
@@ -80,6 +83,24 @@ Writer choose_writer(const Checkpoint& donor, OutputFormat format,
   return weights_alone(donor, ".safetensors", [](const auto& values, const auto& provenance) {
     return Layout::single(safetensors::lay_out_weights(values, provenance));
   });
+}
+
+Writer adapter_folder_writer(const Checkpoint& donor, const fs::path& output) {
+  if (is_named_as_torch_file(output) || output.extension() == safetensors::kFormat.suffix) {
+    fail(ErrorKind::usage,
+         "--lora exact changes the adapter's config, so the output must be a folder that holds "
+         "both, and not {}. Give the output a name with no suffix",
+         quote(output.native()));
+  }
+  const bool is_safetensors = donor.format.name == safetensors::kFormat.name;
+  return {.keeps_the_rest = true,
+          .lay_out = [&donor, is_safetensors](const Weights& /*weights*/, const Changes& changes) {
+            Layout layout = donor.lay_out(changes);
+            if (layout.is_folder()) return layout;
+            layout.files.front().name =
+                is_safetensors ? "adapter_model.safetensors" : "adapter_model.bin";
+            return layout;
+          }};
 }
 
 }  // namespace ckavg

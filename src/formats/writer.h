@@ -25,4 +25,8 @@ struct Writer {
 Writer choose_writer(const Checkpoint& donor, OutputFormat format,
                      std::optional<uint64_t> max_shard_size, const std::filesystem::path& output);
 
+/// For an adapter whose donor is a lone file, and whose config changes. The output is then a folder
+/// with the file under the name that PEFT loads, to which the caller adds the config.
+Writer adapter_folder_writer(const Checkpoint& donor, const std::filesystem::path& output);
+
 }  // namespace ckavg

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
@@ -18,7 +19,7 @@ constexpr auto kSpellings = std::to_array<std::pair<std::string_view, std::strin
      {".lora_down", ".lora_up"},
      {".lora.down", ".lora.up"}});
 
-// What each of these settings turns LoRA into.
+// Settings of a config that turn LoRA into another method, each with that method's name.
 constexpr auto kOtherMethods = std::to_array<std::pair<const char*, std::string_view>>(
     {{"use_dora", "DoRA"},
      {"use_qalora", "QA-LoRA"},
@@ -28,7 +29,8 @@ constexpr auto kOtherMethods = std::to_array<std::pair<const char*, std::string_
      {"monteclora_config", "MonteCLoRA"},
      {"target_parameters", "LoRA on target_parameters"}});
 
-// The names in the file have this in front of those that the config's patterns are matched with.
+// A config's patterns are matched against a module's name in the base model, which lacks the prefix
+// that PEFT's wrapper adds to the tensors' names.
 std::string without_wrapper(const std::string& module) {
   constexpr std::string_view kWrapper = "base_model.model.";
   const size_t at = module.find(kWrapper);
@@ -54,6 +56,54 @@ void check_method(const Json& config, const std::filesystem::path& file) {
     refuse("LoRA that was initialised by " + quote(start));
 }
 
+using KeysByField = std::map<std::string, std::vector<std::string>>;
+
+// Parses a config in the order written, and moves the keys of its patterns to `keys`. Leaving the
+// keys in the object would take quadratic time, because OrderedJson searches its keys one by one.
+OrderedJson parse_in_order(std::string_view text, KeysByField& keys) {
+  std::string field;
+  const auto keep = [&](int depth, OrderedJson::parse_event_t event, OrderedJson& parsed) {
+    if (event != OrderedJson::parse_event_t::key) return true;
+    if (depth == 1) field = parsed.get<std::string>();
+    if (depth != 2 || !is_one_of(field, {"rank_pattern", "alpha_pattern"})) return true;
+    keys[field].push_back(parsed.get<std::string>());
+    return false;
+  };
+  return OrderedJson::parse(without_byte_order_mark(text), keep, false);
+}
+
+// Runs `match`, and blames the config and not the command line if one of its patterns is at fault.
+template <typename Match>
+auto with_patterns_of(const std::filesystem::path& file, const Match& match) {
+  try {
+    return match();
+  } catch (const Error& error) {
+    fail(ErrorKind::unsupported, "{} has a pattern that ckavg cannot use: {}", quote(file.native()),
+         error.what());
+  }
+}
+
+OrderedJson whole_if_possible(double number) {
+  const bool is_whole = std::abs(number) < 0x1p53 && number == std::trunc(number);
+  return is_whole ? OrderedJson(static_cast<int64_t>(number)) : OrderedJson(number);
+}
+
+// Keys under which each module finds its own settings. These are the plain names if possible, but a
+// dot in a key matches any character, so the key "a.b" would also claim the module "a_b".
+std::vector<std::string> keys_for(const std::vector<ModuleSettings>& modules) {
+  std::vector<std::string> keys;
+  for (const ModuleSettings& settings : modules) keys.push_back(settings.module);
+  const auto is_plain = [](const std::string& key) {
+    return key.find_first_of(R"(\^$|?*+()[]{})") == std::string::npos;
+  };
+  bool are_distinct = std::ranges::all_of(keys, is_plain);
+  const ModulePatterns patterns(are_distinct ? keys : std::vector<std::string>());
+  for (size_t i = 0; are_distinct && i < keys.size(); ++i)
+    are_distinct = patterns.find(keys[i]) == i;
+  if (!are_distinct) std::ranges::transform(keys, keys.begin(), ModulePatterns::exact_key);
+  return keys;
+}
+
 }  // namespace
 
 std::optional<Names> names_beside(const std::string& name) {
@@ -65,7 +115,7 @@ std::optional<Names> names_beside(const std::string& name) {
     if (!rest.empty() && !(rest.starts_with('.') && rest.ends_with(".weight"))) continue;
     const std::string other = module + std::string(b) + rest;
     const std::string bias = other.substr(0, other.rfind(".weight")) + ".bias";
-    return Names{module, name, other, bias, module + ".alpha"};
+    return Names{module, name, other, module + ".lora_mid.weight", bias, module + ".alpha"};
   }
   return std::nullopt;
 }
@@ -74,65 +124,83 @@ Config::Config(const std::filesystem::path& file) : file_(file) {
   const Json config = read_json_object(file);
   check_method(config, file);
   is_rank_stabilised_ = at_path(config, "use_rslora") == true;
-  // The order of the patterns matters, so it is parsed again in a way that keeps it.
-  fields_ = std::make_shared<const OrderedJson>(
-      OrderedJson::parse(without_byte_order_mark(read_small_file(file)), nullptr, false));
+  // The first pattern that matches counts, so the file is parsed again in a way that keeps order.
+  KeysByField keys;
+  fields_ = std::make_shared<const OrderedJson>(parse_in_order(read_small_file(file), keys));
+  if (!fields_->is_object()) fail(ErrorKind::corrupt, "{} is not valid JSON", quote(file.native()));
+
+  const auto number = [&](const Json& value, const char* field) {
+    if (value.is_number()) return value.get<double>();
+    fail(ErrorKind::corrupt, "{} has no number for {}", quote(file.native()), field);
+  };
+  const auto read_setting = [&](const char* usual, const char* field) {
+    Setting setting{
+        .usual = number(at_path(config, usual), usual),
+        .patterns = with_patterns_of(file, [&] { return ModulePatterns(keys[field]); })};
+    for (const std::string& key : keys[field]) {
+      setting.exceptions.push_back(number(config.at(field).at(key), field));
+    }
+    return setting;
+  };
   rank_ = read_setting("r", "rank_pattern");
   alpha_ = read_setting("lora_alpha", "alpha_pattern");
 }
 
-Config::Setting Config::read_setting(const char* usual, const char* exceptions) const {
-  const auto number = [&](const OrderedJson& value, const char* key) {
-    if (value.is_number()) return value.get<double>();
-    fail(ErrorKind::corrupt, "{} has no number for {}", quote(file_.native()), key);
-  };
-  const auto field = [&](const char* key) {
-    return fields_->contains(key) ? fields_->at(key) : OrderedJson();
-  };
-  Setting setting{.usual = number(field(usual), usual)};
-  const OrderedJson patterns = field(exceptions);
-  for (const auto& [key, value] : patterns.items()) {
-    // A key is to match all of a module's name, or its end after a dot.
-    setting.exceptions.emplace_back(Pattern("(?:.*\\.)?(?:" + key + ')'),
-                                    number(value, exceptions));
-  }
-  return setting;
-}
-
 double Config::Setting::of(const std::string& module) const {
-  for (const auto& [pattern, value] : exceptions) {
-    if (pattern.match(module)) return value;
-  }
-  return usual;
+  const std::optional<size_t> pattern = patterns.find(module);
+  return pattern ? exceptions[*pattern] : usual;
 }
 
 double Config::scale_of(const std::string& module, uint64_t rank) const {
   const std::string name = without_wrapper(module);
-  const auto stored = static_cast<double>(rank);
-  if (rank_.of(name) != stored) {
+  const auto [stated, alpha] =
+      with_patterns_of(file_, [&] { return std::pair(rank_.of(name), alpha_.of(name)); });
+  if (stated != static_cast<double>(rank)) {
     fail(ErrorKind::mismatch, "{} gives {} the rank {}, but its factors have {}",
-         quote(file_.native()), quote(name), rank_.of(name), rank);
+         quote(file_.native()), quote(name), stated, rank);
   }
-  return alpha_.of(name) / (is_rank_stabilised_ ? std::sqrt(stored) : stored);
+  return alpha / (is_rank_stabilised_ ? std::sqrt(stated) : stated);
 }
 
-std::string Config::with_ranks(const std::map<std::string, uint64_t>& ranks) const {
-  std::vector<std::pair<std::string, uint64_t>> listed;
-  for (const auto& [module, rank] : ranks) listed.emplace_back(without_wrapper(module), rank);
-  // A name also matches any that ends in it, so the longer ones must come first.
-  std::ranges::stable_sort(listed, std::greater(),
-                           [](const auto& item) { return item.first.size(); });
-  const auto [least, most] =
-      std::ranges::minmax(listed, {}, &std::pair<std::string, uint64_t>::second);
-  OrderedJson patterns = OrderedJson::object();
-  for (const auto& [name, rank] : listed) {
-    if (least.second != most.second) patterns[name] = rank;
+std::string Config::describing(std::vector<ModuleSettings> modules) const {
+  for (ModuleSettings& settings : modules) settings.module = without_wrapper(settings.module);
+  // A key also applies to any name that ends in it, so the longer names must come first.
+  std::ranges::stable_sort(modules, [](const ModuleSettings& a, const ModuleSettings& b) {
+    return a.module.size() != b.module.size() ? a.module.size() > b.module.size()
+                                              : a.module < b.module;
+  });
+  const auto repeats = std::ranges::unique(modules, {}, &ModuleSettings::module);
+  modules.erase(repeats.begin(), repeats.end());
+
+  const uint64_t largest = std::ranges::max(modules, {}, &ModuleSettings::rank).rank;
+  const auto is_usual = [&](const ModuleSettings& settings) {
+    return settings.rank == largest && settings.alpha == static_cast<double>(largest);
+  };
+  OrderedJson::object_t ranks;
+  OrderedJson::object_t alphas;
+  if (!std::ranges::all_of(modules, is_usual)) {
+    for (size_t i = 0; const std::string& key : keys_for(modules)) {
+      // Appending directly avoids the search for a repeated key.
+      ranks.emplace_back(key, modules[i].rank);
+      alphas.emplace_back(key, whole_if_possible(modules[i++].alpha));
+    }
   }
   OrderedJson config = *fields_;
-  config["r"] = config["lora_alpha"] = most.second;
-  config["rank_pattern"] = config["alpha_pattern"] = patterns;
+  config["lora_alpha"] = largest;
+  config["r"] = largest;
+  config["alpha_pattern"] = std::move(alphas);
+  config["rank_pattern"] = std::move(ranks);
   config["use_rslora"] = false;
   return to_text(config, 2) + '\n';
+}
+
+std::string trained_tokens(const std::filesystem::path& config_file) {
+  const Json config = read_json_if_sound(config_file);
+  // The first is LoRA's field, and the second that of an adapter which trains nothing but tokens.
+  for (const char* field : {"trainable_token_indices", "token_indices"}) {
+    if (const Json& tokens = at_path(config, field); !tokens.empty()) return to_text(tokens);
+  }
+  return {};
 }
 
 }  // namespace ckavg::lora

@@ -1,58 +1,72 @@
-// LoRA adds scale * B A to a weight, where A has `rank` rows and B has `rank` columns. PEFT keeps
-// the scales in adapter_config.json, and kohya's files in a tensor "alpha" for each module.
+// LoRA adds scale * B A to a weight, where the factor A has `rank` rows and the factor B has `rank`
+// columns. PEFT keeps the scales in adapter_config.json. kohya's files have a tensor "alpha" for
+// each module instead, and the scale is alpha / rank.
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
-#include "base/pattern.h"
 #include "codec/json.h"
+#include "frameworks/module_patterns.h"
 
 namespace ckavg::lora {
 
 constexpr const char* kConfigFile = "adapter_config.json";
 
-/// The names of one module's tensors. It need not have the last two.
+/// The names of one module's tensors. Only `a` and `b` are always present in a file.
 struct Names {
   std::string module;
   std::string a;
   std::string b;
-  std::string bias;
+  std::string middle;  ///< A convolution's Tucker form has a third factor between the two.
+  std::string bias;    ///< Is added to the weight's bias, times the scale.
   std::string alpha;
 };
 
-/// Empty unless `name` is that of a factor A.
+/// The names in the module of which `name` is the factor A. Empty for any other tensor.
 std::optional<Names> names_beside(const std::string& name);
 
+/// What a config says of one module.
+struct ModuleSettings {
+  std::string module;  ///< As in the tensors' names.
+  uint64_t rank = 0;
+  double alpha = 0;  ///< The scale is alpha / rank.
+};
+
+/// An adapter_config.json, as far as it gives the modules' scales.
 class Config {
  public:
   /// Throws for an adapter whose update is not just the product of its factors, such as DoRA.
   explicit Config(const std::filesystem::path& file);
 
-  /// Throws if the config gives the module another rank.
+  /// Throws if the config gives the module another rank than its factors have.
   [[nodiscard]] double scale_of(const std::string& module, uint64_t rank) const;
 
-  /// The same config, but with these ranks by module, and with every scale 1.
-  [[nodiscard]] std::string with_ranks(const std::map<std::string, uint64_t>& ranks) const;
+  /// The text of this config, changed to describe exactly these modules. If a module is listed
+  /// twice, as when a folder holds two copies of the adapter, its first settings count.
+  [[nodiscard]] std::string describing(std::vector<ModuleSettings> modules) const;
 
  private:
-  // A setting, and the modules that have another value for it. The first that matches counts.
+  // The value for most modules, and the other values for the modules that a pattern names.
   struct Setting {
     double usual = 0;
-    std::vector<std::pair<Pattern, double>> exceptions;
+    ModulePatterns patterns{{}};
+    std::vector<double> exceptions;  // One for each pattern.
 
     [[nodiscard]] double of(const std::string& module) const;
   };
 
-  [[nodiscard]] Setting read_setting(const char* usual, const char* exceptions) const;
-
   std::filesystem::path file_;
-  std::shared_ptr<const OrderedJson> fields_;
+  std::shared_ptr<const OrderedJson> fields_;  // In the file's order, with the patterns emptied.
   Setting rank_;
   Setting alpha_;
   bool is_rank_stabilised_ = false;
 };
+
+/// The tokens whose rows of the embedding an adapter trains, as JSON text. The adapter stores those
+/// rows in this order. Empty if the config is absent or lists no tokens.
+std::string trained_tokens(const std::filesystem::path& config_file);
 
 }  // namespace ckavg::lora

@@ -165,12 +165,11 @@ class Comparer {
   std::string other_;
 };
 
-// A file such as model.safetensors has its config beside it.
+}  // namespace
+
 fs::path folder_of(const Checkpoint& checkpoint) {
   return is_folder(checkpoint.path) ? checkpoint.path : checkpoint.path.parent_path();
 }
-
-}  // namespace
 
 Diagnostics compare_meanings(const Checkpoint& donor, const Checkpoint& other) {
   Comparer comparer(donor, other);

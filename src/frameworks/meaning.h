@@ -7,7 +7,11 @@
 
 namespace ckavg {
 
-/// Warns of each such setting that both have, and in which they differ.
+/// The folder that holds a checkpoint's configs. A file such as model.safetensors has them beside
+/// it.
+std::filesystem::path folder_of(const Checkpoint& checkpoint);
+
+/// Warns of each such setting that both checkpoints have, and in which they differ.
 Diagnostics compare_meanings(const Checkpoint& donor, const Checkpoint& other);
 
 }  // namespace ckavg

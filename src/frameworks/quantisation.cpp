@@ -6,6 +6,7 @@
 #include <map>
 
 #include "codec/json.h"
+#include "frameworks/meaning.h"
 #include "store/files.h"
 
 namespace ckavg {
@@ -58,8 +59,7 @@ bool declares_quantisation(const std::filesystem::path& folder) {
 // whatever the scheme calls it, and the other tensors of its layer for its scales.
 void add_declared(const Checkpoint& checkpoint, const IndexesByName& entries,
                   std::unordered_map<size_t, std::string_view>& found) {
-  const std::filesystem::path folder =
-      is_folder(checkpoint.path) ? checkpoint.path : checkpoint.path.parent_path();
+  const std::filesystem::path folder = folder_of(checkpoint);
   std::map<std::string, bool> declared;  // By component.
   for (const auto& [name, index] : entries) {
     const Entry& entry = checkpoint.entries[index];

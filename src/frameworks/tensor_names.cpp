@@ -1,6 +1,7 @@
 #include "frameworks/tensor_names.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/text.h"
 
@@ -36,6 +37,16 @@ bool is_lora_factor(std::string_view name) {
   return contains(name, "lora_A") || contains(name, "lora_embedding_A") ||
          contains(name, "lora_down") || contains(name, "lora.down");
 }
+
+bool is_adapter_factor(std::string_view name) {
+  constexpr auto kMarks =
+      std::to_array<std::string_view>({".lora_B", ".lora_E", ".lora_embedding_B", ".lora_up",
+                                       ".lora.up", ".lora_mid", ".hada_", ".lokr_", ".oft_"});
+  return is_lora_factor(name) ||
+         std::ranges::any_of(kMarks, [&](std::string_view mark) { return contains(name, mark); });
+}
+
+bool is_trained_tokens(std::string_view name) { return contains(name, "trainable_tokens_delta"); }
 
 bool is_dora_magnitude(std::string_view name) {
   return contains(name, "lora_magnitude_vector") || name.ends_with(".dora_scale");

@@ -24,8 +24,15 @@ bool is_random_state(std::string_view name);
 /// Batch norm divides by the square root of this.
 bool is_variance(std::string_view name);
 
-/// Whether it is the first of a pair of LoRA's factors.
+/// Whether the tensor is A, the first of a pair of LoRA's factors.
 bool is_lora_factor(std::string_view name);
+
+/// Whether an adapter multiplies the tensor by another of its own, as LoRA, AdaLoRA, LoHa, LoKr and
+/// OFT do. The mean of such tensors does not give the mean of the adapters' updates.
+bool is_adapter_factor(std::string_view name);
+
+/// Whether the tensor holds the rows of the embedding that an adapter trains for a few tokens.
+bool is_trained_tokens(std::string_view name);
 
 bool is_dora_magnitude(std::string_view name);
 

@@ -86,9 +86,6 @@ struct Changes {
 
   /// For a format that is named by its step: a name of the caller's, and a step of 0 to go with it.
   std::string restart_as;
-
-  /// For a folder: new text for some of its side files, by their names.
-  std::map<std::string, std::string> texts;
 };
 
 /// What a checkpoint says of itself.

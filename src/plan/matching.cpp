@@ -45,6 +45,13 @@ bool would_align(const Candidates& donor, Candidates other) {
 
 }  // namespace
 
+CounterpartsByEntry MatchedSet::by_entry(const Checkpoint& donor) const {
+  CounterpartsByEntry index;
+  for (size_t i = 0; i < items.size(); ++i)
+    index.emplace(&donor.entries[items[i].entry], &counterparts[i]);
+  return index;
+}
+
 std::vector<const Entry*> look_up(const Candidates& from, const Candidates& to) {
   const EntryLookup entries = by_name(to);
   std::vector<const Entry*> found;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "model/checkpoint.h"
@@ -13,10 +14,16 @@ struct Candidates {
   std::vector<Weights::Item> items;
 };
 
+/// For entries of the donor: each input's counterpart.
+using CounterpartsByEntry = std::unordered_map<const Entry*, const std::vector<const Entry*>*>;
+
 /// A set of the donor's weights, and each one's counterparts in all the inputs.
 struct MatchedSet {
   std::vector<Weights::Item> items;
   std::vector<std::vector<const Entry*>> counterparts;  ///< For each item, one for each input.
+
+  /// An index that refers to this set, and must not outlive it.
+  [[nodiscard]] CounterpartsByEntry by_entry(const Checkpoint& donor) const;
 };
 
 /// For each item of `from`, the entry of that name in `to`, or null. Where the format of `to`

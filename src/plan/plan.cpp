@@ -14,10 +14,12 @@
 #include "frameworks/tensor_names.h"
 #include "frameworks/weights.h"
 #include "model/weight_keys.h"
-#include "plan/adapters.h"
+#include "plan/adapter.h"
 #include "plan/alignment.h"
 #include "plan/belonging.h"
+#include "plan/exact_lora.h"
 #include "plan/leftovers.h"
+#include "plan/lora_error.h"
 #include "plan/masters.h"
 #include "plan/matcher.h"
 #include "plan/matching.h"
@@ -55,6 +57,9 @@ class Planner {
     if (recipe.output.cast) plan_.cast = recipe.output.cast->dtype;
     // A part's share of the files follows the bytes that are read, and a weight of 0 reads none.
     if (std::ranges::count(weights_->factors, 0) > 0) plan_.corrections.insert("zero-weight");
+    if (options_.lora == Lora::exact) exact_lora_.emplace(inputs, donor, *weights_, plan_);
+    const Adapter adapter(donor_);
+    for (const LoraModule& module : adapter.modules()) lora_alphas_.insert(module.alpha);
   }
 
   Plan run() && {
@@ -62,6 +67,7 @@ class Planner {
     plan_.keys = plan_.weights.keys;
     check_placeholders();
     add_model();
+    if (exact_lora_) exact_lora_->require_modules();
     if (std::ranges::count(plan_.values, nullptr) == std::ssize(plan_.values)) {
       fail(ErrorKind::selection,
            "nothing in {} would be averaged: its tensors are all excluded, or of a kind that is "
@@ -73,6 +79,7 @@ class Planner {
     if (sets_ == AveragedSets::model_and_copy && !plan_.outdates_optimizer)
       add_masters(inputs_, donor_, recipe_, weights_, plan_);
     follow_aliases();
+    if (exact_lora_) exact_lora_->finish(sets_);
 
     if (is_widened_ && !plan_.cast) plan_.cast = DType::float32;
     add_warnings();
@@ -90,9 +97,12 @@ class Planner {
   void add_set(const Weights& own, const MatchedSet& set, bool is_side_file) {
     quantised_ = find_quantised(donor_, own);
     for (const Weights::Item& item : own.items) taken_[item.entry] = true;
+    check_trained_tokens(inputs_, donor_index_, set);
+    if (exact_lora_) exact_lora_->add_set(set);
     for (size_t i = 0; i < set.items.size(); ++i) {
-      if (joined_.contains(set.items[i].entry)) continue;
-      plan_.values[set.items[i].entry] = decide(set.items[i], set.counterparts[i], is_side_file);
+      const size_t entry = set.items[i].entry;
+      if (exact_lora_ && exact_lora_->is_in_module(donor_.entries[entry])) continue;
+      plan_.values[entry] = decide(set.items[i], set.counterparts[i], is_side_file);
     }
   }
 
@@ -136,14 +146,35 @@ class Planner {
       return is_loaded ? find_loaded_weights(input) : find_weights(input, options_.keys);
     };
     const MatchedSet set = matcher_.match_model(plan_.weights, find, plan_.diagnostics);
-    if (options_.lora == Lora::exact) {
-      const auto done = join_factors(inputs_, donor_index_, set, *weights_, sets_, plan_);
-      joined_.insert(done.begin(), done.end());
-    }
     add_set(plan_.weights, set, false);
-    if (options_.lora != Lora::exact && inputs_.size() > 1) {
-      report_error_of_factors(set, *weights_, plan_.diagnostics);
+    // Scaling one adapter by w scales the product of its factors by w squared.
+    if (!exact_lora_ && (inputs_.size() > 1 || !weights_->sums_to_one)) {
+      plan_.diagnostics.add(report_error_of_factors(donor_, set, *weights_));
     }
+    if (!weights_->sums_to_one) warn_of_scaled_whole_tensors(set);
+  }
+
+  // Weights that do not sum to 1 are meant to scale an adapter's update. But a tensor that the
+  // adapter replaces whole, such as a head, is no update, and scaling it does not scale its change.
+  void warn_of_scaled_whole_tensors(const MatchedSet& set) {
+    if (std::ranges::none_of(set.items, is_lora_factor, &Weights::Item::name)) return;
+    std::vector<std::string> names;
+    for (const auto& [name, entry] : set.items) {
+      const ValuePtr& value = plan_.values[entry];
+      if (value && family_of(value->dtype) == Family::real && !is_adapter_factor(name) &&
+          !is_alpha(name, donor_.entries[entry])) {
+        names.push_back(name);
+      }
+    }
+    if (names.empty()) return;
+    plan_.diagnostics.add(Code::lora_scaling,
+                          "the weights do not sum to 1, so they also scale the tensors that the "
+                          "adapter holds whole: {}. To keep the donor's, name them with --exclude",
+                          quote_some(names));
+  }
+
+  [[nodiscard]] bool is_alpha(const std::string& name, const Entry& own) const {
+    return is_lora_scale(name) || lora_alphas_.contains(&own);
   }
 
   Weights find_running_mean(const Checkpoint& input) {
@@ -250,8 +281,13 @@ class Planner {
       sum.from.push_back(entries[i]->tensor());
       identity += entries[i]->tensor()->identity();
     }
-    if (is_lora_scale(item.name) && !all_agree(own, entries))
-      differing_scales_.push_back(item.name);
+    // An alpha is a setting and not a weight. Summing it would scale the update a second time.
+    if (is_alpha(item.name, own)) {
+      const bool agrees = all_agree(own, entries);
+      if (!agrees) differing_scales_.push_back(item.name);
+      if (!agrees || !weights_->sums_to_one) plan_.corrections.insert("kept-alpha");
+      sum = {{own.tensor()}, std::make_shared<Arithmetic>(Arithmetic::uniform(1))};
+    }
 
     const Family family = family_of(value.dtype);
     if (family == Family::boolean || family == Family::integer) {
@@ -359,7 +395,9 @@ class Planner {
                             quote_some(differing_arrays_));
     }
     if (!differing_scales_.empty()) {
-      plan_.diagnostics.add(Code::lora_scaling, "the inputs scale LoRA's update differently, by {}",
+      plan_.diagnostics.add(Code::lora_scaling,
+                            "the inputs scale LoRA's update differently, by {}. The output has the "
+                            "donor's scale. To allow for each input's own, add --lora exact",
                             quote_some(differing_scales_));
     }
     const auto& items = plan_.weights.items;
@@ -400,7 +438,8 @@ class Planner {
   std::map<std::string, std::vector<std::string>> other_dtypes_;
   std::vector<std::string> differing_arrays_;
   std::vector<std::string> differing_scales_;
-  std::unordered_set<size_t> joined_;  // The entries that exact LoRA has dealt with.
+  std::optional<ExactLora> exact_lora_;
+  std::unordered_set<const Entry*> lora_alphas_;
   bool is_widened_ = false;
 };
 

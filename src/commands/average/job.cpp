@@ -67,6 +67,8 @@ Job::Job(const Choice& choice, Recipe recipe, const fs::path& output,
   }
   plan_ = make_plan(inputs_.checkpoints, inputs_.donor, recipe_, weights.arithmetic, sets);
   report(plan_.diagnostics);
+  if (!plan_.texts.empty() && !is_folder(donor().path))
+    writer_ = adapter_folder_writer(donor(), output);
 
   result_.inputs = describe_inputs(inputs_.choice, weights, plan_);
   result_.donor = inputs_.donor;

@@ -38,10 +38,14 @@ PlannedOutput lay_out_output(const Checkpoint& donor, const Plan& plan, const Wr
                                                                .keys = plan.keys,
                                                                .drop_optimizer = drops_optimizer,
                                                                .cast = plan.cast,
-                                                               .provenance = provenance,
-                                                               .texts = plan.texts}),
+                                                               .provenance = provenance}),
                        .tensors = count_tensors(donor, plan, writer, drops_optimizer)};
   Layout& layout = output.layout;
+  for (const auto& [name, text] : plan.texts) {
+    auto file = std::ranges::find(layout.files, name, &OutputFile::name);
+    if (file == layout.files.end()) file = layout.files.emplace(file);
+    *file = OutputFile::of_bytes(name, text);
+  }
   output.bytes = layout.size();
   if (!layout.is_folder()) return output;
 

@@ -39,7 +39,9 @@ std::string version_of(const fs::path& checkpoint) {
 }  // namespace
 
 Pool::Pool(const std::vector<fs::path>& run, const SearchOptions& options, const Recipe& recipe)
-    : all_(choose_pool(run, options)), goes_by_step_(!recipe.weighing.rule.goes_by_position()) {
+    : all_(choose_pool(run, options)),
+      goes_by_step_(!recipe.weighing.rule.goes_by_position()),
+      joins_adapters_(recipe.tensors.lora == Lora::exact) {
   for (const Choice::Input& input : all_.inputs) versions_.push_back(version_of(input.path));
 }
 
@@ -69,7 +71,11 @@ std::string Pool::key_of(const Candidate& candidate) const {
     if (goes_by_step_)
       key += fmt::format(" from {} to {}", input.step_before.value_or(0), input.step.value_or(0));
   }
-  return candidate.mix ? fmt::format("{} mix {}", key, *candidate.mix) : key;
+  if (!candidate.mix) return key;
+  // Earlier releases made a wrong exact adapter from a weight of 0, so their score must not be
+  // used.
+  const bool is_corrected = joins_adapters_ && (*candidate.mix == 0 || *candidate.mix == 1);
+  return fmt::format("{} mix {}{}", key, *candidate.mix, is_corrected ? " !zero-weight" : "");
 }
 
 bool Pool::is_gone(size_t member) const {

@@ -30,6 +30,7 @@ class Pool {
  private:
   Choice all_;
   bool goes_by_step_;
+  bool joins_adapters_;
   std::vector<std::string> versions_;
 };
 

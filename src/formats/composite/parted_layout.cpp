@@ -100,8 +100,7 @@ Layout PartedFolder::lay_out(const Changes& changes) const {
                   {.values = values,
                    .drop_optimizer = changes.drop_optimizer,
                    .cast = part.use == FolderPart::Use::model ? changes.cast : std::nullopt,
-                   .provenance = changes.provenance,
-                   .texts = changes.texts},
+                   .provenance = changes.provenance},
                   layout);
   }
   for (const std::string& name : others_.copied) {

@@ -110,10 +110,6 @@ class ModelFolder final : public Checkpoint {
       const fs::path file(name);
       const bool is_dropped = changes.drop_optimizer && is_optimizer_file(name);
       if (is_dropped || written.contains(name)) continue;
-      if (const auto text = changes.texts.find(name); text != changes.texts.end()) {
-        layout.files.push_back(OutputFile::of_bytes(name, text->second));
-        continue;
-      }
       layout.files.push_back(file.filename() == "config.json" ? lay_out_config(name, changes)
                                                               : copy_side_file(path, name));
     }
