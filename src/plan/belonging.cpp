@@ -92,7 +92,7 @@ void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, Plan
   for (const CheckpointPtr& input : inputs) {
     if (input == inputs[donor]) continue;
     for (const Diagnostic& difference : compare_meanings(*inputs[donor], *input)) {
-      // A config that is written anew has taken the scales into account.
+      // A config that --lora exact has rewritten already allows for the inputs' different scales.
       if (plan.texts.empty() || difference.code != name_of(Code::lora_scaling))
         plan.diagnostics.add(difference);
     }

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "frameworks/quantisation.h"
 #include "frameworks/tensor_names.h"
 #include "plan/alignment.h"
 
@@ -15,8 +16,14 @@ void add_input(MatchedSet& set, const std::vector<const Entry*>& found) {
   for (size_t i = 0; i < found.size(); ++i) set.counterparts[i].push_back(found[i]);
 }
 
+void note_quantised(const Checkpoint& input, const Weights& weights, MatchedSet& set) {
+  for (const auto& [entry, scheme] : find_quantised(input, weights)) {
+    set.quantised.emplace(&input.entries[entry], scheme);
+  }
+}
+
 MatchedSet without_what_some_lack(MatchedSet set, Diagnostics& found) {
-  MatchedSet shared;
+  MatchedSet shared = {.quantised = std::move(set.quantised)};
   std::vector<std::string> in_several;
   for (size_t i = 0; i < set.items.size(); ++i) {
     const auto lacking = std::ranges::count(set.counterparts[i], nullptr);
@@ -53,6 +60,7 @@ Candidates Matcher::filtered(Candidates input) const {
 MatchedSet Matcher::match(const Weights& own, const FindSet& find) const {
   const Candidates chosen = filtered({&donor_, own.items});
   MatchedSet set = {.items = chosen.items};
+  note_quantised(donor_, own, set);
   for (const CheckpointPtr& input : inputs_) {
     add_input(set, match_names(chosen, filtered({input.get(), find(*input).items})));
   }
@@ -93,6 +101,7 @@ void Matcher::check_renames(const FindSet& find, Diagnostics& found) const {
 MatchedSet Matcher::match_model(const Weights& own, const FindSet& find, Diagnostics& found) const {
   const Candidates chosen = filtered({&donor_, own.items});
   MatchedSet set = {.items = chosen.items};
+  note_quantised(donor_, own, set);
   for (size_t i = 0; i < inputs_.size(); ++i) {
     Candidates other = {inputs_[i].get(), find(*inputs_[i]).items};
     if (i != donor_index_) other = in_donors_names(own, std::move(other), found);

@@ -22,6 +22,9 @@ struct MatchedSet {
   std::vector<Weights::Item> items;
   std::vector<std::vector<const Entry*>> counterparts;  ///< For each item, one for each input.
 
+  /// The entries that are quantisation codes or their scales, each with the name of its scheme.
+  std::unordered_map<const Entry*, std::string_view> quantised;
+
   /// An index that refers to this set, and must not outlive it.
   [[nodiscard]] CounterpartsByEntry by_entry(const Checkpoint& donor) const;
 };

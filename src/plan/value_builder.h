@@ -1,0 +1,72 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "plan/matching.h"
+#include "plan/plan.h"
+
+namespace ckavg {
+
+/// Whether a floating dtype has too few bits to add small updates to.
+inline bool is_narrow(DType dtype) {
+  return family_of(dtype) == Family::real && size_of(dtype) < 4;
+}
+
+/// Gives each matched tensor its value: the weighted sum of its counterparts, or null to keep the
+/// donor's. Throws if the counterparts cannot be averaged.
+class ValueBuilder {
+ public:
+  /// All the arguments but `weights` must outlive the builder.
+  ValueBuilder(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe& recipe,
+               std::shared_ptr<const Arithmetic> weights, Plan& plan);
+
+  /// Sets the plan's values for the items of `set`. Items that `skip` accepts are left alone.
+  void add_set(const MatchedSet& set, bool is_side_file,
+               const std::function<bool(const Entry&)>& skip);
+
+  /// Adds the warnings that were gathered over all the sets to the plan.
+  void finish();
+
+ private:
+  using Entries = std::vector<const Entry*>;
+
+  ValuePtr build(const std::string& name, const Entry& own, const Entries& entries,
+                 bool is_side_file);
+  bool averages_integers(const std::string& name, const Entry& own, const Entries& entries,
+                         bool is_side_file);
+  Sum keep_alpha(const std::string& name, const Entry& own, const Entries& entries);
+  DType output_dtype(const Tensor& own, bool is_side_file);
+  [[nodiscard]] std::optional<std::string> why_not_numbers(const MatchedSet& set,
+                                                           size_t item) const;
+  void require_agreement(const std::string& name, const Entry& own, const Entries& entries,
+                         std::string_view what) const;
+  void check_compatible(const std::string& name, const Tensor& own, const Tensor& other,
+                        const Checkpoint& input);
+
+  std::span<const CheckpointPtr> inputs_;
+  size_t donor_index_;
+  const Checkpoint& donor_;
+  const Recipe& recipe_;
+  std::shared_ptr<const Arithmetic> weights_;
+  Plan& plan_;
+
+  std::unordered_set<const Entry*> lora_alphas_;
+  std::unordered_map<std::string, ValuePtr> by_identity_;  // Tied names get one value.
+  bool has_adapter_ = false;
+  bool is_widened_ = false;
+
+  // The names of tensors to warn of.
+  std::map<std::string, std::vector<std::string>> other_dtypes_;  // By the difference.
+  std::vector<std::string> differing_arrays_;
+  std::vector<std::string> differing_alphas_;
+  std::vector<std::string> scaled_whole_;
+};
+
+}  // namespace ckavg
