@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <set>
 
@@ -13,6 +14,9 @@ namespace ckavg {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr auto kSentencePieceFiles =
+    std::to_array<const char*>({"tokenizer.model", "spiece.model", "sentencepiece.bpe.model"});
 
 // What each row of a matrix stands for: a token or a class.
 using Rows = std::map<int64_t, std::string>;
@@ -66,6 +70,22 @@ bool have_same_bytes(const fs::path& a, const fs::path& b) {
   return have_one_hash || same_file(a, b) || read_small_file(a) == read_small_file(b);
 }
 
+std::optional<fs::path> find_vocabulary(const fs::path& folder) {
+  for (const char* name : {"tokenizer.json", "vocab.json", "vocab.txt"}) {
+    if (is_file(folder / name)) return folder / name;
+  }
+  return std::nullopt;
+}
+
+// The files in `folder` that give tokens their rows. Added tokens may be in a file of their own.
+std::vector<fs::path> find_token_files(const fs::path& folder) {
+  std::vector<fs::path> files;
+  if (const std::optional<fs::path> vocabulary = find_vocabulary(folder))
+    files.push_back(*vocabulary);
+  if (is_file(folder / "added_tokens.json")) files.push_back(folder / "added_tokens.json");
+  return files;
+}
+
 class Comparer {
  public:
   Comparer(const Checkpoint& donor, const Checkpoint& other)
@@ -91,7 +111,7 @@ class Comparer {
       if (!have_same_bytes(*first, *second)) compare_vocabularies(*first, *second);
       return;
     }
-    for (const char* name : {"tokenizer.model", "spiece.model", "sentencepiece.bpe.model"}) {
+    for (const char* name : kSentencePieceFiles) {
       if (differs(name))
         found.add(Code::vocabulary, "{} and {} differ in {}, so their vocabularies may too", donor_,
                   other_, name);
@@ -112,13 +132,6 @@ class Comparer {
   Diagnostics found;
 
  private:
-  static std::optional<fs::path> find_vocabulary(const fs::path& folder) {
-    for (const char* name : {"tokenizer.json", "vocab.json", "vocab.txt"}) {
-      if (is_file(folder / name)) return folder / name;
-    }
-    return std::nullopt;
-  }
-
   void compare_vocabularies(const fs::path& a, const fs::path& b) {
     compare_rows(Code::vocabulary, "token", read_vocabulary(a), read_vocabulary(b));
   }
@@ -169,6 +182,38 @@ class Comparer {
 
 fs::path folder_of(const Checkpoint& checkpoint) {
   return is_folder(checkpoint.path) ? checkpoint.path : checkpoint.path.parent_path();
+}
+
+std::vector<std::optional<uint64_t>> count_tokens(std::span<const CheckpointPtr> inputs) {
+  std::vector<std::optional<uint64_t>> counts(inputs.size());
+  const auto is_elsewhere = [&](const CheckpointPtr& input) {
+    return folder_of(*input) != folder_of(*inputs.front());
+  };
+  if (std::ranges::none_of(inputs, is_elsewhere)) return counts;
+  std::vector<std::vector<fs::path>> files;
+  for (const CheckpointPtr& input : inputs) files.push_back(find_token_files(folder_of(*input)));
+  const auto is_as_first = [&](const std::vector<fs::path>& own) {
+    return std::ranges::equal(own, files.front(), have_same_bytes);
+  };
+  if (std::all_of(files.begin() + 1, files.end(), is_as_first)) return counts;
+
+  std::optional<uint64_t> first_added;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    for (const fs::path& file : files[i]) {
+      const Rows rows = read_vocabulary(file);
+      if (rows.empty() || rows.begin()->first < 0) continue;
+      counts[i] = std::max(counts[i].value_or(0), static_cast<uint64_t>(rows.rbegin()->first) + 1);
+      const auto first = static_cast<uint64_t>(rows.begin()->first);
+      if (file.filename() == "added_tokens.json")
+        first_added = std::min(first_added.value_or(first), first);
+    }
+  }
+  // A SentencePiece model is not parsed. Its tokens end where another input's added tokens begin.
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const auto has = [&](const char* name) { return is_file(folder_of(*inputs[i]) / name); };
+    if (!counts[i] && std::ranges::any_of(kSentencePieceFiles, has)) counts[i] = first_added;
+  }
+  return counts;
 }
 
 Diagnostics compare_meanings(const Checkpoint& donor, const Checkpoint& other) {

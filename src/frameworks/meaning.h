@@ -14,4 +14,9 @@ std::filesystem::path folder_of(const Checkpoint& checkpoint);
 /// Warns of each such setting that both checkpoints have, and in which they differ.
 Diagnostics compare_meanings(const Checkpoint& donor, const Checkpoint& other);
 
+/// For each input, the number of tokens in the tokenizer beside its weights. A count is empty if
+/// the input has no tokenizer that can be read. All are empty if the inputs' tokenizers are the
+/// same files, since there is then no need to parse them.
+std::vector<std::optional<uint64_t>> count_tokens(std::span<const CheckpointPtr> inputs);
+
 }  // namespace ckavg

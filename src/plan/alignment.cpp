@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "engine/comparison.h"
 #include "frameworks/spellings.h"
 #include "model/weight_keys.h"
 
@@ -33,7 +33,8 @@ Names modern_names(const Candidates& input) {
   return names;
 }
 
-// What a wrapper might have put in front: each start that a good share of the names have.
+// The prefixes that a wrapper might have added: the empty one, and each that a fifth of the names
+// have.
 Names likely_prefixes(const Names& names) {
   constexpr int kDeepest = 4;
   std::map<std::string, size_t> counts;
@@ -51,7 +52,7 @@ Names likely_prefixes(const Names& names) {
   return prefixes;
 }
 
-// The other's names match the donor's once `from` at their start becomes `to`.
+// A change of prefix, from `from` to `to`, that may turn another input's names into the donor's.
 struct Shift {
   std::string from;
   std::string to;
@@ -61,7 +62,7 @@ struct Shift {
     return name.starts_with(from) ? to + name.substr(from.size()) : name;
   }
 
-  // Of two that match as many, the one that changes less is better.
+  // Of two shifts that match as many names, the one with the shorter prefixes is better.
   [[nodiscard]] auto merit() const {
     return std::pair(matches, -std::ranges::count(from + to, '.'));
   }
@@ -102,6 +103,29 @@ Names lone_weights(const Candidates& input, const std::vector<const Entry*>& fou
     }
   }
   return names;
+}
+
+// One file may store a tied head under its own name as well as the embedding's, where another
+// stores only the embedding. If a table of tokens has no counterpart, but equals one that has, this
+// gives it the same counterpart. Returns whether there was any such table.
+bool match_tied_heads(const Candidates& input, std::vector<const Entry*>& counterparts) {
+  std::vector<size_t> tables;
+  for (size_t i = 0; i < input.items.size(); ++i) {
+    if (vocabulary_axis(input.items[i].name)) tables.push_back(i);
+  }
+  const auto entry_of = [&](size_t i) -> const Entry& {
+    return input.checkpoint->entries[input.items[i].entry];
+  };
+  bool is_any = false;
+  for (const size_t lone : tables) {
+    for (const size_t twin : tables) {
+      if (counterparts[lone] != nullptr) break;
+      if (counterparts[twin] == nullptr || !same_contents(entry_of(lone), entry_of(twin))) continue;
+      counterparts[lone] = counterparts[twin];
+      is_any = true;
+    }
+  }
+  return is_any;
 }
 
 }  // namespace
@@ -149,10 +173,12 @@ bool align_names(const Candidates& donor, Candidates& other, Diagnostics& found)
   return true;
 }
 
-std::vector<const Entry*> match_aligned(const Candidates& donor, const Candidates& other,
-                                        Diagnostics& found) {
-  std::vector<const Entry*> counterparts = look_up(donor, other);
-  const std::vector<const Entry*> back = look_up(other, donor);
+Alignment match_aligned(const Candidates& donor, const Candidates& other, Diagnostics& found) {
+  Alignment alignment{look_up(donor, other), look_up(other, donor)};
+  alignment.has_tied_counterparts = match_tied_heads(donor, alignment.counterparts);
+  match_tied_heads(other, alignment.in_donor);
+  const std::vector<const Entry*>& counterparts = alignment.counterparts;
+  const std::vector<const Entry*>& back = alignment.in_donor;
   if (const Names kept = unmatched(donor, counterparts); !kept.empty()) {
     found.add(Code::aligned, "{} lacks {}, for which the donor's values are kept: {}",
               label_of(other), count_of(kept.size(), "tensor"), quote_some(kept));
@@ -173,44 +199,7 @@ std::vector<const Entry*> match_aligned(const Candidates& donor, const Candidate
     found.add(Code::aligned, "left out {} that only {} has: {}", count_of(dropped.size(), "tensor"),
               label_of(other), quote_some(dropped));
   }
-  return counterparts;
-}
-
-bool differ_in_vocabulary(const std::string& name, const Shape& a, const Shape& b) {
-  const std::optional<size_t> axis = vocabulary_axis(name);
-  if (!axis || a == b || a.size() != b.size() || *axis >= a.size()) return false;
-  Shape resized = a;
-  resized[*axis] = b[*axis];
-  return resized == b;
-}
-
-ValuePtr join_vocabularies(const ValuePtr& mean, const Tensor& own, Diagnostics& found) {
-  const size_t axis = vocabulary_axis(mean->name).value_or(0);
-  std::multiset<uint64_t> sizes;
-  for (const Tensor* source : std::get<Sum>(mean->op).from) sizes.insert(source->shape()[axis]);
-  const uint64_t shared = *sizes.begin();
-  const uint64_t total = own.shape()[axis];
-
-  Box averaged = Box::whole(own.shape());
-  averaged.extent[axis] = shared;
-  Join join{{{averaged, mean, averaged}}};
-  if (total > shared) {
-    Box rest = averaged;
-    rest.origin[axis] = shared;
-    rest.extent[axis] = total - shared;
-    join.blocks.push_back(
-        {rest, Value::cast_to(mean->dtype, Value::copy_of(mean->name, own)), rest});
-    found.add(Code::aligned, "the last {} of {} keep the donor's values",
-              count_of(total - shared, "row"), quote(mean->name));
-  }
-  sizes.erase(sizes.find(total));
-  if (*sizes.rbegin() > shared) {
-    found.add(Code::partly_aligned,
-              "only the first {} rows of {} are averaged, though another input has {}. If that is "
-              "the fine-tune, make it the donor",
-              shared, quote(mean->name), *sizes.rbegin());
-  }
-  return Value::joined(mean->name, mean->dtype, own.shape(), std::move(join));
+  return alignment;
 }
 
 }  // namespace ckavg

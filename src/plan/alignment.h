@@ -4,27 +4,27 @@
 #include <string>
 #include <vector>
 
-#include "model/layout.h"
 #include "plan/matching.h"
 #include "recipe/recipe.h"
 
 namespace ckavg {
 
-/// Applies each rule in turn.
+/// Applies each rule in turn to the names of `input`.
 void rename(Candidates& input, const std::vector<Rename>& rules, Diagnostics& found);
 
-/// Gives each of `other`'s tensors the name that it has in the donor, if it has one there. False if
-/// too few of them do for the two to be one model.
+/// Gives each of `other`'s tensors the name that it has in the donor, if it has one there. Returns
+/// false if the two share too few tensors to be one model.
 bool align_names(const Candidates& donor, Candidates& other, Diagnostics& found);
 
-/// `look_up`, which also says what only one of the two has.
-std::vector<const Entry*> match_aligned(const Candidates& donor, const Candidates& other,
-                                        Diagnostics& found);
+struct Alignment {
+  std::vector<const Entry*> counterparts;  ///< For each of the donor's items, or null.
+  std::vector<const Entry*> in_donor;      ///< For each of the other input's items, or null.
 
-/// Whether the tensors differ in no more than the size of a vocabulary.
-bool differ_in_vocabulary(const std::string& name, const Shape& a, const Shape& b);
+  /// Some counterpart has another name, because the donor's two names are tied.
+  bool has_tied_counterparts = false;
+};
 
-/// For a `mean` whose sources differ so: it is of the rows that all have, and the rest are `own`'s.
-ValuePtr join_vocabularies(const ValuePtr& mean, const Tensor& own, Diagnostics& found);
+/// Matches the items by name, and reports the tensors that only one of the two inputs has.
+Alignment match_aligned(const Candidates& donor, const Candidates& other, Diagnostics& found);
 
 }  // namespace ckavg

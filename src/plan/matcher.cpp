@@ -11,19 +11,32 @@
 namespace ckavg {
 namespace {
 
-void add_input(MatchedSet& set, const std::vector<const Entry*>& found) {
-  set.counterparts.resize(set.items.size());
-  for (size_t i = 0; i < found.size(); ++i) set.counterparts[i].push_back(found[i]);
-}
-
 void note_quantised(const Checkpoint& input, const Weights& weights, MatchedSet& set) {
   for (const auto& [entry, scheme] : find_quantised(input, weights)) {
     set.quantised.emplace(&input.entries[entry], scheme);
   }
 }
 
+// A quantised weight has codes and scales that a plain one lacks. --align would pass over those,
+// and so average only the biases and the norms, or mix codes with real weights.
+void refuse_lone_codes(const Candidates& input, const std::vector<const Entry*>& counterparts,
+                       const Candidates& other, const MatchedSet& set) {
+  for (size_t i = 0; i < counterparts.size(); ++i) {
+    const auto scheme = set.quantised.find(&input.checkpoint->entries[input.items[i].entry]);
+    if (counterparts[i] != nullptr || scheme == set.quantised.end()) continue;
+    fail(ErrorKind::unsupported,
+         "{} is part of a quantised weight ({}) in {}, and {} lacks it\n  --align cannot mix "
+         "quantised weights with others. Use an unquantised release of the model",
+         quote(input.items[i].name), scheme->second, quote(input.checkpoint->path.native()),
+         quote(other.checkpoint->path.native()));
+  }
+}
+
+// With --align, a tensor that some input lacks is taken out of the set, and keeps the donor's
+// values.
 MatchedSet without_what_some_lack(MatchedSet set, Diagnostics& found) {
-  MatchedSet shared = {.quantised = std::move(set.quantised)};
+  MatchedSet shared = {.quantised = std::move(set.quantised),
+                       .has_tied_counterparts = set.has_tied_counterparts};
   std::vector<std::string> in_several;
   for (size_t i = 0; i < set.items.size(); ++i) {
     const auto lacking = std::ranges::count(set.counterparts[i], nullptr);
@@ -57,12 +70,28 @@ Candidates Matcher::filtered(Candidates input) const {
   return input;
 }
 
+// Inputs with the same names and dtypes as the donor are quantised just where the donor is, so only
+// the other inputs need to be searched for codes.
+void Matcher::add_input(const Checkpoint& input, const Weights& weights,
+                        const std::vector<const Entry*>& found, MatchedSet& set) const {
+  set.counterparts.resize(set.items.size());
+  bool is_like_donor = !options_.align && !options_.are_chosen();
+  for (size_t i = 0; i < found.size(); ++i) {
+    set.counterparts[i].push_back(found[i]);
+    const Tensor* own = donor_.entries[set.items[i].entry].tensor();
+    const Tensor* other = found[i] != nullptr ? found[i]->tensor() : nullptr;
+    if (own != nullptr && other != nullptr && own->dtype() != other->dtype()) is_like_donor = false;
+  }
+  if (&input != &donor_ && !is_like_donor) note_quantised(input, weights, set);
+}
+
 MatchedSet Matcher::match(const Weights& own, const FindSet& find) const {
   const Candidates chosen = filtered({&donor_, own.items});
   MatchedSet set = {.items = chosen.items};
   note_quantised(donor_, own, set);
   for (const CheckpointPtr& input : inputs_) {
-    add_input(set, match_names(chosen, filtered({input.get(), find(*input).items})));
+    const Weights weights = find(*input);
+    add_input(*input, weights, match_names(chosen, filtered({input.get(), weights.items})), set);
   }
   return set;
 }
@@ -79,7 +108,8 @@ Candidates Matcher::in_donors_names(const Weights& own, Candidates other,
        quote(own.items.empty() ? "" : own.items.front().name));
 }
 
-// A rule may be for only one of the inputs, or for what an earlier rule has made.
+// Warns of a --rename that matches nothing. A rule may be meant for only one of the inputs, or for
+// the names that an earlier rule has made.
 void Matcher::check_renames(const FindSet& find, Diagnostics& found) const {
   if (options_.renames.empty()) return;
   std::vector<std::string> names;
@@ -103,11 +133,19 @@ MatchedSet Matcher::match_model(const Weights& own, const FindSet& find, Diagnos
   MatchedSet set = {.items = chosen.items};
   note_quantised(donor_, own, set);
   for (size_t i = 0; i < inputs_.size(); ++i) {
-    Candidates other = {inputs_[i].get(), find(*inputs_[i]).items};
+    const Weights weights = find(*inputs_[i]);
+    Candidates other = {inputs_[i].get(), weights.items};
     if (i != donor_index_) other = in_donors_names(own, std::move(other), found);
     other = filtered(std::move(other));
-    add_input(set,
-              options_.align ? match_aligned(chosen, other, found) : match_names(chosen, other));
+    if (!options_.align) {
+      add_input(*inputs_[i], weights, match_names(chosen, other), set);
+      continue;
+    }
+    const Alignment alignment = match_aligned(chosen, other, found);
+    add_input(*inputs_[i], weights, alignment.counterparts, set);
+    set.has_tied_counterparts = set.has_tied_counterparts || alignment.has_tied_counterparts;
+    refuse_lone_codes(chosen, alignment.counterparts, other, set);
+    refuse_lone_codes(other, alignment.in_donor, chosen, set);
   }
   check_renames(find, found);
   return without_what_some_lack(std::move(set), found);

@@ -7,7 +7,9 @@
 
 namespace ckavg {
 
-/// Finds the counterparts of the donor's weights in all the inputs, as the options have it.
+/// Finds the counterparts of the donor's weights in all the inputs, and applies --include,
+/// --exclude,
+/// --rename and --align.
 class Matcher {
  public:
   using FindSet = std::function<Weights(const Checkpoint&)>;
@@ -17,7 +19,7 @@ class Matcher {
   /// Throws unless every input has the same names.
   [[nodiscard]] MatchedSet match(const Weights& own, const FindSet& find) const;
 
-  /// The same after --rename. With --align, it leaves out what some input lacks.
+  /// As `match`, but after --rename. With --align, a tensor that some input lacks is left out.
   [[nodiscard]] MatchedSet match_model(const Weights& own, const FindSet& find,
                                        Diagnostics& found) const;
 
@@ -25,6 +27,8 @@ class Matcher {
   [[nodiscard]] Candidates filtered(Candidates input) const;
   [[nodiscard]] Candidates in_donors_names(const Weights& own, Candidates other,
                                            Diagnostics& found) const;
+  void add_input(const Checkpoint& input, const Weights& weights,
+                 const std::vector<const Entry*>& found, MatchedSet& set) const;
   void check_renames(const FindSet& find, Diagnostics& found) const;
 
   std::span<const CheckpointPtr> inputs_;

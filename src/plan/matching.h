@@ -25,6 +25,9 @@ struct MatchedSet {
   /// The entries that are quantisation codes or their scales, each with the name of its scheme.
   std::unordered_map<const Entry*, std::string_view> quantised;
 
+  /// --align matched a tensor with the one that it is tied to, for lack of its own name.
+  bool has_tied_counterparts = false;
+
   /// An index that refers to this set, and must not outlive it.
   [[nodiscard]] CounterpartsByEntry by_entry(const Checkpoint& donor) const;
 };

@@ -88,6 +88,7 @@ class Planner {
 
   void add_set(const Weights& own, const MatchedSet& set, bool is_side_file) {
     for (const Weights::Item& item : own.items) taken_[item.entry] = true;
+    if (set.has_tied_counterparts) plan_.corrections.insert("tied-head");
     check_trained_tokens(inputs_, donor_index_, set);
     if (exact_lora_) exact_lora_->add_set(set);
     values_.add_set(set, is_side_file, [&](const Entry& entry) {

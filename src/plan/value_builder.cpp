@@ -8,7 +8,6 @@
 #include "engine/engine.h"
 #include "frameworks/tensor_names.h"
 #include "plan/adapter.h"
-#include "plan/alignment.h"
 
 namespace ckavg {
 namespace {
@@ -29,11 +28,11 @@ ValueBuilder::ValueBuilder(std::span<const CheckpointPtr> inputs, size_t donor,
                            const Recipe& recipe, std::shared_ptr<const Arithmetic> weights,
                            Plan& plan)
     : inputs_(inputs),
-      donor_index_(donor),
       donor_(*inputs[donor]),
       recipe_(recipe),
       weights_(std::move(weights)),
-      plan_(plan) {
+      plan_(plan),
+      vocabularies_(inputs, donor, recipe.tensors.align, plan) {
   const Adapter adapter(donor_);
   has_adapter_ = !adapter.modules().empty();
   for (const LoraModule& module : adapter.modules()) lora_alphas_.insert(module.alpha);
@@ -79,10 +78,6 @@ ValuePtr ValueBuilder::build(const std::string& name, const Entry& own, const En
   const DType dtype = output_dtype(tensor, is_side_file);
   ValuePtr& shared = by_identity_[identity];
   if (shared) return shared;
-  const auto has_other_shape = [&](const Tensor* source) {
-    return source->shape() != tensor.shape();
-  };
-  const bool is_resized = std::ranges::any_of(sum.from, has_other_shape);
   shared =
       std::make_shared<Value>(Value{.name = name,
                                     .dtype = dtype,
@@ -90,7 +85,7 @@ ValuePtr ValueBuilder::build(const std::string& name, const Entry& own, const En
                                     .op = std::move(sum),
                                     .allows_nan = is_uninitialised(name),
                                     .is_variance = family == Family::real && is_variance(name)});
-  if (is_resized) shared = join_vocabularies(shared, tensor, plan_.diagnostics);
+  shared = vocabularies_.limit_to_shared_rows(shared, tensor);
   return shared;
 }
 
@@ -126,10 +121,12 @@ DType ValueBuilder::output_dtype(const Tensor& own, bool is_side_file) {
 
 // Says what an item of the set is, if its elements are not plain numbers in every input.
 std::optional<std::string> ValueBuilder::why_not_numbers(const MatchedSet& set, size_t item) const {
-  const auto scheme = set.quantised.find(&donor_.entries[set.items[item].entry]);
-  if (scheme != set.quantised.end())
-    return fmt::format("part of a quantised weight ({})", scheme->second);
-  for (const Entry* entry : set.counterparts[item]) {
+  std::vector<const Entry*> entries = set.counterparts[item];
+  entries.push_back(&donor_.entries[set.items[item].entry]);
+  for (const Entry* entry : entries) {
+    if (const auto scheme = set.quantised.find(entry); scheme != set.quantised.end()) {
+      return fmt::format("part of a quantised weight ({})", scheme->second);
+    }
     if (const auto* opaque = std::get_if<Opaque>(&entry->data)) return opaque->what;
     const DType dtype = entry->tensor()->dtype();
     if (family_of(dtype) == Family::codes)

@@ -11,6 +11,7 @@
 
 #include "plan/matching.h"
 #include "plan/plan.h"
+#include "plan/vocabulary.h"
 
 namespace ckavg {
 
@@ -51,11 +52,11 @@ class ValueBuilder {
                         const Checkpoint& input);
 
   std::span<const CheckpointPtr> inputs_;
-  size_t donor_index_;
   const Checkpoint& donor_;
   const Recipe& recipe_;
   std::shared_ptr<const Arithmetic> weights_;
   Plan& plan_;
+  Vocabularies vocabularies_;
 
   std::unordered_set<const Entry*> lora_alphas_;
   std::unordered_map<std::string, ValuePtr> by_identity_;  // Tied names get one value.

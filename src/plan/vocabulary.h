@@ -1,0 +1,41 @@
+// Tables that have a row for each token, such as an embedding, in inputs whose vocabularies differ
+// in size. A fine-tune's new tokens may have added rows to the table, or have taken spare rows with
+// which its base padded the table.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "model/checkpoint.h"
+#include "plan/plan.h"
+
+namespace ckavg {
+
+/// Whether the two shapes of the tensor `name` differ in nothing but the size of a vocabulary.
+bool differ_in_vocabulary(const std::string& name, const Shape& a, const Shape& b);
+
+class Vocabularies {
+ public:
+  /// `inputs` and `plan` must outlive this object.
+  Vocabularies(std::span<const CheckpointPtr> inputs, size_t donor, bool align, Plan& plan)
+      : inputs_(inputs), donor_(donor), align_(align), plan_(plan) {}
+
+  /// `mean` is the Sum of one tensor from each input, and `own` is the donor's. With --align, the
+  /// result is that mean in the rows that stand for a token in every input, and `own` in the rest.
+  /// Without --align the result is `mean`, with a warning if it mixes a token with a spare row.
+  ValuePtr limit_to_shared_rows(const ValuePtr& mean, const Tensor& own);
+
+ private:
+  [[nodiscard]] std::vector<uint64_t> rows_in_use(const Sum& sum, size_t axis);
+  void report_unshared_rows(const std::string& name, const std::vector<uint64_t>& rows);
+
+  std::span<const CheckpointPtr> inputs_;
+  size_t donor_;
+  bool align_;
+  Plan& plan_;
+  std::optional<std::vector<std::optional<uint64_t>>> token_counts_;  // Read at the first table.
+};
+
+}  // namespace ckavg
