@@ -43,14 +43,15 @@ Writer weights_alone(const Checkpoint& donor, std::string_view suffix, Write wri
 }
 
 Writer folder_of_weights(const Checkpoint& donor, uint64_t shard_size) {
-  return {.lay_out = [&donor, shard_size](const Weights& weights, const Changes& changes) {
-    Layout layout = huggingface::lay_out_weights(named_values(donor, weights, changes.values),
-                                                 shard_size, changes.provenance);
-    if (donor.config_folder.empty()) return layout;
-    std::ranges::move(huggingface::copy_description(donor.config_folder, changes.cast),
-                      std::back_inserter(layout.files));
-    return layout;
-  }};
+  return {.makes_shards = true,
+          .lay_out = [&donor, shard_size](const Weights& weights, const Changes& changes) {
+            Layout layout = huggingface::lay_out_weights(
+                named_values(donor, weights, changes.values), shard_size, changes.provenance);
+            if (donor.config_folder.empty()) return layout;
+            std::ranges::move(huggingface::copy_description(donor.config_folder, changes.cast),
+                              std::back_inserter(layout.files));
+            return layout;
+          }};
 }
 
 }  // namespace

@@ -17,6 +17,9 @@ struct Writer {
   /// What the output's name should end in. Empty for a folder.
   std::string_view suffix;
 
+  /// Whether the writer splits the weights into files of at most --max-shard-size.
+  bool makes_shards = false;
+
   /// This function refers to the donor, and must not outlive it.
   std::function<Layout(const Weights&, const Changes&)> lay_out;
 };

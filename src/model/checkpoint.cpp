@@ -19,6 +19,13 @@ uint64_t Entry::bytes() const {
   return total;
 }
 
+bool Changes::casts(std::span<const Entry> entries) const {
+  for (size_t i = 0; !cast && i < entries.size(); ++i) {
+    if (values[i] && values[i]->dtype != entries[i].tensor()->dtype()) return true;
+  }
+  return cast.has_value();
+}
+
 Weights Checkpoint::weights(const std::vector<std::string>& keys) const {
   return weights_under(entries, keys.empty() ? std::vector<std::string>{""} : keys);
 }

@@ -86,6 +86,17 @@ struct Changes {
 
   /// For a format that is named by its step: a name of the caller's, and a step of 0 to go with it.
   std::string restart_as;
+
+  /// The output is a running average, so its floating tensors must keep the dtypes of their values.
+  bool accumulates = false;
+
+  /// Whether the values give any of `entries` another dtype, or `cast` asks for one.
+  [[nodiscard]] bool casts(std::span<const Entry> entries) const;
+
+  /// The option to blame in a message if the format cannot change dtypes.
+  [[nodiscard]] std::string_view cast_option() const {
+    return accumulates ? "--running, which keeps the average in float32," : "--dtype";
+  }
 };
 
 /// What a checkpoint says of itself.
@@ -151,6 +162,9 @@ class Checkpoint {
 
   /// Whether two names can share their data. Where they cannot, a tied name is left out on saving.
   [[nodiscard]] virtual bool stores_ties() const { return true; }
+
+  /// Whether `lay_out` accepts a value of another shape than its entry's.
+  [[nodiscard]] virtual bool allows_new_shapes() const { return false; }
 
   /// The layout refers to this checkpoint's tensors, and must not outlive it.
   [[nodiscard]] virtual Layout lay_out(const Changes& changes) const = 0;

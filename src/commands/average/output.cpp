@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "model/provenance.h"
 #include "publish/folder_record.h"
+#include "store/files.h"
 
 namespace ckavg {
 namespace {
@@ -33,18 +34,34 @@ TensorCounts count_tensors(const Checkpoint& donor, const Plan& plan, const Writ
 
 PlannedOutput lay_out_output(const Checkpoint& donor, const Plan& plan, const Writer& writer,
                              const Recipe& recipe, const std::string& provenance) {
+  if (plan.outdates_optimizer && writer.keeps_the_rest && !donor.allows_new_shapes()) {
+    fail(
+        ErrorKind::unsupported,
+        "--lora exact changes the factors' shapes, which the format of {} does not allow. Save the "
+        "adapters by themselves, and average those",
+        quote(donor.path.native()));
+  }
   const bool drops_optimizer = recipe.output.drop_optimizer || plan.outdates_optimizer;
-  PlannedOutput output{.layout = writer.lay_out(plan.weights, {.values = plan.values,
-                                                               .keys = plan.keys,
-                                                               .drop_optimizer = drops_optimizer,
-                                                               .cast = plan.cast,
-                                                               .provenance = provenance}),
-                       .tensors = count_tensors(donor, plan, writer, drops_optimizer)};
+  PlannedOutput output{
+      .layout = writer.lay_out(plan.weights, {.values = plan.values,
+                                              .keys = plan.keys,
+                                              .drop_optimizer = drops_optimizer,
+                                              .cast = plan.cast,
+                                              .provenance = provenance,
+                                              .accumulates = recipe.tensors.accumulates}),
+      .tensors = count_tensors(donor, plan, writer, drops_optimizer)};
   Layout& layout = output.layout;
   for (const auto& [name, text] : plan.texts) {
     auto file = std::ranges::find(layout.files, name, &OutputFile::name);
     if (file == layout.files.end()) file = layout.files.emplace(file);
     *file = OutputFile::of_bytes(name, text);
+  }
+  if (recipe.output.max_shard_size && !writer.makes_shards) {
+    layout.diagnostics.add(Code::no_effect, "--max-shard-size has no effect, because the output {}",
+                           is_folder(donor.path)
+                               ? "is not split anew. For that, add --format safetensors, and give "
+                                 "the output a name with no suffix"
+                               : "has shards only if the inputs are folders");
   }
   output.bytes = layout.size();
   if (!layout.is_folder()) return output;

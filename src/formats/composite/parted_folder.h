@@ -103,6 +103,7 @@ class PartedFolder final : public Checkpoint {
 
   [[nodiscard]] bool knows_its_model() const override { return true; }
   [[nodiscard]] bool stores_ties() const override { return part(0).stores_ties(); }
+  [[nodiscard]] bool allows_new_shapes() const override;
   [[nodiscard]] Layout lay_out(const Changes& changes) const override;
 
  private:
@@ -122,6 +123,7 @@ class PartedFolder final : public Checkpoint {
   void take_leftovers(size_t number);
   void check_in_place() const;
 
+  [[nodiscard]] bool has_narrow_copy_of_mean(const Changes& changes) const;
   void check_changes(const Changes& changes) const;
   [[nodiscard]] std::vector<ValuePtr> values_of(size_t number, const Changes& changes,
                                                 Casts& casts) const;

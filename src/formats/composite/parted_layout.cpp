@@ -10,11 +10,40 @@ namespace ckavg {
 
 namespace fs = std::filesystem;
 
+bool PartedFolder::allows_new_shapes() const {
+  return !is_sharded_ && std::ranges::all_of(parts_, [](const FolderPart& part) {
+    return part.use != FolderPart::Use::model || part.checkpoint->allows_new_shapes();
+  });
+}
+
+// Whether a part of the model stores some averaged tensor in fewer bits than the tensor's value
+// has, as DeepSpeed's module does with the float32 master weights.
+bool PartedFolder::has_narrow_copy_of_mean(const Changes& changes) const {
+  for (size_t number = 0; number < parts_.size(); ++number) {
+    if (parts_[number].use != FolderPart::Use::model) continue;
+    for (const ValueSource& source : value_sources_[number]) {
+      for (const auto& [tensor, share] : source.shares) {
+        const ValuePtr& mean = changes.values[tensor];
+        if (mean &&
+            size_of(dense(share.stored).dtype()) < std::min<uint64_t>(size_of(mean->dtype), 4))
+          return true;
+      }
+    }
+  }
+  return false;
+}
+
 void PartedFolder::check_changes(const Changes& changes) const {
-  if (changes.cast && is_sharded_) {
+  if (is_sharded_ && changes.cast) {
     fail(ErrorKind::unsupported,
-         "--dtype does not apply to {}, whose ranks load only the dtypes that they saved. Add "
+         "{} does not apply to {}, whose ranks load only the dtypes that they saved. Add "
          "--format safetensors for whole tensors",
+         changes.cast_option(), quote(path.native()));
+  }
+  if (changes.accumulates && changes.drop_optimizer && has_narrow_copy_of_mean(changes)) {
+    fail(ErrorKind::unsupported,
+         "--running does not go with --drop-optimizer for {}, because only the optimizer's files "
+         "hold the weights in float32. Add --format safetensors for the weights alone",
          quote(path.native()));
   }
   if (changes.drop_optimizer && needs_optimizer) {
@@ -25,7 +54,8 @@ void PartedFolder::check_changes(const Changes& changes) const {
   }
 }
 
-// What is not averaged keeps its bytes: padding, and the shares of tensors that are excluded.
+// Builds the value of a stored tensor that holds shares of the model's tensors. Padding, and the
+// shares of tensors that are not averaged, keep their bytes.
 ValuePtr PartedFolder::join_shares(Stored stored, const Changes& changes, Casts& casts) const {
   const Tensor& old = dense(stored);
   const std::string& name = entry(stored).name;
@@ -100,7 +130,8 @@ Layout PartedFolder::lay_out(const Changes& changes) const {
                   {.values = values,
                    .drop_optimizer = changes.drop_optimizer,
                    .cast = part.use == FolderPart::Use::model ? changes.cast : std::nullopt,
-                   .provenance = changes.provenance},
+                   .provenance = changes.provenance,
+                   .accumulates = changes.accumulates && part.use != FolderPart::Use::resuming},
                   layout);
   }
   for (const std::string& name : others_.copied) {

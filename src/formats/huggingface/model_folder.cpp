@@ -91,6 +91,12 @@ class ModelFolder final : public Checkpoint {
     return shards_.size() == side_files.size() + 1 && shards_.front().checkpoint->stores_ties();
   }
 
+  [[nodiscard]] bool allows_new_shapes() const override {
+    return std::ranges::all_of(shards_, [](const Shard& shard) {
+      return shard.set == nullptr || shard.checkpoint->allows_new_shapes();
+    });
+  }
+
   [[nodiscard]] Layout lay_out(const Changes& changes) const override {
     Layout layout;
     std::set<std::string> written;

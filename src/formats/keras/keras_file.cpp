@@ -86,11 +86,11 @@ class KerasFile final : public Checkpoint {
   }
 
   [[nodiscard]] Layout lay_out(const Changes& changes) const override {
-    if (changes.cast || changes.drop_optimizer) {
+    if (changes.casts(entries) || changes.drop_optimizer) {
       fail(ErrorKind::unsupported,
            "{} does not apply to a Keras file, whose output is the donor with other values in it. "
            "Add --format safetensors for the weights alone",
-           changes.cast ? "--dtype" : "--drop-optimizer");
+           changes.casts(entries) ? changes.cast_option() : "--drop-optimizer");
     }
     std::vector<Content> contents = in_file(path.native(), [&] { return patched(changes); });
     if (&format == &kArchive) {

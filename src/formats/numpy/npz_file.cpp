@@ -165,6 +165,7 @@ class NpzFile final : public Checkpoint {
 
   [[nodiscard]] Layout lay_out(const Changes& changes) const override {
     std::vector<ZipMember> written;
+    bool gains_bfloat16 = false;
     for (const auto& [record, header, entry] : members_) {
       if (entry && changes.drop_optimizer && entries[*entry].role == Role::optimizer) continue;
       const ValuePtr value = entry ? changes.values[*entry] : nullptr;
@@ -172,12 +173,21 @@ class NpzFile final : public Checkpoint {
         written.push_back({record->name, {record}});
         continue;
       }
+      gains_bfloat16 = gains_bfloat16 || (value->dtype == DType::bfloat16 &&
+                                          entries[*entry].tensor()->dtype() != DType::bfloat16);
       const SourcePtr start = source_from_bytes("the output", header_for(header, value->dtype));
       written.push_back(
           {record->name,
            {whole_record(start), Elements{value, Box::whole(header.shape), header.order()}}});
     }
-    return Layout::single(lay_out_zip_members(written, changes.provenance));
+    Layout layout = Layout::single(lay_out_zip_members(written, changes.provenance));
+    if (gains_bfloat16) {
+      layout.diagnostics.add(Code::foreign_dtype,
+                             "NumPy has no bfloat16, and will read those arrays as raw pairs of "
+                             "bytes. MLX reads them as numbers. For other loaders, choose another "
+                             "--dtype or add --format safetensors");
+    }
+    return layout;
   }
 
  private:

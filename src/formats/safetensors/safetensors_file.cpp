@@ -158,6 +158,8 @@ class SafetensorsFile final : public Checkpoint {
 
   [[nodiscard]] bool stores_ties() const override { return false; }
 
+  [[nodiscard]] bool allows_new_shapes() const override { return true; }
+
   [[nodiscard]] Layout lay_out(const Changes& changes) const override {
     std::vector<Item> items = items_;
     for (size_t i = 0; i < items.size(); ++i) {

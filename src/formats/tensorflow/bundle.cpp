@@ -99,11 +99,11 @@ class Bundle final : public Checkpoint {
   }
 
   [[nodiscard]] Layout lay_out(const Changes& changes) const override {
-    if (changes.cast || changes.drop_optimizer) {
+    if (changes.casts(entries) || changes.drop_optimizer) {
       fail(ErrorKind::unsupported,
            "{} does not apply to a TensorFlow bundle, which is restored only into the very "
            "variables that were saved. Add --format safetensors for the weights alone",
-           changes.cast ? "--dtype" : "--drop-optimizer");
+           changes.casts(entries) ? changes.cast_option() : "--drop-optimizer");
     }
     if (is_bare) return lay_out_variables(prefix_.filename(), changes);
     const std::string name = changes.restart_as.empty() ? output_name() : changes.restart_as;

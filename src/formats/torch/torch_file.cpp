@@ -60,6 +60,8 @@ class TorchFile final : public Checkpoint {
     archive_ = std::move(archive);
   }
 
+  [[nodiscard]] bool allows_new_shapes() const override { return true; }
+
   [[nodiscard]] Layout lay_out(const Changes& changes) const override {
     Layout layout = Layout::single(in_file(
         path.native(), [&] { return rewrite(archive_.value(), entries, routes_, changes); }));
