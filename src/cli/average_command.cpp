@@ -18,17 +18,33 @@ Part read_part(const std::string& text) {
           parse_integer(halves.back()).value_or(0)};
 }
 
-void follow_plan(const std::string& file, AverageOptions& options) {
+// Applies --inputs-from: the inputs, the donor and the weights become those of an earlier result.
+void follow_plan(const std::string& file, AverageOptions& options, Console& console) {
   const Json fields = read_json_object(file);
   const AverageResult plan = in_file(file, [&] { return result_from_json(fields); });
   options.fixed_inputs = plan.inputs;
   const bool is_donor_last = plan.donor > 0 && plan.donor + 1 == plan.inputs.size();
   if (is_donor_last && !options.metadata_from && !selects(options.selection))
     options.metadata_from = Donor::last;
+  const bool is_by_position =
+      !options.weighting.empty() && Weighting::parse(options.weighting).goes_by_position();
+  if (!options.weights.empty() || is_by_position) return;
+
   // If inputs were struck from a plan, the weights that are left are scaled to sum to 1 again.
-  if (options.weights.empty() &&
-      (options.weighting.empty() || !Weighting::parse(options.weighting).goes_by_position())) {
-    options.normalize = at_path(fields, "normalized") == true;
+  options.normalize = options.normalize && at_path(fields, "normalized") == true;
+  if (options.weighting.empty()) {
+    // The weights of these two rules mean something only with the way in which the rule sums.
+    if (plan.weighting == "interval") options.weighting = plan.weighting;
+    if (plan.weighting.starts_with("posthoc")) options.accumulate_float64 = true;
+  } else if (!plan.weighting.empty() && plan.weighting != options.weighting) {
+    Diagnostics found;
+    found.add(Code::no_effect,
+              "--weighting {} has no effect with --inputs-from, whose plan already has the weights "
+              "of {}. Give it to the command that makes the plan",
+              options.weighting, quote(plan.weighting));
+    warn_of_usage(found, options.run, console);
+    options.weighting = plan.weighting == "interval" ? plan.weighting : "";
+    options.input_widths.clear();
   }
 }
 
@@ -37,7 +53,7 @@ void run_average(const Arguments& arguments, Console& console) {
   std::vector<std::filesystem::path> inputs = arguments.paths;
   const CompatMode mode = apply_other_tools_flags(arguments, inputs, options);
   if (const auto part = arguments.text("part")) options.part = read_part(*part);
-  if (const auto file = arguments.text("inputs-from")) follow_plan(*file, options);
+  if (const auto file = arguments.text("inputs-from")) follow_plan(*file, options, console);
   arguments.at_most_one({"output", "output_dir"});
   const std::string output = arguments.text("output").value_or(
       arguments.text("output_dir").value_or(mode.thumt_layout ? "average" : ""));

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "ckavg/diagnostic.h"
+#include "base/diagnostics.h"
 #include "ckavg/error.h"
 #include "codec/json.h"
 
@@ -18,6 +18,9 @@ class Console {
  public:
   bool json = false;
   bool quiet = false;
+
+  /// Warnings about the command line, which have been shown and are still to join the JSON result.
+  Diagnostics usage_warnings;
 
   void print(std::string_view text);
   void print_json(const OrderedJson& value);

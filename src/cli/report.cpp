@@ -47,6 +47,15 @@ Diagnostic warn_now(Code code, const std::string& message, const RunOptions& opt
   return judged.front();
 }
 
+void warn_of_usage(const Diagnostics& found, const RunOptions& options, Console& console) {
+  const std::vector<Diagnostic> judged = found.allowing(options.allow);
+  if (options.strict) refuse_warnings(judged);
+  for (const Diagnostic& diagnostic : judged) {
+    console.show({diagnostic}, diagnostic.severity);
+    console.usage_warnings.add(diagnostic);
+  }
+}
+
 void report(const AverageResult& result, bool written, Console& console) {
   summarise(result, written, console);
   print_result(result, console);
@@ -54,7 +63,9 @@ void report(const AverageResult& result, bool written, Console& console) {
 
 void print_result(const AverageResult& result, Console& console) {
   if (console.json) {
-    console.print_json(to_json(result));
+    AverageResult whole = result;
+    report_in(whole, console.usage_warnings, {});
+    console.print_json(to_json(whole));
   } else {
     console.print_path(result.output);
   }

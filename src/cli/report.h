@@ -20,4 +20,8 @@ void print_result(const AverageResult& result, Console& console);
 /// Both.
 void report(const AverageResult& result, bool written, Console& console);
 
+/// Shows warnings about the command line at once, and keeps them for the JSON result. Throws if the
+/// options are strict.
+void warn_of_usage(const Diagnostics& found, const RunOptions& options, Console& console);
+
 }  // namespace ckavg::cli

@@ -120,6 +120,7 @@ void report_search(const SearchResult& result, const Diagnostics& failures,
     return;
   }
   AverageResult average = result.average;
+  report_in(average, console.usage_warnings, {});
   report_in(average, failures, {});
   OrderedJson json = to_json(average);
   json.update({{"score", score},

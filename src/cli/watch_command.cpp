@@ -28,7 +28,7 @@ void run_watch(const Arguments& arguments, Console& console) {
   if (arguments.paths.size() != 1) fail(ErrorKind::usage, "watch takes one run's folder");
   WatchOptions options = read_watch_options(arguments, console);
   OrderedJson averages = OrderedJson::array();
-  Diagnostics found;
+  Diagnostics found = console.usage_warnings;
   options.on_diagnostic = [&](const Diagnostic& diagnostic) {
     console.show({diagnostic}, diagnostic.severity);
     found.add(diagnostic);

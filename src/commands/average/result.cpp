@@ -28,6 +28,30 @@ Diagnostics read_diagnostics(const Json& fields) {
   return found;
 }
 
+// The lists are left out of the inputs' own objects, which callers unpack field by field.
+OrderedJson describe_weighting(const AverageResult& result) {
+  OrderedJson unscaled = OrderedJson::array();
+  OrderedJson runs;
+  for (const AveragedInput& input : result.inputs) {
+    unscaled.push_back(input.unscaled_weight);
+    if (input.run) runs.push_back(*input.run);
+  }
+  return {{"rule", result.weighting}, {"unscaled", unscaled}, {"runs", runs}};
+}
+
+// Earlier releases did not write this object. Its lists are passed over if a user has struck some
+// of the inputs from a plan.
+void read_weighting(const Json& weighting, AverageResult& result) {
+  result.weighting = text_at(weighting, "rule").value_or("");
+  const Json& unscaled = at_path(weighting, "unscaled");
+  const Json& runs = at_path(weighting, "runs");
+  const size_t count = result.inputs.size();
+  for (size_t i = 0; i < count; ++i) {
+    if (unscaled.size() == count) result.inputs[i].unscaled_weight = unscaled.at(i);
+    if (runs.size() == count) result.inputs[i].run = runs.at(i).get<size_t>();
+  }
+}
+
 }  // namespace
 
 void report_in(AverageResult& result, const Diagnostics& found, const RunOptions& options) {
@@ -76,7 +100,8 @@ OrderedJson to_json(const AverageResult& result) {
           {"bytes", result.output_bytes},
           {"normalized", std::abs(total - 1) < 1e-9},
           {"diagnostics", to_json(result.diagnostics)},
-          {"framework", result.framework.empty() ? OrderedJson() : OrderedJson(result.framework)}};
+          {"framework", result.framework.empty() ? OrderedJson() : OrderedJson(result.framework)},
+          {"weighting", describe_weighting(result)}};
 }
 
 AverageResult result_from_json(const Json& fields) try {
@@ -101,6 +126,7 @@ AverageResult result_from_json(const Json& fields) try {
                              .distance = number_at(input, "distance")});
   }
   if (result.inputs.empty()) fail(ErrorKind::corrupt, "it lists no inputs");
+  read_weighting(at_path(fields, "weighting"), result);
   return result;
 } catch (const Json::exception&) {
   fail(ErrorKind::corrupt, "it is not the JSON result of an average");

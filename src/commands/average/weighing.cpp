@@ -152,9 +152,19 @@ Shares weigh_run(const OpenInputs& inputs, std::span<const size_t> places, const
   return by_step(rule, series, recipe.inputs.selection.since, found);
 }
 
+// A whole number that each run's length divides. As the total of each run's weights, it keeps
+// uniform weights whole, so that integer tensors get their exact mean.
+double common_multiple(const std::map<size_t, std::vector<size_t>>& runs) {
+  constexpr size_t kLargest = 1'000'000'000;
+  size_t multiple = 1;
+  for (const auto& [run, places] : runs) {
+    if (multiple < kLargest) multiple = std::lcm(multiple, places.size());
+  }
+  return static_cast<double>(multiple);
+}
+
 Shares by_rule(const OpenInputs& inputs, const Recipe& recipe, Diagnostics& found) {
   const std::vector<Choice::Input>& chosen = inputs.choice.inputs;
-  if (recipe.weighing.rule.kind == Kind::uniform) return Shares(chosen.size(), 1);
   std::map<size_t, std::vector<size_t>> runs;  // The places of each run's inputs, oldest first.
   for (const size_t i : order_by(chosen.size(), [&](size_t j) { return chosen[j].rank; })) {
     runs[chosen[i].run].push_back(i);
@@ -164,18 +174,41 @@ Shares by_rule(const OpenInputs& inputs, const Recipe& recipe, Diagnostics& foun
     const Shares own = weigh_run(inputs, places, recipe, found);
     // Each of several runs weighs the same, however long it is.
     const double total = runs.size() > 1 ? std::reduce(own.begin(), own.end()) : 1;
-    for (size_t i = 0; i < places.size(); ++i) weights[places[i]] = own[i] / total;
+    for (size_t i = 0; i < places.size(); ++i) {
+      double& weight = weights[places[i]];
+      if (!recipe.weighing.normalize && recipe.weighing.rule.subtracts()) {
+        weight = own[i] / static_cast<double>(runs.size());
+      } else if (runs.size() > 1 && recipe.weighing.rule.kind == Kind::uniform) {
+        weight = common_multiple(runs) / total;
+      } else {
+        weight = own[i] / total;
+      }
+    }
   }
   return weights;
 }
 
 // Weighting by step needs the preceding checkpoint's step, which a plan lacks, so the plan's stored
-// weights are reused. Only a weighting by position is worked out again.
+// weights are reused. A weighting by position is worked out again, unless it applies within runs
+// and the plan does not say which run each input is from.
 bool reuses_fixed_weights(const Recipe& recipe) {
   const Weighting& rule = recipe.weighing.rule;
+  const std::vector<AveragedInput>& fixed = recipe.inputs.fixed;
   const auto has_weight = [](const AveragedInput& input) { return input.weight != 0; };
-  return std::ranges::any_of(recipe.inputs.fixed, has_weight) &&
-         (rule.text.empty() || !rule.goes_by_position());
+  if (std::ranges::none_of(fixed, has_weight)) return false;
+  const bool lacks_runs = recipe.inputs.selection.per_run && !fixed.front().run;
+  return rule.text.empty() || !rule.goes_by_position() || lacks_runs;
+}
+
+// Whether scaling the plan's unscaled weights gives its weights, as it does unless the plan was
+// edited. The unscaled ones then give the same integers: 1 and 2 make exactly 1 of 3 and 0, where
+// 0.333... and 0.666... make 0.999..., which is truncated to 0.
+bool has_unscaled_weights(const std::vector<AveragedInput>& fixed) {
+  double total = 0;
+  for (const AveragedInput& input : fixed) total += input.unscaled_weight;
+  return total != 0 && std::ranges::all_of(fixed, [&](const AveragedInput& input) {
+           return input.weight == input.unscaled_weight / total;
+         });
 }
 
 }  // namespace
@@ -185,10 +218,13 @@ InputWeights weigh_inputs(const OpenInputs& inputs, const Recipe& recipe) {
   InputWeights weights{.unscaled = weighing.listed, .origin = "listed"};
   bool normalize = weighing.normalize;
   if (weighing.listed.empty() && reuses_fixed_weights(recipe)) {
-    for (const AveragedInput& input : recipe.inputs.fixed) weights.unscaled.push_back(input.weight);
+    const bool is_unscaled = normalize && has_unscaled_weights(recipe.inputs.fixed);
+    for (const AveragedInput& input : recipe.inputs.fixed) {
+      weights.unscaled.push_back(is_unscaled ? input.unscaled_weight : input.weight);
+    }
     // Scaling weights that already sum to 1 could change their last bits.
     const double total = std::reduce(weights.unscaled.begin(), weights.unscaled.end());
-    normalize = normalize && std::abs(total - 1) >= 1e-12;
+    normalize = is_unscaled || (normalize && std::abs(total - 1) >= 1e-12);
   } else if (weighing.listed.empty()) {
     weights.unscaled = by_rule(inputs, recipe, weights.diagnostics);
     weights.origin = "uniform";

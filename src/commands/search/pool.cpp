@@ -1,6 +1,7 @@
 #include "commands/search/pool.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/fail.h"
 #include "base/text.h"
@@ -39,9 +40,7 @@ std::string version_of(const fs::path& checkpoint) {
 }  // namespace
 
 Pool::Pool(const std::vector<fs::path>& run, const SearchOptions& options, const Recipe& recipe)
-    : all_(choose_pool(run, options)),
-      goes_by_step_(!recipe.weighing.rule.goes_by_position()),
-      joins_adapters_(recipe.tensors.lora == Lora::exact) {
+    : all_(choose_pool(run, options)), recipe_(recipe) {
   for (const Choice::Input& input : all_.inputs) versions_.push_back(version_of(input.path));
 }
 
@@ -55,7 +54,7 @@ Choice Pool::choice_of(const Subset& subset) const {
     };
     input.rank = static_cast<size_t>(std::ranges::count_if(subset, is_older));
     // The command that makes the winner again lists its inputs, and so goes by what they store.
-    if (!goes_by_step_) input.step.reset();
+    if (recipe_.weighing.rule.goes_by_position()) input.step.reset();
     choice.inputs.push_back(std::move(input));
   }
   return choice;
@@ -63,19 +62,30 @@ Choice Pool::choice_of(const Subset& subset) const {
 
 std::string Pool::key_of(const Candidate& candidate) const {
   const Choice choice = choice_of(candidate.subset);
+  const std::optional<int64_t> since = recipe_.inputs.selection.since;
   std::string key;
+  std::map<size_t, size_t> run_lengths;
   for (size_t i = 0; i < choice.inputs.size(); ++i) {
     const Choice::Input& input = choice.inputs[i];
     key += fmt::format(" {}#{}", versions_[candidate.subset[i]], input.rank);
     if (all_.is_per_run) key += fmt::format(" of {}", input.run);
-    if (goes_by_step_)
-      key += fmt::format(" from {} to {}", input.step_before.value_or(0), input.step.value_or(0));
+    ++run_lengths[input.run];
+    if (recipe_.weighing.rule.goes_by_position()) continue;
+    const int64_t start = input.step_before.value_or(since < input.step ? since.value_or(0) : 0);
+    key += fmt::format(" from {} to {}", start, input.step.value_or(0));
   }
-  if (!candidate.mix) return key;
-  // Earlier releases made a wrong exact adapter from a weight of 0, so their score must not be
-  // used.
-  const bool is_corrected = joins_adapters_ && (*candidate.mix == 0 || *candidate.mix == 1);
-  return fmt::format("{} mix {}{}", key, *candidate.mix, is_corrected ? " !zero-weight" : "");
+  if (candidate.mix) key += fmt::format(" mix {}", *candidate.mix);
+
+  // Earlier releases made another model for these candidates, so their scores must not be found.
+  // Plan::corrections does the same for what all the candidates have in common.
+  const auto differs = [&](const auto& run) { return run.second != run_lengths.begin()->second; };
+  if (recipe_.weighing.rule.kind == Weighting::Kind::uniform &&
+      std::ranges::any_of(run_lengths, differs)) {
+    key += " !equal-runs";
+  }
+  if (recipe_.tensors.lora == Lora::exact && (candidate.mix == 0 || candidate.mix == 1))
+    key += " !zero-weight";
+  return key;
 }
 
 bool Pool::is_gone(size_t member) const {

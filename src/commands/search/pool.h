@@ -10,9 +10,10 @@
 namespace ckavg {
 
 /// The checkpoints that a search chooses among, newest or best first, as they were when it began.
-/// Any thread may use it.
+/// Any thread may use a Pool.
 class Pool {
  public:
+  /// `recipe` must outlive the pool.
   Pool(const std::vector<std::filesystem::path>& run, const SearchOptions& options,
        const Recipe& recipe);
 
@@ -21,16 +22,16 @@ class Pool {
 
   [[nodiscard]] Choice choice_of(const Subset& subset) const;
 
-  /// What a candidate's score is stored under. It changes if one of its checkpoints does.
+  /// The key under which a candidate's score is stored, after the recipe's digest. The key changes
+  /// if one of the candidate's checkpoints or weights does.
   [[nodiscard]] std::string key_of(const Candidate& candidate) const;
 
-  /// Whether the trainer has deleted it, or is doing so. It is an error if it has only changed.
+  /// Whether the trainer has deleted a checkpoint, or is doing so. Throws if it has only changed.
   [[nodiscard]] bool is_gone(size_t member) const;
 
  private:
   Choice all_;
-  bool goes_by_step_;
-  bool joins_adapters_;
+  const Recipe& recipe_;
   std::vector<std::string> versions_;
 };
 

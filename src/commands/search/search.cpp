@@ -279,9 +279,12 @@ class Search {
         job.report(found_);
         result_.winner = i;
         result_.average = job.publish(output_);
-        if (!candidates_[i].mix && recipe_.weighing.rule.text.empty()) return;
-        for (const AveragedInput& input : result_.average.inputs)
+        for (const AveragedInput& input : result_.average.inputs) {
           result_.weights.push_back(input.unscaled_weight);
+        }
+        const bool was_asked = candidates_[i].mix || !recipe_.weighing.rule.text.empty();
+        const auto [least, most] = std::ranges::minmax(result_.weights);
+        if (!was_asked && least == most) result_.weights.clear();
       };
       if (with_job(candidates_[i], recipe_for(candidates_[i]), output_, publish)) return;
       notice_what_is_gone({candidates_[i]});

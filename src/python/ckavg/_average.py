@@ -38,6 +38,13 @@ class TensorCounts:
 
 
 @dataclass(frozen=True)
+class Weighting:
+    rule: str
+    unscaled: list[float]
+    runs: list[int] | None
+
+
+@dataclass(frozen=True)
 class Result:
     """The command's JSON result, field for field."""
 
@@ -54,6 +61,7 @@ class Result:
     diagnostics: list[Diagnostic] = field(default_factory=list)
     framework: str | None = None
     normalized: bool = True
+    weighting: Weighting | None = field(default=None, compare=False)
 
 
 def to_result(fields: dict[str, Any]) -> Result:
@@ -66,6 +74,7 @@ def to_result(fields: dict[str, Any]) -> Result:
     own["inputs"] = [Input(**item) for item in fields["inputs"]]
     own["diagnostics"] = [Diagnostic(**item) for item in fields["diagnostics"]]
     own["tensors"] = TensorCounts(**fields["tensors"])
+    own["weighting"] = Weighting(**fields["weighting"])
     return Result(**own)
 
 
