@@ -104,6 +104,12 @@ Arguments::Arguments(const Syntax& syntax, const std::vector<std::string>& words
   cxxopts::Options parser = make_parser(syntax);
   const cxxopts::ParseResult result = parser.parse(static_cast<int>(argv.size()), argv.data());
   for (const cxxopts::KeyValue& option : result.arguments()) {
+    const std::optional<std::string> earlier = text(option.key());
+    if (earlier && earlier != option.value() && !find_option(syntax, "--" + option.key()).repeats) {
+      overridden.add(Code::no_effect,
+                     "--{} {} has no effect, because the later --{} {} replaces it", option.key(),
+                     quote(*earlier), option.key(), quote(option.value()));
+    }
     given_.emplace_back(option.key(), option.value());
   }
 }
@@ -117,8 +123,10 @@ std::vector<std::string> Arguments::all(std::string_view name) const {
 }
 
 std::optional<std::string> Arguments::text(std::string_view name) const {
-  const std::vector<std::string> values = all(name);
-  return values.empty() ? std::nullopt : std::optional(values.back());
+  const auto last = std::ranges::find(given_.rbegin(), given_.rend(), name, [](const auto& option) {
+    return std::string_view(option.first);
+  });
+  return last == given_.rend() ? std::nullopt : std::optional(last->second);
 }
 
 std::optional<int64_t> Arguments::integer(std::string_view name) const {

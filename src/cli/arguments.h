@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/diagnostics.h"
+
 namespace ckavg::cli {
 
 struct Option {
@@ -17,6 +19,7 @@ struct Option {
   std::string_view help;
   bool abbreviates = false;  ///< Any prefix that no other such option has will do, as in argparse.
   std::string_view suggestions;  ///< For a shell to offer, as "a|b", if `value` does not list them.
+  bool repeats = false;          ///< Every value counts. For other options, only the last one does.
 
   [[nodiscard]] std::string long_name() const;
   [[nodiscard]] std::string short_name() const;  ///< Empty if it has none.
@@ -66,6 +69,7 @@ class Arguments {
 
   std::vector<std::filesystem::path> paths;
   std::vector<std::string> command;
+  Diagnostics overridden;  ///< Warnings of values that a later, different value replaces.
 
  private:
   [[nodiscard]] size_t position(std::string_view name,

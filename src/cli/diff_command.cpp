@@ -78,7 +78,10 @@ Command diff_command() {
            .summary = "Show how far apart the weights of two checkpoints are.",
            .groups = {report_group(
                {{"top", "N", "How many of the most changed tensors to show (default: 10)"},
-                {"key", "PATH", "Where the weights are. Repeatable (default: detected)"},
+                {.name = "key",
+                 .value = "PATH",
+                 .help = "Where the weights are. Repeatable (default: detected)",
+                 .repeats = true},
                 {"threads", "N", "How many threads (default: one a core, up to 8)"},
                 kBufferOption,
                 {"no-verify", "", "Do not check the inputs' checksums"}})},

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "ckavg/version.h"
 #include "cli/commands.h"
+#include "cli/report.h"
 #include "cli/signals.h"
 #include "store/files.h"
 
@@ -67,6 +68,8 @@ void dispatch(std::vector<std::string> words, Console& console) {
   } else if (arguments.has("version")) {
     console.print(fmt::format("ckavg {}\n", version()));
   } else {
+    warn_of_usage(arguments.overridden,
+                  {.strict = arguments.has("strict"), .allow = arguments.all("allow")}, console);
     command.run(arguments, console);
   }
   if (console.lost_output()) fail(ErrorKind::io, "cannot write the result to standard output");

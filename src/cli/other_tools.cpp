@@ -50,7 +50,11 @@ void apply_tensorflow_flags(const Arguments& arguments, std::vector<std::filesys
 
 OptionGroup fairseq_group() {
   return {"fairseq's",
-          {{"inputs", "PATH...", "The checkpoints, or their folder", true},
+          {{.name = "inputs",
+            .value = "PATH...",
+            .help = "The checkpoints, or their folder",
+            .abbreviates = true,
+            .repeats = true},
            {"num-epoch-checkpoints", "N", "The last N named checkpoint<epoch>.pt", true},
            {"num-update-checkpoints", "N", "The last N named checkpoint_<epoch>_<update>.pt", true},
            {"num-best-checkpoints", "N", "The best N, by the score that ends their names", true},

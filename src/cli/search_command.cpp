@@ -11,6 +11,7 @@
 #include "cli/scorers.h"
 #include "cli/shared_options.h"
 #include "formats/open.h"
+#include "recipe/combinations.h"
 #include "store/files.h"
 
 namespace ckavg::cli {
@@ -90,7 +91,9 @@ std::vector<std::string> reproducing_command(const SearchResult& result,
     for (const Option& option : group.options) {
       // It goes by age, and the list is not in that order.
       if (option.name == "weighting") continue;
-      for (const std::string& value : arguments.all(option.name)) {
+      std::vector<std::string> values = arguments.all(option.name);
+      if (!option.repeats && !values.empty()) values = {values.back()};
+      for (const std::string& value : values) {
         words.push_back(
             fmt::format("--{}{}", option.name, option.value.empty() ? "" : '=' + value));
       }
@@ -154,6 +157,11 @@ void run_search(const Arguments& arguments, Console& console) {
   if (asks ? options.jobs > 1 : arguments.has("send-weights")) {
     fail(ErrorKind::usage, "--jobs goes with a command, and --send-weights with --ask");
   }
+  OptionNames scoring;
+  for (const std::string_view name : {"--ask", "--score-regex", "--score-key", "--timeout"}) {
+    if (arguments.has(name.substr(2))) scoring.push_back(name);
+  }
+  warn_of_usage(check_combinations(scoring), options.average.run, console);
   if (arguments.has("send-weights")) {
     options.take_candidate = [&](uint64_t offset, std::string_view bytes, uint64_t total) {
       console.print_json({{"offset", offset}, {"size", bytes.size()}, {"total", total}});

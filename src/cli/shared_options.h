@@ -9,7 +9,10 @@ namespace ckavg::cli {
 
 constexpr Option kStrictOption = {"strict", "",
                                   "Stop at any warning, and publish or delete nothing"};
-constexpr Option kAllowOption = {"allow", "CODE", "Make that warning a note. Repeatable"};
+constexpr Option kAllowOption = {.name = "allow",
+                                 .value = "CODE",
+                                 .help = "Make that warning a note. Repeatable",
+                                 .repeats = true};
 constexpr Option kBufferOption = {
     "buffer", "SIZE", "Memory for what is read ahead or waits to be sent (default: 256MiB)"};
 
