@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <cerrno>
 #include <cmath>
 #include <cstdio>
 
@@ -28,7 +29,9 @@ size_t terminal_width() {
 
 void Console::print(std::string_view text) {
   clear_bar();
-  if (!write_to(stdout, text)) lost_output_ = true;
+  if (write_to(stdout, text)) return;
+  lost_output_ = true;
+  lost_reader_ = errno == EPIPE;
 }
 
 void Console::print_json(const OrderedJson& value) { print(to_text(value) + '\n'); }

@@ -41,6 +41,9 @@ class Console {
   /// Whether standard output failed, so that the result did not arrive.
   [[nodiscard]] bool lost_output() const { return lost_output_; }
 
+  /// Whether standard output is a pipe that its reader has closed, as `head` does.
+  [[nodiscard]] bool lost_reader() const { return lost_reader_; }
+
  private:
   using Clock = std::chrono::steady_clock;
 
@@ -52,6 +55,7 @@ class Console {
   bool working_ = false;
   bool bar_shown_ = false;
   bool lost_output_ = false;
+  bool lost_reader_ = false;
 };
 
 /// Rows of cells as lines, each column as wide as its widest cell.

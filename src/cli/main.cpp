@@ -72,6 +72,7 @@ void dispatch(std::vector<std::string> words, Console& console) {
                   {.strict = arguments.has("strict"), .allow = arguments.all("allow")}, console);
     command.run(arguments, console);
   }
+  if (console.lost_reader()) end_by_broken_pipe();
   if (console.lost_output()) fail(ErrorKind::io, "cannot write the result to standard output");
 }
 

@@ -47,4 +47,9 @@ void resend_caught_signal() {
   (void)std::raise(caught);
 }
 
+void end_by_broken_pipe() {
+  set_handler(SIGPIPE, SIG_DFL);
+  (void)std::raise(SIGPIPE);
+}
+
 }  // namespace ckavg::cli
