@@ -11,13 +11,6 @@
 namespace ckavg {
 namespace {
 
-const Tracked* newest_before(const RingState& state, Position position) {
-  for (const Tracked& item : std::views::reverse(state.checkpoints)) {
-    if (item.is_live() && item.position < position) return &item;
-  }
-  return nullptr;
-}
-
 std::vector<Tracked> live_from(const std::vector<Tracked>& list, Position position) {
   std::vector<Tracked> found;
   std::ranges::copy_if(list, std::back_inserter(found), [&](const Tracked& item) {
@@ -104,6 +97,13 @@ Diagnostics Resumption::warning(const Location& arrival) const {
         quote(base_name(arrival)), join(lists, "; "));
   }
   return found;
+}
+
+const Tracked* newest_before(const RingState& state, Position position) {
+  for (const Tracked& item : std::views::reverse(state.checkpoints)) {
+    if (item.is_live() && item.position < position) return &item;
+  }
+  return nullptr;
 }
 
 int64_t next_number(const RingState& state, Position position) {

@@ -30,6 +30,9 @@ std::optional<Resumption> find_resumption(const RingState& state, Sighting& arri
                                           Position position, const RunOptions& options,
                                           const std::vector<Location>& companions = {});
 
+/// The newest live checkpoint from before this position, or null.
+const Tracked* newest_before(const RingState& state, Position position);
+
 /// The number that a checkpoint at this position gets.
 int64_t next_number(const RingState& state, Position position);
 

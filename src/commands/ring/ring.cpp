@@ -11,6 +11,7 @@
 #include "commands/ring/save_folder.h"
 #include "engine/engine.h"
 #include "formats/open.h"
+#include "select/listed.h"
 #include "store/files.h"
 
 namespace ckavg {
@@ -94,11 +95,71 @@ class Call {
     if (item.path == given_.back()) item.number = std::max(item.number, least_number_);
     item.is_borrowed = is_known && known->is_borrowed;
     if (place_of(named) != item.path) item.link = place_of(named);
+    if (weighs_by_step()) record_steps(item);
     // Only this shows, once the run has been copied, that a checkpoint is unchanged and may go.
     if (options_.prune_inputs && item.contents.empty()) {
       item.contents = sighting.files().read_contents(run_options());
     }
     folder_.file().apply([item](RingState& state) { enter(state.checkpoints, item); });
+  }
+
+  [[nodiscard]] bool weighs_by_step() const {
+    return folder_.recipe().weighing.rule.needs_previous_step();
+  }
+
+  // The recorded step or else, if the checkpoint is still there, the step that it stores.
+  [[nodiscard]] std::optional<int64_t> step_of_entry(const Tracked& item) const {
+    if (item.step || !Sighting(item.path, run_options()).has_weights_of(item)) return item.step;
+    return step_of(item.path, read_facts(item.path, read_metadata(item.path)));
+  }
+
+  // The step of the live checkpoint that comes before `item`, as far as the ring can tell.
+  [[nodiscard]] std::optional<int64_t> find_step_before(const Tracked& item) const {
+    std::optional<int64_t> found = item.step_before;
+    for (const Tracked& other : std::views::reverse(state().checkpoints)) {
+      if (!other.is_live() || other.position > item.position || other.number >= item.number)
+        continue;
+      found = std::max(found, step_of_entry(other));
+      break;
+    }
+    return found < step_of_entry(item) ? found : std::nullopt;
+  }
+
+  void record_steps(Tracked& item) const {
+    item.step = step_of_entry(item);
+    item.step_before = find_step_before(item);
+  }
+
+  // The window's oldest checkpoint stands for the steps since the checkpoint before it.
+  void add_step_before(Choice& choice) const {
+    Choice::Input& input = choice.inputs.back();
+    const auto oldest =
+        std::ranges::find(state().checkpoints, place_of(input.path), &Tracked::path);
+    if (oldest == state().checkpoints.end()) return;
+    input.step_before = find_step_before(*oldest);
+    if (input.step_before || oldest->number < 2 || choice.inputs.size() < 2) return;
+    choice.diagnostics.add(
+        Code::long_first_step,
+        "the checkpoint before {} was deleted before the ring learnt its step, so "
+        "{} stands for all the steps from the start",
+        quote(input.path.native()), quote(base_name(input.path)));
+  }
+
+  // A selection chooses among the checkpoints that one call names, and the window reaches further.
+  void warn_if_selection_is_undone(Choice& choice) const {
+    const Selection& selection = options_.average.selection;
+    const auto is_given = [&](const Choice::Input& input) {
+      return std::ranges::count(given_, place_of(input.path)) > 0;
+    };
+    if ((!uses_metric(selection) && selection.min_gap == 0) ||
+        std::ranges::all_of(choice.inputs, is_given))
+      return;
+    choice.diagnostics.add(Code::no_effect,
+                           "{} has no effect on the checkpoints that the window takes from earlier "
+                           "calls. To choose from the whole run at each step, use watch",
+                           selection.min_gap > 0 ? "--min-gap"
+                           : selection.best      ? "--best"
+                                                 : "--until best");
   }
 
   // The newest checkpoints up to the position that still have their weights, oldest first.
@@ -132,6 +193,8 @@ class Call {
     }
     step.choice = Choice::newest_first(paths);
     step.choice.diagnostics = found_;
+    if (weighs_by_step()) add_step_before(step.choice);
+    warn_if_selection_is_undone(step.choice);
     check_window(newest_, window.size(), options_.window, step.choice.diagnostics);
     const bool is_at_end = position_.offset == Position::kEnd;
     step.stem = fmt::format("averaged_checkpoint{}_{}", position_.epoch,

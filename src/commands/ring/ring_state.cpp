@@ -74,6 +74,9 @@ Tracked parse_tracked(const Json& fields, const Location& folder) {
           .number = std::min(integer_at(fields, "number").value_or(0), kLargestNumber),
           .link = fields.contains("link") ? parse_location(fields, "link", folder) : Location(),
           .running = text_at(fields, "running").value_or(""),
+          .recipe = text_at(fields, "recipe").value_or(""),
+          .step = integer_at(fields, "step"),
+          .step_before = integer_at(fields, "step_before"),
           .is_borrowed = at_path(fields, "borrowed") == true};
 }
 
@@ -91,6 +94,9 @@ OrderedJson to_json(const Tracked& item, const Location& folder) {
   if (item.number != 0) entry["number"] = item.number;
   if (!item.link.empty()) entry["link"] = escape_path(relative_to(folder, item.link));
   if (!item.running.empty()) entry["running"] = item.running;
+  if (!item.recipe.empty()) entry["recipe"] = item.recipe;
+  if (item.step) entry["step"] = *item.step;
+  if (item.step_before) entry["step_before"] = *item.step_before;
   if (item.is_borrowed) entry["borrowed"] = true;
   return entry;
 }

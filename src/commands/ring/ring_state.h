@@ -5,6 +5,7 @@
 #include <compare>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -50,6 +51,15 @@ struct Tracked {
 
   /// For a running average: "mean", or its decay. Its `number` counts the checkpoints in it.
   std::string running;
+
+  /// For a running average: a digest of the options that say which tensors it is of.
+  std::string recipe;
+
+  /// For a checkpoint under a weighting by step: its step, and the step of the checkpoint before
+  /// it. The second is recorded because the earlier checkpoint may be pruned while this one is
+  /// needed.
+  std::optional<int64_t> step;
+  std::optional<int64_t> step_before;
 
   /// It belongs to the ring that this one was copied from. It can be averaged, but not deleted.
   bool is_borrowed = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/checksum.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "commands/ring/sighting.h"
@@ -18,6 +19,11 @@ std::string kind_of(const std::string& running) {
 
 std::string describe_kind(const std::string& kind) {
   return kind.empty() ? "averages of a window" : "averages by --running " + kind;
+}
+
+// The form of the output and the precision of the sum may change from step to step, and do no harm.
+std::string digest_of_tensors(const Recipe& recipe) {
+  return digest_of(Recipe{.tensors = recipe.tensors}.digest({}));
 }
 
 }  // namespace
@@ -40,7 +46,7 @@ void check_same_kind(const RingState& state, const RingOptions& options) {
 
 RunningStep continue_running(const RingState& state, Position position, const std::string& running,
                              Choice& choice, Recipe& recipe) {
-  RunningStep step{.kind = kind_of(running)};
+  RunningStep step{.kind = kind_of(running), .recipe = digest_of_tensors(recipe)};
   const std::string newest = quote(choice.inputs.front().path.native());
   std::vector<const Tracked*> earlier;
   std::vector<const Tracked*> abandoned;
@@ -67,6 +73,13 @@ RunningStep continue_running(const RingState& state, Position position, const st
                              "{} was deleted or changed, so the running average goes on from {}, "
                              "without what came between",
                              quote(earlier.back()->path.native()), quote(base_name(before->path)));
+    }
+    if (!before->recipe.empty() && before->recipe != step.recipe) {
+      choice.diagnostics.add(Code::options_changed,
+                             "{} was made with another --key, --include, --exclude, --integers, "
+                             "--align or --rename, so some of its tensors are not the mean that "
+                             "this step takes them for",
+                             quote(base_name(before->path)));
     }
     step.count = before->number + 1;
     const double decay = parse_number(running).value_or(0);

@@ -17,8 +17,9 @@ void check_running(const std::string& running);
 void check_same_kind(const RingState& state, const RingOptions& options);
 
 struct RunningStep {
-  std::string kind;   ///< For Tracked::running.
-  int64_t count = 1;  ///< How many checkpoints the new average is of.
+  std::string kind;    ///< For Tracked::running.
+  std::string recipe;  ///< For Tracked::recipe.
+  int64_t count = 1;   ///< How many checkpoints the new average is of.
 
   /// The average that has this checkpoint in it already, as when a killed call is made again.
   std::optional<Tracked> done;

@@ -83,7 +83,8 @@ AverageResult SaveFolder::save_average(const Step& step) {
   Tracked average{.path = state().folder / name,
                   .position = step.position,
                   .number = running.count,
-                  .running = running.kind};
+                  .running = running.kind,
+                  .recipe = running.recipe};
   const Retention retention = retention_at(step);
   job.report(foresee_pruning(average, retention));
   Layout layout = job.lay_out(options_.save_dir / name);

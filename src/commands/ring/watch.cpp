@@ -189,10 +189,14 @@ class Watcher {
         continue;
       step.inputs.push_back(&watched_.sighting_of(run_.members[i]));
       chosen.push_back(i);
-      // The window is not all of the run, so its oldest may not know what came before it.
+      // The selection saw only the candidates, so it may not know what came before its oldest.
       const auto input =
           std::ranges::find(step.choice.inputs, run_.members[i].path, &Choice::Input::path);
       if (i > 0) input->step_before = run_.members[i - 1].step;
+      // The trainer may have deleted the checkpoint that came just before.
+      if (const Tracked* record = weighs_by_step() ? record_of(run_.members[i]) : nullptr) {
+        input->step_before = std::max(input->step_before, record->step_before);
+      }
     }
     if (takes_the_newest()) {
       warn_of_gaps(entered, so_far, found);
@@ -221,6 +225,9 @@ class Watcher {
     item.position = position;
     item.number =
         std::max(next_number(folder_.state(), position), resumption ? resumption->number : 0);
+    const Tracked* before =
+        newest_before(folder_.state(), {position.epoch, std::numeric_limits<int64_t>::min()});
+    if (before != nullptr && weighs_by_step()) item.step_before = before->position.epoch;
     folder_.file().apply([item](RingState& state) { enter(state.checkpoints, item); });
     return item;
   }
@@ -235,6 +242,10 @@ class Watcher {
       item.position = position_of(later);
       folder_.file().apply([item](RingState& state) { enter(state.checkpoints, item); });
     }
+  }
+
+  [[nodiscard]] bool weighs_by_step() const {
+    return folder_.recipe().weighing.rule.needs_previous_step();
   }
 
   [[nodiscard]] bool takes_the_newest() const {
