@@ -117,17 +117,21 @@ install_dependencies() {
 }
 
 # Builds the given targets. Only errors are shown, so that the command's own output stays clean.
-build_targets() {
+build_targets() { build_preset release "$build" "$@"; }
+
+# Builds targets with a preset of CMakePresets.json: build_preset PRESET FOLDER TARGET...
+build_preset() {
+  local preset=$1 folder=$2 stamp
+  shift 2
   install_dependencies
-  local stamp
-  stamp="${toolchain[*]} $(cat "$dev/.specs")"
-  if [[ $(cat "$build/.toolchain" 2>/dev/null) != "$stamp" ]]; then
-    say "building in $build, which takes a few minutes the first time"
-    quietly cmake --fresh -S "$root" -B "$build" -G Ninja -DCKAVG_TESTS=ON \
-      "-DCKAVG_WERROR=${CI:-OFF}" "${toolchain[@]}"
-    echo "$stamp" >"$build/.toolchain"
+  stamp="${toolchain[*]} $(cat "$dev/.specs" "$root/CMakePresets.json")"
+  if [[ $(cat "$folder/.toolchain" 2>/dev/null) != "$stamp" ]]; then
+    say "building in $folder, which takes a few minutes the first time"
+    quietly cmake --fresh --preset "$preset" -S "$root" -B "$folder" "-DCKAVG_WERROR=${CI:-OFF}" \
+      "${toolchain[@]}"
+    echo "$stamp" >"$folder/.toolchain"
   fi
-  quietly cmake --build "$build" --parallel "$cores" --target "$@"
+  quietly cmake --build "$folder" --parallel "$cores" --target "$@"
 }
 
 # Runs a GoogleTest program, with a share of its tests on each core.
