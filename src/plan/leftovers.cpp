@@ -76,10 +76,21 @@ bool is_left_out(const Checkpoint& donor, const Entry& entry, const std::vector<
   });
 }
 
+// --key replaces the detection of the model, so the remedy must name the averaged sets too.
+std::string options_for_all(std::vector<std::string> keys,
+                            const std::vector<std::string>& left_over) {
+  constexpr size_t kMostToSpellOut = 12;
+  keys.insert(keys.end(), left_over.begin(), left_over.end());
+  if (keys.size() > kMostToSpellOut) return key_options(keys);
+  for (std::string& key : keys) key = key_options({key});
+  return join(keys, " ");
+}
+
 }  // namespace
 
 Diagnostics account_for_leftovers(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
-                                  const std::vector<bool>& taken, AveragedSets sets,
+                                  const std::vector<bool>& taken,
+                                  const std::vector<std::string>& taken_keys, AveragedSets sets,
                                   bool user_chose) {
   const Profile& profile = recognise(donor.path, donor.metadata);
   const bool is_dropped = sets == AveragedSets::weights_alone;
@@ -115,7 +126,7 @@ Diagnostics account_for_leftovers(std::span<const CheckpointPtr> inputs, const C
       "the weights under {} are not averaged, and {}{}. To average them too, name every set: {}",
       quote_some(keys), is_dropped ? "are not in the output" : "keep the donor's values",
       names_preferred ? ", which its framework's loader reads in place of the average" : "",
-      key_options(keys));
+      options_for_all(taken_keys, keys));
   return found;
 }
 

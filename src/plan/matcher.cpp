@@ -7,9 +7,19 @@
 #include "frameworks/quantisation.h"
 #include "frameworks/tensor_names.h"
 #include "plan/alignment.h"
+#include "plan/tensor_filter.h"
 
 namespace ckavg {
 namespace {
+
+Candidates filtered(Candidates input, const TensorFilter& filter) {
+  std::erase_if(input.items, [&](const Weights::Item& item) {
+    const Entry& entry = input.checkpoint->entries[item.entry];
+    return entry.role == Role::bookkeeping || is_serialised_state(entry) ||
+           !filter.passes(item.name);
+  });
+  return input;
+}
 
 void note_quantised(const Checkpoint& input, const Weights& weights, MatchedSet& set) {
   for (const auto& [entry, scheme] : find_quantised(input, weights)) {
@@ -61,15 +71,6 @@ Matcher::Matcher(std::span<const CheckpointPtr> inputs, size_t donor,
                  const Recipe::Tensors& options)
     : inputs_(inputs), donor_(*inputs[donor]), donor_index_(donor), options_(options) {}
 
-Candidates Matcher::filtered(Candidates input) const {
-  std::erase_if(input.items, [&](const Weights::Item& item) {
-    const Entry& entry = input.checkpoint->entries[item.entry];
-    return entry.role == Role::bookkeeping || is_serialised_state(entry) ||
-           !options_.passes(item.name);
-  });
-  return input;
-}
-
 // Inputs with the same names and dtypes as the donor are quantised just where the donor is, so only
 // the other inputs need to be searched for codes.
 void Matcher::add_input(const Checkpoint& input, const Weights& weights,
@@ -86,12 +87,14 @@ void Matcher::add_input(const Checkpoint& input, const Weights& weights,
 }
 
 MatchedSet Matcher::match(const Weights& own, const FindSet& find) const {
-  const Candidates chosen = filtered({&donor_, own.items});
+  const TensorFilter filter(options_, own);
+  const Candidates chosen = filtered({&donor_, own.items}, filter);
   MatchedSet set = {.items = chosen.items};
   note_quantised(donor_, own, set);
   for (const CheckpointPtr& input : inputs_) {
     const Weights weights = find(*input);
-    add_input(*input, weights, match_names(chosen, filtered({input.get(), weights.items})), set);
+    add_input(*input, weights, match_names(chosen, filtered({input.get(), weights.items}, filter)),
+              set);
   }
   return set;
 }
@@ -129,14 +132,15 @@ void Matcher::check_renames(const FindSet& find, Diagnostics& found) const {
 }
 
 MatchedSet Matcher::match_model(const Weights& own, const FindSet& find, Diagnostics& found) const {
-  const Candidates chosen = filtered({&donor_, own.items});
+  const TensorFilter filter(options_, own);
+  const Candidates chosen = filtered({&donor_, own.items}, filter);
   MatchedSet set = {.items = chosen.items};
   note_quantised(donor_, own, set);
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const Weights weights = find(*inputs_[i]);
     Candidates other = {inputs_[i].get(), weights.items};
     if (i != donor_index_) other = in_donors_names(own, std::move(other), found);
-    other = filtered(std::move(other));
+    other = filtered(std::move(other), filter);
     if (!options_.align) {
       add_input(*inputs_[i], weights, match_names(chosen, other), set);
       continue;

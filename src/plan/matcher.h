@@ -24,7 +24,6 @@ class Matcher {
                                        Diagnostics& found) const;
 
  private:
-  [[nodiscard]] Candidates filtered(Candidates input) const;
   [[nodiscard]] Candidates in_donors_names(const Weights& own, Candidates other,
                                            Diagnostics& found) const;
   void add_input(const Checkpoint& input, const Weights& weights,

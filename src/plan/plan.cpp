@@ -15,6 +15,7 @@
 #include "plan/lora_error.h"
 #include "plan/masters.h"
 #include "plan/matcher.h"
+#include "plan/tensor_filter.h"
 #include "plan/value_builder.h"
 
 namespace ckavg {
@@ -57,7 +58,9 @@ class Planner {
   Plan run() && {
     plan_.weights = find_weights(donor_, options_.keys);
     plan_.keys = plan_.weights.keys;
-    check_placeholders();
+    const TensorFilter filter(options_, plan_.weights);
+    if (filter.omits_keys()) plan_.corrections.insert("pattern-within-key");
+    check_placeholders(filter);
     add_model();
     if (exact_lora_) exact_lora_->require_modules();
     if (std::ranges::count(plan_.values, nullptr) == std::ssize(plan_.values)) {
@@ -74,11 +77,11 @@ class Planner {
     if (exact_lora_) exact_lora_->finish(sets_);
 
     values_.finish();
-    warn_of_unmatched_patterns();
+    warn_of_unmatched_patterns(filter);
     note_batch_norm();
     plan_.other_keys = other_weight_keys(donor_.entries, taken_);
     plan_.diagnostics.add(
-        account_for_leftovers(inputs_, donor_, taken_, sets_, !options_.keys.empty()));
+        account_for_leftovers(inputs_, donor_, taken_, plan_.keys, sets_, !options_.keys.empty()));
     warn_if_unrelated(inputs_, donor_index_, plan_);
     return std::move(plan_);
   }
@@ -186,7 +189,7 @@ class Planner {
 
   // A sharded trainer saves an empty tensor, or one on the meta device, where a weight is
   // elsewhere.
-  void check_placeholders() {
+  void check_placeholders(const TensorFilter& filter) {
     std::vector<std::string> empty;
     size_t filled = 0;
     for (const auto& [name, index] : plan_.weights.items) {
@@ -194,7 +197,7 @@ class Planner {
       const bool is_parameter = name.ends_with("weight") || name.ends_with("bias");
       const bool has_no_data =
           entry.tensor() != nullptr ? entry.tensor()->shape() == Shape{0} : entry.parts().empty();
-      if (is_parameter && has_no_data && options_.passes(name)) empty.push_back(name);
+      if (is_parameter && has_no_data && filter.passes(name)) empty.push_back(name);
       if (is_parameter && !has_no_data) ++filled;
     }
     if (empty.size() > filled) {
@@ -228,18 +231,11 @@ class Planner {
     }
   }
 
-  void warn_of_unmatched_patterns() {
-    const auto& items = plan_.weights.items;
-    for (const auto* patterns : {&options_.include, &options_.exclude}) {
-      for (const Pattern& pattern : *patterns) {
-        if (std::ranges::any_of(items,
-                                [&](const auto& item) { return pattern.occurs_in(item.name); })) {
-          continue;
-        }
-        plan_.diagnostics.add(Code::unmatched_pattern,
-                              "{} matches no tensor. Their names are like {}",
-                              quote(pattern.expression()), quote(items.front().name));
-      }
+  void warn_of_unmatched_patterns(const TensorFilter& filter) {
+    for (const std::string& expression : filter.unmatched()) {
+      plan_.diagnostics.add(Code::unmatched_pattern,
+                            "{} matches no tensor. Their names are like {}", quote(expression),
+                            quote(plan_.weights.items.front().name));
     }
   }
 

@@ -113,12 +113,6 @@ Rename Rename::parse(const std::string& rule) {
   return {Pattern(rule.substr(0, equals)), rule.substr(equals + 1)};
 }
 
-bool Recipe::Tensors::passes(const std::string& name) const {
-  const auto matches = [&](const Pattern& pattern) { return pattern.occurs_in(name); };
-  return (include.empty() || std::ranges::any_of(include, matches)) &&
-         std::ranges::none_of(exclude, matches);
-}
-
 // Some fields are left out because the digest's users record their effects directly: the inputs
 // and the weights themselves, the sets that were averaged (`leaves_ema`), the kind of a running
 // average (`accumulates`), and the output's files (`max_shard_size`).

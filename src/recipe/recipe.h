@@ -66,9 +66,6 @@ struct Recipe {
     /// would round away in 16 bits, so narrower tensors are widened to float32.
     bool accumulates = false;
 
-    /// Whether --include and --exclude let a tensor with this name be averaged.
-    [[nodiscard]] bool passes(const std::string& name) const;
-
     /// Whether the user chose the tensors, by --key, --include or --exclude.
     [[nodiscard]] bool are_chosen() const {
       return !keys.empty() || !include.empty() || !exclude.empty();
