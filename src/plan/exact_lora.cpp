@@ -30,7 +30,12 @@ ExactLora::ExactLora(std::span<const CheckpointPtr> inputs, size_t donor, const 
     for (const Entry* entry : module.factors()) in_modules_.insert(entry);
     if (module.alpha != nullptr) in_modules_.insert(module.alpha);
   }
-  plan.outdates_optimizer = true;
+  if (!in_modules_.empty()) return;
+  for (const Entry& entry : inputs[donor]->entries) {
+    if (is_adapter_factor(entry.name)) refuse_unless_in_module(entry);
+  }
+  fail(ErrorKind::unsupported, "--lora exact needs pairs of LoRA's factors, and {} has none",
+       quote(inputs[donor]->path.native()));
 }
 
 void ExactLora::add_set(const MatchedSet& set) {
@@ -108,6 +113,7 @@ void ExactLora::join(const Modules& modules) {
     }
   }
 
+  plan_.outdates_optimizer = true;
   const std::vector<double> ones(modules.size(), 1);
   join_factor(modules, &LoraModule::a, {0}, ones);
   join_factor(modules, &LoraModule::b, {1}, multipliers);
@@ -190,12 +196,6 @@ void ExactLora::set_value(const Entry& own, ValuePtr value) {
   plan_.values[static_cast<size_t>(&own - inputs_[donor_]->entries.data())] = std::move(value);
 }
 
-void ExactLora::require_modules() const {
-  if (!joined_ranks_.empty()) return;
-  fail(ErrorKind::unsupported, "--lora exact needs pairs of LoRA's factors, and {} has none{}",
-       quote(inputs_[donor_]->path.native()), in_modules_.empty() ? "" : " that is to be averaged");
-}
-
 // The new text of the config with this name, which describes the `joined` module among others.
 std::string ExactLora::write_config(const std::filesystem::path& name, const LoraModule& joined) {
   // The config must give every module its rank, even a module that is not averaged.
@@ -223,6 +223,7 @@ std::string ExactLora::write_config(const std::filesystem::path& name, const Lor
 }
 
 void ExactLora::finish(AveragedSets sets) {
+  if (joined_ranks_.empty()) return;
   uint64_t largest_rank = 0;
   for (const LoraModule& module : adapters_[donor_].modules()) {
     if (!joined_ranks_.contains(&module)) continue;

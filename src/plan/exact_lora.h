@@ -18,6 +18,7 @@ namespace ckavg {
 class ExactLora {
  public:
   /// The values and the new configs go into `plan`. All the arguments must outlive this object.
+  /// Throws if the donor has no module.
   ExactLora(std::span<const CheckpointPtr> inputs, size_t donor, const Arithmetic& weights,
             Plan& plan);
 
@@ -27,9 +28,6 @@ class ExactLora {
 
   /// Whether an entry of the donor belongs to a module, and so must not get a plain mean.
   [[nodiscard]] bool is_in_module(const Entry& entry) const { return in_modules_.contains(&entry); }
-
-  /// Throws if no module has been joined so far.
-  void require_modules() const;
 
   /// Writes the configs from the output's modules. Throws if the output has no room for a config.
   void finish(AveragedSets sets);

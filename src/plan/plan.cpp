@@ -62,7 +62,6 @@ class Planner {
     if (filter.omits_keys()) plan_.corrections.insert("pattern-within-key");
     check_placeholders(filter);
     add_model();
-    if (exact_lora_) exact_lora_->require_modules();
     if (std::ranges::count(plan_.values, nullptr) == std::ssize(plan_.values)) {
       fail(ErrorKind::selection,
            "nothing in {} would be averaged: its tensors are all excluded, or of a kind that is "
