@@ -1,5 +1,8 @@
 """A base with its fine-tune, and adapters in single files."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -73,6 +76,82 @@ def test_two_tensors_of_one_name_are_never_mixed_up():
 
     paths = write({"model": state(1.0)}, {"model": state(3.0)})
     assert "a.w" in refused(*paths, "-o", "out.pt", kind="unsupported")
+
+
+def write_folder(folder, tensors, tokens=None, **files):
+    Path(folder).mkdir()
+    save_file({name: t.clone() for name, t in tensors.items()}, f"{folder}/model.safetensors")
+    if tokens is not None:
+        files["vocab"] = {f"t{i}": i for i in range(tokens)}
+    for name, content in {"config": {}, **files}.items():
+        Path(folder, f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+def quantised_as(scheme):
+    plain = body(0)
+    weight = plain.pop("dense.weight")
+    return (
+        plain
+        | {
+            "fp8": {
+                "dense.weight": weight.to(torch.float8_e4m3fn),
+                "dense.weight_scale": weight[0, 0],
+            },
+            "gptq": {"dense.qweight": weight.int(), "dense.scales": weight[0]},
+        }[scheme]
+    )
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("scheme", ["fp8", "gptq"])
+def test_quantised_weights_in_any_input_are_refused(scheme, order):
+    folders = [write_folder("tuned", body(1)), write_folder("base", quantised_as(scheme))]
+    assert "quantised" in refused(*folders[::order], "--align", "-o", "out", kind="unsupported")
+
+
+def test_codes_are_refused_even_if_their_scales_are_excluded():
+    folders = [write_folder("tuned", body(1)), write_folder("base", quantised_as("fp8"))]
+    assert "quantised" in refused(*folders, "--exclude", "scale", "-o", "out", kind="unsupported")
+
+
+@pytest.mark.parametrize("tokenizer", ["vocab", "sentencepiece"])
+def test_new_tokens_in_spare_rows_keep_the_donors_values(tokenizer):
+    tuned, base = body(1), body(0)
+    for folder, tensors, added in (
+        ("tuned", tuned, {"added_tokens": {"<a>": 4}}),
+        ("base", base, {}),
+    ):
+        write_folder(folder, tensors, 4 if tokenizer == "vocab" else None, **added)
+        Path(folder, "tokenizer.model").write_text("the same in both")
+    assert codes(ckavg("tuned", "base", "-o", "out")) == ["vocabulary"]
+    assert codes(ckavg("base", "tuned", "--align", "-o", "out")) == ["partly-aligned"]
+    assert codes(ckavg("tuned", "base", "--align", "-o", "out")) == []
+    own, other = tuned["word_embeddings.weight"], base["word_embeddings.weight"]
+    expected = torch.cat([sequential_mean([own, other])[:4], own[4:]])
+    assert_same(load_file("out/model.safetensors")["word_embeddings.weight"], expected)
+
+
+def test_a_tied_head_that_one_input_stores_twice_stays_tied():
+    tuned, base = body(1), body(0)
+    write_folder("twice", tuned | {"lm_head.weight": tuned["word_embeddings.weight"]})
+    write_folder("once", base)
+    assert codes(ckavg("once", "twice", "--align", "-o", "out")) == []
+    assert codes(ckavg("twice", "once", "--align", "-o", "out")) == []
+    expected = sequential_mean([state["word_embeddings.weight"] for state in (tuned, base)])
+    assert_same(load_file("out/model.safetensors")["lm_head.weight"], expected)
+
+
+def test_the_remedy_for_two_fine_tunes_with_new_tokens_mixes_their_rows():
+    a, b, base = body(1, vocabulary=8), body(2, vocabulary=8), body(0)
+    paths = [save(f"{i}.pt", state) for i, state in enumerate([a, b, base])]
+    (warning,) = ckavg(*paths, "--align", "--weights", "2,2,1", "-o", "out.pt")["warnings"]
+    assert "first average the inputs that have them" in warning
+    ckavg(*paths[:2], "-o", "tunes.pt")
+    assert codes(ckavg("tunes.pt", paths[2], "--align", "--weights", "4,1", "-o", "out.pt")) == []
+    a, b, base = (state["word_embeddings.weight"] for state in (a, b, base))
+    expected = torch.cat([0.4 * a[:6] + 0.4 * b[:6] + 0.2 * base, (a[6:] + b[6:]) / 2])
+    assert_close(load("out.pt")["word_embeddings.weight"], expected)
 
 
 def kohya(seed, rank, alpha):
