@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "formats/open.h"
 #include "frameworks/conventions.h"
+#include "select/listed.h"
 #include "select/name_fields.h"
 #include "select/names.h"
 #include "store/files.h"
@@ -286,6 +287,22 @@ class Finder {
   Run run_;
 };
 
+// Whether a folder that was given as a run is one checkpoint, such as "step-100", whose files are
+// its shards. Choosing among those files would give a piece of a model.
+bool is_one_checkpoint(const fs::path& folder) {
+  if (read_names({base_name(folder)}).front().kind != Kind::numbered ||
+      !looks_like_checkpoint(folder))
+    return false;
+  try {
+    const CheckpointPtr opened = open_checkpoint(folder, Scope::weights, Opening::lazy);
+    return opened->inner_checkpoints.empty() && opened->files.size() > 1 &&
+           step_of(folder, read_facts(folder, opened->metadata));
+  } catch (const Error& error) {
+    if (is_no_fault_of_the_file(error)) throw;
+    return false;
+  }
+}
+
 }  // namespace
 
 Run find_candidates(const std::vector<fs::path>& inputs, const std::string& pattern,
@@ -296,7 +313,12 @@ Run find_candidates(const std::vector<fs::path>& inputs, const std::string& patt
   }
   std::vector<fs::path> paths;
   std::ranges::transform(inputs, std::back_inserter(paths), as_input);
-  if (paths.size() > 1 || !is_folder(paths.front())) return Finder(examiner).among(paths, pattern);
+  // A folder that is being watched is a run, however little it holds so far.
+  const bool may_be_one = pattern.empty() && !examiner.is_ready;
+  if (paths.size() > 1 || !is_folder(paths.front()) ||
+      (may_be_one && is_one_checkpoint(paths.front()))) {
+    return Finder(examiner).among(paths, pattern);
+  }
   return Finder(examiner).in_folder(pattern.empty() ? descend(paths.front()) : paths.front(),
                                     pattern);
 }

@@ -157,6 +157,14 @@ def test_a_gap_that_the_rings_window_ignores_gives_a_warning():
     assert [codes(result) for result in results] == [[], ["no-effect"]]
 
 
+@pytest.mark.parametrize("name", ["checkpoint-12", "global_step12"])
+def test_a_selection_never_chooses_among_the_files_of_one_checkpoint(name):
+    model = {tensor: torch.ones(4, 4) for tensor in "vw"}
+    folder = write_zero(model, name, stage=2) if "global" in name else write_shards(model, name)
+    result = ckavg(folder, "--last", 1, "-o", "out")
+    assert [item["path"] for item in result["inputs"]] == [name]
+
+
 def test_a_running_average_warns_if_its_tensors_are_chosen_anew():
     ring_step(1, "--running", "mean")
     assert codes(ring_step(2, "--running", "mean", "--drop-optimizer")) == []
