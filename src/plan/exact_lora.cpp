@@ -196,8 +196,8 @@ void ExactLora::set_value(const Entry& own, ValuePtr value) {
   plan_.values[static_cast<size_t>(&own - inputs_[donor_]->entries.data())] = std::move(value);
 }
 
-// The new text of the config with this name, which describes the `joined` module among others.
-std::string ExactLora::write_config(const std::filesystem::path& name, const LoraModule& joined) {
+// The new text of the config with this name, which describes the module `member` among others.
+std::string ExactLora::write_config(const std::filesystem::path& name, const LoraModule& member) {
   // The config must give every module its rank, even a module that is not averaged.
   for (const Entry& entry : inputs_[donor_]->entries) {
     if (entry.role == Role::weight && is_lora_factor(entry.name) &&
@@ -219,15 +219,17 @@ std::string ExactLora::write_config(const std::filesystem::path& name, const Lor
     }
   }
   settings.insert(settings.end(), kept.begin(), kept.end());
-  return donor.config_of(joined).describing(std::move(settings));
+  return donor.config_of(member).describing(std::move(settings));
 }
 
 void ExactLora::finish(AveragedSets sets) {
-  if (joined_ranks_.empty()) return;
   uint64_t largest_rank = 0;
   for (const LoraModule& module : adapters_[donor_].modules()) {
-    if (!joined_ranks_.contains(&module)) continue;
-    largest_rank = std::max(largest_rank, joined_ranks_.at(&module));
+    // If the patterns leave out every module, the config is still written, so that the output has
+    // the same form whatever they leave out.
+    const auto joined = joined_ranks_.find(&module);
+    if (joined == joined_ranks_.end() && !joined_ranks_.empty()) continue;
+    if (joined != joined_ranks_.end()) largest_rank = std::max(largest_rank, joined->second);
     const std::filesystem::path name = config_name_for(*module.a);
     if (module.alpha != nullptr || plan_.texts.contains(name)) continue;
     plan_.texts[name] = write_config(name, module);
@@ -237,6 +239,7 @@ void ExactLora::finish(AveragedSets sets) {
          "--lora exact changes the adapter's config, so the output must be a folder that holds "
          "both. Leave out --format, and give the output a name with no suffix");
   }
+  if (joined_ranks_.empty()) return;
   plan_.diagnostics.add(
       Code::lora_rank,
       "the exact adapter has a rank of up to {}. Any optimizer is left out, as it would not fit",

@@ -46,7 +46,7 @@ class ExactLora {
   [[nodiscard]] ValuePtr scaled(const Entry& own, const std::vector<const Tensor*>& tensors,
                                 const std::vector<double>& multipliers) const;
   void set_value(const Entry& own, ValuePtr value);
-  std::string write_config(const std::filesystem::path& name, const LoraModule& joined);
+  std::string write_config(const std::filesystem::path& name, const LoraModule& member);
 
   std::span<const CheckpointPtr> inputs_;
   size_t donor_;

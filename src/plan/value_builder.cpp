@@ -5,7 +5,9 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "engine/comparison.h"
+#include "engine/convert.h"
 #include "engine/engine.h"
+#include "engine/reduction.h"
 #include "frameworks/tensor_names.h"
 #include "plan/adapter.h"
 
@@ -15,6 +17,21 @@ namespace {
 bool all_agree(const Entry& own, const std::vector<const Entry*>& entries) {
   return std::ranges::all_of(
       entries, [&](const Entry* entry) { return entry == &own || same_contents(own, *entry); });
+}
+
+// Whether `dtype` holds every element exactly. An alpha of 9 would be 8 in float8, for example.
+bool survives_cast(const Tensor& tensor, DType dtype) {
+  if (dtype == tensor.dtype()) return true;
+  bool is_exact = false;
+  reduce_samples(std::vector{Region::whole({&tensor})},
+                 [&](size_t /*region*/, std::span<const Numbers> read) {
+                   std::string bytes(read[0].size() * size_of(dtype), '\0');
+                   std::vector<double> rounded(read[0].size());
+                   encode(dtype, read[0], bytes.data());
+                   decode(dtype, bytes.data(), rounded);
+                   is_exact = std::ranges::equal(rounded, read[0]);
+                 });
+  return is_exact;
 }
 
 // Whether an input is a running mean: the ring's own, or one that a trainer kept.
@@ -66,7 +83,8 @@ ValuePtr ValueBuilder::build(const std::string& name, const Entry& own, const En
     identity += entries[i]->tensor()->identity();
   }
   const Family family = family_of(tensor.dtype());
-  if (is_lora_scale(name) || lora_alphas_.contains(&own)) {
+  const bool is_alpha = is_lora_scale(name) || lora_alphas_.contains(&own);
+  if (is_alpha) {
     sum = keep_alpha(name, own, entries);
   } else if (has_adapter_ && !weights_->sums_to_one && family == Family::real &&
              !is_adapter_factor(name)) {
@@ -76,6 +94,10 @@ ValuePtr ValueBuilder::build(const std::string& name, const Entry& own, const En
   if (is_whole_number && !averages_integers(name, own, entries, is_side_file)) return nullptr;
 
   const DType dtype = output_dtype(tensor, is_side_file);
+  if (is_alpha && !survives_cast(tensor, dtype)) {
+    plan_.corrections.insert("kept-alpha");
+    return nullptr;
+  }
   ValuePtr& shared = by_identity_[identity];
   if (shared) return shared;
   shared =
@@ -90,7 +112,7 @@ ValuePtr ValueBuilder::build(const std::string& name, const Entry& own, const En
 }
 
 // LoRA's alpha is a setting and not a weight, and summing it would scale the update a second time.
-// The result is still a Sum, of the donor's alpha alone, so that --dtype applies.
+// The result is still a Sum, of the donor's alpha alone, so that --dtype can apply.
 Sum ValueBuilder::keep_alpha(const std::string& name, const Entry& own, const Entries& entries) {
   const bool agrees = all_agree(own, entries);
   if (!agrees) differing_alphas_.push_back(name);

@@ -192,6 +192,12 @@ def test_an_alpha_is_never_summed():
     assert load_file("out.safetensors")["unet.conv.alpha"] == 8
 
 
+def test_an_alpha_is_never_rounded():
+    save_file(tucker(0, 2, 9), "one.safetensors")
+    ckavg("one.safetensors", "--dtype", "float8_e5m2", "-o", "out.safetensors")
+    assert load_file("out.safetensors")["unet.conv.alpha"].item() == 9
+
+
 def test_a_format_of_fixed_shapes_refuses_a_higher_rank():
     paths = [write_npz(tucker(seed, 2, 2), f"{seed}.npz") for seed in (0, 1)]
     assert "--lora exact" in refused(*paths, *EXACT, "-o", "out.npz", kind="unsupported")
