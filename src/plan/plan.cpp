@@ -50,8 +50,11 @@ class Planner {
         values_(inputs, donor, recipe, weights_, plan_) {
     plan_.values.resize(donor_.entries.size());
     if (recipe.output.cast) plan_.cast = recipe.output.cast->dtype;
-    // A part's share of the files follows the bytes that are read, and a weight of 0 reads none.
-    if (std::ranges::count(weights_->factors, 0) > 0) plan_.corrections.insert("zero-weight");
+    // An input of weight 0 is not read, which matters to exact LoRA, and to the way in which the
+    // files are dealt out to parts.
+    const bool has_zero = std::ranges::count(weights_->factors, 0) > 0;
+    if (has_zero && (recipe.execution.part || options_.lora == Lora::exact))
+      plan_.corrections.insert("zero-weight");
     if (options_.lora == Lora::exact) exact_lora_.emplace(inputs, donor, *weights_, plan_);
   }
 

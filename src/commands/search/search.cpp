@@ -137,6 +137,7 @@ class Search {
   [[nodiscard]] std::optional<Score> pass_on_and_score(const Candidate& candidate) const {
     Recipe recipe = recipe_for(candidate);
     recipe.output.format = OutputFormat::safetensors;
+    recipe.output.max_shard_size.reset();
     const fs::path name = "candidate.safetensors";
     const auto pass_on = [&](Job& job) {
       Layout layout = job.lay_out(name);
