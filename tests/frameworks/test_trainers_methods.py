@@ -74,6 +74,16 @@ def test_exact_lora_gives_the_mean_of_the_merged_models(soup):
     assert_close(merged("soup"), expected, rtol=0, atol=1e-6)
 
 
+def test_peft_loads_an_exact_adapter_that_keeps_some_of_the_donors_modules():
+    adapters = [train_adapter(1, **PATTERNS, use_rslora=True), train_adapter(2), train_adapter(3)]
+    files = [f"{adapter}/adapter_model.safetensors" for adapter in adapters]
+    options = ["--lora", "exact", "--weights", "1,0,3", "--exclude", "up_proj"]
+    assert codes(ckavg(*files, "-o", "soup", *options)) == []
+    donor, other = merged(adapters[0]), merged(adapters[2])
+    expected = {n: t if "up_proj" in n else (t + 3 * other[n]) / 4 for n, t in donor.items()}
+    assert_close(merged("soup"), expected, rtol=0, atol=1e-6)
+
+
 def test_the_error_of_averaged_factors_is_the_true_one():
     adapters = [train_adapter(seed) for seed in (1, 2)]
     result = ckavg(*adapters, "-o", "soup")
