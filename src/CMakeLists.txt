@@ -8,6 +8,12 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
   select/*.cpp recipe/*.cpp plan/*.cpp publish/*.cpp commands/*.cpp compat/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/(kernels_vec|convert|os/linux|os/posix)\\.cpp$")
 list(FILTER core_sources EXCLUDE REGEX "/store/http/module/")
+set(hot_sources "")
+if(CKAVG_OPTIMISE_HOT_FOLDERS)
+  file(GLOB_RECURSE hot_sources base/*.cpp codec/*.cpp store/*.cpp)
+  list(FILTER hot_sources EXCLUDE REGEX "/store/http/module/")
+  list(REMOVE_ITEM core_sources ${hot_sources})
+endif()
 add_library(ckavg_core STATIC ${core_sources})
 add_library(ckavg::ckavg ALIAS ckavg_core)
 set_target_properties(ckavg_core PROPERTIES OUTPUT_NAME ckavg EXPORT_NAME ckavg)
@@ -25,7 +31,7 @@ target_compile_definitions(ckavg_core PRIVATE CKAVG_VERSION="${PROJECT_VERSION}"
 # Most of the compiler's time goes to templates that every file uses. Compiling a folder's files as
 # one unit does that work once. So two files of a folder must not give one name to different things.
 set_target_properties(ckavg_core PROPERTIES UNITY_BUILD_MODE GROUP)
-foreach(source IN LISTS core_sources)
+foreach(source IN LISTS core_sources hot_sources)
   cmake_path(RELATIVE_PATH source OUTPUT_VARIABLE relative)
   string(REGEX MATCH "^(frameworks/trainers|[a-z]+)" folder "${relative}")
   string(REPLACE "/" "_" group "${folder}")
@@ -38,14 +44,22 @@ else()
   target_sources(ckavg_core PRIVATE os/posix.cpp)
 endif()
 
-# Without unity, parsing these headers again would take most of each file's time.
-function(precompile_common_headers target)
-  if(CKAVG_PRECOMPILE_HEADERS)
-    target_precompile_headers(${target} PRIVATE <algorithm> <filesystem> <functional> <map> <ranges>
-      <set> <unordered_map> <variant> <fmt/format.h> <nlohmann/json.hpp> ${ARGN})
-  endif()
-endfunction()
-precompile_common_headers(ckavg_core)
+if(CKAVG_PRECOMPILE_HEADERS)
+  target_precompile_headers(ckavg_core PRIVATE ../cmake/precompiled.h)
+endif()
+
+# Under a sanitizer, optimising more than doubles the time to compile. That pays only for the three
+# folders in which the tests spend most of their time. Their objects are linked ahead of all others,
+# because the linker keeps the first copy of a template that it meets.
+if(hot_sources)
+  add_library(ckavg_hot OBJECT ${hot_sources})
+  set_target_properties(ckavg_hot PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(core_libraries ckavg_core LINK_LIBRARIES)
+  target_link_libraries(ckavg_hot PRIVATE ${core_libraries})
+  target_compile_definitions(ckavg_hot PRIVATE $<TARGET_PROPERTY:ckavg_core,COMPILE_DEFINITIONS>)
+  target_compile_options(ckavg_hot PRIVATE -O1)
+  target_sources(ckavg_core INTERFACE $<BUILD_INTERFACE:$<TARGET_OBJECTS:ckavg_hot>>)
+endif()
 
 # The only parts of the engine that see LibTorch's headers. They are always optimised: see the
 # note on flattening in kernels_vec.cpp.
@@ -93,7 +107,9 @@ endif()
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_library(ckavg_cli OBJECT ${cli_sources})
 target_link_libraries(ckavg_cli PUBLIC ckavg_core PRIVATE ckavg_internal cxxopts::cxxopts)
-precompile_common_headers(ckavg_cli)
+if(CKAVG_PRECOMPILE_HEADERS AND NOT CMAKE_UNITY_BUILD)
+  target_precompile_headers(ckavg_cli PRIVATE ../cmake/precompiled.h)
+endif()
 add_executable(ckavg)
 target_link_libraries(ckavg PRIVATE ckavg_cli)
 

@@ -11,10 +11,16 @@ file(GLOB unit_sources CONFIGURE_DEPENDS */*_test.cpp)
 list(FILTER unit_sources EXCLUDE REGEX "/libtorch/[^/]*$")
 add_unit_tests(unit_tests ckavg::ckavg ${unit_sources} fuzz/parsers.cpp)
 target_compile_definitions(unit_tests PRIVATE CKAVG_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-precompile_common_headers(unit_tests <gmock/gmock.h>)
+# GoogleTest's macros are slow to optimise. At -O0, the random histories would lose more time than
+# the compiler saves.
+target_compile_options(unit_tests PRIVATE $<$<CONFIG:Release>:-O1>)
+if(CKAVG_PRECOMPILE_HEADERS AND NOT CMAKE_UNITY_BUILD)
+  target_precompile_headers(unit_tests PRIVATE ../cmake/precompiled.h <gmock/gmock.h>)
+endif()
 
 if(CKAVG_LIBTORCH)
   add_unit_tests(libtorch_tests ckavg::libtorch libtorch/libtorch_test.cpp libtorch/property_test.cpp)
+  target_compile_options(libtorch_tests PRIVATE -O0)  # They spend their time in the libraries.
   add_executable(print_state_dict support/print_state_dict.cpp)
   target_link_libraries(print_state_dict PRIVATE ckavg::libtorch)
 endif()
