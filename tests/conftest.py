@@ -1,6 +1,11 @@
+import gc
 import os
 
 import pytest
+
+# Importing a framework or loading a large pickle makes millions of objects that stay alive. By
+# default, the collector would stop to search them for cycles after every 700 or 2,000.
+gc.set_threshold(100_000)
 
 # No test may ask a cloud's metadata service for keys, use the developer's own, or send telemetry.
 for name in [name for name in os.environ if name.startswith("AWS_")]:

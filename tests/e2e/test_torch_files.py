@@ -187,8 +187,8 @@ def test_a_storage_that_is_not_whole(data, said):
 @pytest.mark.heavy
 def test_a_file_over_four_gibibytes():
     count = 2**30 + 1024
-    # Untouched pages of a mapped file take no memory, and `after` lands beyond 32-bit offsets.
-    large = torch.from_file("sparse", shared=True, size=count)
+    # NumPy's zeros take no memory until they are written. `after` lands beyond 32-bit offsets.
+    large = torch.from_numpy(numpy.zeros(count, numpy.float32))
     large[0], large[-1] = 1, 5
     try:
         save("large.pt", {"model": {"large": large, "after": torch.tensor([1.0, 2.0])}})
