@@ -25,10 +25,10 @@ run_selected_unit_tests() {
 
 # run_selected_python_tests PATH[::NAME] [ARGS]
 run_selected_python_tests() {
-  local targets=(ckavg faults) launcher=() options=() environment
+  local targets=(ckavg faults) launcher=() pytest=(-m pytest -q) environment
   install_dependencies
   local python=$dev/bin/python
-  [[ ! -d $1 ]] || options=(-n "$test_workers")
+  [[ ! -d $1 ]] || pytest=("${parallel_pytest[@]}")
   case $1 in
     "$root"/tests/packages* | "$root"/tests/aarch64*)
       die "these tests need more than the development build, so use --packages or --aarch64"
@@ -45,7 +45,7 @@ run_selected_python_tests() {
     *) targets+=(ckavg_posix) ;;
   esac
   build_preset dev "$build/dev" "${targets[@]}"
-  CKAVG_BUILD=$build/dev OMP_NUM_THREADS=1 "${launcher[@]}" "$python" -m pytest -q "${options[@]}" "$@"
+  CKAVG_BUILD=$build/dev "${launcher[@]}" "$python" "${pytest[@]}" "$@"
 }
 
 # run_selection SELECTION [ARGS], as the top of scripts/test describes them.

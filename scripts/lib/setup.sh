@@ -11,7 +11,11 @@ build=$root/build
 cores=$(env -u OMP_NUM_THREADS nproc)
 # Tests often wait for the disk or for a server, so one more of them runs than there are cores.
 # shellcheck disable=SC2034 # The scripts that source this use it.
-test_workers=$((cores + 1))
+parallel_pytest=(-m pytest -q -n $((cores + 1)) --dist worksteal)
+# The environments are installed without bytecode, since the tests import few of their modules.
+# Python must then be free to keep the bytecode of those that are imported.
+export MAMBA_COMPILE_PYC=false
+unset PYTHONDONTWRITEBYTECODE
 
 system_libraries=(g++ libfmt-dev libcxxopts-dev nlohmann-json3-dev libisal-dev zlib1g-dev
   libsnappy-dev libyaml-dev libpcre2-dev libssl-dev libcurl4-openssl-dev libpugixml-dev)
@@ -68,7 +72,7 @@ conda_environment() {
   if [[ -f $from_pypi ]]; then
     # DeepSpeed is built on installing, and then compiles nothing for a GPU.
     quietly env DS_ACCELERATOR=cpu DS_BUILD_OPS=0 "$prefix/bin/python" -m pip install --no-deps \
-      --no-build-isolation --requirement "$from_pypi"
+      --no-build-isolation --no-compile --requirement "$from_pypi"
   fi
   echo "$stamp" >"$prefix/.specs"
 }
@@ -140,15 +144,22 @@ run_in_shards() {
     GTEST_TOTAL_SHARDS=$cores xargs -P "$cores" -I {} env "GTEST_SHARD_INDEX={}" "$@" --gtest_brief=1
 }
 
-# Builds targets with clang under the given sanitizers, in build/NAME, and sets `sanitized` to that.
+# Builds targets with clang in build/NAME, and sets `sanitized` to that folder:
+#
+#   build_sanitized NAME SANITIZERS OPTIMISED TARGET...
+#
+# OPTIMISED is `all`, or `hot` for only the folders in which the tests spend most of their time.
 build_sanitized() {
   sanitized=$build/$1
-  local flags="-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS -fsanitize=$2 -fno-sanitize-recover=all"
-  shift 2
+  local flags="-gline-tables-only -D_GLIBCXX_ASSERTIONS -fsanitize=$2 -fno-sanitize-recover=all"
+  local level=-O1 only_hot=OFF
+  [[ $3 == all ]] || level=-O0 only_hot=ON
+  shift 3
   install_dependencies
   conda_environment clang clang
   quietly cmake -S "$root" -B "$sanitized" -G Ninja -DCMAKE_BUILD_TYPE=None -DCKAVG_LIBTORCH=OFF \
-    -DCKAVG_TESTS=ON -DCKAVG_FUZZER=ON "-DCMAKE_PREFIX_PATH=$dev" \
-    "-DCMAKE_CXX_COMPILER=$deps/clang/bin/clang++" "-DCMAKE_CXX_FLAGS=$flags"
+    -DCKAVG_TESTS=ON -DCKAVG_FUZZER=ON -DCKAVG_PRECOMPILE_HEADERS=ON "-DCMAKE_PREFIX_PATH=$dev" \
+    "-DCMAKE_CXX_COMPILER=$deps/clang/bin/clang++" "-DCMAKE_CXX_FLAGS=$level $flags" \
+    "-DCKAVG_OPTIMISE_HOT_FOLDERS=$only_hot"
   quietly cmake --build "$sanitized" --parallel "$cores" --target "$@"
 }
