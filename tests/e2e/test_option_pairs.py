@@ -1,5 +1,7 @@
-"""Options that are refused together, or that warn of having no effect. tests/differential checks the
-models that the other pairs give."""
+"""Options that are refused together, or that warn of having no effect.
+
+tests/differential checks the models that the other pairs give.
+"""
 
 import json
 import re
