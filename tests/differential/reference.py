@@ -1,0 +1,336 @@
+"""A model of what ckavg writes, built from the manual in docs/ and not from ckavg's source.
+
+`expected_output` takes the inputs of one average and gives what the output must hold, or raises
+a `Refusal`. Which inputs each command averages is modelled in routes.py.
+"""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Optional
+
+import torch
+
+from containers import FOLDERS, TORCH_FILES, ZERO, Checkpoint
+from reference_adapters import (
+    check_trained_tokens,
+    exact_updates,
+    is_alpha,
+    is_factor,
+    modules_of,
+    partners_of,
+)
+from reference_arithmetic import Value, floating_sum, integer_sum, kept
+from reference_names import counterparts, has_row_for_each_token, is_selected, renamed
+from reference_weights import check_weighting_options, has_decimal_weights, scheme_of
+from refusals import Causes, refusal
+
+# ckavg reports the error of averaged LoRA factors under one of two codes, by its size.
+LORA_MEASURE = "lora-factors or lora-error"
+
+
+@dataclass
+class Expected:
+    donor: Checkpoint
+    container: str
+    is_weights_only: bool
+    sets: dict = field(default_factory=dict)  # The `Value` of each name, by the state dict's key.
+    updates: dict = field(default_factory=dict)  # Under --lora exact, these replace the factors.
+    optimizer: Optional[torch.Tensor] = None
+    warnings: set = field(default_factory=set)  # The codes that must be given. Others may be too.
+
+
+@dataclass
+class Source:
+    """One input's state dict, paired with the donor's."""
+
+    checkpoint: Checkpoint
+    tensors: dict
+    names: dict  # This input's name for each of the donor's tensors that it has.
+    modules: dict  # Its LoRA modules, by its own names.
+
+
+def check_options(draw):
+    """Raises a `Refusal` for options that clash whatever the inputs hold."""
+    causes = Causes()
+    causes.attempt(check_weighting_options, draw)
+    if draw.get("--output") and draw.get("--format") in ("torch", "libtorch"):
+        causes.add("usage", "--format", draw.get("--output"))
+    if draw.running and draw.get("--lora") == "exact":
+        causes.add("usage", "--lora")
+    if draw.running and draw.get("--min-gap"):
+        causes.add("usage", "--min-gap")
+    if draw.running and _dtype_option(draw) not in (None, torch.float32, torch.float64):
+        causes.add("usage", "--dtype", "running average")
+    causes.raise_if_any()
+
+
+def _dtype_option(draw):
+    return getattr(torch, draw.get("--dtype")) if draw.get("--dtype") else None
+
+
+def is_weights_only(draw):
+    return draw.get("--format", "same") != "same" or bool(draw.get("--output"))
+
+
+def output_container(draw, donor):
+    if draw.get("--format") in ("torch", "libtorch"):
+        return "zip"
+    if is_weights_only(draw):
+        return "hf" if donor.container in FOLDERS and not draw.get("--output") else "safetensors"
+    return "peft" if draw.get("--lora") == "exact" and _is_peft(donor) else donor.container
+
+
+def _is_peft(checkpoint):
+    return "peft_type" in (checkpoint.config or {})
+
+
+def check_output(draw, donor):
+    """Raises a `Refusal` if the donor's format cannot be written as the options ask."""
+    causes, container = Causes(), output_container(draw, donor)
+    if container in ZERO and draw.get("--dtype"):
+        causes.add("unsupported", "--dtype")
+    if container == "zero3" and draw.get("--drop-optimizer"):
+        causes.add("unsupported", "--drop-optimizer")
+    if container in ZERO and draw.running:
+        has_half = any(
+            tensor.dtype == torch.bfloat16 and is_selected(draw, name)
+            for name, tensor in donor.sets[""].items()
+        )
+        if has_half or draw.get("--drop-optimizer"):
+            causes.add("usage unsupported", "--running")
+    if draw.get("--lora") == "exact" and _is_peft(donor) and is_weights_only(draw):
+        causes.add("usage unsupported", "--format", ".safetensors", "--lora")
+    if draw.parts and container not in FOLDERS:
+        causes.add("usage unsupported", "--part", "one file")
+    causes.raise_if_any()
+
+
+def averaged_keys(draw, checkpoint):
+    """The keys of the state dicts that are averaged. The weights alone omit a detected EMA."""
+    detected = checkpoint.detected_keys
+    return draw.get("--key", detected[:1] if is_weights_only(draw) else detected)
+
+
+def expected_output(draw, inputs, weights, is_candidate=False):
+    """`inputs` has the donor first. A candidate is what `search` shows to its scorer."""
+    donor, causes = inputs[0], Causes()
+    expected = Expected(donor, output_container(draw, donor), is_weights_only(draw))
+    causes.attempt(check_output, draw, donor)
+    averaged = causes.attempt(_average_sets, draw, inputs, weights, expected)
+    causes.raise_if_any()
+
+    drops_optimizer = draw.get("--drop-optimizer") or draw.get("--lora") == "exact"
+    if is_candidate and not draw.get("--keep-optimizer") and expected.container not in ZERO:
+        drops_optimizer = True
+    if expected.is_weights_only:
+        values = _joined(averaged)
+        expected.sets = {"model" if expected.container == "zip" else "": values}
+    else:
+        expected.sets = {key: _kept_set(tensors) for key, tensors in donor.sets.items()} | averaged
+        expected.optimizer = None if drops_optimizer else donor.optimizer
+    if expected.container == "zero2":
+        _add_half_copies(expected)
+    if expected.container not in TORCH_FILES:
+        for values in expected.sets.values():
+            values.update({name: replace(value, origin=None) for name, value in values.items()})
+    _check_float8(draw, expected)
+    _warn_of_options(draw, expected)
+    return expected
+
+
+def _joined(sets):
+    """One state dict. The names of several sets are told apart by their keys."""
+    if len(sets) == 1:
+        return next(iter(sets.values()))
+    return {f"{key}.{name}": value for key in sets for name, value in sets[key].items()}
+
+
+def _check_float8(draw, expected):
+    """Neither LibTorch nor torch's reader of legacy files can load an 8-bit float."""
+    dtypes = [value.dtype for values in expected.sets.values() for value in values.values()]
+    dtypes += [dtype for update in expected.updates.values() for dtype in update.dtypes.values()]
+    if any("float8" in str(dtype) for dtype in dtypes):
+        if draw.get("--format") == "libtorch":
+            raise refusal("unsupported", "libtorch", "pickle_load")
+        if expected.container == "legacy":
+            raise refusal("unsupported", "legacy")
+
+
+def _kept_set(tensors):
+    return {name: kept(tensor) for name, tensor in tensors.items()}
+
+
+def _add_half_copies(expected):
+    """ZeRO-2's module holds the rounded masters, which go when the optimizer does."""
+    expected.sets["module"] = module = dict(expected.sets[""])
+    for name, value in module.items():
+        if value.dtype == torch.float32:
+            module[name] = Value(value.numbers.double(), torch.bfloat16, value.error or 0.0)
+    if expected.optimizer is None:
+        del expected.sets[""]
+
+
+def _warn_of_options(draw, expected):
+    is_sharded_anew = expected.is_weights_only and expected.container == "hf"
+    if (
+        draw.overridden
+        or draw.get("--min-gap")  # Only drawn for `ring`, whose window is the newest checkpoints.
+        or (draw.get("--max-shard-size") and not is_sharded_anew)
+        or (draw.get("--keep-optimizer") and draw.get("--drop-optimizer"))
+    ):
+        expected.warnings.add("no-effect")
+    if expected.container == "npz" and re.match("bfloat16|float8", draw.get("--dtype", "")):
+        expected.warnings.add("foreign-dtype")
+
+
+def _average_sets(draw, inputs, weights, expected):
+    """The values of each averaged state dict, by the donor's key for it."""
+    missing = [k for each in inputs for k in averaged_keys(draw, each) if k not in each.sets]
+    if missing:
+        raise refusal("selection mismatch", "--key", *(f"'{key}'" for key in missing))
+    if scheme_of(draw) == "interval" and any("model_avg" not in each.sets for each in inputs):
+        raise refusal("unsupported", "running mean")
+    keys, averaged, changed_names = averaged_keys(draw, inputs[0]), {}, []
+    for position, key in enumerate(keys):
+        sets = [each.sets[averaged_keys(draw, each)[position]] for each in inputs]
+        if scheme_of(draw) == "interval":
+            sets = [each.sets["model_avg"] for each in inputs]
+        average = _SetAverage(draw, inputs, sets, weights, expected, key + "." if keys[1:] else "")
+        averaged[key] = average.values(inputs[0].sets[key])
+        changed_names += average.averaged
+    if not changed_names and not expected.updates:
+        raise refusal("selection", "nothing", "--include", "--exclude")
+    _warn_of_unmatched_patterns(draw, sets, expected)
+    return averaged
+
+
+def _warn_of_unmatched_patterns(draw, sets, expected):
+    names = [name for tensors in sets for name in tensors]
+    names += [renamed(draw, name) for name in names]
+    patterns = [*draw.get("--include", []), *draw.get("--exclude", [])]
+    if len(sets) > 1:
+        patterns += [rule.split("=")[0] for rule in draw.get("--rename", [])]
+    if any(not any(re.search(pattern, name) for name in names) for pattern in patterns):
+        expected.warnings.add("unmatched-pattern")
+
+
+class _SetAverage:
+    """Averages one state dict, and records warnings and LoRA updates in `expected`."""
+
+    def __init__(self, draw, inputs, sets, weights, expected, prefix):
+        self.draw, self.weights, self.expected, self.prefix = draw, weights, expected, prefix
+        self.averaged = []  # The names of the tensors that are sums.
+        self.causes = Causes()
+        self.is_exact = draw.get("--lora") == "exact"
+        self.sources = []
+        for checkpoint, tensors in zip(inputs, sets):
+            names = {name: name for name in tensors}
+            if self.sources:
+                arguments = (draw, sets[0], tensors, checkpoint.config, prefix)
+                names = self.causes.attempt(counterparts, *arguments)
+            modules = modules_of(tensors, checkpoint.config)
+            self.sources.append(Source(checkpoint, tensors, names or {}, modules))
+
+    def values(self, donors):
+        """`donors` are the tensors that the output has wherever nothing is averaged."""
+        draw, sources = self.draw, self.sources
+        checkpoints = [source.checkpoint for source in sources]
+        self.causes.attempt(check_trained_tokens, draw, checkpoints, donors)
+        joined = set()
+        if self.is_exact:
+            arguments = (draw, sources, self.weights, _dtype_option(draw))
+            self.expected.updates = self.causes.attempt(exact_updates, *arguments) or {}
+            joined = {name for each in self.expected.updates.values() for name in each.dtypes}
+
+        values = {}
+        for name in (name for name in donors if name not in joined):
+            is_wanted = is_selected(draw, name, self.prefix)
+            is_left_out = not is_wanted or (self.is_exact and is_factor(name))
+            value = None if is_left_out else self.causes.attempt(self._average, name, donors[name])
+            values[name] = value or kept(donors[name])
+            self.averaged += [name] if value else []
+        self.causes.raise_if_any()
+        self._warn_of_adapters()
+        return values
+
+    def _average(self, name, donor):
+        """The tensor's `Value`, or None if the output keeps the donor's tensor."""
+        tensors = [s.tensors[s.names[name]] for s in self.sources if name in s.names]
+        if self._is_quantised(name):
+            self._require_equal_codes(name, tensors)
+            return None
+        if len(tensors) < len(self.sources):
+            if len(tensors) > 1:
+                self.expected.warnings.add("partly-aligned")
+            return None
+        if donor.dtype == torch.bool or is_alpha(name):
+            return None
+        rows = self._shared_rows(name, tensors)
+        if donor.is_floating_point():
+            return self._floating_average(donor, tensors, rows)
+        if self.draw.get("--integers", self._default_for_integers()) == "keep":
+            return None
+        return integer_sum(tensors, self.weights, has_decimal_weights(self.draw))
+
+    def _default_for_integers(self):
+        is_numpy = self.sources[0].checkpoint.container == "npz"
+        keeps = is_numpy or self.draw.running or scheme_of(self.draw) == "interval"
+        return "keep" if keeps else "mean"
+
+    def _is_quantised(self, name):
+        scale = name.removesuffix("_scale_inv") + "_scale_inv"
+        return any(scale in source.tensors for source in self.sources)
+
+    def _require_equal_codes(self, name, tensors):
+        donor = tensors[0]
+        if any(t.dtype != donor.dtype or not t.double().equal(donor.double()) for t in tensors):
+            raise refusal("unsupported", "quantis")
+
+    def _shared_rows(self, name, tensors):
+        """How many leading rows are averaged, or None for all. Refuses shapes that do not fit."""
+        if not (self.draw.get("--align") and has_row_for_each_token(name)):
+            if any(tensor.shape != tensors[0].shape for tensor in tensors):
+                raise refusal("mismatch", name)
+            return None
+        counts = [s.checkpoint.vocabulary or len(t) for s, t in zip(self.sources, tensors)]
+        if len(set(counts)) == 1:
+            return None
+        if counts[0] < max(counts) or counts.count(max(counts)) > 1:
+            self.expected.warnings.add("partly-aligned")
+        return min(counts)
+
+    def _floating_average(self, donor, tensors, rows):
+        draw = self.draw
+        dtype = _dtype_option(draw) or donor.dtype
+        if draw.running and dtype.itemsize < 4:
+            dtype = torch.float32
+        in_float64 = bool(draw.get("--accumulate")) or scheme_of(draw) == "interval"
+        parts = tensors if rows is None else [tensor[:rows] for tensor in tensors]
+        value = floating_sum(parts, self.weights, dtype, in_float64)
+        if rows is not None:
+            value.numbers = torch.cat([value.numbers, donor[rows:].double()])
+        value.origin = ("sum", *map(id, tensors))
+
+        largest = torch.finfo(dtype).max
+        if value.numbers.abs().max() > 1.1 * largest:
+            self.expected.warnings.add("clamped")
+        value.numbers = value.numbers.clamp(-largest, largest)
+        if value.numbers.isnan().any():
+            self.expected.warnings.add("nan")
+        is_mixed = any(tensor.dtype != tensors[0].dtype for tensor in tensors)
+        if is_mixed and not draw.get("--dtype") and not draw.running:
+            self.expected.warnings.add("mixed-dtypes")
+        return value
+
+    def _warn_of_adapters(self):
+        modules, averaged = self.sources[0].modules.values(), self.averaged
+        is_scaled = abs(sum(self.weights) - 1) > 1e-9
+        if modules and is_scaled and not all(map(is_factor, averaged)):
+            self.expected.warnings.add("lora-scaling")
+        for module in modules:
+            if all(name in averaged for name in module.names.values()):
+                scales = {each.scale for each in partners_of(module, self.sources) if each}
+                if len(scales) > 1:
+                    self.expected.warnings.add("lora-scaling")
+                if len(self.sources) > 1 or is_scaled:
+                    self.expected.warnings.add(LORA_MEASURE)

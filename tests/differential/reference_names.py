@@ -1,0 +1,73 @@
+"""The reference model's pairing of tensors between inputs.
+
+It follows "Where the weights are" in docs/selection.md and the table for --align in
+docs/methods.md.
+"""
+
+import re
+
+from families import EMBEDDING, HEAD
+from refusals import refusal
+
+
+def is_selected(draw, name, prefix=""):
+    """Whether --include and --exclude let the tensor be averaged.
+
+    Where several state dicts are averaged, `prefix` is the key of the tensor's own and a dot. A
+    pattern may then match the name with or without that prefix.
+    """
+
+    def matches(patterns):
+        return any(re.search(p, name) or re.search(p, prefix + name) for p in patterns)
+
+    return matches(draw.get("--include", [""])) and not matches(draw.get("--exclude", []))
+
+
+def has_row_for_each_token(name):
+    return name.endswith(("embed_tokens.weight", HEAD))
+
+
+def renamed(draw, name):
+    for rule in draw.get("--rename", []):
+        pattern, text = rule.split("=")
+        name = re.sub(pattern, re.sub(r"\$(\d)", r"\\g<\1>", text), name)
+    return name
+
+
+def counterparts(draw, ours, theirs, their_config, prefix):
+    """Maps the names of the donor's state dict `ours` to those of another input's, `theirs`.
+
+    A name that the other input lacks is absent from the result. Without --align that is an error
+    for any tensor that is to be averaged, as is a name that only the other input has.
+    """
+    spelt = {renamed(draw, name): name for name in theirs}
+    if draw.get("--align"):
+        found = {name: spelt[other] for name, other in _aligned(ours, spelt).items()}
+        if HEAD in ours and HEAD not in found and (their_config or {}).get("tie_word_embeddings"):
+            found[HEAD] = EMBEDDING
+        return found
+    unpaired = [name for name in set(ours) ^ set(spelt) if is_selected(draw, name, prefix)]
+    if unpaired:
+        raise refusal("mismatch", *unpaired, *(spelt.get(name, name) for name in unpaired))
+    return {name: spelt[name] for name in ours if name in spelt}
+
+
+def _aligned(ours, theirs):
+    """Tries each first component of either side's names as a prefix, and keeps the best fit."""
+
+    def stems(names):
+        plain = {
+            re.sub(r"(?<=Norm\.)gamma$", "weight", n.removeprefix("module.")): n for n in names
+        }
+        for prefix in ["", *sorted({name.split(".")[0] + "." for name in plain})]:
+            yield {name.removeprefix(prefix): original for name, original in plain.items()}
+
+    fits = [
+        {our[stem]: their[stem] for stem in our if stem in their}
+        for our in stems(ours)
+        for their in stems(theirs)
+    ]
+    best = max(fits, key=len)
+    if 2 * len(best) < min(len(ours), len(theirs)):
+        raise refusal("mismatch", "--align", "--rename")
+    return best
