@@ -6,6 +6,7 @@ a `Refusal`. Which inputs each command averages is modelled in routes.py.
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Optional
 
 import torch
@@ -134,7 +135,7 @@ def expected_output(draw, inputs, weights, is_candidate=False):
         for values in expected.sets.values():
             values.update({name: replace(value, origin=None) for name, value in values.items()})
     _check_float8(draw, expected)
-    _warn_of_options(draw, expected)
+    _warn_of_options(draw, inputs, expected)
     return expected
 
 
@@ -170,13 +171,14 @@ def _add_half_copies(expected):
         del expected.sets[""]
 
 
-def _warn_of_options(draw, expected):
+def _warn_of_options(draw, inputs, expected):
+    lacks_optimizer = draw.get("--drop-optimizer") or draw.get("--format", "same") != "same"
     is_sharded_anew = expected.is_weights_only and expected.container == "hf"
     if (
         draw.overridden
-        or draw.get("--min-gap")  # Only drawn for `ring`, whose window is the newest checkpoints.
+        or (draw.get("--min-gap") and len(inputs) > 1)  # The window has earlier calls' checkpoints.
         or (draw.get("--max-shard-size") and not is_sharded_anew)
-        or (draw.get("--keep-optimizer") and draw.get("--drop-optimizer"))
+        or (draw.get("--keep-optimizer") and lacks_optimizer)
     ):
         expected.warnings.add("no-effect")
     if expected.container == "npz" and re.match("bfloat16|float8", draw.get("--dtype", "")):
@@ -191,11 +193,13 @@ def _average_sets(draw, inputs, weights, expected):
     if scheme_of(draw) == "interval" and any("model_avg" not in each.sets for each in inputs):
         raise refusal("unsupported", "running mean")
     keys, averaged, changed_names = averaged_keys(draw, inputs[0]), {}, []
+    full_names = [f"{key}.{name}" for key in keys for name in inputs[0].sets[key] if keys[1:]]
     for position, key in enumerate(keys):
         sets = [each.sets[averaged_keys(draw, each)[position]] for each in inputs]
         if scheme_of(draw) == "interval":
             sets = [each.sets["model_avg"] for each in inputs]
-        average = _SetAverage(draw, inputs, sets, weights, expected, key + "." if keys[1:] else "")
+        is_wanted = partial(is_selected, draw, prefix=key + ".", full_names=full_names)
+        average = _SetAverage(draw, inputs, sets, weights, expected, is_wanted)
         averaged[key] = average.values(inputs[0].sets[key])
         changed_names += average.averaged
     if not changed_names and not expected.updates:
@@ -217,8 +221,8 @@ def _warn_of_unmatched_patterns(draw, sets, expected):
 class _SetAverage:
     """Averages one state dict, and records warnings and LoRA updates in `expected`."""
 
-    def __init__(self, draw, inputs, sets, weights, expected, prefix):
-        self.draw, self.weights, self.expected, self.prefix = draw, weights, expected, prefix
+    def __init__(self, draw, inputs, sets, weights, expected, is_wanted):
+        self.draw, self.weights, self.expected, self.is_wanted = draw, weights, expected, is_wanted
         self.averaged = []  # The names of the tensors that are sums.
         self.causes = Causes()
         self.is_exact = draw.get("--lora") == "exact"
@@ -226,7 +230,7 @@ class _SetAverage:
         for checkpoint, tensors in zip(inputs, sets):
             names = {name: name for name in tensors}
             if self.sources:
-                arguments = (draw, sets[0], tensors, checkpoint.config, prefix)
+                arguments = (draw, sets[0], tensors, checkpoint.config, is_wanted)
                 names = self.causes.attempt(counterparts, *arguments)
             modules = modules_of(tensors, checkpoint.config)
             self.sources.append(Source(checkpoint, tensors, names or {}, modules))
@@ -244,8 +248,7 @@ class _SetAverage:
 
         values = {}
         for name in (name for name in donors if name not in joined):
-            is_wanted = is_selected(draw, name, self.prefix)
-            is_left_out = not is_wanted or (self.is_exact and is_factor(name))
+            is_left_out = not self.is_wanted(name) or (self.is_exact and is_factor(name))
             value = None if is_left_out else self.causes.attempt(self._average, name, donors[name])
             values[name] = value or kept(donors[name])
             self.averaged += [name] if value else []

@@ -10,17 +10,20 @@ from families import EMBEDDING, HEAD
 from refusals import refusal
 
 
-def is_selected(draw, name, prefix=""):
+def is_selected(draw, name, prefix="", full_names=()):
     """Whether --include and --exclude let the tensor be averaged.
 
-    Where several state dicts are averaged, `prefix` is the key of the tensor's own and a dot. A
-    pattern may then match the name with or without that prefix.
+    Where several state dicts are averaged, `prefix` is the key of the tensor's own and a dot, and
+    `full_names` has every tensor's name with such a prefix. A pattern that matches none of those
+    is tried without the prefix.
     """
 
-    def matches(patterns):
-        return any(re.search(p, name) or re.search(p, prefix + name) for p in patterns)
+    def matches(pattern):
+        uses_keys = any(re.search(pattern, full_name) for full_name in full_names)
+        return re.search(pattern, prefix + name if uses_keys else name)
 
-    return matches(draw.get("--include", [""])) and not matches(draw.get("--exclude", []))
+    is_included = any(map(matches, draw.get("--include", [""])))
+    return is_included and not any(map(matches, draw.get("--exclude", [])))
 
 
 def has_row_for_each_token(name):
@@ -34,11 +37,11 @@ def renamed(draw, name):
     return name
 
 
-def counterparts(draw, ours, theirs, their_config, prefix):
+def counterparts(draw, ours, theirs, their_config, is_wanted):
     """Maps the names of the donor's state dict `ours` to those of another input's, `theirs`.
 
     A name that the other input lacks is absent from the result. Without --align that is an error
-    for any tensor that is to be averaged, as is a name that only the other input has.
+    for any name that `is_wanted` accepts, as is a name that only the other input has.
     """
     spelt = {renamed(draw, name): name for name in theirs}
     if draw.get("--align"):
@@ -46,7 +49,7 @@ def counterparts(draw, ours, theirs, their_config, prefix):
         if HEAD in ours and HEAD not in found and (their_config or {}).get("tie_word_embeddings"):
             found[HEAD] = EMBEDDING
         return found
-    unpaired = [name for name in set(ours) ^ set(spelt) if is_selected(draw, name, prefix)]
+    unpaired = [name for name in set(ours) ^ set(spelt) if is_wanted(name)]
     if unpaired:
         raise refusal("mismatch", *unpaired, *(spelt.get(name, name) for name in unpaired))
     return {name: spelt[name] for name in ours if name in spelt}
