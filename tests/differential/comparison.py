@@ -37,7 +37,7 @@ def _half_ulp(numbers, dtype):
 
 
 def _compare_tensor(label, tensor, value):
-    assert tensor.dtype == value.dtype, f"{label} is {tensor.dtype}, not {value.dtype}"
+    assert value.dtype in (None, tensor.dtype), f"{label} is {tensor.dtype}, not {value.dtype}"
     assert tensor.shape == value.numbers.shape, f"{label} has the shape {list(tensor.shape)}"
     found, wanted = tensor, value.numbers
     if tensor.is_floating_point():

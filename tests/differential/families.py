@@ -323,7 +323,7 @@ def _kohya(place, spell=str, container="safetensors"):
         for factor, shape in shapes.items():
             name = f"lora_unet_{module}.lora_{factor}.weight"
             tensors[spell(name)] = _factor(place, name, shape, dtype)
-        alpha = torch.tensor(settings.choice([1, 2, 8]), dtype=dtype)
+        alpha = torch.tensor(settings.choice([1, 2, 9]), dtype=dtype)
         tensors[spell(f"lora_unet_{module}.alpha")] = alpha
     return _pack(place, container, tensors)
 

@@ -85,8 +85,12 @@ def _is_peft(checkpoint):
     return "peft_type" in (checkpoint.config or {})
 
 
+def _ties_its_head(checkpoint):
+    return (checkpoint.config or {}).get("tie_word_embeddings", False)
+
+
 def check_output(draw, donor):
-    """Raises a `Refusal` if the donor's format cannot be written as the options ask."""
+    """Raises a `Refusal` if the options ask for what the donor or its format cannot give."""
     causes, container = Causes(), output_container(draw, donor)
     if container in ZERO and draw.get("--dtype"):
         causes.add("unsupported", "--dtype")
@@ -101,6 +105,8 @@ def check_output(draw, donor):
             causes.add("usage unsupported", "--running")
     if draw.get("--lora") == "exact" and _is_peft(donor) and is_weights_only(draw):
         causes.add("usage unsupported", "--format", ".safetensors", "--lora")
+    if scheme_of(draw) == "interval" and "model_avg" not in donor.sets:
+        causes.add("unsupported", "running mean")
     if draw.parts and container not in FOLDERS:
         causes.add("usage unsupported", "--part", "one file")
     causes.raise_if_any()
@@ -120,7 +126,7 @@ def expected_output(draw, inputs, weights, is_candidate=False):
     averaged = causes.attempt(_average_sets, draw, inputs, weights, expected)
     causes.raise_if_any()
 
-    drops_optimizer = draw.get("--drop-optimizer") or draw.get("--lora") == "exact"
+    drops_optimizer = draw.get("--drop-optimizer") or bool(expected.updates)
     if is_candidate and not draw.get("--keep-optimizer") and expected.container not in ZERO:
         drops_optimizer = True
     if expected.is_weights_only:
@@ -147,7 +153,7 @@ def _joined(sets):
 
 
 def _check_float8(draw, expected):
-    """Neither LibTorch nor torch's reader of legacy files can load an 8-bit float."""
+    """LibTorch, NumPy and torch's reader of legacy files cannot load an 8-bit float."""
     dtypes = [value.dtype for values in expected.sets.values() for value in values.values()]
     dtypes += [dtype for update in expected.updates.values() for dtype in update.dtypes.values()]
     if any("float8" in str(dtype) for dtype in dtypes):
@@ -155,6 +161,8 @@ def _check_float8(draw, expected):
             raise refusal("unsupported", "libtorch", "pickle_load")
         if expected.container == "legacy":
             raise refusal("unsupported", "legacy")
+        if expected.container == "npz":
+            raise refusal("unsupported", "NumPy")
 
 
 def _kept_set(tensors):
@@ -181,7 +189,7 @@ def _warn_of_options(draw, inputs, expected):
         or (draw.get("--keep-optimizer") and lacks_optimizer)
     ):
         expected.warnings.add("no-effect")
-    if expected.container == "npz" and re.match("bfloat16|float8", draw.get("--dtype", "")):
+    if expected.container == "npz" and draw.get("--dtype") == "bfloat16":
         expected.warnings.add("foreign-dtype")
 
 
@@ -190,13 +198,11 @@ def _average_sets(draw, inputs, weights, expected):
     missing = [k for each in inputs for k in averaged_keys(draw, each) if k not in each.sets]
     if missing:
         raise refusal("selection mismatch", "--key", *(f"'{key}'" for key in missing))
-    if scheme_of(draw) == "interval" and any("model_avg" not in each.sets for each in inputs):
-        raise refusal("unsupported", "running mean")
     keys, averaged, changed_names = averaged_keys(draw, inputs[0]), {}, []
     full_names = [f"{key}.{name}" for key in keys for name in inputs[0].sets[key] if keys[1:]]
     for position, key in enumerate(keys):
         sets = [each.sets[averaged_keys(draw, each)[position]] for each in inputs]
-        if scheme_of(draw) == "interval":
+        if scheme_of(draw) == "interval" and "model_avg" in inputs[0].sets:
             sets = [each.sets["model_avg"] for each in inputs]
         is_wanted = partial(is_selected, draw, prefix=key + ".", full_names=full_names)
         average = _SetAverage(draw, inputs, sets, weights, expected, is_wanted)
@@ -230,7 +236,8 @@ class _SetAverage:
         for checkpoint, tensors in zip(inputs, sets):
             names = {name: name for name in tensors}
             if self.sources:
-                arguments = (draw, sets[0], tensors, checkpoint.config, is_wanted)
+                has_tied_head = _ties_its_head(checkpoint) or _ties_its_head(inputs[0])
+                arguments = (draw, sets[0], tensors, has_tied_head, is_wanted)
                 names = self.causes.attempt(counterparts, *arguments)
             modules = modules_of(tensors, checkpoint.config)
             self.sources.append(Source(checkpoint, tensors, names or {}, modules))
@@ -251,6 +258,8 @@ class _SetAverage:
             is_left_out = not self.is_wanted(name) or (self.is_exact and is_factor(name))
             value = None if is_left_out else self.causes.attempt(self._average, name, donors[name])
             values[name] = value or kept(donors[name])
+            if is_alpha(name):
+                values[name].dtype = None
             self.averaged += [name] if value else []
         self.causes.raise_if_any()
         self._warn_of_adapters()
@@ -260,7 +269,7 @@ class _SetAverage:
         """The tensor's `Value`, or None if the output keeps the donor's tensor."""
         tensors = [s.tensors[s.names[name]] for s in self.sources if name in s.names]
         if self._is_quantised(name):
-            self._require_equal_codes(name, tensors)
+            self._require_equal_codes(tensors)
             return None
         if len(tensors) < len(self.sources):
             if len(tensors) > 1:
@@ -284,9 +293,12 @@ class _SetAverage:
         scale = name.removesuffix("_scale_inv") + "_scale_inv"
         return any(scale in source.tensors for source in self.sources)
 
-    def _require_equal_codes(self, name, tensors):
+    def _require_equal_codes(self, tensors):
         donor = tensors[0]
-        if any(t.dtype != donor.dtype or not t.double().equal(donor.double()) for t in tensors):
+        are_equal = all(
+            t.dtype == donor.dtype and t.double().equal(donor.double()) for t in tensors
+        )
+        if not are_equal or len(tensors) < len(self.sources):
             raise refusal("unsupported", "quantis")
 
     def _shared_rows(self, name, tensors):
@@ -321,7 +333,9 @@ class _SetAverage:
         if value.numbers.isnan().any():
             self.expected.warnings.add("nan")
         is_mixed = any(tensor.dtype != tensors[0].dtype for tensor in tensors)
-        if is_mixed and not draw.get("--dtype") and not draw.running:
+        # The warning is for a dtype that ckavg had to choose. An interval takes that of "model".
+        is_settled = draw.get("--dtype") or draw.running or scheme_of(draw) == "interval"
+        if is_mixed and not is_settled:
             self.expected.warnings.add("mixed-dtypes")
         return value
 

@@ -127,5 +127,5 @@ def check_trained_tokens(draw, checkpoints, names):
     is_averaged = any("trainable_tokens" in name and is_selected(draw, name) for name in names)
     causes = Causes()
     if is_averaged and len({tuple(each) for each in indices if each}) > 1:
-        causes.add("mismatch unsupported", "trainable_token_indices")
+        causes.add("mismatch", "trainable_token")
     causes.raise_if_any()

@@ -13,7 +13,7 @@ class Value:
     """What one tensor of the output must hold."""
 
     numbers: torch.Tensor  # For a floating sum, in float64 and not yet rounded to `dtype`.
-    dtype: torch.dtype
+    dtype: Optional[torch.dtype]  # None if any dtype will do that holds the numbers exactly.
     # A bound on the rounding error before the final cast. None means that the bits must be equal.
     error: Optional[float] = None
     # For integers with inexact weights: the highest right value, `numbers` being the lowest.

@@ -37,7 +37,7 @@ def renamed(draw, name):
     return name
 
 
-def counterparts(draw, ours, theirs, their_config, is_wanted):
+def counterparts(draw, ours, theirs, has_tied_head, is_wanted):
     """Maps the names of the donor's state dict `ours` to those of another input's, `theirs`.
 
     A name that the other input lacks is absent from the result. Without --align that is an error
@@ -46,7 +46,7 @@ def counterparts(draw, ours, theirs, their_config, is_wanted):
     spelt = {renamed(draw, name): name for name in theirs}
     if draw.get("--align"):
         found = {name: spelt[other] for name, other in _aligned(ours, spelt).items()}
-        if HEAD in ours and HEAD not in found and (their_config or {}).get("tie_word_embeddings"):
+        if HEAD in ours and HEAD not in found and has_tied_head:
             found[HEAD] = EMBEDDING
         return found
     unpaired = [name for name in set(ours) ^ set(spelt) if is_wanted(name)]
