@@ -93,7 +93,7 @@ def check_output(draw, donor):
     """Raises a `Refusal` if the options ask for what the donor or its format cannot give."""
     causes, container = Causes(), output_container(draw, donor)
     if container in ZERO and draw.get("--dtype"):
-        causes.add("unsupported", "--dtype")
+        causes.add("unsupported", "--dtype", "only the dtypes that they saved")
     if container == "zero3" and draw.get("--drop-optimizer"):
         causes.add("unsupported", "--drop-optimizer")
     if container in ZERO and draw.running:
@@ -298,7 +298,7 @@ class _SetAverage:
         are_equal = all(
             t.dtype == donor.dtype and t.double().equal(donor.double()) for t in tensors
         )
-        if not are_equal or len(tensors) < len(self.sources):
+        if not are_equal:
             raise refusal("unsupported", "quantis")
 
     def _shared_rows(self, name, tensors):

@@ -45,6 +45,8 @@ def counterparts(draw, ours, theirs, has_tied_head, is_wanted):
     """
     spelt = {renamed(draw, name): name for name in theirs}
     if draw.get("--align"):
+        if any(name.endswith("_scale_inv") and is_wanted(name) for name in set(ours) ^ set(spelt)):
+            raise refusal("unsupported", "quantis")
         found = {name: spelt[other] for name, other in _aligned(ours, spelt).items()}
         if HEAD in ours and HEAD not in found and has_tied_head:
             found[HEAD] = EMBEDDING
@@ -63,7 +65,7 @@ def _aligned(ours, theirs):
             re.sub(r"(?<=Norm\.)gamma$", "weight", n.removeprefix("module.")): n for n in names
         }
         for prefix in ["", *sorted({name.split(".")[0] + "." for name in plain})]:
-            yield {name.removeprefix(prefix): original for name, original in plain.items()}
+            yield {name[len(prefix) :]: plain[name] for name in plain if name.startswith(prefix)}
 
     fits = [
         {our[stem]: their[stem] for stem in our if stem in their}
