@@ -82,7 +82,8 @@ struct Changes {
   std::vector<std::string> keys;
   bool drop_optimizer = false;
   std::optional<DType> cast;
-  std::string provenance;  ///< JSON to store where the format has room.
+  bool is_cast_implied = false;  ///< `cast` follows from `accumulates`, and not from --dtype.
+  std::string provenance;        ///< JSON to store where the format has room.
 
   /// For a format that is named by its step: a name of the caller's, and a step of 0 to go with it.
   std::string restart_as;
@@ -95,7 +96,7 @@ struct Changes {
 
   /// The option to blame in a message if the format cannot change dtypes.
   [[nodiscard]] std::string_view cast_option() const {
-    return accumulates ? "--running, which keeps the average in float32," : "--dtype";
+    return is_cast_implied ? "--running, which keeps the average in float32," : "--dtype";
   }
 };
 

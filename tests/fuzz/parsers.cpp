@@ -61,8 +61,8 @@ void average(const Open& open, const AverageOptions& options) {
   }
   const Plan plan =
       make_plan(inputs, 0, resolve(options), std::make_shared<Arithmetic>(Arithmetic::uniform(2)));
-  Layout layout = inputs.front()->lay_out(
-      {plan.values, plan.weights.keys, plan.cast.has_value(), plan.cast, ""});
+  Layout layout =
+      inputs.front()->lay_out({plan.values, plan.weights.keys, plan.cast.has_value(), plan.cast});
   if (layout.size() > 1U << 24U) return;
   std::deque<std::vector<char>> outputs;
   run_engine(layout,

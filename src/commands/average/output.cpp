@@ -43,12 +43,14 @@ PlannedOutput lay_out_output(const Checkpoint& donor, const Plan& plan, const Wr
   }
   const bool drops_optimizer = recipe.output.drop_optimizer || plan.outdates_optimizer;
   PlannedOutput output{
-      .layout = writer.lay_out(plan.weights, {.values = plan.values,
-                                              .keys = plan.keys,
-                                              .drop_optimizer = drops_optimizer,
-                                              .cast = plan.cast,
-                                              .provenance = provenance,
-                                              .accumulates = recipe.tensors.accumulates}),
+      .layout = writer.lay_out(
+          plan.weights, {.values = plan.values,
+                         .keys = plan.keys,
+                         .drop_optimizer = drops_optimizer,
+                         .cast = plan.cast,
+                         .is_cast_implied = recipe.tensors.accumulates && !recipe.output.cast,
+                         .provenance = provenance,
+                         .accumulates = recipe.tensors.accumulates}),
       .tensors = count_tensors(donor, plan, writer, drops_optimizer)};
   Layout& layout = output.layout;
   for (const auto& [name, text] : plan.texts) {

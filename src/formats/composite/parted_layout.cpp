@@ -130,6 +130,7 @@ Layout PartedFolder::lay_out(const Changes& changes) const {
                   {.values = values,
                    .drop_optimizer = changes.drop_optimizer,
                    .cast = part.use == FolderPart::Use::model ? changes.cast : std::nullopt,
+                   .is_cast_implied = changes.is_cast_implied,
                    .provenance = changes.provenance,
                    .accumulates = changes.accumulates && part.use != FolderPart::Use::resuming},
                   layout);
