@@ -222,6 +222,12 @@ class Execution:
         checkpoints, previous = self.runs["a"], None
         timing = ["--idle-exit=0", "--poll=0.001"]
         result = self._ckavg("watch", checkpoints[0].path.parent, *timing, *self._ring_options())
+        sets = [tensors for each in checkpoints for tensors in each.sets.values()]
+        if not any(each.is_floating_point() for tensors in sets for each in tensors.values()):
+            self._settle(result)
+            assert result["averages"] == [], "watch averaged what it should take for data"
+            assert "no-average" in {each["code"] for each in result["diagnostics"]}
+            return
         # After a failure the result names no averages, so they are found by their steps.
         written = {
             int(path.name.split(".")[0].rsplit("_", 1)[1]): path

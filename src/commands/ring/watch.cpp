@@ -55,6 +55,12 @@ class Watcher {
       warn(Code::no_average, fmt::format("the step of {} is not known, so nothing was averaged",
                                          quote(run_.unplaced.front().text)));
     }
+    if (watched_.complete_count() == 0 && !watched_.data_files().empty()) {
+      warn(Code::no_average,
+           fmt::format("nothing was averaged, because watch takes a file with no floating-point "
+                       "weights for a trainer's data: {}",
+                       quote_some(watched_.data_files())));
+    }
   }
 
  private:

@@ -142,6 +142,14 @@ size_t WatchedRun::complete_count() const {
       std::ranges::count_if(files_, [](const auto& item) { return item.second.is_complete; }));
 }
 
+std::vector<std::string> WatchedRun::data_files() const {
+  std::vector<std::string> names;
+  for (const auto& [path, file] : files_) {
+    if (file.is_given_up && file.problem.empty()) names.push_back(base_name(path));
+  }
+  return names;
+}
+
 bool WatchedRun::awaits_one_before(const Member& member) const {
   return std::ranges::any_of(being_written_, [&](const Member& other) {
     return other.is_numbered() && compare_progress(other, member) < 0;

@@ -29,6 +29,9 @@ class WatchedRun {
   /// How many files hold weights, whether or not they make a run.
   [[nodiscard]] size_t complete_count() const;
 
+  /// The files that are named like checkpoints, but hold no floating-point weights.
+  [[nodiscard]] std::vector<std::string> data_files() const;
+
   /// Whether a checkpoint before `member` is being written, and is worth waiting for.
   [[nodiscard]] bool awaits_one_before(const Member& member) const;
 
