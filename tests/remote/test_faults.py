@@ -356,7 +356,8 @@ def test_a_stalled_server_does_not_hold_up_an_interrupt(bucket, proxy):
     release.set()
 
 
-def test_a_listing_that_never_ends_is_refused(bucket, proxy):
+def test_a_listing_that_never_ends_is_refused(bucket, proxy, monkeypatch):
+    monkeypatch.setenv("CKAVG_TIMEOUT", "30")  # The proxy takes seconds to make such a page.
     counter = itertools.count()
 
     def page(names, token):
