@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from checkpoints import load
-from command import ckavg, run
+from command import ckavg, refused, run
 from formats import write_shards
 from layouts import write_hdf5, write_speechbrain
 
@@ -183,8 +183,8 @@ def test_past_a_limit_the_refusal_names_it(limit, write):
 
 def test_a_pattern_that_backtracks_without_end_is_refused():
     torch.save({"a" * 60 + "!": torch.ones(1), "w": torch.ones(1)}, "model.pt")
-    error = refusal("model.pt", "--exclude", "(a+)+$")
-    assert "the limit of 10 million steps in matching a regular expression" in error["message"]
+    message = refused("model.pt", "--exclude", "(a+)+$", "-o", "out", kind="unsupported")
+    assert "the limit of 10 million steps in matching a regular expression" in message
 
 
 def test_tensorflows_files_are_limited():
