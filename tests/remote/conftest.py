@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import loopback
+from s3_stand_in import StandIn
 
 
 class Bucket:
@@ -71,6 +72,15 @@ def proxy(bucket, monkeypatch):
     """ckavg now reaches the bucket through this. A test may set its `answer`."""
     with loopback.proxy(bucket.endpoint) as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield server
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """A stand-in that behaves as AWS does, until a test gives it other `habits`."""
+    with StandIn() as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
         yield server
 
 
