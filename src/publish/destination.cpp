@@ -174,7 +174,17 @@ void Destination::plan_to_set_aside(const Location& from, const std::string& ste
   if (options_.strict) refuse_warnings(diagnostics_.allowing(options_.allow));
 }
 
-std::unique_ptr<Draft> Destination::begin() const {
+void Destination::make_way() {
+  // A name that was taken meanwhile is noticed by the next look.
+  for (const auto& [from, to] : moves_) std::ignore = store_of(from).move(from, to);
+  examine(snapshot_of(path_));
+}
+
+std::unique_ptr<Draft> Destination::begin() {
+  // AWS does not complete an upload whose key was deleted after the upload began.
+  if (form() == Form::file && !moves_.empty() && store_of(path_).is_remote()) {
+    make_way();
+  }
   std::unique_ptr<Draft> draft = store_of(path_).begin(path_, form(), options_.fsync);
   draft->turn_of = publishing_turn;
   return draft;
@@ -187,9 +197,7 @@ void Destination::publish(Draft& draft) {
            quote(path_.native()), objection_);
     }
     if (moves_.empty() && draft.commit(seen_, kept_)) return;
-    // A name that was taken meanwhile is noticed by the next look.
-    for (const auto& [from, to] : moves_) std::ignore = store_of(from).move(from, to);
-    examine(snapshot_of(path_));
+    make_way();
   }
   fail_as_contended(path_);
 }

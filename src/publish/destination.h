@@ -32,7 +32,7 @@ class Destination {
   /// outlive it.
   Destination(Location output, Publication publication, const RunOptions& options);
 
-  [[nodiscard]] std::unique_ptr<Draft> begin() const;
+  [[nodiscard]] std::unique_ptr<Draft> begin();
 
   /// Files that others added to a folder stay in it, under another name if need be.
   void publish(Draft& draft);
@@ -45,6 +45,7 @@ class Destination {
   void check_kind();
   void check_spares_inputs() const;
   void examine(Snapshot files);
+  void make_way();
   [[nodiscard]] std::string object_to_file() const;
   [[nodiscard]] std::string object_to_folder();
   void plan_to_set_aside(const Location& from, const std::string& stem, const std::string& suffix,

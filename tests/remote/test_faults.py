@@ -212,6 +212,8 @@ def test_a_kill_at_any_request(bucket, proxy, form, number_of_signal):
             assert found in (old, new)
         else:
             found.pop(".ckavg-publishing", None)
+            staged = [found.pop(name) for name in list(found) if name.startswith(".ckavg-staging")]
+            assert found in (old, new) or new in staged
             assert found.items() <= old.items() or found.items() <= new.items()
             assert INDEX not in found or found in (old, new)
             ckavg(*command)

@@ -75,6 +75,11 @@ bool is_conflict(const Response& response) {
   return response.status == 412 || error_code(response) == "NoSuchKey";
 }
 
+// Google gives this code with the status 400.
+bool is_not_implemented(const Response& response) {
+  return response.status == 501 || error_code(response) == "NotImplemented";
+}
+
 // An ETag is a hash of the bytes, or of the parts' hashes, or is random. So equal ones mean equal
 // bytes, also under different keys.
 Version version_of(const Response& response, uint64_t size) {
@@ -154,8 +159,11 @@ Response Bucket::attempt(const Call& call) {
   const std::string code = may_be_error ? error_code(response) : "";
   if (code == "PreconditionFailed") response.status = 412;
   if (response.status == 200 && !code.empty()) response.status = 500;
-  if (is_one_of(code, {"RequestTimeout", "IncompleteBody", "BadDigest", "OperationAborted",
-                       "XAmzContentChecksumMismatch", "ConditionalRequestConflict"})) {
+  // After a conflict a plain write may be repeated, but a multipart upload can never be completed.
+  const bool is_passing_conflict =
+      code == "ConditionalRequestConflict" && !call.query.contains("uploadId");
+  if (is_passing_conflict || is_one_of(code, {"RequestTimeout", "IncompleteBody", "BadDigest",
+                                              "OperationAborted", "XAmzContentChecksumMismatch"})) {
     response.fault = Response::Fault::transient;
     response.reason = "the server answers " + code;
   }
@@ -290,6 +298,11 @@ bool Bucket::erase(const std::string& key, const Version& seen) {
   if (response.status == 412) return false;
   if (!response.is_ok() && response.status != 404) refuse("delete", key, response);
   return true;
+}
+
+void Bucket::discard(const std::string& key) {
+  const Response response = send("delete", {.key = key, .request = {.method = "DELETE"}});
+  if (!response.is_ok() && response.status != 404) refuse("delete", key, response);
 }
 
 }  // namespace ckavg::s3

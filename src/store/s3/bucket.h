@@ -67,6 +67,9 @@ class Bucket {
   /// deleted.
   [[nodiscard]] bool erase(const std::string& key, const Version& seen);
 
+  /// Deletes any version. This is only for a key that nobody else would write.
+  void discard(const std::string& key);
+
   /// Whether some request has succeeded, which shows that the keys are right.
   [[nodiscard]] bool has_let_in() const { return has_let_in_; }
 
@@ -89,6 +92,9 @@ std::string condition_of(const std::optional<Version>& seen);
 
 /// Whether a conditional write failed for its condition.
 bool is_conflict(const http::Response& response);
+
+/// Whether the server says that it lacks a feature that the request uses.
+bool is_not_implemented(const http::Response& response);
 
 Version version_of(const http::Response& response, uint64_t size);
 

@@ -37,7 +37,7 @@ Found find(const Place& place, Depth depth) {
 
 bool is_file_name(const std::string& name) {
   return std::ranges::none_of(split(name, '/'), [](const std::string& word) {
-    return is_one_of(word, {"", ".", "..", kPublishingLease});
+    return is_one_of(word, {"", ".", "..", kPublishingLease}) || word.starts_with(kStagingStem);
   });
 }
 
@@ -54,11 +54,19 @@ Status Place::examine() const {
                                                                               : Status();
 }
 
-Snapshot Place::snapshot() const {
+Survey Place::survey() const {
   Found found = find(*this, Depth::all_below);
-  if (found.object) return {{"", *found.object}};
-  std::erase_if(found.below.objects, [](const auto& item) { return !is_file_name(item.first); });
-  return std::move(found.below.objects);
+  if (found.object) return {.files = {{"", *found.object}}};
+  const std::string staging = std::string(kStagingStem).append(kStagingVersion);
+  Survey survey;
+  for (auto& [name, version] : found.below.objects) {
+    if (is_file_name(name)) {
+      survey.files.emplace(name, std::move(version));
+    } else if (name.starts_with(staging) && is_file_name(name.substr(name.find('/') + 1))) {
+      survey.staged.emplace(name, std::move(version));
+    }
+  }
+  return survey;
 }
 
 }  // namespace ckavg::s3

@@ -1,3 +1,4 @@
+// The two kinds of Draft in a bucket.
 #pragma once
 
 #include <functional>
@@ -7,9 +8,17 @@
 
 namespace ckavg::s3 {
 
-/// `place_of` finds the files that are adopted, and `changed` is called after each commit.
-std::unique_ptr<Draft> begin_draft(Place destination, Form form,
-                                   std::function<Place(const Location&)> place_of,
-                                   std::function<void()> changed);
+/// What a draft needs from its store.
+struct DraftHooks {
+  std::function<Place(const Location&)> place_of;  ///< Finds the files that are adopted.
+  std::function<void()> changed;                   ///< Called after each commit.
+};
+
+std::unique_ptr<Draft> begin_file(Place destination, DraftHooks hooks);
+std::unique_ptr<Draft> begin_folder(Place destination, DraftHooks hooks);
+
+/// Files up to this size are copied through memory, and those of a folder wait there until it is
+/// committed. A folder may have thousands of files, so this suffices only for configs and the like.
+constexpr uint64_t kSmallFile = uint64_t{32} << 10U;
 
 }  // namespace ckavg::s3

@@ -88,24 +88,35 @@ class S3Store final : public Store {
     if (!place.bucket.has_let_in()) place.bucket.list(place.prefix(), Depth::first_object);
   }
 
-  // A killed upload leaves only parts, which nobody sees, and nothing says whose they are.
+  // A killed upload leaves only parts, which nobody sees, and nothing says whose they are. A
+  // staging folder may be the only whole copy of an output, so it stays until a commit has made
+  // another.
   void recover(const Location& /*destination*/) override {}
 
   std::unique_ptr<Draft> begin(const Location& destination, Form form, bool /*durable*/) override {
-    return begin_draft(place_of(destination), form, std::bind_front(&S3Store::place_of, this),
-                       [this] { refresh(); });
+    DraftHooks hooks = {.place_of = std::bind_front(&S3Store::place_of, this),
+                        .changed = [this] { refresh(); }};
+    return (form == Form::file ? begin_file : begin_folder)(place_of(destination),
+                                                            std::move(hooks));
   }
 
   bool remove(const Location& location, const Snapshot& seen) override {
     const Place place = place_of(location);
-    const Snapshot now = place.snapshot();
+    const Survey found = place.survey();
+    const Snapshot& now = found.files;
     if (!now.empty() && now != seen) return false;
     check_stop();
     const ContextScope to_the_end({});
     const std::shared_ptr<void> on_exit(nullptr, [this](void* /*none*/) { refresh(); });
-    return std::ranges::all_of(now, [&](const auto& file) {
+    const bool is_gone = std::ranges::all_of(now, [&](const auto& file) {
       return place.bucket.erase(place.key_of(file.first), file.second);
     });
+    if (is_gone && !found.staged.empty()) {
+      // With the lease in hand, what is staged cannot be that of a commit in progress.
+      const Lock lease = take_lease(place.bucket, place.key_of(kPublishingLease), check_stop);
+      for (const auto& [name, version] : found.staged) place.bucket.discard(place.key_of(name));
+    }
+    return is_gone;
   }
 
   // The original goes only once its copy is whole, and stays if it has changed meanwhile.
@@ -180,7 +191,9 @@ class S3Store final : public Store {
   }
 
   std::optional<Status> recall(const Place& place) {
-    const auto siblings = place.key.empty() ? std::nullopt : listing_of(parent_of(place));
+    // A staging folder is in no listing, but can be read by its name.
+    const bool is_listed = is_file_name(Location(place.key).filename());
+    const auto siblings = is_listed ? listing_of(parent_of(place)) : std::nullopt;
     if (siblings && *siblings) {
       const auto found = (*siblings)->find(Location(place.key).filename());
       return found == (*siblings)->end() ? Status() : found->second;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <utility>
 
 #include "base/checksum.h"
 #include "base/context.h"
@@ -29,6 +30,15 @@ uint64_t bytes_in_outboxes = 0;
 
 uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
+uint64_t part_size_for(uint64_t size) {
+  return std::max(Upload::kPartSize, divide_up(size, kMostParts));
+}
+
+// AWS's own tools have this setting, for servers that reject checksums.
+bool wants_checksums() {
+  return lowercase(environment({"AWS_REQUEST_CHECKSUM_CALCULATION"})) != "when_required";
+}
+
 // S3 wants the four bytes in Base64, the highest first.
 std::string in_base64(uint32_t checksum) {
   constexpr std::string_view kDigits =
@@ -42,6 +52,16 @@ std::string in_base64(uint32_t checksum) {
 std::string checksum_header(uint32_t checksum) {
   return "x-amz-checksum-crc32: " + in_base64(checksum);
 }
+
+class UploadSink final : public Sink {
+ public:
+  explicit UploadSink(Upload& upload) : upload_(upload) {}
+  void write(uint64_t offset, std::string_view bytes) override { upload_.write(offset, bytes); }
+  void finish() override { upload_.finish(); }
+
+ private:
+  Upload& upload_;
+};
 
 }  // namespace
 
@@ -89,10 +109,8 @@ Upload::Upload(Bucket& bucket, std::string key, uint64_t size, uint64_t most_hel
       key_(std::move(key)),
       size_(size),
       is_held_(size <= most_held),
-      // AWS's own tools have this setting, for servers that reject checksums.
-      sends_checksums_(lowercase(environment({"AWS_REQUEST_CHECKSUM_CALCULATION"})) !=
-                       "when_required"),
-      part_size_(std::max(kPartSize, divide_up(size, kMostParts))),
+      sends_checksums_(wants_checksums()),
+      part_size_(part_size_for(size)),
       outbox_(outbox),
       mark_(unique_word()),
       parts_(std::max<uint64_t>(divide_up(size, part_size_), 1)) {}
@@ -130,6 +148,8 @@ void Upload::finish() {
     if (!is_held_) post(number);
   }
 }
+
+std::unique_ptr<Sink> Upload::sink() { return std::make_unique<UploadSink>(*this); }
 
 const std::string& Upload::id() {
   const std::scoped_lock lock(id_mutex_);
@@ -175,26 +195,53 @@ void Upload::post(size_t number) {
   });
 }
 
-void Upload::copy_from(const Bucket& bucket, const std::string& key, const Version& version) {
+std::vector<std::string> Upload::Original::headers() const {
+  return {
+      "x-amz-copy-source: " + http::percent_encode(fmt::format("/{}/{}", bucket->name(), key), "/"),
+      fmt::format("x-amz-copy-source-if-match: \"{}\"", version.tag)};
+}
+
+void Upload::copy_from(Bucket& bucket, const std::string& key, const Version& version) {
+  original_ = {.bucket = &bucket, .key = key, .version = version};
   sends_checksums_ = false;  // These bytes never leave the server.
   part_size_ = std::max(kCopiedPartSize, part_size_);
   parts_.resize(divide_up(size_, part_size_));
-  const std::string source = http::percent_encode(fmt::format("/{}/{}", bucket.name(), key), "/");
   for (size_t number = 0; number < parts_.size(); ++number) {
-    outbox_.post(0, [this, number, source, tag = version.tag] {
+    outbox_.post(0, [this, number, headers = original_->headers()] {
+      if (copies_whole_) return;
       const uint64_t start = number * part_size_;
       Call call = call_for_part(number);
       call.request.patience_seconds = kPatienceWithServersWork;
-      call.request.headers = {"x-amz-copy-source: " + source,
-                              fmt::format("x-amz-copy-source-if-match: \"{}\"", tag),
-                              fmt::format("x-amz-copy-source-range: bytes={}-{}", start,
-                                          start + size_of_part(number) - 1)};
+      call.request.headers = headers;
+      call.request.headers.push_back(fmt::format("x-amz-copy-source-range: bytes={}-{}", start,
+                                                 start + size_of_part(number) - 1));
       const http::Response response = bucket_.send("write", call);
+      if (is_not_implemented(response)) {
+        copies_whole_ = true;
+        return;
+      }
       std::string& etag = parts_[number].etag;
       etag = http::bare_tag(http::transport().parse_xml(response.body).text_of("ETag"));
       if (!response.is_ok() || etag.empty()) bucket_.refuse("write", key_, response);
     });
   }
+}
+
+// Turns a copy into an ordinary upload.
+void Upload::relay_original() {
+  const Original from = std::exchange(original_, std::nullopt).value();
+  const SourcePtr source = from.bucket->open(from.key, from.bucket->url_of(from.key));
+  if (source->version().tag != from.version.tag) {
+    fail(ErrorKind::io, "{} changed while it was being copied", quote(source->label()));
+  }
+  copies_whole_ = false;
+  sends_checksums_ = wants_checksums();
+  part_size_ = part_size_for(size_);
+  parts_.assign(divide_up(size_, part_size_), {});
+  for (size_t number = 0; number < parts_.size(); ++number) {
+    write(number * part_size_, source->read(number * part_size_, size_of_part(number)));
+  }
+  outbox_.drain();
 }
 
 // The call refers to `body`.
@@ -222,18 +269,37 @@ Call Upload::completion(std::string& body) {
   return call;
 }
 
-std::optional<Version> Upload::publish(const std::optional<Version>& seen) {
-  std::string body;
+// The request that makes the object appear, without its condition. The call refers to `body`.
+Call Upload::publication(std::string& body) {
+  if (!is_held_ && !copies_whole_) return completion(body);
   Call call{.key = key_, .request = {.method = "PUT", .body = parts_.front().bytes}};
-  if (!is_held_) {
-    call = completion(body);
-  } else {
-    call.request.headers = {fmt::format("{}: {}", kMarkHeader, mark_)};
-    const uint32_t sum = checksum(Crc::crc32, call.request.body);
-    if (sends_checksums_) call.request.headers.push_back(checksum_header(sum));
+  std::vector<std::string>& headers = call.request.headers;
+  if (original_) {
+    headers = original_->headers();
+    headers.emplace_back("x-amz-metadata-directive: REPLACE");
+    call.request.patience_seconds = kPatienceWithServersWork;
   }
-  call.request.headers.push_back(condition_of(seen));
-  const http::Response response = bucket_.send("write", call);
+  headers.push_back(fmt::format("{}: {}", kMarkHeader, mark_));
+  if (sends_checksums_) headers.push_back(checksum_header(checksum(Crc::crc32, call.request.body)));
+  return call;
+}
+
+std::optional<Version> Upload::publish(const std::optional<Version>& seen) {
+  const auto send = [&] {
+    std::string body;
+    Call call = publication(body);
+    call.request.headers.push_back(condition_of(seen));
+    return bucket_.send("write", call);
+  };
+  if (copies_whole_ && abort()) id_.clear();
+  http::Response response = send();
+  // The two codes are for an object that is too large to be copied by one request.
+  if (copies_whole_ && (is_not_implemented(response) ||
+                        is_one_of(error_code(response), {"EntityTooLarge", "InvalidRequest"}))) {
+    id_.clear();
+    relay_original();
+    response = send();
+  }
   std::string etag = response.header("etag");
   if (!is_held_) etag = http::transport().parse_xml(response.body).text_of("ETag");
   if (!response.is_ok() || etag.empty()) {
@@ -241,7 +307,8 @@ std::optional<Version> Upload::publish(const std::optional<Version>& seen) {
     const http::Response there =
         bucket_.send("write", {.key = key_, .request = {.method = "HEAD"}});
     if (there.header(kMarkHeader) != mark_) {
-      if (is_conflict(response)) return std::nullopt;
+      is_overtaken_ = error_code(response) == "ConditionalRequestConflict";
+      if (is_overtaken_ || is_conflict(response)) return std::nullopt;
       bucket_.refuse("write", key_, response);
     }
     etag = there.header("etag");
@@ -257,6 +324,19 @@ bool Upload::abort() try {
   return true;
 } catch (const std::exception&) {
   return false;
+}
+
+Uploads::~Uploads() {
+  outbox_.stop();
+  const ContextScope tidying(Context::for_tidying_up());
+  for (Upload& upload : uploads_) {
+    if (!upload.abort()) break;
+  }
+}
+
+Upload& Uploads::add(std::string key, uint64_t size, uint64_t most_held) {
+  const std::scoped_lock lock(mutex_);
+  return uploads_.emplace_back(bucket_, std::move(key), size, most_held, outbox_);
 }
 
 }  // namespace ckavg::s3

@@ -2,9 +2,11 @@
 // step.
 #pragma once
 
+#include <atomic>
 #include <exception>
 #include <functional>
-#include <map>
+#include <list>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -49,12 +51,20 @@ class Upload {
   /// Sends what is left. Bytes that were never written are zeros.
   void finish();
 
-  /// In place of writing: the server copies that version of another object.
-  void copy_from(const Bucket& bucket, const std::string& key, const Version& version);
+  /// For the engine, which writes through this. It must not outlive the upload.
+  [[nodiscard]] std::unique_ptr<Sink> sink();
+
+  /// In place of writing: the server copies that version of another object. If the server cannot
+  /// copy, `publish` fetches the bytes and sends them back.
+  void copy_from(Bucket& bucket, const std::string& key, const Version& version);
 
   /// Once the outbox is drained, this gives the new version. If what is there is not as `seen`, it
-  /// gives nothing, and can be called again.
+  /// gives nothing, and can be called again unless the upload is overtaken.
   [[nodiscard]] std::optional<Version> publish(const std::optional<Version>& seen);
+
+  /// Whether `publish` failed for good. AWS does not complete a multipart upload with a condition
+  /// if the key was written or deleted after the upload began.
+  [[nodiscard]] bool is_overtaken() const { return is_overtaken_; }
 
   /// Deletes the parts, unless it was published. False if the server could not be told.
   bool abort();
@@ -70,11 +80,21 @@ class Upload {
     uint32_t checksum = 0;
   };
 
+  struct Original {
+    Bucket* bucket;
+    std::string key;
+    Version version;
+
+    [[nodiscard]] std::vector<std::string> headers() const;
+  };
+
   [[nodiscard]] uint64_t size_of_part(size_t number) const;
   [[nodiscard]] Call call_for_part(size_t number);
   const std::string& id();
   void post(size_t number);
   [[nodiscard]] Call completion(std::string& body);
+  [[nodiscard]] Call publication(std::string& body);
+  void relay_original();
 
   Bucket& bucket_;
   std::string key_;
@@ -85,11 +105,35 @@ class Upload {
   Outbox& outbox_;
   std::string mark_;  // In the object's metadata, by which it is known if an answer is lost.
 
+  std::optional<Original> original_;        // What this is a copy of.
+  std::atomic<bool> copies_whole_ = false;  // The server has refused to copy a part.
+  bool is_overtaken_ = false;
+
   std::mutex mutex_;
   std::vector<Part> parts_;
 
   std::mutex id_mutex_;
   std::string id_;  // Empty before it is started, and after it is published.
+};
+
+/// The uploads of one draft, with their outbox. Destroying it aborts those that are not published.
+class Uploads {
+ public:
+  explicit Uploads(Bucket& bucket) : bucket_(bucket) {}
+  Uploads(const Uploads&) = delete;
+  Uploads& operator=(const Uploads&) = delete;
+  ~Uploads();
+
+  /// Any thread may call this.
+  Upload& add(std::string key, uint64_t size, uint64_t most_held);
+
+  void drain() { outbox_.drain(); }
+
+ private:
+  Bucket& bucket_;
+  std::mutex mutex_;
+  std::list<Upload> uploads_;
+  Outbox outbox_;
 };
 
 }  // namespace ckavg::s3

@@ -1,0 +1,70 @@
+// A file is one upload. The request that publishes it has the version that the caller saw as its
+// condition, so the old file is replaced in one step or not at all.
+
+#include "base/context.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "store/files.h"
+#include "store/s3/s3_draft.h"
+#include "store/s3/upload.h"
+
+namespace ckavg::s3 {
+namespace {
+
+class S3FileDraft final : public Draft {
+ public:
+  S3FileDraft(Place destination, DraftHooks hooks)
+      : place_(std::move(destination)), hooks_(std::move(hooks)), uploads_(place_.bucket) {}
+
+  std::unique_ptr<Sink> create(const std::string& /*name*/, uint64_t size) override {
+    upload_ = &uploads_.add(place_.key, size, Upload::kPartSize);
+    return upload_->sink();
+  }
+
+  void adopt(const std::string& /*name*/, const Location& file) override {
+    const SourcePtr source = open_input(file);
+    upload_ = &uploads_.add(place_.key, source->size(), kSmallFile);
+    if (source->size() <= kSmallFile) {
+      upload_->write(0, source->read(0, source->size()));
+    } else {
+      const Place from = hooks_.place_of(file);
+      upload_->copy_from(from.bucket, from.key, source->version());
+    }
+  }
+
+  bool commit(const Snapshot& seen, const std::vector<std::string>& kept) override {
+    uploads_.drain();
+    const std::shared_ptr<void> on_exit(nullptr, [&](void* /*none*/) { hooks_.changed(); });
+    if (!is_as_seen(place_.snapshot(), seen, kept)) return false;
+    check_stop();
+    // A request that is cut short may still take effect, and the caller must know if it did.
+    const ContextScope to_the_end({.buffer = current_context().buffer});
+    if (!upload_->publish(seen.contains("") ? std::optional(seen.at("")) : std::nullopt)) {
+      if (!upload_->is_overtaken()) return false;
+      fail(ErrorKind::io,
+           "another program wrote or deleted {} during the upload, so the server will not complete "
+           "the upload. Run the command again",
+           quote(place_.url()));
+    }
+    // A folder of the same name goes only now that the file is whole. A file of that folder which
+    // has changed meanwhile stays.
+    for (const auto& [name, version] : seen) {
+      if (!name.empty()) static_cast<void>(place_.bucket.erase(place_.key_of(name), version));
+    }
+    return true;
+  }
+
+ private:
+  Place place_;
+  DraftHooks hooks_;
+  Uploads uploads_;
+  Upload* upload_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Draft> begin_file(Place destination, DraftHooks hooks) {
+  return std::make_unique<S3FileDraft>(std::move(destination), std::move(hooks));
+}
+
+}  // namespace ckavg::s3
