@@ -60,7 +60,7 @@ Destination::Destination(Location output, Publication publication, const RunOpti
   }
   store_of(path_).check_writable(path_, form());
   at_first_ = snapshot_of(path_);
-  examine(at_first_);
+  look(at_first_);
   if (!objection_.empty()) refuse(objection_);
 }
 
@@ -99,6 +99,26 @@ void Destination::check_spares_inputs() const {
     fail(ErrorKind::usage, "the output {} {} the input {}, which would be lost. Choose another",
          quote(path_.native()), same_file(input, path_) ? "is" : "holds", quote(input.native()));
   }
+}
+
+// A folder on a server changes file by file while another writer replaces it. A file that vanishes
+// or contradicts the record then says nothing about what may be replaced.
+void Destination::look(Snapshot files) {
+  const bool changes_by_file = store_of(path_).is_remote() && !files.contains("");
+  for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
+    const auto has_moved_on = [&] {
+      return changes_by_file && (files = snapshot_of(path_)) != seen_;
+    };
+    try {
+      examine(files);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::io || is_no_fault_of_the_file(error)) throw;
+      if (has_moved_on()) continue;
+      throw;
+    }
+    if (objection_.empty() || !has_moved_on()) return;
+  }
+  fail_as_contended(path_);
 }
 
 void Destination::examine(Snapshot files) {
@@ -177,7 +197,7 @@ void Destination::plan_to_set_aside(const Location& from, const std::string& ste
 void Destination::make_way() {
   // A name that was taken meanwhile is noticed by the next look.
   for (const auto& [from, to] : moves_) std::ignore = store_of(from).move(from, to);
-  examine(snapshot_of(path_));
+  look(snapshot_of(path_));
 }
 
 std::unique_ptr<Draft> Destination::begin() {

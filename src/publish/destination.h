@@ -44,6 +44,7 @@ class Destination {
   [[nodiscard]] Form form() const { return publication_.names.empty() ? Form::file : Form::folder; }
   void check_kind();
   void check_spares_inputs() const;
+  void look(Snapshot files);
   void examine(Snapshot files);
   void make_way();
   [[nodiscard]] std::string object_to_file() const;

@@ -13,6 +13,9 @@
 
 namespace ckavg::http {
 
+/// A listing's pages may be empty, so the limit on its names does not bound them.
+constexpr size_t kMostPages = 20'000;
+
 /// What a request is for, as in "cannot read 's3://bucket/key'".
 struct Purpose {
   std::string_view action;

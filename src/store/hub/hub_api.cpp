@@ -86,7 +86,7 @@ void ask(const Address& address, const std::string& question, const Read& read) 
     });
     if (!response.is_ok()) refuse(purpose, response);
     try {
-      if (!asked.insert(url).second)
+      if (!asked.insert(url).second || asked.size() > http::kMostPages)
         purpose.fail(Cause::other, "the pages of its listing go round");
       read(json::parse(response.body), purpose);
     } catch (const json::exception&) {

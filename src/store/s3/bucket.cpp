@@ -135,6 +135,7 @@ std::string Bucket::address_of(const Call& call, const std::string& region) cons
 // A redirection is never followed, since that would take the session token to another host.
 Response Bucket::attempt(const Call& call) {
   const auto attempt_in = [&](const std::string& region) {
+    if (call.guard) call.guard();
     http::Request request = call.request;
     request.url = address_of(call, region);
     request.signed_by = current_keys();
@@ -170,16 +171,18 @@ Response Bucket::attempt(const Call& call) {
   return response;
 }
 
-Response Bucket::send(std::string_view action, const Call& call) {
-  const std::string url = url_of(call.key);
-  Response response = http::persist({action, url}, [&] { return attempt(call); });
-  if (response.status != 501 || std::ranges::none_of(call.request.headers, is_condition)) {
-    return response;
-  }
+Response Bucket::attempt_adapting(Call& call) {
+  Response response = attempt(call);
   // Some servers have no conditional writes. Callers have looked just before, which has to do.
-  Call plain = call;
-  std::erase_if(plain.request.headers, is_condition);
-  return send(action, plain);
+  if (response.status == 501 && std::erase_if(call.request.headers, is_condition) > 0) {
+    return attempt(call);
+  }
+  return response;
+}
+
+Response Bucket::send(std::string_view action, const Call& call) {
+  Call adapted = call;
+  return http::persist({action, url_of(call.key)}, [&] { return attempt_adapting(adapted); });
 }
 
 void Bucket::refuse(std::string_view action, const std::string& key,
@@ -246,6 +249,7 @@ Listing Bucket::list(const std::string& prefix, Depth depth) {
     const bool has_enough =
         depth == Depth::first_page || (depth == Depth::first_object && !listing.objects.empty());
     if (listing.is_whole || has_enough) return listing;
+    if (tokens.size() >= http::kMostPages) purpose.fail(Cause::other, "the listing never ends");
     call.query["continuation-token"] = token;
   }
 }
@@ -277,24 +281,27 @@ void Bucket::add_page(const http::XmlElement& page, const std::string& prefix,
           [&] { limits::kListing.check(listing.objects.size() + listing.folders.size()); });
 }
 
-std::optional<Version> Bucket::head(const std::string& key) {
+std::optional<MarkedVersion> Bucket::head(const std::string& key) {
   const Response response = send("open", {.key = key, .request = {.method = "HEAD"}});
   if (response.status == 404) return std::nullopt;
   if (!response.is_ok()) refuse("open", key, response);
   const int64_t size = parse_integer(response.header("content-length")).value_or(0);
-  return version_of(response, static_cast<uint64_t>(size));
+  return MarkedVersion{version_of(response, static_cast<uint64_t>(size)),
+                       response.header(kMarkHeader)};
 }
 
 SourcePtr Bucket::open(const std::string& key, std::string label) {
   return http::open_remote(std::move(label), std::make_unique<Object>(*this, key));
 }
 
-bool Bucket::erase(const std::string& key, const Version& seen) {
+bool Bucket::erase(const std::string& key, const Version& seen, const Guard& guard) {
   // Many servers ignore the condition on a deletion, so this looks first.
-  const std::optional<Version> now = head(key);
-  if (!now || now->tag != seen.tag) return !now;
-  const Response response = send(
-      "delete", {.key = key, .request = {.method = "DELETE", .headers = {condition_of(seen)}}});
+  const std::optional<MarkedVersion> now = head(key);
+  if (!now || now->version.tag != seen.tag) return !now;
+  const Response response =
+      send("delete", {.key = key,
+                      .request = {.method = "DELETE", .headers = {condition_of(seen)}},
+                      .guard = guard});
   if (response.status == 412) return false;
   if (!response.is_ok() && response.status != 404) refuse("delete", key, response);
   return true;

@@ -15,10 +15,22 @@
 
 namespace ckavg::s3 {
 
+/// Runs before each attempt at a write, and throws if the writer has lost its lock. May be empty.
+using Guard = std::function<void()>;
+
+/// Each upload puts a text of its own in this header, which is stored with the object.
+constexpr const char* kMarkHeader = "x-amz-meta-ckavg-upload";
+
+struct MarkedVersion {
+  Version version;
+  std::string mark;  ///< Empty if ckavg did not write the object.
+};
+
 struct Call {
   std::string key;                           ///< Empty for the bucket itself.
   std::map<std::string, std::string> query;  ///< Sorted, as a signature needs it.
   http::Request request;                     ///< All but its URL and its signature.
+  Guard guard;
 };
 
 struct Listing {
@@ -47,6 +59,10 @@ class Bucket {
   /// One attempt. It learns the bucket's region on the way, and marks what S3 says is transient.
   http::Response attempt(const Call& call);
 
+  /// One attempt, and a second if the server refuses the form of the first. `call` becomes what
+  /// was last sent.
+  http::Response attempt_adapting(Call& call);
+
   /// Makes attempts until one is not transient. `action` is for the message.
   http::Response send(std::string_view action, const Call& call);
 
@@ -59,13 +75,13 @@ class Bucket {
   Listing list(const std::string& prefix, Depth depth);
 
   /// Empty if there is no such object.
-  std::optional<Version> head(const std::string& key);
+  std::optional<MarkedVersion> head(const std::string& key);
 
   SourcePtr open(const std::string& key, std::string label);
 
   /// False if the object is another version than `seen`. One that is gone already counts as
   /// deleted.
-  [[nodiscard]] bool erase(const std::string& key, const Version& seen);
+  [[nodiscard]] bool erase(const std::string& key, const Version& seen, const Guard& guard);
 
   /// Deletes any version. This is only for a key that nobody else would write.
   void discard(const std::string& key);

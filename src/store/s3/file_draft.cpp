@@ -39,7 +39,8 @@ class S3FileDraft final : public Draft {
     check_stop();
     // A request that is cut short may still take effect, and the caller must know if it did.
     const ContextScope to_the_end({.buffer = current_context().buffer});
-    if (!upload_->publish(seen.contains("") ? std::optional(seen.at("")) : std::nullopt)) {
+    const auto old = seen.contains("") ? std::optional(seen.at("")) : std::nullopt;
+    if (!upload_->publish(old, hooks_.guard)) {
       if (!upload_->is_overtaken()) return false;
       fail(ErrorKind::io,
            "another program wrote or deleted {} during the upload, so the server will not complete "
@@ -49,7 +50,8 @@ class S3FileDraft final : public Draft {
     // A folder of the same name goes only now that the file is whole. A file of that folder which
     // has changed meanwhile stays.
     for (const auto& [name, version] : seen) {
-      if (!name.empty()) static_cast<void>(place_.bucket.erase(place_.key_of(name), version));
+      if (name.empty()) continue;
+      static_cast<void>(place_.bucket.erase(place_.key_of(name), version, hooks_.guard));
     }
     return true;
   }

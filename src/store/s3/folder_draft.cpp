@@ -18,9 +18,19 @@
 //
 // Staged files are completed only under the lease. Any that the lease's holder finds were thus left
 // by an earlier holder, and can go as soon as the server has a newer output whole.
+//
+// A writer can lose its lease at any moment, so it confirms the lease before each request that
+// changes the destination. A request may still be delayed until a successor is at work:
+//
+//   - A late deletion or overwrite has an old file's ETag as its condition. The successor may write
+//     equal bytes, so it sends them in another number of parts, which gives them another ETag.
+//   - A late new file has its writer's mark. Once the successor has written its record, it deletes
+//     such files. One that lands after that is deleted by its writer, who finds the other's record.
 
 #include <algorithm>
+#include <set>
 
+#include "base/checksum.h"
 #include "base/context.h"
 #include "base/fail.h"
 #include "base/text.h"
@@ -41,7 +51,9 @@ class S3FolderDraft final : public Draft {
                                                           unique_word()))},
         hooks_(std::move(hooks)),
         uploads_to_staging_(place_.examine().kind != Status::Kind::absent),
-        uploads_(place_.bucket) {}
+        folder_mark_(fmt::format("v1-{:08x}-", checksum(Crc::crc32c, place_.key))),
+        own_mark_(folder_mark_ + unique_word() + '-'),
+        uploads_(place_.bucket, own_mark_) {}
 
   std::unique_ptr<Sink> create(const std::string& name, uint64_t size) override {
     File& file = add(name, size);
@@ -62,12 +74,17 @@ class S3FolderDraft final : public Draft {
 
   bool commit(const Snapshot& seen, const std::vector<std::string>& kept) override {
     uploads_.drain();
-    const std::shared_ptr<void> on_exit(nullptr, [&](void* /*none*/) { hooks_.changed(); });
-    const Lock lease = take_lease(place_.bucket, place_.key_of(kPublishingLease), check_stop);
+    const std::shared_ptr<void> on_exit(nullptr, [&](void* /*none*/) {
+      lease_.reset();
+      hooks_.changed();
+    });
+    lease_.emplace(place_.bucket, place_.key_of(kPublishingLease), check_stop);
     const Survey found = place_.survey();
+    expects_late_requests_ |= lease_->is_taken_over() || !found.staged.empty();
     if (!is_as_seen(found.files, seen, kept)) return false;
     check_stop();
     old_ = seen;
+    kept_ = {kept.begin(), kept.end()};
     for (const std::string& name : kept) old_.erase(name);
     const bool has_large_files =
         std::ranges::any_of(files_, [](const auto& item) { return item.second.size > kSmallFile; });
@@ -94,7 +111,6 @@ class S3FolderDraft final : public Draft {
     std::vector<char> bytes;   // Of a small file.
     Upload* upload = nullptr;  // Of a large file: first to staging, if any, and then into place.
     std::optional<Version> staged;
-    std::optional<Version> placed;
   };
 
   enum class Order : uint8_t { forwards, backwards };
@@ -139,47 +155,134 @@ class S3FolderDraft final : public Draft {
          quote(folder.bucket.url_of(folder.key_of(name))));
   }
 
-  // Makes a file appear in `folder`, in the place of `seen`.
-  Version write(const Place& folder, const std::string& name, const std::optional<Version>& seen) {
-    const File& file = files_.at(name);
-    Upload* upload = file.upload;
-    if (upload == nullptr) {
-      upload = &uploads_.add(folder.key_of(name), file.size, kSmallFile);
-      upload->write(0, {file.bytes.data(), file.bytes.size()});
-    }
-    const std::optional<Version> version = upload->publish(seen);
-    if (!version) fail_as_disturbed(folder, name);
-    return *version;
-  }
-
-  void place_files() {
-    in_turns(files_, Order::forwards, [&](const std::string& name) {
-      const auto old = is_overwritten(name) ? std::optional(old_.at(name)) : std::nullopt;
-      files_.at(name).placed = write(place_, name, old);
-    });
-  }
-
   [[nodiscard]] bool is_overwritten(const std::string& name) const {
     return turn(name) == 0 && old_.contains(name) && files_.contains(name);
   }
 
+  [[nodiscard]] bool is_of_earlier_holder(const MarkedVersion& object) const {
+    return object.mark.starts_with(folder_mark_) && !object.mark.starts_with(own_mark_);
+  }
+
+  // The old file's number of parts, if the new file has to avoid the old one's ETag.
+  [[nodiscard]] std::optional<uint64_t> parts_to_avoid(const std::string& name) const {
+    if (!expects_late_requests_ || !old_.contains(name)) return std::nullopt;
+    return parts_in(old_.at(name));
+  }
+
+  Upload& upload_small(const Place& folder, const std::string& name, bool as_a_part) {
+    const File& file = files_.at(name);
+    Upload& upload = uploads_.add(folder.key_of(name), file.size, as_a_part ? 0 : kSmallFile);
+    upload.write(0, {file.bytes.data(), file.bytes.size()});
+    upload.finish();
+    if (as_a_part) uploads_.drain();
+    return upload;
+  }
+
+  void start_copy(const std::string& name) {
+    File& file = files_.at(name);
+    file.upload = &uploads_.add(place_.key_of(name), file.size, 0);
+    file.upload->copy_from(place_.bucket, staging_.key_of(name), file.staged.value(),
+                           parts_to_avoid(name).value_or(0));
+  }
+
+  // Makes one file appear in the destination. Only an earlier holder's late file gives way to it.
+  void place(const std::string& name) {
+    constexpr int kMostTries = 4;
+    const File& file = files_.at(name);
+    auto seen = is_overwritten(name) ? std::optional(old_.at(name)) : std::nullopt;
+    for (int tries = 0; tries < kMostTries; ++tries) {
+      Upload& upload = file.upload != nullptr
+                           ? *file.upload
+                           : upload_small(place_, name, parts_to_avoid(name) == 0U);
+      if (upload.publish(seen, guard_)) return;
+      const std::optional<MarkedVersion> there = place_.bucket.head(place_.key_of(name));
+      if (there && !is_of_earlier_holder(*there)) break;
+      seen = there ? std::optional(there->version) : std::nullopt;
+      if (file.upload == nullptr || !upload.is_overtaken()) continue;
+      if (!file.staged) break;
+      start_copy(name);
+      uploads_.drain();
+    }
+    fail_as_disturbed(place_, name);
+  }
+
+  void place_files() {
+    in_turns(files_, Order::forwards, [&](const std::string& name) {
+      if (turn(name) == 0) place(name);
+    });
+    if (expects_late_requests_) delete_late_files();
+    in_turns(files_, Order::forwards, [&](const std::string& name) {
+      if (turn(name) != 0) place(name);
+    });
+  }
+
+  void delete_late_files() {
+    in_turns(place_.snapshot(), Order::backwards, [&](const std::string& name) {
+      if (kept_.contains(name) || files_.contains(name)) return;
+      const std::optional<MarkedVersion> there = place_.bucket.head(place_.key_of(name));
+      if (!there || !is_of_earlier_holder(*there)) return;
+      static_cast<void>(place_.bucket.erase(place_.key_of(name), there->version, guard_));
+    });
+  }
+
+  // Equal bytes may be the successor's, so only the mark shows that a file is ours.
+  [[nodiscard]] std::optional<Version> own_version(const std::string& name) const {
+    const std::optional<MarkedVersion> there = place_.bucket.head(place_.key_of(name));
+    if (!there || !there->mark.starts_with(own_mark_)) return std::nullopt;
+    return there->version;
+  }
+
+  void withdraw(const std::string& name, const Guard& guard) const {
+    const std::optional<Version> own = own_version(name);
+    if (own) static_cast<void>(place_.bucket.erase(place_.key_of(name), *own, guard));
+  }
+
+  // Throws if the lease turns out to be lost, after taking our files out of the successor's output.
+  void stop_if_succeeded() {
+    const ContextScope tidying(Context::for_tidying_up());
+    try {
+      lease_->confirm();
+    } catch (const Error&) {
+      if (!lease_->is_lost()) return;
+      // While our record stands, our files are an earlier output, which the successor replaces.
+      std::atomic<bool> has_own_record = false;
+      const bool is_known = tidy(files_, [&](const std::string& name) {
+        if (turn(name) == 0 && own_version(name)) has_own_record = true;
+      });
+      if (is_known && !has_own_record) {
+        tidy(files_, [&](const std::string& name) { withdraw(name, {}); });
+      }
+      throw;
+    }
+  }
+
   void publish_directly() {
+    const ContextScope to_the_end({.buffer = current_context().buffer});
     try {
       place_files();
-    } catch (const Error&) {
+    } catch (const Error& error) {
+      stop_if_succeeded();
+      // A write that was never answered may land later, and then needs the record beside it.
+      const bool keeps_record = error.cause() == Cause::transient;
       tidy(files_, [&](const std::string& name) {
-        const std::optional<Version>& placed = files_.at(name).placed;
-        if (placed) static_cast<void>(place_.bucket.erase(place_.key_of(name), *placed));
+        if (turn(name) != 0 || !keeps_record) withdraw(name, guard_);
       });
       throw;
     }
+    stop_if_succeeded();
   }
 
   void stage() {
     try {
       in_turns(files_, Order::forwards, [&](const std::string& name) {
-        files_.at(name).staged = write(staging_, name, std::nullopt);
+        File& file = files_.at(name);
+        Upload& upload =
+            file.upload != nullptr ? *file.upload : upload_small(staging_, name, false);
+        file.staged = upload.publish(std::nullopt, {});
+        if (!file.staged) fail_as_disturbed(staging_, name);
       });
+      // This shows that what was found staged is no successor's, and that none has deleted ours.
+      guard_();
       check_stop();
     } catch (const Error&) {
       discard_staged(staging_, files_);
@@ -191,32 +294,36 @@ class S3FolderDraft final : public Draft {
     const ContextScope to_the_end({.buffer = current_context().buffer});
     try {
       in_turns(old_, Order::backwards, [&](const std::string& name) {
-        if (is_overwritten(name) || place_.bucket.erase(place_.key_of(name), old_.at(name))) return;
-        fail_as_disturbed(place_, name);
+        if (is_overwritten(name)) return;
+        if (!place_.bucket.erase(place_.key_of(name), old_.at(name), guard_)) {
+          fail_as_disturbed(place_, name);
+        }
       });
-      for (auto& [name, file] : files_) {
-        if (file.upload == nullptr) continue;
-        file.upload = &uploads_.add(place_.key_of(name), file.size, 0);
-        file.upload->copy_from(place_.bucket, staging_.key_of(name), file.staged.value());
+      for (const auto& [name, file] : files_) {
+        if (file.upload != nullptr) start_copy(name);
       }
       uploads_.drain();
       place_files();
     } catch (const Error& error) {
+      stop_if_succeeded();
       throw Error(error.kind(),
                   fmt::format("{}\n  The new output is whole in {}. Run the command again, or copy "
                               "it from there",
                               error.what(), shell_word(staging_.url())),
                   error.cause());
     }
+    stop_if_succeeded();
   }
 
-  // A failure to tidy up leaves what a kill would have left, and the next commit deals with that.
+  // False if it failed. That leaves what a kill would have left, which the next commit deals with.
   template <typename Files>
-  void tidy(const Files& files, const std::function<void(const std::string&)>& action) const {
+  bool tidy(const Files& files, const std::function<void(const std::string&)>& action) const {
     const ContextScope tidying(Context::for_tidying_up());
     try {
       in_turns(files, Order::backwards, action);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+      return true;
+    } catch (const Error&) {
+      return false;
     }
   }
 
@@ -231,7 +338,19 @@ class S3FolderDraft final : public Draft {
   bool uploads_to_staging_;
   std::mutex mutex_;
   std::map<std::string, File> files_;
-  Snapshot old_;  // The files that the present commit replaces.
+  std::string folder_mark_;  // How the marks start of all who publish this folder.
+  std::string own_mark_;     // How those of this draft start.
+  bool expects_late_requests_ = false;
+  const Guard guard_ = [this] {
+    hooks_.guard();
+    lease_->confirm();
+  };
+
+  // These three belong to the commit in progress.
+  std::optional<Lease> lease_;
+  Snapshot old_;
+  std::set<std::string> kept_;
+
   Uploads uploads_;
 };
 

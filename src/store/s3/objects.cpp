@@ -15,7 +15,8 @@ struct Found {
 Found find(const Place& place, Depth depth) {
   Found found;
   try {
-    if (!place.key.empty()) found.object = place.bucket.head(place.key);
+    const auto object = place.key.empty() ? std::nullopt : place.bucket.head(place.key);
+    if (object) found.object = object->version;
   } catch (const Error& error) {
     // The answer to HEAD has no body that could say why, and the listing's will.
     if (error.cause() != Cause::denied) throw;

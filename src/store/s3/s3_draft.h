@@ -12,6 +12,7 @@ namespace ckavg::s3 {
 struct DraftHooks {
   std::function<Place(const Location&)> place_of;  ///< Finds the files that are adopted.
   std::function<void()> changed;                   ///< Called after each commit.
+  Guard guard;  ///< For the locks that the caller holds over the destination. Never empty.
 };
 
 std::unique_ptr<Draft> begin_file(Place destination, DraftHooks hooks);

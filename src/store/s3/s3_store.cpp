@@ -94,10 +94,11 @@ class S3Store final : public Store {
   void recover(const Location& /*destination*/) override {}
 
   std::unique_ptr<Draft> begin(const Location& destination, Form form, bool /*durable*/) override {
+    const Place place = place_of(destination);
     DraftHooks hooks = {.place_of = std::bind_front(&S3Store::place_of, this),
-                        .changed = [this] { refresh(); }};
-    return (form == Form::file ? begin_file : begin_folder)(place_of(destination),
-                                                            std::move(hooks));
+                        .changed = [this] { refresh(); },
+                        .guard = guard_over(place)};
+    return (form == Form::file ? begin_file : begin_folder)(place, std::move(hooks));
   }
 
   bool remove(const Location& location, const Snapshot& seen) override {
@@ -108,12 +109,13 @@ class S3Store final : public Store {
     check_stop();
     const ContextScope to_the_end({});
     const std::shared_ptr<void> on_exit(nullptr, [this](void* /*none*/) { refresh(); });
+    const Guard guard = guard_over(place);
     const bool is_gone = std::ranges::all_of(now, [&](const auto& file) {
-      return place.bucket.erase(place.key_of(file.first), file.second);
+      return place.bucket.erase(place.key_of(file.first), file.second, guard);
     });
     if (is_gone && !found.staged.empty()) {
       // With the lease in hand, what is staged cannot be that of a commit in progress.
-      const Lock lease = take_lease(place.bucket, place.key_of(kPublishingLease), check_stop);
+      const Lease lease(place.bucket, place.key_of(kPublishingLease), check_stop);
       for (const auto& [name, version] : found.staged) place.bucket.discard(place.key_of(name));
     }
     return is_gone;
@@ -131,8 +133,11 @@ class S3Store final : public Store {
 
   Lock lock(const Location& file, bool /*durable*/, const std::function<void()>& waiting) override {
     const Place place = place_of(file);
-    Lock lease = take_lease(place.bucket, place.key, waiting);
+    auto lease = std::make_shared<Lease>(place.bucket, place.key, waiting);
     refresh();  // Whoever had it before will have changed something.
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(leases_, [](const auto& item) { return item.second.expired(); });
+    leases_.emplace_back(parent_of(place).url() + '/', lease);
     return lease;
   }
 
@@ -153,6 +158,20 @@ class S3Store final : public Store {
     const std::scoped_lock lock(mutex_);
     return {buckets_.try_emplace({endpoint, name}, name).first->second,
             slash == std::string::npos ? "" : path.substr(slash + 1)};
+  }
+
+  // A lock stands for the folder that it is in. Once it is lost, this process writes no more there.
+  Guard guard_over(const Place& place) {
+    std::vector<std::weak_ptr<Lease>> held;
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [folder, lease] : leases_) {
+      if (place.url().starts_with(folder)) held.push_back(lease);
+    }
+    return [held] {
+      for (const std::weak_ptr<Lease>& each : held) {
+        if (const std::shared_ptr<Lease> lease = each.lock()) lease->check();
+      }
+    };
   }
 
   static Place parent_of(const Place& place) {
@@ -217,7 +236,8 @@ class S3Store final : public Store {
 
   std::mutex mutex_;
   std::array<std::mutex, 64> listing_mutexes_;
-  std::map<std::pair<std::string, std::string>, Bucket> buckets_;  // By endpoint and name.
+  std::map<std::pair<std::string, std::string>, Bucket> buckets_;     // By endpoint and name.
+  std::vector<std::pair<std::string, std::weak_ptr<Lease>>> leases_;  // By their folders' URLs.
   std::map<std::string, std::shared_ptr<const Children>> listings_;
   std::map<std::string, Status> statuses_;  // Of those whose folder has no listing.
   std::atomic<uint64_t> era_ = 0;           // An answer from before a refresh is not remembered.

@@ -16,12 +16,11 @@ namespace ckavg::s3 {
 namespace {
 
 constexpr uint64_t kMostParts = 10'000;
+constexpr uint64_t kSmallestPart = uint64_t{5} << 20U;  // But for the last.
 constexpr uint64_t kCopiedPartSize = uint64_t{256} << 20U;
 
 // A server may say nothing while it copies a part, or joins them all.
 constexpr long kPatienceWithServersWork = 300;
-
-constexpr const char* kMarkHeader = "x-amz-meta-ckavg-upload";
 
 // These are shared by all outboxes, and guard each one's own members too.
 std::mutex outbox_mutex;
@@ -104,15 +103,16 @@ void Outbox::drain() {
   wait_until([&] { return unsent_ == 0; }, lock);
 }
 
-Upload::Upload(Bucket& bucket, std::string key, uint64_t size, uint64_t most_held, Outbox& outbox)
+Upload::Upload(Bucket& bucket, std::string key, uint64_t size, uint64_t most_held, std::string mark,
+               Outbox& outbox)
     : bucket_(bucket),
       key_(std::move(key)),
       size_(size),
-      is_held_(size <= most_held),
+      is_held_(size <= most_held && most_held > 0),
       sends_checksums_(wants_checksums()),
       part_size_(part_size_for(size)),
       outbox_(outbox),
-      mark_(unique_word()),
+      mark_(std::move(mark)),
       parts_(std::max<uint64_t>(divide_up(size, part_size_), 1)) {}
 
 uint64_t Upload::size_of_part(size_t number) const {
@@ -201,10 +201,15 @@ std::vector<std::string> Upload::Original::headers() const {
       fmt::format("x-amz-copy-source-if-match: \"{}\"", version.tag)};
 }
 
-void Upload::copy_from(Bucket& bucket, const std::string& key, const Version& version) {
+void Upload::copy_from(Bucket& bucket, const std::string& key, const Version& version,
+                       uint64_t unlike_parts) {
   original_ = {.bucket = &bucket, .key = key, .version = version};
   sends_checksums_ = false;  // These bytes never leave the server.
   part_size_ = std::max(kCopiedPartSize, part_size_);
+  if (divide_up(size_, part_size_) == unlike_parts) {
+    part_size_ = std::max(kSmallestPart, divide_up(size_, unlike_parts + 1));
+    copies_whole_ = size_ <= kSmallestPart;
+  }
   parts_.resize(divide_up(size_, part_size_));
   for (size_t number = 0; number < parts_.size(); ++number) {
     outbox_.post(0, [this, number, headers = original_->headers()] {
@@ -284,11 +289,12 @@ Call Upload::publication(std::string& body) {
   return call;
 }
 
-std::optional<Version> Upload::publish(const std::optional<Version>& seen) {
+std::optional<Version> Upload::publish(const std::optional<Version>& seen, const Guard& guard) {
   const auto send = [&] {
     std::string body;
     Call call = publication(body);
     call.request.headers.push_back(condition_of(seen));
+    call.guard = guard;
     return bucket_.send("write", call);
   };
   if (copies_whole_ && abort()) id_.clear();
@@ -326,6 +332,12 @@ bool Upload::abort() try {
   return false;
 }
 
+uint64_t parts_in(const Version& version) {
+  const size_t dash = version.tag.rfind('-');
+  if (dash == std::string::npos) return 0;
+  return static_cast<uint64_t>(parse_integer(version.tag.substr(dash + 1)).value_or(0));
+}
+
 Uploads::~Uploads() {
   outbox_.stop();
   const ContextScope tidying(Context::for_tidying_up());
@@ -336,7 +348,8 @@ Uploads::~Uploads() {
 
 Upload& Uploads::add(std::string key, uint64_t size, uint64_t most_held) {
   const std::scoped_lock lock(mutex_);
-  return uploads_.emplace_back(bucket_, std::move(key), size, most_held, outbox_);
+  return uploads_.emplace_back(bucket_, std::move(key), size, most_held, mark_stem_ + unique_word(),
+                               outbox_);
 }
 
 }  // namespace ckavg::s3

@@ -41,9 +41,11 @@ class Outbox {
 
 class Upload {
  public:
-  /// An object of up to `most_held` bytes stays in memory, and is published by one request. The
-  /// outbox must be stopped before this is destroyed.
-  Upload(Bucket& bucket, std::string key, uint64_t size, uint64_t most_held, Outbox& outbox);
+  /// An object of up to `most_held` bytes stays in memory, and is published by one request. With 0
+  /// even an empty one is sent as a part. No other upload may have the same `mark`. The outbox must
+  /// be stopped before this is destroyed.
+  Upload(Bucket& bucket, std::string key, uint64_t size, uint64_t most_held, std::string mark,
+         Outbox& outbox);
 
   /// A part is sent as soon as all of its bytes have been written, each of them once.
   void write(uint64_t offset, std::string_view bytes);
@@ -55,12 +57,15 @@ class Upload {
   [[nodiscard]] std::unique_ptr<Sink> sink();
 
   /// In place of writing: the server copies that version of another object. If the server cannot
-  /// copy, `publish` fetches the bytes and sends them back.
-  void copy_from(Bucket& bucket, const std::string& key, const Version& version);
+  /// copy, `publish` fetches the bytes and sends them back. The copy does not get `unlike_parts`
+  /// parts, so its ETag differs from that of equal bytes which were sent in that many.
+  void copy_from(Bucket& bucket, const std::string& key, const Version& version,
+                 uint64_t unlike_parts = 0);
 
   /// Once the outbox is drained, this gives the new version. If what is there is not as `seen`, it
   /// gives nothing, and can be called again unless the upload is overtaken.
-  [[nodiscard]] std::optional<Version> publish(const std::optional<Version>& seen);
+  [[nodiscard]] std::optional<Version> publish(const std::optional<Version>& seen,
+                                               const Guard& guard);
 
   /// Whether `publish` failed for good. AWS does not complete a multipart upload with a condition
   /// if the key was written or deleted after the upload began.
@@ -106,7 +111,7 @@ class Upload {
   std::string mark_;  // In the object's metadata, by which it is known if an answer is lost.
 
   std::optional<Original> original_;        // What this is a copy of.
-  std::atomic<bool> copies_whole_ = false;  // The server has refused to copy a part.
+  std::atomic<bool> copies_whole_ = false;  // By one request, and not part by part.
   bool is_overtaken_ = false;
 
   std::mutex mutex_;
@@ -116,10 +121,15 @@ class Upload {
   std::string id_;  // Empty before it is started, and after it is published.
 };
 
+/// How many parts an object was sent in, by its ETag. 0 if it was sent by one request.
+uint64_t parts_in(const Version& version);
+
 /// The uploads of one draft, with their outbox. Destroying it aborts those that are not published.
 class Uploads {
  public:
-  explicit Uploads(Bucket& bucket) : bucket_(bucket) {}
+  /// Each upload's mark starts with `mark_stem`.
+  explicit Uploads(Bucket& bucket, std::string mark_stem = "")
+      : bucket_(bucket), mark_stem_(std::move(mark_stem)) {}
   Uploads(const Uploads&) = delete;
   Uploads& operator=(const Uploads&) = delete;
   ~Uploads();
@@ -131,6 +141,7 @@ class Uploads {
 
  private:
   Bucket& bucket_;
+  std::string mark_stem_;
   std::mutex mutex_;
   std::list<Upload> uploads_;
   Outbox outbox_;
