@@ -5,8 +5,8 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "store/files.h"
-#include "store/s3/s3_draft.h"
-#include "store/s3/upload.h"
+#include "store/object/drafts.h"
+#include "store/object/upload.h"
 
 namespace ckavg::s3 {
 namespace {

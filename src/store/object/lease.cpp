@@ -1,4 +1,4 @@
-#include "store/s3/lease.h"
+#include "store/object/lease.h"
 
 #include <fmt/format.h>
 

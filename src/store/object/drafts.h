@@ -4,7 +4,7 @@
 #include <functional>
 #include <memory>
 
-#include "store/s3/objects.h"
+#include "store/object/place.h"
 
 namespace ckavg::s3 {
 

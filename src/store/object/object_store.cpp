@@ -8,8 +8,8 @@
 #include "base/text.h"
 #include "store/files.h"
 #include "store/http/url.h"
-#include "store/s3/lease.h"
-#include "store/s3/s3_draft.h"
+#include "store/object/drafts.h"
+#include "store/object/lease.h"
 
 namespace ckavg::s3 {
 namespace {

@@ -36,9 +36,9 @@
 #include "base/text.h"
 #include "os/parallel.h"
 #include "store/files.h"
-#include "store/s3/lease.h"
-#include "store/s3/s3_draft.h"
-#include "store/s3/upload.h"
+#include "store/object/drafts.h"
+#include "store/object/lease.h"
+#include "store/object/upload.h"
 
 namespace ckavg::s3 {
 namespace {

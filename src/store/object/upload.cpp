@@ -1,4 +1,4 @@
-#include "store/s3/upload.h"
+#include "store/object/upload.h"
 
 #include <algorithm>
 #include <condition_variable>
@@ -10,7 +10,7 @@
 #include "base/text.h"
 #include "store/http/remote_file.h"
 #include "store/http/url.h"
-#include "store/s3/lease.h"
+#include "store/object/lease.h"
 
 namespace ckavg::s3 {
 namespace {

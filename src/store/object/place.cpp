@@ -1,4 +1,4 @@
-#include "store/s3/objects.h"
+#include "store/object/place.h"
 
 #include <algorithm>
 
