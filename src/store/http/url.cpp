@@ -74,4 +74,11 @@ int64_t nanoseconds_of(const std::string& time) {
   return std::clamp<int64_t>(parse_time(time).value_or(0), 0, INT64_MAX / kBillion) * kBillion;
 }
 
+std::optional<std::chrono::seconds> age_of(const std::string& time, const Response& response) {
+  const std::optional<int64_t> then = parse_time(time);
+  const std::optional<int64_t> now = parse_time(response.header("date"));
+  if (!then || !now) return std::nullopt;
+  return std::chrono::seconds(*now - *then);
+}
+
 }  // namespace ckavg::http

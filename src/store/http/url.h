@@ -1,11 +1,13 @@
 // The text of URLs and of HTTP's headers.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
 
+#include "store/http/transport.h"
 #include "store/store.h"
 
 namespace ckavg::http {
@@ -29,5 +31,9 @@ std::optional<int64_t> parse_time(const std::string& text);
 /// The same as a Version has it, or 0. Fractions of a second are dropped, since S3 states them in a
 /// listing and not in a header.
 int64_t nanoseconds_of(const std::string& time);
+
+/// How long before the response's own date `time` is. Both times are the server's, so the machines'
+/// clocks need not agree. Empty if either is missing.
+std::optional<std::chrono::seconds> age_of(const std::string& time, const Response& response);
 
 }  // namespace ckavg::http

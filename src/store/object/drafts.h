@@ -6,7 +6,7 @@
 
 #include "store/object/place.h"
 
-namespace ckavg::s3 {
+namespace ckavg::objects {
 
 /// What a draft needs from its store.
 struct DraftHooks {
@@ -22,4 +22,4 @@ std::unique_ptr<Draft> begin_folder(Place destination, DraftHooks hooks);
 /// committed. A folder may have thousands of files, so this suffices only for configs and the like.
 constexpr uint64_t kSmallFile = uint64_t{32} << 10U;
 
-}  // namespace ckavg::s3
+}  // namespace ckavg::objects

@@ -8,27 +8,27 @@
 #include "store/object/drafts.h"
 #include "store/object/upload.h"
 
-namespace ckavg::s3 {
+namespace ckavg::objects {
 namespace {
 
-class S3FileDraft final : public Draft {
+class BucketFileDraft final : public Draft {
  public:
-  S3FileDraft(Place destination, DraftHooks hooks)
+  BucketFileDraft(Place destination, DraftHooks hooks)
       : place_(std::move(destination)), hooks_(std::move(hooks)), uploads_(place_.bucket) {}
 
   std::unique_ptr<Sink> create(const std::string& /*name*/, uint64_t size) override {
-    upload_ = &uploads_.add(place_.key, size, Upload::kPartSize);
+    upload_ = &uploads_.add({.key = place_.key, .size = size, .most_held = Upload::kPartSize});
     return upload_->sink();
   }
 
   void adopt(const std::string& /*name*/, const Location& file) override {
     const SourcePtr source = open_input(file);
-    upload_ = &uploads_.add(place_.key, source->size(), kSmallFile);
+    upload_ = &uploads_.add({.key = place_.key, .size = source->size(), .most_held = kSmallFile});
     if (source->size() <= kSmallFile) {
       upload_->write(0, source->read(0, source->size()));
     } else {
       const Place from = hooks_.place_of(file);
-      upload_->copy_from(from.bucket, from.key, source->version());
+      upload_->copy_from({&from.bucket, from.key, source->version()});
     }
   }
 
@@ -66,7 +66,7 @@ class S3FileDraft final : public Draft {
 }  // namespace
 
 std::unique_ptr<Draft> begin_file(Place destination, DraftHooks hooks) {
-  return std::make_unique<S3FileDraft>(std::move(destination), std::move(hooks));
+  return std::make_unique<BucketFileDraft>(std::move(destination), std::move(hooks));
 }
 
-}  // namespace ckavg::s3
+}  // namespace ckavg::objects

@@ -22,8 +22,9 @@
 // A writer can lose its lease at any moment, so it confirms the lease before each request that
 // changes the destination. A request may still be delayed until a successor is at work:
 //
-//   - A late deletion or overwrite has an old file's ETag as its condition. The successor may write
-//     equal bytes, so it sends them in another number of parts, which gives them another ETag.
+//   - A late deletion or overwrite has an old file's version as its condition. The successor may
+//     write equal bytes, which in S3 have the same ETag, so it asks for a version unlike the old
+//     one.
 //   - A late new file has its writer's mark. Once the successor has written its record, it deletes
 //     such files. One that lands after that is deleted by its writer, who finds the other's record.
 
@@ -40,12 +41,12 @@
 #include "store/object/lease.h"
 #include "store/object/upload.h"
 
-namespace ckavg::s3 {
+namespace ckavg::objects {
 namespace {
 
-class S3FolderDraft final : public Draft {
+class BucketFolderDraft final : public Draft {
  public:
-  S3FolderDraft(Place destination, DraftHooks hooks)
+  BucketFolderDraft(Place destination, DraftHooks hooks)
       : place_(std::move(destination)),
         staging_{place_.bucket, place_.key_of(fmt::format("{}{}{}", kStagingStem, kStagingVersion,
                                                           unique_word()))},
@@ -68,7 +69,7 @@ class S3FolderDraft final : public Draft {
       source->read(0, file.bytes);
     } else {
       const Place from = hooks_.place_of(original);
-      file.upload->copy_from(from.bucket, from.key, source->version());
+      file.upload->copy_from({&from.bucket, from.key, source->version()});
     }
   }
 
@@ -120,7 +121,8 @@ class S3FolderDraft final : public Draft {
     File& file = files_[name];
     file.size = size;
     if (size > kSmallFile) {
-      file.upload = &uploads_.add((uploads_to_staging_ ? staging_ : place_).key_of(name), size, 0);
+      const Place& folder = uploads_to_staging_ ? staging_ : place_;
+      file.upload = &uploads_.add({.key = folder.key_of(name), .size = size});
     }
     return file;
   }
@@ -163,26 +165,30 @@ class S3FolderDraft final : public Draft {
     return object.mark.starts_with(folder_mark_) && !object.mark.starts_with(own_mark_);
   }
 
-  // The old file's number of parts, if the new file has to avoid the old one's ETag.
-  [[nodiscard]] std::optional<uint64_t> parts_to_avoid(const std::string& name) const {
+  // The old file's version, if a late request may still have that as its condition.
+  [[nodiscard]] std::optional<Version> version_to_avoid(const std::string& name) const {
     if (!expects_late_requests_ || !old_.contains(name)) return std::nullopt;
-    return parts_in(old_.at(name));
+    return old_.at(name);
   }
 
-  Upload& upload_small(const Place& folder, const std::string& name, bool as_a_part) {
+  Upload& upload_small(const Place& folder, const std::string& name,
+                       std::optional<Version> unlike) {
     const File& file = files_.at(name);
-    Upload& upload = uploads_.add(folder.key_of(name), file.size, as_a_part ? 0 : kSmallFile);
+    Upload& upload = uploads_.add({.key = folder.key_of(name),
+                                   .size = file.size,
+                                   .most_held = kSmallFile,
+                                   .unlike = std::move(unlike)});
     upload.write(0, {file.bytes.data(), file.bytes.size()});
     upload.finish();
-    if (as_a_part) uploads_.drain();
+    if (!upload.is_held()) uploads_.drain();
     return upload;
   }
 
   void start_copy(const std::string& name) {
     File& file = files_.at(name);
-    file.upload = &uploads_.add(place_.key_of(name), file.size, 0);
-    file.upload->copy_from(place_.bucket, staging_.key_of(name), file.staged.value(),
-                           parts_to_avoid(name).value_or(0));
+    file.upload = &uploads_.add(
+        {.key = place_.key_of(name), .size = file.size, .unlike = version_to_avoid(name)});
+    file.upload->copy_from({&place_.bucket, staging_.key_of(name), file.staged.value()});
   }
 
   // Makes one file appear in the destination. Only an earlier holder's late file gives way to it.
@@ -191,9 +197,8 @@ class S3FolderDraft final : public Draft {
     const File& file = files_.at(name);
     auto seen = is_overwritten(name) ? std::optional(old_.at(name)) : std::nullopt;
     for (int tries = 0; tries < kMostTries; ++tries) {
-      Upload& upload = file.upload != nullptr
-                           ? *file.upload
-                           : upload_small(place_, name, parts_to_avoid(name) == 0U);
+      Upload& upload = file.upload != nullptr ? *file.upload
+                                              : upload_small(place_, name, version_to_avoid(name));
       if (upload.publish(seen, guard_)) return;
       const std::optional<MarkedVersion> there = place_.bucket.head(place_.key_of(name));
       if (there && !is_of_earlier_holder(*there)) break;
@@ -277,7 +282,7 @@ class S3FolderDraft final : public Draft {
       in_turns(files_, Order::forwards, [&](const std::string& name) {
         File& file = files_.at(name);
         Upload& upload =
-            file.upload != nullptr ? *file.upload : upload_small(staging_, name, false);
+            file.upload != nullptr ? *file.upload : upload_small(staging_, name, std::nullopt);
         file.staged = upload.publish(std::nullopt, {});
         if (!file.staged) fail_as_disturbed(staging_, name);
       });
@@ -357,7 +362,7 @@ class S3FolderDraft final : public Draft {
 }  // namespace
 
 std::unique_ptr<Draft> begin_folder(Place destination, DraftHooks hooks) {
-  return std::make_unique<S3FolderDraft>(std::move(destination), std::move(hooks));
+  return std::make_unique<BucketFolderDraft>(std::move(destination), std::move(hooks));
 }
 
-}  // namespace ckavg::s3
+}  // namespace ckavg::objects

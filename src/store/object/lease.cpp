@@ -8,34 +8,25 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "os/platform.h"
-#include "store/http/url.h"
+#include "store/http/client.h"
 
-namespace ckavg::s3 {
+namespace ckavg::objects {
 namespace {
 
 constexpr double kRenewalSeconds = 10;
 constexpr std::chrono::seconds kLeaseLife{60};
 
-// Both times are the server's, so the machines' clocks need not agree.
-std::optional<std::chrono::seconds> age_of(const http::Response& lease) {
-  const std::optional<int64_t> written = http::parse_time(lease.header("last-modified"));
-  const std::optional<int64_t> now = http::parse_time(lease.header("date"));
-  if (!written || !now) return std::nullopt;
-  return std::chrono::seconds(*now - *written);
-}
-
 // Tells when another's lease may be taken over.
 class LeaseObserver {
  public:
-  bool is_abandoned(const http::Response& lease) {
+  bool is_abandoned(const LockObject& lease) {
     const auto now = std::chrono::steady_clock::now();
-    if (lease.body != text_) {
-      text_ = lease.body;
+    if (lease.text != text_) {
+      text_ = lease.text;
       unchanged_since_ = now;
     }
     // Where the server gives no times, the wait for a renewal has to be timed here.
-    const std::optional<std::chrono::seconds> age = age_of(lease);
-    return (age ? *age > kLeaseLife : now - unchanged_since_ > kLeaseLife) ||
+    return (lease.age ? *lease.age > kLeaseLife : now - unchanged_since_ > kLeaseLife) ||
            os::liveness_of(text_.substr(0, text_.find(' '))) == os::Liveness::dead;
   }
 
@@ -62,14 +53,8 @@ Lease::~Lease() {
   if (is_lost_) return;
   const ContextScope tidying(Context::for_tidying_up());
   try {
-    // Many servers ignore the condition on a deletion, so each attempt looks first.
-    http::persist({"unlock", bucket_.url_of(key_)}, [&] {
-      http::Response found = bucket_.attempt({.key = key_});
-      if (!is_own(found)) return found;
-      Call call{.key = key_,
-                .request = {.method = "DELETE", .headers = {condition_of(version_of(found, 0))}}};
-      return bucket_.attempt_adapting(call);
-    });
+    const std::optional<LockObject> found = bucket_.read_lock(key_);
+    if (is_own(found)) static_cast<void>(bucket_.erase(key_, found.value().version, {}));
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it lapses by itself.
   }
 }
@@ -81,40 +66,44 @@ void Lease::acquire(const std::function<void()>& waiting) {
   // Losing a race shows as another's lease at the next look. Conflicts with no such holder in
   // between mean that the server will never accept the condition.
   for (int conflicts = 0; conflicts < kMostConflicts;) {
-    const http::Response found = bucket_.send("lock", {.key = key_});
+    std::optional<LockObject> found;
+    std::exception_ptr denial;
+    try {
+      found = bucket_.read_lock(key_);
+    } catch (const Error& error) {
+      // Without leave to list, a missing object is denied. Writing then shows which it was.
+      if (error.cause() != Cause::denied) throw;
+      denial = std::current_exception();
+    }
     if (is_own(found)) return;  // The answer to the last write was lost.
-    // Without leave to list, a missing object is denied. Writing then shows which it was.
-    const bool is_free = error_code(found) == "NoSuchKey" || found.status == 403;
-    if (!is_free && !found.is_ok()) bucket_.refuse("lock", key_, found);
-    if (!is_free && !observer.is_abandoned(found)) {
+    if (found && !observer.is_abandoned(*found)) {
       conflicts = 0;
       waiting();
       pause_for(0.2);
       continue;
     }
-    is_taken_over_ = is_taken_over_ || !is_free;
+    is_taken_over_ = is_taken_over_ || found;
     renewed_at_ = Clock::now();
-    const http::Response written =
-        write(is_free ? std::nullopt : std::optional(version_of(found, 0)));
-    if (written.is_ok()) return;
-    if (!is_conflict(written) || found.status == 403) bucket_.refuse("lock", key_, written);
+    if (write(found ? std::optional(found->version) : std::nullopt)) return;
+    if (denial) std::rethrow_exception(denial);
     pause_for(0.02 * conflicts++);
   }
+  fail_as_rejected();
+}
+
+bool Lease::write(const std::optional<Version>& seen) {
+  return bucket_.write_lock(key_, fmt::format("{} v2 {}", holder_, count_++), seen);
+}
+
+bool Lease::is_own(const std::optional<LockObject>& found) const {
+  return found && found->text.starts_with(holder_);
+}
+
+void Lease::fail_as_rejected() const {
   http::Purpose{"lock", bucket_.url_of(key_)}.fail(
       Cause::other,
-      "nobody holds the lock, but the server rejects every conditional write of it. If that object "
-      "exists and no ckavg is at work there, delete it");
-}
-
-http::Response Lease::write(const std::optional<Version>& seen) {
-  const std::string text = fmt::format("{} v2 {}", holder_, count_++);
-  return bucket_.send(
-      "lock",
-      {.key = key_, .request = {.method = "PUT", .headers = {condition_of(seen)}, .body = text}});
-}
-
-bool Lease::is_own(const http::Response& found) const {
-  return found.is_ok() && found.body.starts_with(holder_);
+      "nobody else holds the lock, but the server rejects every conditional write of it. If that "
+      "object exists and no ckavg is at work there, delete it");
 }
 
 void Lease::fail_as_lost() const {
@@ -125,11 +114,10 @@ void Lease::fail_as_lost() const {
       quote(bucket_.url_of(key_)));
 }
 
-http::Response Lease::read_own() {
+LockObject Lease::read_own() {
   if (is_lost_) fail_as_lost();
-  http::Response found = bucket_.send("lock", {.key = key_});
-  if (is_own(found)) return found;
-  if (!found.is_ok() && error_code(found) != "NoSuchKey") bucket_.refuse("lock", key_, found);
+  std::optional<LockObject> found = bucket_.read_lock(key_);
+  if (is_own(found)) return std::move(found).value();
   is_lost_ = true;
   fail_as_lost();
 }
@@ -137,12 +125,9 @@ http::Response Lease::read_own() {
 void Lease::renew() {
   const std::scoped_lock lock(renewing_);
   const Clock::time_point started = Clock::now();
-  const Version seen = version_of(read_own(), 0);
-  const http::Response written = write(seen);
+  const Version seen = read_own().version;
   // A conflict is either a takeover, or a repetition of a write whose answer was lost.
-  const bool has_landed =
-      written.is_ok() || (is_conflict(written) && version_of(read_own(), 0).tag != seen.tag);
-  if (!has_landed) bucket_.refuse("lock", key_, written);
+  if (!write(seen) && read_own().version.tag == seen.tag) fail_as_rejected();
   renewed_at_ = started;
 }
 
@@ -159,7 +144,7 @@ void Lease::keep_renewing() {
 }
 
 void Lease::confirm() {
-  if (age_of(read_own()) > kLeaseLife / 2) renew();
+  if (read_own().age > kLeaseLife / 2) renew();
   check();  // The answer itself may have been held up.
 }
 
@@ -168,4 +153,4 @@ void Lease::check() {
   if (std::chrono::abs(Clock::now() - renewed_at_.load()) > kLeaseLife / 2) renew();
 }
 
-}  // namespace ckavg::s3
+}  // namespace ckavg::objects

@@ -14,10 +14,10 @@
 #include <optional>
 #include <string>
 
-#include "store/s3/bucket.h"
+#include "store/object/bucket.h"
 #include "store/workers.h"
 
-namespace ckavg::s3 {
+namespace ckavg::objects {
 
 /// Holds the lock until it is destroyed or lost. Any thread may call any of its functions.
 class Lease {
@@ -48,9 +48,10 @@ class Lease {
   void acquire(const std::function<void()>& waiting);
   void renew();
   void keep_renewing();
-  http::Response read_own();
-  http::Response write(const std::optional<Version>& seen);
-  [[nodiscard]] bool is_own(const http::Response& found) const;
+  LockObject read_own();
+  [[nodiscard]] bool write(const std::optional<Version>& seen);
+  [[nodiscard]] bool is_own(const std::optional<LockObject>& found) const;
+  [[noreturn]] void fail_as_rejected() const;
   [[noreturn]] void fail_as_lost() const;
 
   Bucket& bucket_;
@@ -68,4 +69,4 @@ class Lease {
 /// Text that no other process or call will come up with.
 std::string unique_word();
 
-}  // namespace ckavg::s3
+}  // namespace ckavg::objects

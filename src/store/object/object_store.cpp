@@ -1,4 +1,6 @@
-#include "store/s3/s3_store.h"
+#include "store/object/object_store.h"
+
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -11,7 +13,7 @@
 #include "store/object/drafts.h"
 #include "store/object/lease.h"
 
-namespace ckavg::s3 {
+namespace ckavg::objects {
 namespace {
 
 using Children = std::map<std::string, Status>;
@@ -31,8 +33,10 @@ Children children_in(const Place& folder, const Listing& listing) {
 
 // Recognising a checkpoint asks about dozens of names, and one listing of their folder answers them
 // all. So `stat` and `list` remember, until this process writes or learns that something changed.
-class S3Store final : public Store {
+class ObjectStore final : public Store {
  public:
+  explicit ObjectStore(Service service) : service_(std::move(service)) {}
+
   [[nodiscard]] bool is_remote() const override { return true; }
 
   Status stat(const Location& location) override {
@@ -95,7 +99,7 @@ class S3Store final : public Store {
 
   std::unique_ptr<Draft> begin(const Location& destination, Form form, bool /*durable*/) override {
     const Place place = place_of(destination);
-    DraftHooks hooks = {.place_of = std::bind_front(&S3Store::place_of, this),
+    DraftHooks hooks = {.place_of = std::bind_front(&ObjectStore::place_of, this),
                         .changed = [this] { refresh(); },
                         .guard = guard_over(place)};
     return (form == Form::file ? begin_file : begin_folder)(place, std::move(hooks));
@@ -149,15 +153,24 @@ class S3Store final : public Store {
   }
 
  private:
-  // A program may change the endpoint between two calls.
+  [[nodiscard]] std::string configuration() const {
+    std::string text;
+    for (char* const* entry = environ; *entry != nullptr; ++entry) {
+      for (const std::string& start : service_.variables) {
+        if (std::string_view(*entry).starts_with(start)) text.append(*entry).push_back('\0');
+      }
+    }
+    return text;
+  }
+
   Place place_of(const Location& location) {
     const std::string path = http::path_of(location);
     const size_t slash = path.find('/');
     const std::string name = path.substr(0, slash);
-    const std::string endpoint = environment({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"});
     const std::scoped_lock lock(mutex_);
-    return {buckets_.try_emplace({endpoint, name}, name).first->second,
-            slash == std::string::npos ? "" : path.substr(slash + 1)};
+    std::unique_ptr<Bucket>& bucket = buckets_[{configuration(), name}];
+    if (!bucket) bucket = service_.connect(name);
+    return {*bucket, slash == std::string::npos ? "" : path.substr(slash + 1)};
   }
 
   // A lock stands for the folder that it is in. Once it is lost, this process writes no more there.
@@ -234,9 +247,11 @@ class S3Store final : public Store {
     std::erase_if(statuses_, is_within);
   }
 
+  Service service_;
   std::mutex mutex_;
   std::array<std::mutex, 64> listing_mutexes_;
-  std::map<std::pair<std::string, std::string>, Bucket> buckets_;     // By endpoint and name.
+  // By configuration and name.
+  std::map<std::pair<std::string, std::string>, std::unique_ptr<Bucket>> buckets_;
   std::vector<std::pair<std::string, std::weak_ptr<Lease>>> leases_;  // By their folders' URLs.
   std::map<std::string, std::shared_ptr<const Children>> listings_;
   std::map<std::string, Status> statuses_;  // Of those whose folder has no listing.
@@ -245,9 +260,8 @@ class S3Store final : public Store {
 
 }  // namespace
 
-Store& s3_store() {
-  static S3Store store;
-  return store;
+std::unique_ptr<Store> make_object_store(Service service) {
+  return std::make_unique<ObjectStore>(std::move(service));
 }
 
-}  // namespace ckavg::s3
+}  // namespace ckavg::objects

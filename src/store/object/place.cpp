@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 
-namespace ckavg::s3 {
+namespace ckavg::objects {
 namespace {
 
 struct Found {
@@ -70,4 +70,4 @@ Survey Place::survey() const {
   return survey;
 }
 
-}  // namespace ckavg::s3
+}  // namespace ckavg::objects

@@ -3,9 +3,9 @@
 
 #include <string>
 
-#include "store/s3/bucket.h"
+#include "store/object/bucket.h"
 
-namespace ckavg::s3 {
+namespace ckavg::objects {
 
 /// The lease of whoever is publishing a folder. It stands in that folder, and is never listed.
 constexpr const char* kPublishingLease = ".ckavg-publishing";
@@ -48,4 +48,4 @@ struct Place {
 /// object.
 bool is_file_name(const std::string& name);
 
-}  // namespace ckavg::s3
+}  // namespace ckavg::objects

@@ -1,51 +1,32 @@
-// An object on its way into a bucket. Nobody sees it until it is published, which S3 does in one
-// step.
+// An object on its way into a bucket. Nobody sees the object until it is published, which the
+// server does in one step.
 #pragma once
 
-#include <atomic>
-#include <exception>
-#include <functional>
-#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "store/s3/bucket.h"
-#include "store/workers.h"
+#include "store/object/bucket.h"
+#include "store/object/outbox.h"
 
-namespace ckavg::s3 {
+namespace ckavg::objects {
 
-/// Sends in the background. All outboxes together hold at most half of the buffer, or one part.
-class Outbox {
- public:
-  ~Outbox() { stop(); }
-
-  /// Waits for room for `bytes`, and then starts `send`. It throws if an earlier one has failed.
-  void post(uint64_t bytes, std::function<void()> send);
-
-  /// Waits until all is sent. It throws if anything failed.
-  void drain();
-
-  /// Gives up what has not been sent.
-  void stop() { workers_.stop(); }
-
- private:
-  void wait_until(const std::function<bool()>& is_ready, std::unique_lock<std::mutex>& lock);
-
-  size_t unsent_ = 0;
-  std::exception_ptr failure_;
-  Workers workers_;
+/// The object that an upload is a copy of.
+struct Original {
+  Bucket* bucket;  ///< Of the same service as the copy's bucket.
+  std::string key;
+  Version version;
 };
 
+/// Gathers what is written into parts. A subclass sends the parts as its service wants them.
 class Upload {
  public:
-  /// An object of up to `most_held` bytes stays in memory, and is published by one request. With 0
-  /// even an empty one is sent as a part. No other upload may have the same `mark`. The outbox must
-  /// be stopped before this is destroyed.
-  Upload(Bucket& bucket, std::string key, uint64_t size, uint64_t most_held, std::string mark,
-         Outbox& outbox);
+  Upload(NewObject object, Outbox& outbox);
+  Upload(const Upload&) = delete;
+  Upload& operator=(const Upload&) = delete;
+  virtual ~Upload() = default;
 
   /// A part is sent as soon as all of its bytes have been written, each of them once.
   void write(uint64_t offset, std::string_view bytes);
@@ -53,76 +34,62 @@ class Upload {
   /// Sends what is left. Bytes that were never written are zeros.
   void finish();
 
-  /// For the engine, which writes through this. It must not outlive the upload.
+  /// For the engine, which writes through this. The sink must not outlive the upload.
   [[nodiscard]] std::unique_ptr<Sink> sink();
 
-  /// In place of writing: the server copies that version of another object. If the server cannot
-  /// copy, `publish` fetches the bytes and sends them back. The copy does not get `unlike_parts`
-  /// parts, so its ETag differs from that of equal bytes which were sent in that many.
-  void copy_from(Bucket& bucket, const std::string& key, const Version& version,
-                 uint64_t unlike_parts = 0);
+  /// Whether the bytes stay in memory until `publish`, so that the outbox has no part in it.
+  [[nodiscard]] bool is_held() const {
+    return object_.most_held > 0 && object_.size <= object_.most_held;
+  }
 
-  /// Once the outbox is drained, this gives the new version. If what is there is not as `seen`, it
-  /// gives nothing, and can be called again unless the upload is overtaken.
-  [[nodiscard]] std::optional<Version> publish(const std::optional<Version>& seen,
-                                               const Guard& guard);
+  /// In place of writing: the server copies another object.
+  virtual void copy_from(Original original) = 0;
+
+  /// Once the outbox is drained, this gives the new version. If the key is not as `seen`, it gives
+  /// nothing, and can be called again unless the upload is overtaken.
+  [[nodiscard]] virtual std::optional<Version> publish(const std::optional<Version>& seen,
+                                                       const Guard& guard) = 0;
 
   /// Whether `publish` failed for good. AWS does not complete a multipart upload with a condition
   /// if the key was written or deleted after the upload began.
-  [[nodiscard]] bool is_overtaken() const { return is_overtaken_; }
+  [[nodiscard]] virtual bool is_overtaken() const { return false; }
 
-  /// Deletes the parts, unless it was published. False if the server could not be told.
-  bool abort();
+  /// Deletes the parts that are on the server. False if the server could not be told.
+  virtual bool abort() = 0;
 
   static constexpr uint64_t kPartSize = uint64_t{8} << 20U;
 
+ protected:
+  /// The outbox calls this, for several parts at once. Parts are numbered from 0.
+  virtual void send_part(size_t number, std::string_view bytes) = 0;
+
+  [[nodiscard]] static uint64_t part_size_for(uint64_t size);
+
+  /// Starts afresh with parts of this size. Even an empty object has one part.
+  void divide_into(uint64_t part_size);
+
+  [[nodiscard]] const NewObject& object() const { return object_; }
+  [[nodiscard]] Outbox& outbox() const { return outbox_; }
+  [[nodiscard]] size_t part_count() const { return parts_.size(); }
+  [[nodiscard]] uint64_t start_of_part(size_t number) const { return number * part_size_; }
+  [[nodiscard]] uint64_t size_of_part(size_t number) const;
+  [[nodiscard]] std::string_view held_bytes() const { return parts_.front().bytes; }
+
  private:
   struct Part {
-    std::string bytes;  // Only while it is being filled.
+    std::string bytes;  // Only while the part is being filled, or is held.
     uint64_t filled = 0;
     bool is_posted = false;
-    std::string etag;
-    uint32_t checksum = 0;
   };
 
-  struct Original {
-    Bucket* bucket;
-    std::string key;
-    Version version;
-
-    [[nodiscard]] std::vector<std::string> headers() const;
-  };
-
-  [[nodiscard]] uint64_t size_of_part(size_t number) const;
-  [[nodiscard]] Call call_for_part(size_t number);
-  const std::string& id();
   void post(size_t number);
-  [[nodiscard]] Call completion(std::string& body);
-  [[nodiscard]] Call publication(std::string& body);
-  void relay_original();
 
-  Bucket& bucket_;
-  std::string key_;
-  uint64_t size_;
-  bool is_held_;
-  bool sends_checksums_;
-  uint64_t part_size_;
+  NewObject object_;
   Outbox& outbox_;
-  std::string mark_;  // In the object's metadata, by which it is known if an answer is lost.
-
-  std::optional<Original> original_;        // What this is a copy of.
-  std::atomic<bool> copies_whole_ = false;  // By one request, and not part by part.
-  bool is_overtaken_ = false;
-
+  uint64_t part_size_ = 0;
   std::mutex mutex_;
   std::vector<Part> parts_;
-
-  std::mutex id_mutex_;
-  std::string id_;  // Empty before it is started, and after it is published.
 };
-
-/// How many parts an object was sent in, by its ETag. 0 if it was sent by one request.
-uint64_t parts_in(const Version& version);
 
 /// The uploads of one draft, with their outbox. Destroying it aborts those that are not published.
 class Uploads {
@@ -134,8 +101,8 @@ class Uploads {
   Uploads& operator=(const Uploads&) = delete;
   ~Uploads();
 
-  /// Any thread may call this.
-  Upload& add(std::string key, uint64_t size, uint64_t most_held);
+  /// Gives the object its mark, and starts its upload. Any thread may call this.
+  Upload& add(NewObject object);
 
   void drain() { outbox_.drain(); }
 
@@ -143,8 +110,13 @@ class Uploads {
   Bucket& bucket_;
   std::string mark_stem_;
   std::mutex mutex_;
-  std::list<Upload> uploads_;
+  std::vector<std::unique_ptr<Upload>> uploads_;
   Outbox outbox_;
 };
 
-}  // namespace ckavg::s3
+inline uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
+
+/// A CRC as both S3 and Google write it: the four bytes in Base64, the highest first.
+std::string in_base64(uint32_t checksum);
+
+}  // namespace ckavg::objects

@@ -1,4 +1,4 @@
-// S3's requests, for one bucket.
+// Sends S3's requests to one bucket: where they go, how they are signed, and what a refusal means.
 #pragma once
 
 #include <atomic>
@@ -11,20 +11,14 @@
 #include <vector>
 
 #include "store/http/client.h"
-#include "store/store.h"
+#include "store/object/bucket.h"
 
 namespace ckavg::s3 {
 
-/// Runs before each attempt at a write, and throws if the writer has lost its lock. May be empty.
-using Guard = std::function<void()>;
+using objects::Guard;
 
-/// Each upload puts a text of its own in this header, which is stored with the object.
+/// The metadata that holds an upload's mark.
 constexpr const char* kMarkHeader = "x-amz-meta-ckavg-upload";
-
-struct MarkedVersion {
-  Version version;
-  std::string mark;  ///< Empty if ckavg did not write the object.
-};
 
 struct Call {
   std::string key;                           ///< Empty for the bucket itself.
@@ -33,23 +27,10 @@ struct Call {
   Guard guard;
 };
 
-struct Listing {
-  std::map<std::string, Version> objects;  ///< By what follows the prefix in their keys.
-  std::vector<std::string> folders;
-  bool is_whole = true;
-};
-
-enum class Depth : uint8_t {
-  first_object,
-  first_page,  ///< Of the prefix's own objects and folders.
-  children,
-  all_below,
-};
-
-class Bucket {
+class Client {
  public:
   /// Takes the endpoint and the region from the environment, or else from AWS's config file.
-  explicit Bucket(std::string name);
+  explicit Client(std::string name);
 
   [[nodiscard]] const std::string& name() const { return name_; }
 
@@ -71,27 +52,11 @@ class Bucket {
   [[noreturn]] void refuse(std::string_view action, const std::string& key,
                            const http::Response& response) const;
 
-  /// `prefix` is empty or ends in a slash.
-  Listing list(const std::string& prefix, Depth depth);
-
-  /// Empty if there is no such object.
-  std::optional<MarkedVersion> head(const std::string& key);
-
-  SourcePtr open(const std::string& key, std::string label);
-
-  /// False if the object is another version than `seen`. One that is gone already counts as
-  /// deleted.
-  [[nodiscard]] bool erase(const std::string& key, const Version& seen, const Guard& guard);
-
-  /// Deletes any version. This is only for a key that nobody else would write.
-  void discard(const std::string& key);
-
   /// Whether some request has succeeded, which shows that the keys are right.
   [[nodiscard]] bool has_let_in() const { return has_let_in_; }
 
  private:
   [[nodiscard]] std::string address_of(const Call& call, const std::string& region) const;
-  void add_page(const http::XmlElement& page, const std::string& prefix, Listing& listing) const;
 
   std::string name_;
   std::string endpoint_;  // Empty for AWS itself.
@@ -111,7 +76,5 @@ bool is_conflict(const http::Response& response);
 
 /// Whether the server says that it lacks a feature that the request uses.
 bool is_not_implemented(const http::Response& response);
-
-Version version_of(const http::Response& response, uint64_t size);
 
 }  // namespace ckavg::s3

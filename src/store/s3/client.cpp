@@ -1,14 +1,11 @@
-#include "store/s3/bucket.h"
+#include "store/s3/client.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "base/fail.h"
-#include "base/limits.h"
 #include "base/pattern.h"
 #include "base/text.h"
-#include "store/http/remote_file.h"
 #include "store/http/url.h"
 #include "store/s3/credentials.h"
 
@@ -40,25 +37,6 @@ std::string region_named_in(const Response& response) {
 
 bool is_condition(const std::string& header) { return header.starts_with("If-"); }
 
-class Object final : public http::Resource {
- public:
-  Object(Bucket& bucket, std::string key) : bucket_(bucket), key_(std::move(key)) {}
-
-  Response attempt(http::Request request) override {
-    return bucket_.attempt({.key = key_, .request = std::move(request)});
-  }
-  [[noreturn]] void refuse(Purpose purpose, const Response& response) override {
-    bucket_.refuse(purpose, response);
-  }
-  [[nodiscard]] Version version_in(const Response& response, uint64_t size) const override {
-    return version_of(response, size);
-  }
-
- private:
-  Bucket& bucket_;
-  std::string key_;
-};
-
 }  // namespace
 
 std::string error_code(const Response& response) {
@@ -80,16 +58,7 @@ bool is_not_implemented(const Response& response) {
   return response.status == 501 || error_code(response) == "NotImplemented";
 }
 
-// An ETag is a hash of the bytes, or of the parts' hashes, or is random. So equal ones mean equal
-// bytes, also under different keys.
-Version version_of(const Response& response, uint64_t size) {
-  return {.size = size,
-          .modified = http::nanoseconds_of(response.header("last-modified")),
-          .tag = http::bare_tag(response.header("etag")),
-          .is_hash = !response.header("etag").empty()};
-}
-
-Bucket::Bucket(std::string name)
+Client::Client(std::string name)
     : name_(std::move(name)),
       endpoint_(setting({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}, "endpoint_url")),
       region_(setting({"AWS_REGION", "AWS_DEFAULT_REGION"}, "region")) {
@@ -107,11 +76,11 @@ Bucket::Bucket(std::string name)
   }
 }
 
-std::string Bucket::url_of(const std::string& key) const {
+std::string Client::url_of(const std::string& key) const {
   return key.empty() ? "s3://" + name_ : fmt::format("s3://{}/{}", name_, key);
 }
 
-std::string Bucket::address_of(const Call& call, const std::string& region) const {
+std::string Client::address_of(const Call& call, const std::string& region) const {
   std::string url = endpoint_;
   if (url.empty()) {
     url = fmt::format("https://s3.{}.amazonaws.com{}", region,
@@ -133,7 +102,7 @@ std::string Bucket::address_of(const Call& call, const std::string& region) cons
 }
 
 // A redirection is never followed, since that would take the session token to another host.
-Response Bucket::attempt(const Call& call) {
+Response Client::attempt(const Call& call) {
   const auto attempt_in = [&](const std::string& region) {
     if (call.guard) call.guard();
     http::Request request = call.request;
@@ -171,7 +140,7 @@ Response Bucket::attempt(const Call& call) {
   return response;
 }
 
-Response Bucket::attempt_adapting(Call& call) {
+Response Client::attempt_adapting(Call& call) {
   Response response = attempt(call);
   // Some servers have no conditional writes. Callers have looked just before, which has to do.
   if (response.status == 501 && std::erase_if(call.request.headers, is_condition) > 0) {
@@ -180,18 +149,18 @@ Response Bucket::attempt_adapting(Call& call) {
   return response;
 }
 
-Response Bucket::send(std::string_view action, const Call& call) {
+Response Client::send(std::string_view action, const Call& call) {
   Call adapted = call;
   return http::persist({action, url_of(call.key)}, [&] { return attempt_adapting(adapted); });
 }
 
-void Bucket::refuse(std::string_view action, const std::string& key,
+void Client::refuse(std::string_view action, const std::string& key,
                     const Response& response) const {
   refuse({action, url_of(key)}, response);
 }
 
 // Only the error's code is shown. Its other fields repeat the request, with the session token.
-void Bucket::refuse(Purpose purpose, const Response& response) const {
+void Client::refuse(Purpose purpose, const Response& response) const {
   const std::string code = error_code(response);
   if (code == "NoSuchBucket") {
     purpose.fail(Cause::missing, endpoint_.empty() ? "there is no such bucket. For a store other "
@@ -225,91 +194,6 @@ void Bucket::refuse(Purpose purpose, const Response& response) const {
   }
   if (!code.empty()) purpose.fail(Cause::other, "the server answers " + code);
   purpose.fail(response);
-}
-
-Listing Bucket::list(const std::string& prefix, Depth depth) {
-  Call call{.query = {{"list-type", "2"}, {"encoding-type", "url"}, {"prefix", prefix}}};
-  if (depth == Depth::first_page || depth == Depth::children) call.query["delimiter"] = "/";
-  if (depth == Depth::first_object) call.query["max-keys"] = "1";
-  const std::string url = url_of(prefix);
-  const Purpose purpose{"list", url};
-  Listing listing;
-  for (std::set<std::string> tokens;;) {
-    const Response response = http::persist(purpose, [&] { return attempt(call); });
-    if (!response.is_ok()) refuse(purpose, response);
-    const http::XmlElement page = http::transport().parse_xml(response.body);
-    listing.is_whole = page.text_of("IsTruncated") != "true";
-    const std::string token = page.text_of("NextContinuationToken");
-    if (page.name != "ListBucketResult" ||
-        (!listing.is_whole && (token.empty() || !tokens.insert(token).second))) {
-      purpose.fail(Cause::other, "the answer is not S3's listing. Is AWS_ENDPOINT_URL right?");
-    }
-    add_page(page, prefix, listing);
-    // A page may be empty, where a versioned bucket has many deleted objects.
-    const bool has_enough =
-        depth == Depth::first_page || (depth == Depth::first_object && !listing.objects.empty());
-    if (listing.is_whole || has_enough) return listing;
-    if (tokens.size() >= http::kMostPages) purpose.fail(Cause::other, "the listing never ends");
-    call.query["continuation-token"] = token;
-  }
-}
-
-void Bucket::add_page(const http::XmlElement& page, const std::string& prefix,
-                      Listing& listing) const {
-  const bool is_encoded = page.text_of("EncodingType") == "url";
-  for (const http::XmlElement& item : page.children) {
-    const bool is_object = item.name == "Contents";
-    if (!is_object && item.name != "CommonPrefixes") continue;
-    std::string key = item.text_of(is_object ? "Key" : "Prefix");
-    if (is_encoded) {
-      std::ranges::replace(key, '+', ' ');
-      key = http::percent_decode(key);
-    }
-    if (!key.starts_with(prefix)) continue;
-    key.erase(0, prefix.size());
-    if (!is_object) {
-      listing.folders.push_back(key.substr(0, key.find('/')));
-      continue;
-    }
-    const int64_t size = parse_integer(item.text_of("Size")).value_or(0);
-    listing.objects[key] = {.size = static_cast<uint64_t>(size),
-                            .modified = http::nanoseconds_of(item.text_of("LastModified")),
-                            .tag = http::bare_tag(item.text_of("ETag")),
-                            .is_hash = !item.text_of("ETag").empty()};
-  }
-  in_file(url_of(prefix),
-          [&] { limits::kListing.check(listing.objects.size() + listing.folders.size()); });
-}
-
-std::optional<MarkedVersion> Bucket::head(const std::string& key) {
-  const Response response = send("open", {.key = key, .request = {.method = "HEAD"}});
-  if (response.status == 404) return std::nullopt;
-  if (!response.is_ok()) refuse("open", key, response);
-  const int64_t size = parse_integer(response.header("content-length")).value_or(0);
-  return MarkedVersion{version_of(response, static_cast<uint64_t>(size)),
-                       response.header(kMarkHeader)};
-}
-
-SourcePtr Bucket::open(const std::string& key, std::string label) {
-  return http::open_remote(std::move(label), std::make_unique<Object>(*this, key));
-}
-
-bool Bucket::erase(const std::string& key, const Version& seen, const Guard& guard) {
-  // Many servers ignore the condition on a deletion, so this looks first.
-  const std::optional<MarkedVersion> now = head(key);
-  if (!now || now->version.tag != seen.tag) return !now;
-  const Response response =
-      send("delete", {.key = key,
-                      .request = {.method = "DELETE", .headers = {condition_of(seen)}},
-                      .guard = guard});
-  if (response.status == 412) return false;
-  if (!response.is_ok() && response.status != 404) refuse("delete", key, response);
-  return true;
-}
-
-void Bucket::discard(const std::string& key) {
-  const Response response = send("delete", {.key = key, .request = {.method = "DELETE"}});
-  if (!response.is_ok() && response.status != 404) refuse("delete", key, response);
 }
 
 }  // namespace ckavg::s3

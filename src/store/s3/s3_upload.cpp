@@ -1,0 +1,263 @@
+#include "store/s3/s3_upload.h"
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <utility>
+
+#include "base/checksum.h"
+#include "base/context.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "store/http/remote_file.h"
+#include "store/http/url.h"
+
+namespace ckavg::s3 {
+namespace {
+
+using objects::divide_up;
+using objects::in_base64;
+
+constexpr uint64_t kSmallestPart = uint64_t{5} << 20U;  // But for the last.
+constexpr uint64_t kCopiedPartSize = uint64_t{256} << 20U;
+
+// A server may say nothing while it copies a part, or joins them all.
+constexpr long kPatienceWithServersWork = 300;
+
+// AWS's own tools have this setting, for servers that reject checksums.
+bool wants_checksums() {
+  return lowercase(environment({"AWS_REQUEST_CHECKSUM_CALCULATION"})) != "when_required";
+}
+
+std::string checksum_header(uint32_t checksum) {
+  return "x-amz-checksum-crc32: " + in_base64(checksum);
+}
+
+// How many parts an object was sent in, by its ETag. 0 if it was sent by one request.
+uint64_t parts_in(const Version& version) {
+  const size_t dash = version.tag.rfind('-');
+  if (dash == std::string::npos) return 0;
+  return static_cast<uint64_t>(parse_integer(version.tag.substr(dash + 1)).value_or(0));
+}
+
+std::vector<std::string> copy_headers(const objects::Original& original) {
+  const std::string path = fmt::format("/{}/{}", original.bucket->name(), original.key);
+  return {"x-amz-copy-source: " + http::percent_encode(path, "/"),
+          fmt::format("x-amz-copy-source-if-match: \"{}\"", original.version.tag)};
+}
+
+class S3Upload final : public objects::Upload {
+ public:
+  S3Upload(Client& client, objects::NewObject object, objects::Outbox& outbox)
+      : Upload(std::move(object), outbox), client_(client) {}
+
+  // If the server cannot copy, `publish` fetches the bytes and sends them back.
+  void copy_from(objects::Original original) override {
+    original_ = std::move(original);
+    sends_checksums_ = false;  // These bytes never leave the server.
+    const uint64_t size = object().size;
+    divide_into(std::max(kCopiedPartSize, part_size_for(size)));
+    // Equal bytes get another ETag if they are sent in another number of parts.
+    if (object().unlike && parts_in(*object().unlike) == part_count()) {
+      divide_into(std::max(kSmallestPart, divide_up(size, part_count() + 1)));
+      copies_whole_ = size <= kSmallestPart;
+    }
+    for (size_t number = 0; number < part_count(); ++number) {
+      outbox().post(0, [this, number] { copy_part(number); });
+    }
+  }
+
+  std::optional<Version> publish(const std::optional<Version>& seen, const Guard& guard) override {
+    const auto send = [&] {
+      std::string body;
+      Call call = is_held() || copies_whole_ ? single_request() : completion(body);
+      call.request.headers.push_back(condition_of(seen));
+      call.guard = guard;
+      return client_.send("write", call);
+    };
+    if (copies_whole_ && abort()) id_.clear();
+    http::Response response = send();
+    // The two codes are for an object that is too large to be copied by one request.
+    if (copies_whole_ && (is_not_implemented(response) ||
+                          is_one_of(error_code(response), {"EntityTooLarge", "InvalidRequest"}))) {
+      id_.clear();
+      relay_original();
+      response = send();
+    }
+    std::string etag = response.header("etag");
+    if (!is_held()) etag = http::transport().parse_xml(response.body).text_of("ETag");
+    if (!response.is_ok() || etag.empty()) {
+      // An attempt whose answer was lost may have published the object, and the next then failed.
+      const http::Response there =
+          client_.send("write", {.key = object().key, .request = {.method = "HEAD"}});
+      if (there.header(kMarkHeader) != object().mark) {
+        is_overtaken_ = error_code(response) == "ConditionalRequestConflict";
+        if (is_overtaken_ || is_conflict(response)) return std::nullopt;
+        client_.refuse("write", object().key, response);
+      }
+      etag = there.header("etag");
+    }
+    id_.clear();
+    return Version{.size = object().size, .tag = http::bare_tag(etag), .is_hash = true};
+  }
+
+  [[nodiscard]] bool is_overtaken() const override { return is_overtaken_; }
+
+  bool abort() override try {
+    if (id_.empty()) return true;
+    client_.send(
+        "write",
+        {.key = object().key, .query = {{"uploadId", id_}}, .request = {.method = "DELETE"}});
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+
+ private:
+  struct SentPart {
+    std::string etag;
+    uint32_t checksum = 0;
+  };
+
+  [[nodiscard]] std::string mark_header() const {
+    return fmt::format("{}: {}", kMarkHeader, object().mark);
+  }
+
+  // Starts the multipart upload, if need be.
+  const std::string& id() {
+    const std::scoped_lock lock(id_mutex_);
+    if (!id_.empty()) return id_;
+    Call call{.key = object().key,
+              .query = {{"uploads", ""}},
+              .request = {.method = "POST", .headers = {mark_header()}}};
+    if (sends_checksums_) {
+      call.request.headers.emplace_back("x-amz-checksum-algorithm: CRC32");
+      call.request.headers.emplace_back("x-amz-checksum-type: FULL_OBJECT");
+    }
+    // An attempt that was cut short could start an upload whose id nobody learns.
+    const http::Response response = http::persist({"write", client_.url_of(call.key)}, [&] {
+      check_stop();
+      const ContextScope whole({});
+      return client_.attempt(call);
+    });
+    if (response.is_ok()) id_ = http::transport().parse_xml(response.body).text_of("UploadId");
+    if (id_.empty()) client_.refuse("write", object().key, response);
+    return id_;
+  }
+
+  [[nodiscard]] Call call_for_part(size_t number) {
+    return {.key = object().key,
+            .query = {{"partNumber", std::to_string(number + 1)}, {"uploadId", id()}},
+            .request = {.method = "PUT"}};
+  }
+
+  void note_sent(size_t number, const http::Response& response, SentPart part) {
+    if (!response.is_ok() || part.etag.empty()) client_.refuse("write", object().key, response);
+    const std::scoped_lock lock(sent_mutex_);
+    sent_[number] = std::move(part);
+  }
+
+  void send_part(size_t number, std::string_view bytes) override {
+    Call call = call_for_part(number);
+    call.request.body = bytes;
+    const uint32_t crc = checksum(Crc::crc32, bytes);
+    if (sends_checksums_) call.request.headers.push_back(checksum_header(crc));
+    const http::Response response = client_.send("write", call);
+    note_sent(number, response, {http::bare_tag(response.header("etag")), crc});
+  }
+
+  void copy_part(size_t number) {
+    if (copies_whole_) return;
+    const uint64_t start = start_of_part(number);
+    Call call = call_for_part(number);
+    call.request.patience_seconds = kPatienceWithServersWork;
+    call.request.headers = copy_headers(original_.value());
+    call.request.headers.push_back(fmt::format("x-amz-copy-source-range: bytes={}-{}", start,
+                                               start + size_of_part(number) - 1));
+    const http::Response response = client_.send("write", call);
+    if (is_not_implemented(response)) {
+      copies_whole_ = true;
+      return;
+    }
+    note_sent(number, response,
+              {http::bare_tag(http::transport().parse_xml(response.body).text_of("ETag"))});
+  }
+
+  // Turns a copy into an ordinary upload.
+  void relay_original() {
+    const objects::Original from = std::exchange(original_, std::nullopt).value();
+    const SourcePtr source = from.bucket->open(from.key, from.bucket->url_of(from.key));
+    if (source->version().tag != from.version.tag) {
+      fail(ErrorKind::io, "{} changed while it was being copied", quote(source->label()));
+    }
+    copies_whole_ = false;
+    sends_checksums_ = wants_checksums();
+    divide_into(part_size_for(object().size));
+    for (size_t number = 0; number < part_count(); ++number) {
+      write(start_of_part(number), source->read(start_of_part(number), size_of_part(number)));
+    }
+    outbox().drain();
+  }
+
+  // The call refers to `body`.
+  [[nodiscard]] Call completion(std::string& body) {
+    Call call{.key = object().key,
+              .query = {{"uploadId", id()}},
+              .request = {.method = "POST", .patience_seconds = kPatienceWithServersWork}};
+    uint32_t whole = 0;
+    body = "<CompleteMultipartUpload xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\">";
+    for (size_t number = 0; number < part_count(); ++number) {
+      const SentPart& part = sent_.at(number);
+      body += fmt::format("<Part><PartNumber>{}</PartNumber><ETag>\"{}\"</ETag>", number + 1,
+                          part.etag);
+      if (sends_checksums_) {
+        body += fmt::format("<ChecksumCRC32>{}</ChecksumCRC32>", in_base64(part.checksum));
+      }
+      body += "</Part>";
+      whole = concatenate(Crc::crc32, whole, part.checksum, size_of_part(number));
+    }
+    body += "</CompleteMultipartUpload>";
+    call.request.body = body;
+    if (sends_checksums_) {
+      call.request.headers = {checksum_header(whole), "x-amz-checksum-type: FULL_OBJECT"};
+    }
+    return call;
+  }
+
+  // Sends the held bytes, or has the server copy the whole original.
+  [[nodiscard]] Call single_request() const {
+    Call call{.key = object().key, .request = {.method = "PUT", .body = held_bytes()}};
+    std::vector<std::string>& headers = call.request.headers;
+    if (original_) {
+      headers = copy_headers(*original_);
+      headers.emplace_back("x-amz-metadata-directive: REPLACE");
+      call.request.patience_seconds = kPatienceWithServersWork;
+    }
+    headers.push_back(mark_header());
+    if (sends_checksums_) headers.push_back(checksum_header(checksum(Crc::crc32, held_bytes())));
+    return call;
+  }
+
+  Client& client_;
+  bool sends_checksums_ = wants_checksums();
+  std::optional<objects::Original> original_;
+  std::atomic<bool> copies_whole_ = false;  // By one request, and not part by part.
+  bool is_overtaken_ = false;
+
+  std::mutex sent_mutex_;
+  std::map<size_t, SentPart> sent_;
+
+  std::mutex id_mutex_;
+  std::string id_;  // Empty before the upload is started, and after it is published.
+};
+
+}  // namespace
+
+std::unique_ptr<objects::Upload> start_upload(Client& client, objects::NewObject object,
+                                              objects::Outbox& outbox) {
+  // An object that is sent as one part has another ETag than equal bytes that were sent by PUT.
+  if (object.unlike && parts_in(*object.unlike) == 0) object.most_held = 0;
+  return std::make_unique<S3Upload>(client, std::move(object), outbox);
+}
+
+}  // namespace ckavg::s3

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "store/object/upload.h"
+#include "store/s3/client.h"
+
+namespace ckavg::s3 {
+
+/// A multipart upload, or one PUT for an object that is held in memory.
+std::unique_ptr<objects::Upload> start_upload(Client& client, objects::NewObject object,
+                                              objects::Outbox& outbox);
+
+}  // namespace ckavg::s3
