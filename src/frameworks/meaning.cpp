@@ -66,7 +66,7 @@ Rows read_labels(const Json& table) {
 bool have_same_bytes(const fs::path& a, const fs::path& b) {
   const Version first = status_of(a).version;
   const Version second = status_of(b).version;
-  const bool have_one_hash = first.is_hash && second.is_hash && first.tag == second.tag;
+  const bool have_one_hash = !first.hash.empty() && first.hash == second.hash;
   return have_one_hash || same_file(a, b) || read_small_file(a) == read_small_file(b);
 }
 

@@ -31,7 +31,8 @@ std::set<std::string> hashes_of(const std::set<const Source*>& files) {
   for (const Source* file : files) {
     if (!labels.insert(file->label()).second) continue;
     const Version& version = file->version();
-    const std::string hash = version.is_hash ? version.tag : status_of(file->label()).identity;
+    const std::string hash =
+        version.hash.empty() ? status_of(file->label()).identity : version.hash;
     if (hash.empty()) return {};
     hashes.insert(hash);
   }

@@ -147,7 +147,7 @@ std::string Destination::object_to_file() const {
   const auto first = at_first_.find("");
   const bool is_as_at_first =
       first != at_first_.end() && first->second.size == now.size &&
-      (now.is_hash ? first->second.tag == now.tag : first->second.modified == now.modified);
+      (now.hash.empty() ? first->second.modified == now.modified : first->second.hash == now.hash);
   return is_as_at_first || is_own_output(path_) ? "" : "was written by another program";
 }
 

@@ -13,7 +13,7 @@ struct Version {
   int64_t modified = 0;  ///< In nanoseconds since 1970, by the store's clock.
   std::string tag;       ///< Whatever else the store has to tell versions apart.
   bool is_link = false;
-  bool is_hash = false;  ///< Any other file with this tag has the same bytes.
+  std::string hash;  ///< Any other file with this hash has the same bytes. Empty if none is known.
 
   bool operator==(const Version&) const = default;
 };

@@ -160,7 +160,7 @@ Tree list_tree(const Address& address, const std::string& commit) {
       if (item.at("type") != "file") continue;
       const bool is_large = item.contains("lfs") && item["lfs"].is_object();
       const std::string hash = hash_in((is_large ? item["lfs"] : item).at("oid"), purpose);
-      tree[item.at("path")] = {.size = item.at("size"), .tag = hash, .is_hash = true};
+      tree[item.at("path")] = {.size = item.at("size"), .tag = hash, .hash = hash};
     }
     limits::kListing.check(tree.size());
   });

@@ -53,8 +53,8 @@ Tree list_cached_tree(const Address& address, const std::string& commit) {
     if (status.kind != Status::Kind::file) continue;
     tree[name] = status.version;
     if (!status.is_link) continue;
-    tree[name] = {
-        .size = status.version.size, .tag = resolved(snapshot / name).filename(), .is_hash = true};
+    const std::string blob = resolved(snapshot / name).filename();
+    tree[name] = {.size = status.version.size, .tag = blob, .hash = blob};
   }
   return tree;
 }

@@ -18,7 +18,7 @@ Version version_with(uint64_t size, const std::string& time, const std::string& 
   return {.size = size,
           .modified = http::nanoseconds_of(time),
           .tag = http::bare_tag(etag),
-          .is_hash = !etag.empty()};
+          .hash = http::bare_tag(etag)};
 }
 
 Version version_of(const http::Response& response, uint64_t size) {

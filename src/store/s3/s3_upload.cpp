@@ -98,7 +98,8 @@ class S3Upload final : public objects::Upload {
       etag = there.header("etag");
     }
     id_.clear();
-    return Version{.size = object().size, .tag = http::bare_tag(etag), .is_hash = true};
+    etag = http::bare_tag(etag);
+    return Version{.size = object().size, .tag = etag, .hash = etag};
   }
 
   [[nodiscard]] bool is_overtaken() const override { return is_overtaken_; }
