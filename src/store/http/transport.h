@@ -18,6 +18,8 @@ struct AwsKeys {
   std::string secret;
   std::string session_token;
   int64_t expires = INT64_MAX;  ///< In seconds since 1970.
+
+  bool operator==(const AwsKeys&) const = default;
 };
 
 struct Request {
@@ -32,8 +34,10 @@ struct Request {
 
   std::optional<AwsKeys> signed_by;
   std::string region;
+  std::string service = "s3";  ///< The AWS service that the signature is for.
 
   std::string certificates;  ///< The file of those to trust. Empty for libcurl's own.
+  bool bypasses_proxy = false;
   long patience_seconds = 30;
   std::function<bool()> should_stop;
 };
@@ -86,17 +90,16 @@ struct Transport {
   /// One request and its response. It follows no redirection, and tries nothing again.
   Response (*exchange)(const Request&);
 
-  /// The root, down to its grandchildren. It has no name if the text is not XML.
+  /// The root, and three levels below it. It has no name if the text is not XML.
   XmlElement (*parse_xml)(std::string_view);
 
-  /// From AWS's usual chain of providers. Both give nothing in a build without aws-c-auth.
-  std::optional<AwsKeys> (*find_aws_keys)();
-  std::string (*aws_profile_setting)(const std::string& name);
+  /// The keys of the container's or the instance's role. None in a build without aws-c-auth.
+  std::optional<AwsKeys> (*find_machine_keys)();
 };
 
 /// The module's one symbol is a Transport. The number in its name changes whenever this file does,
 /// so that a module from another release is refused.
-constexpr const char* kTransportSymbol = "ckavg_transport_1";
+constexpr const char* kTransportSymbol = "ckavg_transport_2";
 
 /// Loads the module if need be. It throws if that fails.
 const Transport& transport();

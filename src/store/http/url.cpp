@@ -8,9 +8,23 @@
 #include <iomanip>
 #include <sstream>
 
+#include "base/pattern.h"
 #include "base/text.h"
 
 namespace ckavg::http {
+namespace {
+
+// By the "+02:00" or "-0530" at the end of a time. 0 if it has none.
+int64_t seconds_east_of_utc(std::string_view time) {
+  static const Pattern offset(R"(.*:\d\d(?:\.\d+)? ?([+-])(\d\d):?(\d\d))");
+  const auto groups = time.ends_with('Z') ? std::nullopt : offset.match(time.substr(0, 100));
+  if (!groups) return 0;
+  const int64_t minutes =
+      (60 * parse_integer(groups->at(1)).value_or(0)) + parse_integer(groups->at(2)).value_or(0);
+  return (groups->front() == "-" ? -60 : 60) * minutes;
+}
+
+}  // namespace
 
 std::string path_of(const Location& url) {
   const std::string& text = url.native();
@@ -51,6 +65,14 @@ std::string percent_decode(std::string_view text) {
   return decoded;
 }
 
+std::string encode_query(const std::map<std::string, std::string>& fields) {
+  std::string query;
+  for (const auto& [name, value] : fields) {
+    query += fmt::format("{}{}={}", query.empty() ? "" : "&", name, percent_encode(value));
+  }
+  return query;
+}
+
 std::string origin_of(std::string_view url) {
   const size_t slashes = url.find("://");
   if (slashes == std::string_view::npos) return {};
@@ -64,7 +86,9 @@ std::optional<int64_t> parse_time(const std::string& text) {
     std::istringstream in(text);
     in.imbue(std::locale::classic());
     std::tm fields{};
-    if (!text.empty() && in >> std::get_time(&fields, format)) return ::timegm(&fields);
+    if (!text.empty() && in >> std::get_time(&fields, format)) {
+      return ::timegm(&fields) - seconds_east_of_utc(text);
+    }
   }
   return std::nullopt;
 }

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,6 +22,9 @@ Location normal_url(const Location& url);
 /// Writes every byte as %XX but letters, digits, "-._~" and those in `kept`.
 std::string percent_encode(std::string_view text, std::string_view kept = "");
 std::string percent_decode(std::string_view text);
+
+/// "a=1&b=x%20y", as a URL's query or a form has it.
+std::string encode_query(const std::map<std::string, std::string>& fields);
 
 /// "https://host:8080", in lower case, and without any user or password.
 std::string origin_of(std::string_view url);

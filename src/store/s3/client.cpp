@@ -4,10 +4,9 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "base/pattern.h"
 #include "base/text.h"
 #include "store/http/url.h"
-#include "store/s3/credentials.h"
+#include "store/s3/aws_config.h"
 
 namespace ckavg::s3 {
 namespace {
@@ -15,17 +14,6 @@ namespace {
 using http::percent_encode;
 using http::Purpose;
 using http::Response;
-
-// These become part of a host's name, so they must not be able to name another host.
-bool is_plain_name(const std::string& text) {
-  static const Pattern plain(R"([A-Za-z0-9][A-Za-z0-9._-]*)");
-  return text.size() < 256 && plain.match(text).has_value();
-}
-
-std::string setting(std::initializer_list<const char*> variables, const std::string& in_profile) {
-  const std::string named = trimmed(environment(variables));
-  return named.empty() ? http::transport().aws_profile_setting(in_profile) : named;
-}
 
 // The region that a refusal names as the right one, or nothing.
 std::string region_named_in(const Response& response) {
@@ -58,22 +46,22 @@ bool is_not_implemented(const Response& response) {
   return response.status == 501 || error_code(response) == "NotImplemented";
 }
 
-Client::Client(std::string name)
-    : name_(std::move(name)),
-      endpoint_(setting({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}, "endpoint_url")),
-      region_(setting({"AWS_REGION", "AWS_DEFAULT_REGION"}, "region")) {
-  if (region_.empty()) region_ = "us-east-1";
-  while (endpoint_.ends_with('/')) endpoint_.pop_back();
+Client::Client(std::string name) : name_(std::move(name)) {
   if (!is_plain_name(name_)) {
     fail(ErrorKind::usage, "{} is not a bucket's name. The form is s3://BUCKET/KEY", quote(name_));
   }
-  if (!is_plain_name(region_) || contains(region_, ".")) {
-    fail(ErrorKind::usage, "{} is not a region. Check AWS_REGION", quote(region_));
-  }
-  if (!endpoint_.empty() && !endpoint_.starts_with("https://") &&
-      !endpoint_.starts_with("http://")) {
-    fail(ErrorKind::usage, "AWS_ENDPOINT_URL must start with https:// or http://");
-  }
+  const AwsConfig config;
+  const AwsProfile& profile = config.profile();
+  endpoint_ = config.endpoint_of("s3");
+  certificates_ = config.certificates();
+  region_ = config.region().empty() ? "us-east-1" : config.region();
+  // AWS's certificate does not cover a name with dots, and most other servers expect a path.
+  const std::string style = lowercase(profile.get({"CKAVG_S3_ADDRESSING"}, "s3.addressing_style"));
+  is_name_in_host_ =
+      endpoint_.empty() ? style != "path" && !contains(name_, ".") : style == "virtual";
+  const std::string checksums =
+      profile.get({"AWS_REQUEST_CHECKSUM_CALCULATION"}, "request_checksum_calculation");
+  if (lowercase(checksums) == "when_required") checksums_ = Checksums::none;
 }
 
 std::string Client::url_of(const std::string& key) const {
@@ -81,24 +69,14 @@ std::string Client::url_of(const std::string& key) const {
 }
 
 std::string Client::address_of(const Call& call, const std::string& region) const {
-  std::string url = endpoint_;
-  if (url.empty()) {
-    url = fmt::format("https://s3.{}.amazonaws.com{}", region,
-                      region.starts_with("cn-") ? ".cn" : "");
-  }
-  // AWS's certificate does not cover a name with dots, and most other servers expect a path.
-  const bool is_in_host =
-      endpoint_.empty() ? !contains(name_, ".") : environment({"CKAVG_S3_ADDRESSING"}) == "virtual";
-  if (is_in_host) {
+  std::string url = endpoint_.empty() ? aws_endpoint("s3", region) : endpoint_;
+  if (is_name_in_host_) {
     url.insert(url.find("://") + 3, name_ + '.');
   } else {
     url += '/' + name_;
   }
   url += '/' + percent_encode(call.key, "/");
-  for (char separator = '?'; const auto& [name, value] : call.query) {
-    url += fmt::format("{}{}={}", std::exchange(separator, '&'), name, percent_encode(value));
-  }
-  return url;
+  return call.query.empty() ? url : url + '?' + http::encode_query(call.query);
 }
 
 // A redirection is never followed, since that would take the session token to another host.
@@ -107,9 +85,9 @@ Response Client::attempt(const Call& call) {
     if (call.guard) call.guard();
     http::Request request = call.request;
     request.url = address_of(call, region);
-    request.signed_by = current_keys();
+    request.signed_by = keys_.current();
     request.region = region;
-    request.certificates = environment({"AWS_CA_BUNDLE"});
+    request.certificates = certificates_;
     return http::attempt(std::move(request));
   };
   std::unique_lock lock(mutex_);
@@ -154,13 +132,12 @@ Response Client::send(std::string_view action, const Call& call) {
   return http::persist({action, url_of(call.key)}, [&] { return attempt_adapting(adapted); });
 }
 
-void Client::refuse(std::string_view action, const std::string& key,
-                    const Response& response) const {
+void Client::refuse(std::string_view action, const std::string& key, const Response& response) {
   refuse({action, url_of(key)}, response);
 }
 
 // Only the error's code is shown. Its other fields repeat the request, with the session token.
-void Client::refuse(Purpose purpose, const Response& response) const {
+void Client::refuse(Purpose purpose, const Response& response) {
   const std::string code = error_code(response);
   if (code == "NoSuchBucket") {
     purpose.fail(Cause::missing, endpoint_.empty() ? "there is no such bucket. For a store other "
@@ -179,7 +156,7 @@ void Client::refuse(Purpose purpose, const Response& response) const {
                              "AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN, or AWS_PROFILE",
                              code));
   }
-  if ((response.status == 401 || response.status == 403) && !current_keys()) {
+  if ((response.status == 401 || response.status == 403) && !keys_.current()) {
     purpose.fail(Cause::denied,
                  "access is denied, and no keys were found. Set AWS_ACCESS_KEY_ID and "
                  "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE");

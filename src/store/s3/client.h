@@ -11,7 +11,9 @@
 #include <vector>
 
 #include "store/http/client.h"
+#include "store/http/renewing.h"
 #include "store/object/bucket.h"
+#include "store/s3/credentials.h"
 
 namespace ckavg::s3 {
 
@@ -27,9 +29,15 @@ struct Call {
   Guard guard;
 };
 
+/// How an upload's CRC32 is sent, from the best way to the one that every server accepts.
+enum class Checksums : uint8_t {
+  full_object,  ///< With each part, and for the whole at the end.
+  none,
+};
+
 class Client {
  public:
-  /// Takes the endpoint and the region from the environment, or else from AWS's config file.
+  /// Takes its settings from the environment, or else from AWS's config file.
   explicit Client(std::string name);
 
   [[nodiscard]] const std::string& name() const { return name_; }
@@ -48,9 +56,11 @@ class Client {
   http::Response send(std::string_view action, const Call& call);
 
   /// Throws, and says what to set.
-  [[noreturn]] void refuse(http::Purpose purpose, const http::Response& response) const;
+  [[noreturn]] void refuse(http::Purpose purpose, const http::Response& response);
   [[noreturn]] void refuse(std::string_view action, const std::string& key,
-                           const http::Response& response) const;
+                           const http::Response& response);
+
+  [[nodiscard]] Checksums checksums() const { return checksums_; }
 
   /// Whether some request has succeeded, which shows that the keys are right.
   [[nodiscard]] bool has_let_in() const { return has_let_in_; }
@@ -60,8 +70,14 @@ class Client {
 
   std::string name_;
   std::string endpoint_;  // Empty for AWS itself.
+  std::string certificates_;
+  bool is_name_in_host_ = false;
+  http::Renewing<http::AwsKeys> keys_{find_keys};
+
+  // The server's answers change these.
   std::mutex mutex_;
   std::string region_;
+  std::atomic<Checksums> checksums_ = Checksums::full_object;
   std::atomic<bool> has_let_in_ = false;
 };
 

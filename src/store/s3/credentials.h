@@ -6,7 +6,9 @@
 
 namespace ckavg::s3 {
 
-/// The keys to sign with now. Without any, requests go unsigned, which a public bucket accepts.
-std::optional<http::AwsKeys> current_keys();
+/// Looks for keys where botocore does, and in its order. With no keys, requests go unsigned, which
+/// a public bucket accepts. If a source is configured and fails, this throws: going on to the next
+/// source would act under another identity.
+std::optional<http::AwsKeys> find_keys();
 
 }  // namespace ckavg::s3

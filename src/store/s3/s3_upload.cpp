@@ -24,11 +24,6 @@ constexpr uint64_t kCopiedPartSize = uint64_t{256} << 20U;
 // A server may say nothing while it copies a part, or joins them all.
 constexpr long kPatienceWithServersWork = 300;
 
-// AWS's own tools have this setting, for servers that reject checksums.
-bool wants_checksums() {
-  return lowercase(environment({"AWS_REQUEST_CHECKSUM_CALCULATION"})) != "when_required";
-}
-
 std::string checksum_header(uint32_t checksum) {
   return "x-amz-checksum-crc32: " + in_base64(checksum);
 }
@@ -192,7 +187,7 @@ class S3Upload final : public objects::Upload {
       fail(ErrorKind::io, "{} changed while it was being copied", quote(source->label()));
     }
     copies_whole_ = false;
-    sends_checksums_ = wants_checksums();
+    sends_checksums_ = client_.checksums() != Checksums::none;
     divide_into(part_size_for(object().size));
     for (size_t number = 0; number < part_count(); ++number) {
       write(start_of_part(number), source->read(start_of_part(number), size_of_part(number)));
@@ -240,7 +235,7 @@ class S3Upload final : public objects::Upload {
   }
 
   Client& client_;
-  bool sends_checksums_ = wants_checksums();
+  bool sends_checksums_ = client_.checksums() != Checksums::none;
   std::optional<objects::Original> original_;
   std::atomic<bool> copies_whole_ = false;  // By one request, and not part by part.
   bool is_overtaken_ = false;

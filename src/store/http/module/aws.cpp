@@ -1,6 +1,5 @@
 #include <aws/auth/auth.h>
 #include <aws/auth/credentials.h>
-#include <aws/common/string.h>
 #include <aws/io/channel_bootstrap.h>
 #include <aws/io/event_loop.h>
 #include <aws/io/host_resolver.h>
@@ -14,8 +13,6 @@
 
 namespace ckavg::http {
 namespace {
-
-using AwsString = std::unique_ptr<aws_string, decltype(&aws_string_destroy)>;
 
 aws_allocator* allocator() {
   static aws_allocator* const ready = [] {
@@ -53,14 +50,23 @@ void take_answer(aws_credentials* found, int /*error*/, void* waiting) {
               .expires = static_cast<int64_t>(std::min<uint64_t>(expires, INT64_MAX))});
 }
 
+// ckavg reads the environment's keys and the profiles itself, so the chain is given none of them.
+aws_credentials_provider* make_chain() {
+  const aws_byte_buf no_text = aws_byte_buf_from_c_str("");
+  const aws_credentials_provider_chain_default_options options{
+      .bootstrap = make_bootstrap(),
+      .profile_collection_cached =
+          aws_profile_collection_new_from_buffer(allocator(), &no_text, AWS_PST_CONFIG),
+      .profile_name_override = aws_byte_cursor_from_c_str("no profile"),
+      .skip_environment_credentials_provider = true};
+  return aws_credentials_provider_new_chain_default(allocator(), &options);
+}
+
 }  // namespace
 
-std::optional<AwsKeys> find_aws_keys() {
-  // These last as long as the process, and so does the thread that they hold.
-  static const aws_credentials_provider_chain_default_options options{.bootstrap =
-                                                                          make_bootstrap()};
-  static aws_credentials_provider* const chain =
-      aws_credentials_provider_new_chain_default(allocator(), &options);
+std::optional<AwsKeys> find_machine_keys() {
+  // The chain lasts as long as the process, and so does the thread that it holds.
+  static aws_credentials_provider* const chain = make_chain();
   if (chain == nullptr) return std::nullopt;
   auto* answer = new Answer;  // The callback deletes it, perhaps on another thread.
   std::future<std::optional<AwsKeys>> keys = answer->get_future();
@@ -68,21 +74,6 @@ std::optional<AwsKeys> find_aws_keys() {
     take_answer(nullptr, 0, answer);
   }
   return keys.get();
-}
-
-std::string aws_profile_setting(const std::string& name) {
-  const AwsString file(aws_get_config_file_path(allocator(), nullptr), aws_string_destroy);
-  const AwsString chosen(aws_get_profile_name(allocator(), nullptr), aws_string_destroy);
-  const AwsString key(aws_string_new_from_c_str(allocator(), name.c_str()), aws_string_destroy);
-  if (!file || !chosen) return {};
-  const std::unique_ptr<aws_profile_collection, decltype(&aws_profile_collection_release)> profiles(
-      aws_profile_collection_new_from_file(allocator(), file.get(), AWS_PST_CONFIG),
-      aws_profile_collection_release);
-  const aws_profile* profile =
-      profiles ? aws_profile_collection_get_profile(profiles.get(), chosen.get()) : nullptr;
-  const aws_profile_property* setting =
-      profile != nullptr ? aws_profile_get_property(profile, key.get()) : nullptr;
-  return setting != nullptr ? aws_string_c_str(aws_profile_property_get_value(setting)) : "";
 }
 
 }  // namespace ckavg::http

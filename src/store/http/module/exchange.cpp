@@ -103,6 +103,7 @@ class Exchange {
     set(CURLOPT_BUFFERSIZE, 128L << 10U);
     set(CURLOPT_CONNECTTIMEOUT, request_.patience_seconds);
     if (!request_.certificates.empty()) set(CURLOPT_CAINFO, request_.certificates.c_str());
+    if (request_.bypasses_proxy) set(CURLOPT_PROXY, "");
     set(CURLOPT_WRITEFUNCTION, &Exchange::receive);
     set(CURLOPT_WRITEDATA, this);
     set(CURLOPT_XFERINFOFUNCTION, &Exchange::watch);
@@ -113,7 +114,12 @@ class Exchange {
     if (request_.method == "PUT" || request_.method == "POST") {
       set(CURLOPT_POSTFIELDS, request_.body.empty() ? "" : request_.body.data());
       set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request_.body.size()));
-      add_header("Content-Type: application/octet-stream");
+      const auto is_type = [](const std::string& line) {
+        return line.starts_with("Content-Type:");
+      };
+      if (std::ranges::none_of(request_.headers, is_type)) {
+        add_header("Content-Type: application/octet-stream");
+      }
     }
     if (request_.method == "HEAD") set(CURLOPT_NOBODY, 1L);
     set(CURLOPT_CUSTOMREQUEST, request_.method.c_str());
@@ -123,11 +129,11 @@ class Exchange {
   }
 
   void sign(const AwsKeys& keys) {
-    set(CURLOPT_AWS_SIGV4, ("aws:amz:" + request_.region + ":s3").c_str());
+    set(CURLOPT_AWS_SIGV4, ("aws:amz:" + request_.region + ':' + request_.service).c_str());
     set(CURLOPT_USERNAME, keys.id.c_str());
     set(CURLOPT_PASSWORD, keys.secret.c_str());
-    // A body has a CRC32 of its own, which costs far less than the signature's SHA-256.
-    add_header("x-amz-content-sha256: UNSIGNED-PAYLOAD");
+    // An object has a CRC32 of its own, which costs far less than the signature's SHA-256.
+    if (request_.service == "s3") add_header("x-amz-content-sha256: UNSIGNED-PAYLOAD");
     if (!keys.session_token.empty()) add_header("x-amz-security-token: " + keys.session_token);
   }
 

@@ -17,15 +17,12 @@ XmlElement convert(const pugi::xml_node& node, int levels_below) {
 XmlElement parse_xml(std::string_view text) {
   pugi::xml_document document;
   if (!document.load_buffer(text.data(), text.size())) return {};
-  return convert(document.document_element(), 2);
+  return convert(document.document_element(), 3);
 }
 
 }  // namespace
 
-extern "C" [[gnu::visibility("default")]] const Transport ckavg_transport_1 = {
-    .exchange = exchange,
-    .parse_xml = parse_xml,
-    .find_aws_keys = find_aws_keys,
-    .aws_profile_setting = aws_profile_setting};
+extern "C" [[gnu::visibility("default")]] const Transport ckavg_transport_2 = {
+    .exchange = exchange, .parse_xml = parse_xml, .find_machine_keys = find_machine_keys};
 
 }  // namespace ckavg::http

@@ -6,7 +6,6 @@
 namespace ckavg::http {
 
 Response exchange(const Request& request);
-std::optional<AwsKeys> find_aws_keys();
-std::string aws_profile_setting(const std::string& name);
+std::optional<AwsKeys> find_machine_keys();
 
 }  // namespace ckavg::http

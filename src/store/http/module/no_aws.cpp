@@ -4,8 +4,6 @@
 
 namespace ckavg::http {
 
-std::optional<AwsKeys> find_aws_keys() { return std::nullopt; }
-
-std::string aws_profile_setting(const std::string& /*name*/) { return {}; }
+std::optional<AwsKeys> find_machine_keys() { return std::nullopt; }
 
 }  // namespace ckavg::http

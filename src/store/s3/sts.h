@@ -1,0 +1,19 @@
+// AWS's Security Token Service, which gives a role's temporary keys.
+#pragma once
+
+#include <string>
+
+#include "store/http/transport.h"
+#include "store/s3/aws_config.h"
+
+namespace ckavg::s3 {
+
+/// The keys of the profile's `role_arn`, for a caller who has the keys `source`.
+http::AwsKeys assume_role(const AwsConfig& config, const AwsProfile& profile,
+                          const http::AwsKeys& source);
+
+/// The same for a caller who has an OpenID token in a file, as a pod in Kubernetes does.
+http::AwsKeys assume_role_with_token(const AwsConfig& config, const AwsProfile& profile,
+                                     const std::string& token_file);
+
+}  // namespace ckavg::s3
