@@ -24,12 +24,20 @@ struct ContentRange {
 std::optional<ContentRange> range_of(const Response& response) {
   static const Pattern form(R"(bytes (\d{1,18})-(\d{1,18})/(\d{1,18}))");
   const auto groups = form.match(response.header("content-range").substr(0, 100));
-  if (response.status != 206 || !groups) return std::nullopt;
+  // rclone sends a range with the status 200.
+  if (response.status / 100 != 2 || !groups) return std::nullopt;
   const auto number = [&](size_t i) {
     return static_cast<uint64_t>(*parse_integer(groups->at(i)));
   };
   if (number(0) > number(1) || number(1) >= number(2)) return std::nullopt;
   return ContentRange{number(0), number(1) - number(0) + 1, number(2)};
+}
+
+// Ceph and SeaweedFS store the "aws-chunked" of boto3's request, though the bytes are plain.
+bool is_compressed(const Response& response) {
+  return std::ranges::any_of(split(response.header("content-encoding"), ','), [](const auto& word) {
+    return !is_one_of(lowercase(trimmed(word)), {"", "identity", "aws-chunked"});
+  });
 }
 
 std::string range_header(uint64_t offset, uint64_t size) {
@@ -126,6 +134,13 @@ std::string bare_tag(std::string_view etag) {
   return tag;
 }
 
+void refuse_as_compressed(Purpose purpose, const std::string& encoding) {
+  purpose.fail(Cause::other,
+               fmt::format("it is served with the Content-Encoding {}, so ranges of it cannot be "
+                           "read. Download it first, or store it uncompressed",
+                           quote(encoding)));
+}
+
 Version Resource::version_in(const Response& response, uint64_t size) const {
   const std::string date = response.header("last-modified");
   const std::string etag = bare_tag(response.header("etag"));
@@ -167,8 +182,8 @@ SourcePtr open_remote(std::string label, std::unique_ptr<Resource> resource) {
   }
   if (!first.is_ok()) resource->refuse(purpose, first);
   const std::optional<ContentRange> range = range_of(first);
-  const bool is_sound = first.status == 200 || (range && range->start == 0);
-  if (!is_sound || !is_one_of(first.header("content-encoding"), {"", "identity"})) {
+  if (is_compressed(first)) refuse_as_compressed(purpose, first.header("content-encoding"));
+  if (range ? range->start != 0 : first.status != 200) {
     purpose.fail(Cause::other, "the server sends other bytes than were asked for");
   }
   const uint64_t size = range ? range->total : first.body.size();

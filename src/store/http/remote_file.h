@@ -51,6 +51,8 @@ class Link : public Resource {
 /// Asks for the file's first bytes, which also gives its size and its version.
 SourcePtr open_remote(std::string label, std::unique_ptr<Resource> resource);
 
+[[noreturn]] void refuse_as_compressed(Purpose purpose, const std::string& encoding);
+
 /// The ETag of a response or a listing, without its quotes.
 std::string bare_tag(std::string_view etag);
 

@@ -110,7 +110,10 @@ class Exchange {
     set(CURLOPT_XFERINFODATA, this);
     set(CURLOPT_NOPROGRESS, 0L);
 
-    add_header("Accept-Encoding: identity");
+    // libcurl signs each header of ours, but not one that it adds itself. Google rewrites this one
+    // before it checks the signature.
+    set(CURLOPT_ACCEPT_ENCODING, "identity");
+    set(CURLOPT_HTTP_CONTENT_DECODING, 0L);
     if (request_.method == "PUT" || request_.method == "POST") {
       set(CURLOPT_POSTFIELDS, request_.body.empty() ? "" : request_.body.data());
       set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request_.body.size()));
