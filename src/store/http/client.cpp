@@ -92,8 +92,12 @@ std::string describe(const Response& response) {
 
 }  // namespace
 
+std::string Purpose::message(std::string_view why) const {
+  return fmt::format("cannot {} {}: {}", action, quote(location), why);
+}
+
 void Purpose::fail(Cause cause, std::string_view why) const {
-  throw Error(ErrorKind::io, fmt::format("cannot {} {}: {}", action, quote(location), why), cause);
+  throw Error(ErrorKind::io, message(why), cause);
 }
 
 void Purpose::fail(const Response& response) const {
@@ -134,13 +138,19 @@ Response attempt(Request request) {
   return response;
 }
 
+Response attempt_with(Request request, const std::string& credentials) {
+  if (!credentials.empty()) request.headers.push_back(credentials);
+  return attempt(std::move(request));
+}
+
 Response attempt_following(Request& request, const std::string& credentials) {
+  return follow(request, attempt_with(request, credentials), credentials);
+}
+
+Response follow(Request& request, Response response, const std::string& credentials) {
   constexpr int kMostRedirections = 10;
   const std::string trusted = origin_of(request.url);
   for (int redirections = 0;; ++redirections) {
-    Request sent = request;
-    if (!credentials.empty() && origin_of(sent.url) == trusted) sent.headers.push_back(credentials);
-    Response response = attempt(std::move(sent));
     if (response.redirect.empty() || response.status / 100 != 3) return response;
     if (origin_of(request.url).starts_with("https:") &&
         !origin_of(response.redirect).starts_with("https:")) {
@@ -150,6 +160,7 @@ Response attempt_following(Request& request, const std::string& credentials) {
       return {.fault = Fault::other, .reason = "the server redirects again and again"};
     }
     request.url = response.redirect;
+    response = attempt_with(request, origin_of(request.url) == trusted ? credentials : "");
   }
 }
 

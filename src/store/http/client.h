@@ -21,6 +21,8 @@ struct Purpose {
   std::string_view action;
   std::string_view location;
 
+  [[nodiscard]] std::string message(std::string_view why) const;
+
   [[noreturn]] void fail(Cause cause, std::string_view why) const;
 
   /// For a response that the caller has no better words for.
@@ -30,9 +32,15 @@ struct Purpose {
 /// One attempt. It waits its turn if too many are in flight, and throws only if it is stopped.
 Response attempt(Request request);
 
-/// The same, but it follows redirections. `credentials` is a header that goes only to the origin of
+/// The same with one more header, unless `credentials` is empty.
+Response attempt_with(Request request, const std::string& credentials);
+
+/// The same, but it follows redirections. `credentials` goes only to the origin of
 /// the request's own URL. That URL becomes the one that answered.
 Response attempt_following(Request& request, const std::string& credentials);
+
+/// Goes on from `response`, which answered `request`, for as long as there are redirections.
+Response follow(Request& request, Response response, const std::string& credentials);
 
 bool is_transient(const Response& response);
 

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "ckavg/error.h"
 #include "store/store.h"
 
 namespace ckavg::objects {
@@ -19,6 +20,13 @@ class Upload;
 
 /// Runs before each attempt at a write, and throws if the writer has lost its lock. May be empty.
 using Guard = std::function<void()>;
+
+/// The server knows who asks, and the policy denies this one request. Unlike credentials that are
+/// wrong or have expired, that can stand for a missing object, where the caller may not list.
+class Forbidden : public Error {
+ public:
+  explicit Forbidden(const std::string& message) : Error(ErrorKind::io, message, Cause::denied) {}
+};
 
 /// Each upload stores a text of its own, its mark, in the object's metadata. A writer knows its own
 /// object by the mark, even if the answer to its request was lost or another wrote equal bytes.

@@ -70,9 +70,8 @@ void Lease::acquire(const std::function<void()>& waiting) {
     std::exception_ptr denial;
     try {
       found = bucket_.read_lock(key_);
-    } catch (const Error& error) {
+    } catch (const Forbidden&) {
       // Without leave to list, a missing object is denied. Writing then shows which it was.
-      if (error.cause() != Cause::denied) throw;
       denial = std::current_exception();
     }
     if (is_own(found)) return;  // The answer to the last write was lost.

@@ -17,18 +17,17 @@ Found find(const Place& place, Depth depth) {
   try {
     const auto object = place.key.empty() ? std::nullopt : place.bucket.head(place.key);
     if (object) found.object = object->version;
-  } catch (const Error& error) {
+  } catch (const Forbidden&) {  // NOLINT(bugprone-empty-catch)
     // The answer to HEAD has no body that could say why, and the listing's will.
-    if (error.cause() != Cause::denied) throw;
   }
   // Hadoop marks a folder with an empty object of its name.
   if (found.object && found.object->size > 0) return found;
   try {
     found.below = place.bucket.list(place.prefix(), depth);
+  } catch (const Forbidden&) {
+    if (!place.bucket.has_let_in()) throw;
   } catch (const Error& error) {
-    const bool is_absent = error.cause() == Cause::missing ||
-                           (error.cause() == Cause::denied && place.bucket.has_let_in());
-    if (!is_absent) throw;
+    if (error.cause() != Cause::missing) throw;
   }
   if (!found.below.objects.empty()) found.object.reset();
   return found;

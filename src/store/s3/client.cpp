@@ -15,9 +15,34 @@ using http::percent_encode;
 using http::Purpose;
 using http::Response;
 
+constexpr const char* kKeysNeeded =
+    "access is denied, and no keys were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
+    "AWS_PROFILE";
+constexpr const char* kRightsNeeded =
+    "access is denied. Reading needs s3:GetObject and s3:ListBucket, and writing also "
+    "s3:PutObject, "
+    "s3:DeleteObject and s3:AbortMultipartUpload. The bucket may also demand "
+    "AWS_REQUEST_PAYER=requester, or AWS_SERVER_SIDE_ENCRYPTION";
+
+std::string message_in(const Response& response) {
+  return http::transport().parse_xml(response.body).text_of("Message");
+}
+
+// The header, if the environment variable is set.
+void add_header(std::vector<std::string>& headers, const char* header, const char* variable) {
+  const std::string value = trimmed(environment({variable}));
+  if (value != printable(value)) fail(ErrorKind::usage, "{} has a line break in it", variable);
+  if (!value.empty()) headers.push_back(fmt::format("{}: {}", header, value));
+}
+
+bool blames_region(const Response& response) {
+  return response.status == 301 ||
+         is_one_of(error_code(response), {"AuthorizationHeaderMalformed", "TemporaryRedirect",
+                                          "IllegalLocationConstraintException"});
+}
+
 // The region that a refusal names as the right one, or nothing.
 std::string region_named_in(const Response& response) {
-  if (response.status != 301 && response.status != 307 && response.status != 400) return {};
   std::string region = response.header("x-amz-bucket-region");
   if (region.empty()) region = http::transport().parse_xml(response.body).text_of("Region");
   return is_plain_name(region) && !contains(region, ".") ? region : "";
@@ -62,6 +87,16 @@ Client::Client(std::string name) : name_(std::move(name)) {
   const std::string checksums =
       profile.get({"AWS_REQUEST_CHECKSUM_CALCULATION"}, "request_checksum_calculation");
   if (lowercase(checksums) == "when_required") checksums_ = Checksums::none;
+  if (is_switched_on("AWS_REQUEST_PAYER") ||
+      lowercase(environment({"AWS_REQUEST_PAYER"})) == "requester") {
+    common_headers_.emplace_back("x-amz-request-payer: requester");
+  }
+  add_header(creation_headers_, "x-amz-server-side-encryption", "AWS_SERVER_SIDE_ENCRYPTION");
+  if (creation_headers_.empty() && !environment({"AWS_SSE_KMS_KEY_ID"}).empty()) {
+    creation_headers_.emplace_back("x-amz-server-side-encryption: aws:kms");
+  }
+  add_header(creation_headers_, "x-amz-server-side-encryption-aws-kms-key-id",
+             "AWS_SSE_KMS_KEY_ID");
 }
 
 std::string Client::url_of(const std::string& key) const {
@@ -79,26 +114,53 @@ std::string Client::address_of(const Call& call, const std::string& region) cons
   return call.query.empty() ? url : url + '?' + http::encode_query(call.query);
 }
 
-// A redirection is never followed, since that would take the session token to another host.
-Response Client::attempt(const Call& call) {
-  const auto attempt_in = [&](const std::string& region) {
-    if (call.guard) call.guard();
-    http::Request request = call.request;
-    request.url = address_of(call, region);
+Response Client::exchange(const Call& call, const std::string& region) {
+  if (call.guard) call.guard();
+  http::Request request = call.request;
+  request.url = address_of(call, region);
+  request.signed_by = keys_.current();
+  request.region = region;
+  request.certificates = certificates_;
+  std::ranges::copy(common_headers_, std::back_inserter(request.headers));
+  if (call.query.contains("uploads") ? request.method == "POST"
+                                     : request.method == "PUT" && call.query.empty()) {
+    std::ranges::copy(creation_headers_, std::back_inserter(request.headers));
+  }
+  Response response = http::attempt(request);
+  if (request.signed_by && response.status == 400 && error_code(response) == "ExpiredToken" &&
+      keys_.replace(*request.signed_by)) {
     request.signed_by = keys_.current();
-    request.region = region;
-    request.certificates = certificates_;
-    return http::attempt(std::move(request));
-  };
+    response = http::attempt(request);
+  }
+  // A gateway may send a read on to a CDN. That request is unsigned, and has no session token.
+  const bool is_read = request.method == "GET" && !call.key.empty();
+  if (!is_read || (response.status != 302 && response.status != 303)) return response;
+  request.signed_by.reset();
+  request.headers = call.request.headers;
+  return http::follow(request, std::move(response), "");
+}
+
+// Empty unless the response blames the region that was used, and the right one can be learned.
+std::string Client::right_region(const Response& response, const std::string& used) {
+  if (response.status != 301 && response.status != 307 && response.status != 400) return {};
+  std::string region = region_named_in(response);
+  // Even a refusal of HeadBucket names the region.
+  if (region.empty() && blames_region(response)) {
+    region = region_named_in(exchange({.request = {.method = "HEAD"}}, used));
+  }
+  return region == used ? "" : region;
+}
+
+Response Client::attempt(const Call& call) {
   std::unique_lock lock(mutex_);
   const std::string region = region_;
   lock.unlock();
-  Response response = attempt_in(region);
-  if (const std::string right = region_named_in(response); !right.empty() && right != region) {
+  Response response = exchange(call, region);
+  if (const std::string right = right_region(response, region); !right.empty()) {
     lock.lock();
     region_ = right;
     lock.unlock();
-    response = attempt_in(right);
+    response = exchange(call, right);
   }
   if (response.status / 100 == 2) has_let_in_ = true;
 
@@ -150,21 +212,20 @@ void Client::refuse(Purpose purpose, const Response& response) {
   if (code == "InvalidObjectState") purpose.fail(Cause::other, "it is archived. Restore it first");
   if (code == "RequestTimeTooSkewed") purpose.fail(Cause::denied, "this machine's clock is wrong");
   if (is_one_of(code, {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken",
-                       "InvalidTokenId", "ExpiredToken"})) {
+                       "InvalidTokenId", "ExpiredToken", "TokenRefreshRequired"})) {
     purpose.fail(Cause::denied,
                  fmt::format("the server rejects the keys ({}). Check AWS_ACCESS_KEY_ID, "
                              "AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN, or AWS_PROFILE",
                              code));
   }
-  if ((response.status == 401 || response.status == 403) && !keys_.current()) {
-    purpose.fail(Cause::denied,
-                 "access is denied, and no keys were found. Set AWS_ACCESS_KEY_ID and "
-                 "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE");
+  if (code.starts_with("KMS.") || (!code.empty() && contains(message_in(response), "kms:"))) {
+    purpose.fail(
+        Cause::denied,
+        "the object's KMS key may not be used. Reading needs kms:Decrypt, and writing also "
+        "kms:GenerateDataKey");
   }
   if (response.status == 401 || response.status == 403) {
-    purpose.fail(Cause::denied,
-                 "access is denied. Reading needs s3:GetObject and s3:ListBucket, and writing also "
-                 "s3:PutObject, s3:DeleteObject and s3:AbortMultipartUpload");
+    throw objects::Forbidden(purpose.message(keys_.current() ? kRightsNeeded : kKeysNeeded));
   }
   if (response.status / 100 == 3) {
     purpose.fail(Cause::other, "the server redirects. Check AWS_REGION and AWS_ENDPOINT_URL");

@@ -67,11 +67,15 @@ class Client {
 
  private:
   [[nodiscard]] std::string address_of(const Call& call, const std::string& region) const;
+  http::Response exchange(const Call& call, const std::string& region);
+  std::string right_region(const http::Response& response, const std::string& used);
 
   std::string name_;
   std::string endpoint_;  // Empty for AWS itself.
   std::string certificates_;
   bool is_name_in_host_ = false;
+  std::vector<std::string> common_headers_;
+  std::vector<std::string> creation_headers_;  // For the requests that start a new object.
   http::Renewing<http::AwsKeys> keys_{find_keys};
 
   // The server's answers change these.
