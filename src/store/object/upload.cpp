@@ -34,9 +34,11 @@ Upload::Upload(NewObject object, Outbox& outbox) : object_(std::move(object)), o
   divide_into(part_size_for(object_.size));
 }
 
+// Several parts are being filled while others wait to be sent, so the buffer bounds their size.
 uint64_t Upload::part_size_for(uint64_t size) {
   constexpr uint64_t kMostParts = 10'000;
-  return std::max(kPartSize, divide_up(size, kMostParts));
+  const uint64_t affordable = std::min(divide_up(size, kFewParts), current_context().buffer / 8);
+  return std::max({kPartSize, affordable, divide_up(size, kMostParts)});
 }
 
 void Upload::divide_into(uint64_t part_size) {

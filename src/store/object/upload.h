@@ -60,6 +60,9 @@ class Upload {
   static constexpr uint64_t kPartSize = uint64_t{8} << 20U;
 
  protected:
+  /// AWS allows ten times as many parts, but Scaleway only these.
+  static constexpr uint64_t kFewParts = 1000;
+
   /// The outbox calls this, for several parts at once. Parts are numbered from 0.
   virtual void send_part(size_t number, std::string_view bytes) = 0;
 

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "store/http/remote_file.h"
 #include "store/http/url.h"
 #include "store/s3/aws_config.h"
 
@@ -49,6 +50,7 @@ std::string region_named_in(const Response& response) {
 }
 
 bool is_condition(const std::string& header) { return header.starts_with("If-"); }
+bool is_checksum(const std::string& header) { return header.starts_with("x-amz-checksum-"); }
 
 }  // namespace
 
@@ -180,18 +182,47 @@ Response Client::attempt(const Call& call) {
   return response;
 }
 
-Response Client::attempt_adapting(Call& call) {
+// Ceph compares a write's If-Match with the bare ETag, so a quoted one always fails.
+Response Client::attempt_in_form_of_etag(Call call) {
+  const auto condition = std::ranges::find_if(call.request.headers, [](const std::string& header) {
+    return header.starts_with("If-Match");
+  });
+  if (condition == call.request.headers.end()) return attempt(call);
+  if (!needs_bare_etags_) {
+    Response response = attempt(call);
+    if (response.status != 412) return response;
+    Response there = attempt({.key = call.key, .request = {.method = "HEAD"}});
+    if (http::is_transient(there)) return there;
+    if (*condition != condition_of(Version{.tag = http::bare_tag(there.header("etag"))})) {
+      return response;
+    }
+  }
+  std::erase(*condition, '"');
   Response response = attempt(call);
-  // Some servers have no conditional writes. Callers have looked just before, which has to do.
-  if (response.status == 501 && std::erase_if(call.request.headers, is_condition) > 0) {
-    return attempt(call);
+  if (response.is_ok()) needs_bare_etags_ = true;
+  return response;
+}
+
+// "Not implemented" does not say what is not, so this leaves out as little as it can.
+Response Client::attempt_adapting(const Call& call) {
+  Response response = attempt_in_form_of_etag(call);
+  for (const auto& [drops_checksum, drops_condition] :
+       {std::pair{true, false}, {false, true}, {true, true}}) {
+    if (!is_not_implemented(response)) break;
+    Call plainer = call;
+    if (drops_checksum && std::erase_if(plainer.request.headers, is_checksum) == 0) continue;
+    if (drops_condition && std::erase_if(plainer.request.headers, is_condition) == 0) continue;
+    response = attempt_in_form_of_etag(std::move(plainer));
+    if (!response.is_ok()) continue;
+    if (drops_checksum) settle_for(Checksums::none);
+    // Callers have looked just before, which has to do. Few servers have conditions on deletions.
+    if (drops_condition && call.request.method != "DELETE") has_refused_condition_ = true;
   }
   return response;
 }
 
 Response Client::send(std::string_view action, const Call& call) {
-  Call adapted = call;
-  return http::persist({action, url_of(call.key)}, [&] { return attempt_adapting(adapted); });
+  return http::persist({action, url_of(call.key)}, [&] { return attempt_adapting(call); });
 }
 
 void Client::refuse(std::string_view action, const std::string& key, const Response& response) {

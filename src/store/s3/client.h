@@ -1,6 +1,7 @@
 // Sends S3's requests to one bucket: where they go, how they are signed, and what a refusal means.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <functional>
 #include <map>
@@ -32,6 +33,7 @@ struct Call {
 /// How an upload's CRC32 is sent, from the best way to the one that every server accepts.
 enum class Checksums : uint8_t {
   full_object,  ///< With each part, and for the whole at the end.
+  composite,    ///< With each part only. R2 has no more than this.
   none,
 };
 
@@ -48,9 +50,8 @@ class Client {
   /// One attempt. It learns the bucket's region on the way, and marks what S3 says is transient.
   http::Response attempt(const Call& call);
 
-  /// One attempt, and a second if the server refuses the form of the first. `call` becomes what
-  /// was last sent.
-  http::Response attempt_adapting(Call& call);
+  /// One attempt, and more in other forms if the server refuses the form of the first.
+  http::Response attempt_adapting(const Call& call);
 
   /// Makes attempts until one is not transient. `action` is for the message.
   http::Response send(std::string_view action, const Call& call);
@@ -60,7 +61,12 @@ class Client {
   [[noreturn]] void refuse(std::string_view action, const std::string& key,
                            const http::Response& response);
 
+  /// The best way that neither the user nor the server has ruled out.
   [[nodiscard]] Checksums checksums() const { return checksums_; }
+  void settle_for(Checksums accepted) { checksums_ = std::max(checksums(), accepted); }
+
+  /// Whether the server has refused a condition on a write, which then went without it.
+  [[nodiscard]] bool has_refused_condition() const { return has_refused_condition_; }
 
   /// Whether some request has succeeded, which shows that the keys are right.
   [[nodiscard]] bool has_let_in() const { return has_let_in_; }
@@ -68,6 +74,7 @@ class Client {
  private:
   [[nodiscard]] std::string address_of(const Call& call, const std::string& region) const;
   http::Response exchange(const Call& call, const std::string& region);
+  http::Response attempt_in_form_of_etag(Call call);
   std::string right_region(const http::Response& response, const std::string& used);
 
   std::string name_;
@@ -82,6 +89,8 @@ class Client {
   std::mutex mutex_;
   std::string region_;
   std::atomic<Checksums> checksums_ = Checksums::full_object;
+  std::atomic<bool> needs_bare_etags_ = false;
+  std::atomic<bool> has_refused_condition_ = false;
   std::atomic<bool> has_let_in_ = false;
 };
 

@@ -88,10 +88,10 @@ class S3Bucket final : public objects::Bucket {
       http::Response found = client_.attempt({.key = key, .request = {.method = "HEAD"}});
       if (!found.is_ok()) return found;
       if (version_of(found, 0).tag != seen.tag) return http::Response{.status = 412};
-      Call call{.key = key,
-                .request = {.method = "DELETE", .headers = {condition_of(seen)}},
-                .guard = guard};
-      return client_.attempt_adapting(call);
+      return client_.attempt_adapting(
+          {.key = key,
+           .request = {.method = "DELETE", .headers = {condition_of(seen)}},
+           .guard = guard});
     });
     if (response.status == 412) return false;
     if (!response.is_ok() && response.status != 404) client_.refuse("delete", key, response);

@@ -24,6 +24,8 @@ constexpr uint64_t kCopiedPartSize = uint64_t{256} << 20U;
 // A server may say nothing while it copies a part, or joins them all.
 constexpr long kPatienceWithServersWork = 300;
 
+constexpr const char* kFullObjectHeader = "x-amz-checksum-type: FULL_OBJECT";
+
 std::string checksum_header(uint32_t checksum) {
   return "x-amz-checksum-crc32: " + in_base64(checksum);
 }
@@ -49,9 +51,8 @@ class S3Upload final : public objects::Upload {
   // If the server cannot copy, `publish` fetches the bytes and sends them back.
   void copy_from(objects::Original original) override {
     original_ = std::move(original);
-    sends_checksums_ = false;  // These bytes never leave the server.
     const uint64_t size = object().size;
-    divide_into(std::max(kCopiedPartSize, part_size_for(size)));
+    divide_into(std::max(kCopiedPartSize, divide_up(size, kFewParts)));
     // Equal bytes get another ETag if they are sent in another number of parts.
     if (object().unlike && parts_in(*object().unlike) == part_count()) {
       divide_into(std::max(kSmallestPart, divide_up(size, part_count() + 1)));
@@ -119,27 +120,40 @@ class S3Upload final : public objects::Upload {
     return fmt::format("{}: {}", kMarkHeader, object().mark);
   }
 
-  // Starts the multipart upload, if need be.
-  const std::string& id() {
-    const std::scoped_lock lock(id_mutex_);
-    if (!id_.empty()) return id_;
+  http::Response initiate() {
     Call call{.key = object().key,
               .query = {{"uploads", ""}},
               .request = {.method = "POST", .headers = {mark_header()}}};
-    if (sends_checksums_) {
-      call.request.headers.emplace_back("x-amz-checksum-algorithm: CRC32");
-      call.request.headers.emplace_back("x-amz-checksum-type: FULL_OBJECT");
-    }
+    std::vector<std::string>& headers = call.request.headers;
+    if (sends_checksums()) headers.emplace_back("x-amz-checksum-algorithm: CRC32");
+    if (checksums_ == Checksums::full_object) headers.emplace_back(kFullObjectHeader);
     // An attempt that was cut short could start an upload whose id nobody learns.
-    const http::Response response = http::persist({"write", client_.url_of(call.key)}, [&] {
+    return http::persist({"write", client_.url_of(call.key)}, [&] {
       check_stop();
       const ContextScope whole({});
       return client_.attempt(call);
     });
+  }
+
+  // Starts the multipart upload if need be, with the best checksums that the server accepts.
+  const std::string& id() {
+    const std::scoped_lock lock(id_mutex_);
+    if (!id_.empty()) return id_;
+    checksums_ = original_ ? Checksums::none : client_.checksums();  // A copy stays on the server.
+    http::Response response = initiate();
+    while (sends_checksums() &&
+           (is_not_implemented(response) ||
+            is_one_of(error_code(response), {"InvalidArgument", "InvalidRequest"}))) {
+      checksums_ = checksums_ == Checksums::full_object ? Checksums::composite : Checksums::none;
+      response = initiate();
+      if (response.is_ok()) client_.settle_for(checksums_);
+    }
     if (response.is_ok()) id_ = http::transport().parse_xml(response.body).text_of("UploadId");
     if (id_.empty()) client_.refuse("write", object().key, response);
     return id_;
   }
+
+  [[nodiscard]] bool sends_checksums() const { return checksums_ != Checksums::none; }
 
   [[nodiscard]] Call call_for_part(size_t number) {
     return {.key = object().key,
@@ -157,7 +171,7 @@ class S3Upload final : public objects::Upload {
     Call call = call_for_part(number);
     call.request.body = bytes;
     const uint32_t crc = checksum(Crc::crc32, bytes);
-    if (sends_checksums_) call.request.headers.push_back(checksum_header(crc));
+    if (sends_checksums()) call.request.headers.push_back(checksum_header(crc));
     const http::Response response = client_.send("write", call);
     note_sent(number, response, {http::bare_tag(response.header("etag")), crc});
   }
@@ -187,7 +201,6 @@ class S3Upload final : public objects::Upload {
       fail(ErrorKind::io, "{} changed while it was being copied", quote(source->label()));
     }
     copies_whole_ = false;
-    sends_checksums_ = client_.checksums() != Checksums::none;
     divide_into(part_size_for(object().size));
     for (size_t number = 0; number < part_count(); ++number) {
       write(start_of_part(number), source->read(start_of_part(number), size_of_part(number)));
@@ -206,7 +219,7 @@ class S3Upload final : public objects::Upload {
       const SentPart& part = sent_.at(number);
       body += fmt::format("<Part><PartNumber>{}</PartNumber><ETag>\"{}\"</ETag>", number + 1,
                           part.etag);
-      if (sends_checksums_) {
+      if (sends_checksums()) {
         body += fmt::format("<ChecksumCRC32>{}</ChecksumCRC32>", in_base64(part.checksum));
       }
       body += "</Part>";
@@ -214,8 +227,8 @@ class S3Upload final : public objects::Upload {
     }
     body += "</CompleteMultipartUpload>";
     call.request.body = body;
-    if (sends_checksums_) {
-      call.request.headers = {checksum_header(whole), "x-amz-checksum-type: FULL_OBJECT"};
+    if (checksums_ == Checksums::full_object) {
+      call.request.headers = {checksum_header(whole), kFullObjectHeader};
     }
     return call;
   }
@@ -230,12 +243,13 @@ class S3Upload final : public objects::Upload {
       call.request.patience_seconds = kPatienceWithServersWork;
     }
     headers.push_back(mark_header());
-    if (sends_checksums_) headers.push_back(checksum_header(checksum(Crc::crc32, held_bytes())));
+    if (!original_ && client_.checksums() != Checksums::none) {
+      headers.push_back(checksum_header(checksum(Crc::crc32, held_bytes())));
+    }
     return call;
   }
 
   Client& client_;
-  bool sends_checksums_ = client_.checksums() != Checksums::none;
   std::optional<objects::Original> original_;
   std::atomic<bool> copies_whole_ = false;  // By one request, and not part by part.
   bool is_overtaken_ = false;
@@ -245,6 +259,7 @@ class S3Upload final : public objects::Upload {
 
   std::mutex id_mutex_;
   std::string id_;  // Empty before the upload is started, and after it is published.
+  std::atomic<Checksums> checksums_ = Checksums::none;  // As the upload was started.
 };
 
 }  // namespace
