@@ -61,6 +61,7 @@ constexpr auto kRows = std::to_array<Row>({
     {Code::same_hash, "same-hash"},
     {Code::unpinned, "unpinned"},
     {Code::unreachable, "unreachable"},
+    {Code::unguarded, "unguarded"},
     {Code::master_weights, "master-weights"},
     {Code::hashes_left_out, "hashes-left-out"},
     {Code::partly_aligned, "partly-aligned"},

@@ -58,6 +58,7 @@ enum class Code : uint8_t {
   same_hash,
   unpinned,
   unreachable,
+  unguarded,
   master_weights,
   hashes_left_out,
   partly_aligned,

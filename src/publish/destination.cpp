@@ -210,13 +210,25 @@ std::unique_ptr<Draft> Destination::begin() {
   return draft;
 }
 
+void Destination::warn_if_unguarded() {
+  if (store_of(path_).heeds_conditions(path_)) return;
+  diagnostics_.add(
+      Code::unguarded,
+      "the server of {} does not heed conditions on writes, so two programs that write "
+      "there at once can overwrite each other. For Google Cloud Storage, use gs://",
+      quote(path_.native()));
+}
+
 void Destination::publish(Draft& draft) {
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
     if (!objection_.empty()) {
       fail(ErrorKind::io, "the output {} changed meanwhile, and is left as it is: it {}",
            quote(path_.native()), objection_);
     }
-    if (moves_.empty() && draft.commit(seen_, kept_)) return;
+    if (moves_.empty() && draft.commit(seen_, kept_)) {
+      warn_if_unguarded();
+      return;
+    }
     make_way();
   }
   fail_as_contended(path_);

@@ -47,6 +47,7 @@ class Destination {
   void look(Snapshot files);
   void examine(Snapshot files);
   void make_way();
+  void warn_if_unguarded();
   [[nodiscard]] std::string object_to_file() const;
   [[nodiscard]] std::string object_to_folder();
   void plan_to_set_aside(const Location& from, const std::string& stem, const std::string& suffix,

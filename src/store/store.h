@@ -99,6 +99,10 @@ class Store {
   /// The branches of a repository, if the location is one and names no revision.
   virtual std::vector<Revision> revisions(const Location& /*location*/) { return {}; }
 
+  /// False once the server's answers have shown that it refuses or ignores conditions on writes.
+  /// Locks and commits then rely on a look just before each write.
+  virtual bool heeds_conditions(const Location& /*location*/) { return true; }
+
   /// Its reads give the version that was opened, or else its `check_unchanged` throws.
   virtual SourcePtr open(const Location& file) = 0;
 

@@ -121,6 +121,11 @@ class Bucket {
   [[nodiscard]] virtual bool write_lock(const std::string& key, const std::string& text,
                                         const std::optional<Version>& seen) = 0;
 
+  /// What the server's answers have shown so far of its conditions on writes.
+  enum class Conditions : uint8_t { untested, heeded, ignored };
+  [[nodiscard]] virtual Conditions conditions() const = 0;
+  virtual void note_conditions(Conditions /*found*/) {}
+
  private:
   /// `token` is empty for the first page.
   virtual Page list_page(const std::string& prefix, Depth depth, const std::string& token) = 0;

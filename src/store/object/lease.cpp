@@ -45,6 +45,7 @@ std::string unique_word() {
 Lease::Lease(Bucket& bucket, std::string key, const std::function<void()>& waiting)
     : bucket_(bucket), key_(std::move(key)), holder_(os::process_token() + ' ' + unique_word()) {
   acquire(waiting);
+  if (bucket_.conditions() == Bucket::Conditions::untested) test_conditions();
   renewer_.add([this] { keep_renewing(); });
 }
 
@@ -88,6 +89,14 @@ void Lease::acquire(const std::function<void()>& waiting) {
     pause_for(0.02 * conflicts++);
   }
   fail_as_rejected();
+}
+
+// The lock exists, so a write that is only to go over nothing has to fail. One success could mean
+// that the lock was lost and released meanwhile, but a second cannot.
+void Lease::test_conditions() try {
+  const bool is_ignored = write(std::nullopt) && write(std::nullopt);
+  bucket_.note_conditions(is_ignored ? Bucket::Conditions::ignored : Bucket::Conditions::heeded);
+} catch (const Error&) {  // NOLINT(bugprone-empty-catch): the lock is held, and must be released.
 }
 
 bool Lease::write(const std::optional<Version>& seen) {

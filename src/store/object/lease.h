@@ -46,6 +46,7 @@ class Lease {
   using Clock = std::chrono::system_clock;
 
   void acquire(const std::function<void()>& waiting);
+  void test_conditions();
   void renew();
   void keep_renewing();
   LockObject read_own();

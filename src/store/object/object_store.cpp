@@ -72,6 +72,10 @@ class ObjectStore final : public Store {
     return files;
   }
 
+  bool heeds_conditions(const Location& location) override {
+    return place_of(location).bucket.conditions() != Bucket::Conditions::ignored;
+  }
+
   SourcePtr open(const Location& file) override {
     const Place place = place_of(file);
     if (place.key.empty()) {

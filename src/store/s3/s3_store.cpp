@@ -121,6 +121,11 @@ class S3Bucket final : public objects::Bucket {
     return response.is_ok();
   }
 
+  [[nodiscard]] Conditions conditions() const override {
+    return client_.has_refused_condition() ? Conditions::ignored : conditions_.load();
+  }
+  void note_conditions(Conditions found) override { conditions_ = found; }
+
  private:
   objects::Page list_page(const std::string& prefix, objects::Depth depth,
                           const std::string& token) override {
@@ -155,6 +160,7 @@ class S3Bucket final : public objects::Bucket {
   }
 
   Client client_;
+  std::atomic<Conditions> conditions_ = Conditions::untested;
 };
 
 }  // namespace
