@@ -1,6 +1,7 @@
 #include "store/store.h"
 
 #include <algorithm>
+#include <cctype>
 #include <mutex>
 #include <set>
 
@@ -23,16 +24,29 @@ const std::map<std::string_view, Store& (*)()> kRemoteStores = {{"s3", s3::s3_st
                                                                 {"https", http::web_store},
                                                                 {"http", http::web_store}};
 
-// Empty for a local path.
-std::string_view scheme_of(const Location& location) {
+constexpr std::string_view kAzureAdvice =
+    "Mount the container with blobfuse2, copy it with azcopy, or give each file as an https:// URL "
+    "with a SAS token";
+
+// What to do in place of a scheme that other tools know.
+const std::map<std::string_view, std::string_view> kWaysRound = {
+    {"az", kAzureAdvice},           {"azure", kAzureAdvice},      {"abfs", kAzureAdvice},
+    {"abfss", kAzureAdvice},        {"wasb", kAzureAdvice},       {"wasbs", kAzureAdvice},
+    {"s3a", "Write it as s3://"},   {"s3n", "Write it as s3://"}, {"gcs", "Write it as gs://"},
+    {"file", "Give the path alone"}};
+
+// In lower case. Empty for a local path.
+std::string scheme_of(const Location& location) {
   const std::string_view text = location.native();
-  const size_t end = text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789");
-  if (end == std::string_view::npos) return "";
+  const auto end = std::ranges::find_if_not(text, [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '+' || c == '-' || c == '.';
+  });
+  const std::string_view rest(end, text.end());
+  if (rest != ":" && !rest.starts_with(":/")) return "";
+  std::string scheme = lowercase({text.begin(), end});
   // Taking a URL's parent and joining it again leaves one slash or none, and so does Python's Path.
-  const std::string_view rest = text.substr(end);
-  const bool is_shortened =
-      (rest == ":" || rest.starts_with(":/")) && kRemoteStores.contains(text.substr(0, end));
-  return rest.starts_with("://") || is_shortened ? text.substr(0, end) : "";
+  const bool is_known = kRemoteStores.contains(scheme) || kWaysRound.contains(scheme);
+  return rest.starts_with("://") || is_known ? scheme : "";
 }
 
 }  // namespace
@@ -40,20 +54,23 @@ std::string_view scheme_of(const Location& location) {
 bool is_url(const Location& location) { return !scheme_of(location).empty(); }
 
 Store& store_of(const Location& location) {
-  const std::string_view scheme = scheme_of(location);
+  const std::string scheme = scheme_of(location);
   if (scheme.empty()) return local_store();
   const std::scoped_lock lock(mounts_mutex);
   if (const auto found = mounts.find(scheme); found != mounts.end()) return *found->second;
   if (const auto found = kRemoteStores.find(scheme); found != kRemoteStores.end())
     return found->second();
-  fail(ErrorKind::unsupported,
-       "ckavg reads s3://, hf:// and https://, but not {}://. Mount that store or, if it speaks "
-       "S3's protocol, use s3:// with AWS_ENDPOINT_URL",
-       scheme);
+  const auto known = kWaysRound.find(scheme);
+  fail(ErrorKind::unsupported, "ckavg reads s3://, hf:// and https://, but not {}://. {}", scheme,
+       known != kWaysRound.end()
+           ? known->second
+           : "Mount that store or, if it speaks S3's protocol, use s3:// with AWS_ENDPOINT_URL");
 }
 
 Location without_secrets(const Location& location) {
-  return is_one_of(scheme_of(location), {"https", "http"}) ? http::alias_of(location) : location;
+  const std::string scheme = scheme_of(location);
+  if (!is_one_of(scheme, {"https", "http"})) return location;
+  return http::alias_of(scheme + location.native().substr(scheme.size()));
 }
 
 Location as_input(const Location& named) { return hub::default_snapshot(without_secrets(named)); }

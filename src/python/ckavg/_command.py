@@ -51,7 +51,8 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
 
 def is_url(path: PathLike) -> bool:
     """Also for one that has lost a slash by being made a Path."""
-    return re.match(r"(s3|hf|https?):/", os.fspath(path)) is not None
+    known = "s3[an]?|gc?s|hf|https?|az|azure|abfss?|wasbs?|file"
+    return re.match(rf"({known}):/|[a-z0-9+.-]+://", os.fspath(path), re.IGNORECASE) is not None
 
 
 def absolute(path: PathLike) -> str:

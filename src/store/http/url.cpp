@@ -35,7 +35,7 @@ std::string path_of(const Location& url) {
 }
 
 Location normal_url(const Location& url) {
-  return url.native().substr(0, url.native().find(':')) + "://" + path_of(url);
+  return lowercase(url.native().substr(0, url.native().find(':'))) + "://" + path_of(url);
 }
 
 std::string percent_encode(std::string_view text, std::string_view kept) {

@@ -16,7 +16,7 @@ namespace ckavg::http {
 /// What follows "scheme://" in a location, with no dots, and no doubled or trailing slash.
 std::string path_of(const Location& url);
 
-/// The same with the scheme in front again.
+/// The same with the scheme in front again, in lower case.
 Location normal_url(const Location& url);
 
 /// Writes every byte as %XX but letters, digits, "-._~" and those in `kept`.
