@@ -7,6 +7,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "store/gcs/gcs_store.h"
 #include "store/http/web_store.h"
 #include "store/hub/hub_cache.h"
 #include "store/hub/hub_store.h"
@@ -20,6 +21,7 @@ std::mutex mounts_mutex;
 std::map<std::string, Store*, std::less<>> mounts;
 
 const std::map<std::string_view, Store& (*)()> kRemoteStores = {{"s3", s3::s3_store},
+                                                                {"gs", gcs::gcs_store},
                                                                 {"hf", hub::hub_store},
                                                                 {"https", http::web_store},
                                                                 {"http", http::web_store}};
@@ -61,7 +63,8 @@ Store& store_of(const Location& location) {
   if (const auto found = kRemoteStores.find(scheme); found != kRemoteStores.end())
     return found->second();
   const auto known = kWaysRound.find(scheme);
-  fail(ErrorKind::unsupported, "ckavg reads s3://, hf:// and https://, but not {}://. {}", scheme,
+  fail(ErrorKind::unsupported, "ckavg reads s3://, gs://, hf:// and https://, but not {}://. {}",
+       scheme,
        known != kWaysRound.end()
            ? known->second
            : "Mount that store or, if it speaks S3's protocol, use s3:// with AWS_ENDPOINT_URL");

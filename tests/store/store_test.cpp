@@ -13,18 +13,18 @@ namespace {
 using testing::ElementsAre;
 using Files = std::map<std::string, std::string>;
 
-// tests/remote starts a server, and runs these again with this set to "s3://BUCKET".
+// tests/remote starts a server, and runs these again with this set to a bucket's URL.
 constexpr const char* kBucket = "CKAVG_TEST_BUCKET";
 
 std::vector<std::string> stores() {
-  if (!environment({kBucket}).empty()) return {"s3"};
+  if (!environment({kBucket}).empty()) return {"bucket"};
   return {"local", "memory"};
 }
 
 class AnyStore : public testing::TestWithParam<std::string> {
  protected:
   Location at(const std::string& name) const {
-    if (GetParam() == "s3") return environment({kBucket}) / (scratch_ / name).relative_path();
+    if (GetParam() == "bucket") return environment({kBucket}) / (scratch_ / name).relative_path();
     return GetParam() == "memory" ? Location("mem://disk") / name : scratch_ / name;
   }
 

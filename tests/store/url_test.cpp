@@ -13,7 +13,7 @@ TEST(Url, AParentJoinedAgainIsTheSamePlace) {
   }
   EXPECT_FALSE(is_url("s3"));
   EXPECT_FALSE(is_url("run:/step"));
-  EXPECT_THAT([] { store_of("gs://bucket"); }, fails(ErrorKind::unsupported, "AWS_ENDPOINT_URL"));
+  EXPECT_THAT([] { store_of("r2://bucket"); }, fails(ErrorKind::unsupported, "AWS_ENDPOINT_URL"));
 }
 
 TEST(Url, EncodingIsWhatASignatureNeeds) {

@@ -30,7 +30,7 @@ class ReadOnlyStore : public Store {
  private:
   [[noreturn]] static void refuse(const Location& location) {
     fail(ErrorKind::usage,
-         "ckavg only reads from {}. Write to a local path or to s3://, and upload from there",
+         "ckavg only reads from {}. Write to a local path, s3:// or gs://, and upload from there",
          quote(without_secrets(location).native()));
   }
 };

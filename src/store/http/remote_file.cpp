@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/checksum.h"
 #include "base/fail.h"
 #include "base/pattern.h"
 #include "base/text.h"
@@ -49,13 +50,18 @@ class RemoteFile final : public Source {
   RemoteFile(std::string label, std::unique_ptr<Resource> resource, Response first, uint64_t size)
       : Source(std::move(label), size, resource->version_in(first, size)),
         resource_(std::move(resource)),
-        head_(std::move(first.body)) {
+        head_(std::move(first.body)),
+        ledger_(Crc::crc32c, size) {
     // The figure only has to be long enough to put all of the buffer to use.
     set_delay(std::chrono::seconds(1));
-    if (resource_->is_immutable()) return;
+    verify(0, head_);
+    if (resource_->is_immutable() || resource_->pins_version()) return;
     etag_ = first.header("etag");
     date_ = first.header("last-modified");
   }
+
+  // A read that was made ahead and never used would hide its failure.
+  void check_unchanged() const override { check_crc(); }
 
   void check_in_place() const override {
     char byte = 0;
@@ -64,13 +70,32 @@ class RemoteFile final : public Source {
 
  private:
   void read_within_bounds(uint64_t offset, std::span<char> out) const override {
-    if (offset + out.size() <= head_.size()) {
-      head_.copy(out.data(), out.size(), offset);
-      return;
+    uint64_t done = offset < head_.size() ? head_.copy(out.data(), out.size(), offset) : 0;
+    for (; done < out.size(); done += kLargestRead) {
+      const std::span<char> piece = out.subspan(done, std::min(kLargestRead, out.size() - done));
+      request(offset + done, piece);
+      verify(offset + done, {piece.data(), piece.size()});
     }
-    for (uint64_t done = 0; done < out.size(); done += kLargestRead) {
-      request(offset + done, out.subspan(done, std::min(kLargestRead, out.size() - done)));
+  }
+
+  // Enters the bytes that no earlier read has given.
+  void verify(uint64_t offset, std::string_view bytes) const {
+    if (!resource_->crc32c()) return;
+    for (const auto& gap : ledger_.gaps()) {
+      const uint64_t start = std::max(gap.offset, offset);
+      const uint64_t end = std::min(gap.offset + gap.size, offset + bytes.size());
+      if (start < end) ledger_.add(start, bytes.substr(start - offset, end - start));
     }
+    check_crc();
+  }
+
+  void check_crc() const {
+    if (!resource_->crc32c()) return;
+    const std::optional<uint32_t> found = ledger_.total();
+    if (!found || found == resource_->crc32c()) return;
+    Purpose{"read", label()}.fail(Cause::other,
+                                  "the bytes that arrived do not have the CRC32C that the server "
+                                  "states. They were damaged on the way, so run the command again");
   }
 
   // What arrived before a connection broke is kept, and only the rest is asked for again.
@@ -124,6 +149,7 @@ class RemoteFile final : public Source {
   std::string head_;
   std::string etag_;
   std::string date_;
+  mutable ChecksumLedger ledger_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "store/http/client.h"
@@ -29,6 +30,13 @@ class Resource {
 
   /// True if its address is that of one version for good, so that reads need no condition.
   [[nodiscard]] virtual bool is_immutable() const { return false; }
+
+  /// True if `attempt` adds a condition of its own, which gives 412 once the file is replaced.
+  [[nodiscard]] virtual bool pins_version() const { return false; }
+
+  /// The CRC32C of the whole file, if the server states it. It is verified once every byte has been
+  /// read.
+  [[nodiscard]] virtual std::optional<uint32_t> crc32c() const { return std::nullopt; }
 };
 
 /// A URL that may redirect to a signed one. That is used for as long as it works, since asking for

@@ -74,6 +74,9 @@ struct NewObject {
   uint64_t most_held = 0;
   std::string mark;  ///< No other upload may have the same.
 
+  /// Where the parts go, on a service whose parts are objects. See pieces.h.
+  std::string pieces_prefix;
+
   /// A version whose tag the new object must not get, even if the bytes are equal.
   std::optional<Version> unlike;
 };
@@ -104,6 +107,9 @@ class Bucket {
 
   /// The upload sends its parts through `outbox`, which must be stopped before it is destroyed.
   virtual std::unique_ptr<Upload> start_upload(NewObject object, Outbox& outbox) = 0;
+
+  /// Whether the parts of an upload are objects of their own, which a kill leaves in the bucket.
+  [[nodiscard]] virtual bool uploads_pieces() const { return false; }
 
   /// False if the object is another version than `seen`. One that is gone already counts as
   /// deleted.

@@ -14,7 +14,7 @@ namespace {
 class BucketFileDraft final : public Draft {
  public:
   BucketFileDraft(Place destination, DraftHooks hooks)
-      : place_(std::move(destination)), hooks_(std::move(hooks)), uploads_(place_.bucket) {}
+      : place_(std::move(destination)), hooks_(std::move(hooks)), uploads_(place_) {}
 
   std::unique_ptr<Sink> create(const std::string& /*name*/, uint64_t size) override {
     upload_ = &uploads_.add({.key = place_.key, .size = size, .most_held = Upload::kPartSize});

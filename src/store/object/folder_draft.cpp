@@ -54,7 +54,7 @@ class BucketFolderDraft final : public Draft {
         uploads_to_staging_(place_.examine().kind != Status::Kind::absent),
         folder_mark_(fmt::format("v1-{:08x}-", checksum(Crc::crc32c, place_.key))),
         own_mark_(folder_mark_ + unique_word() + '-'),
-        uploads_(place_.bucket, own_mark_) {}
+        uploads_(place_, own_mark_) {}
 
   std::unique_ptr<Sink> create(const std::string& name, uint64_t size) override {
     File& file = add(name, size);

@@ -12,6 +12,7 @@
 #include "store/http/url.h"
 #include "store/object/drafts.h"
 #include "store/object/lease.h"
+#include "store/object/pieces.h"
 
 namespace ckavg::objects {
 namespace {
@@ -44,7 +45,7 @@ class ObjectStore final : public Store {
     const Place place = place_of(location);
     if (const std::optional<Status> known = recall(place)) return *known;
     const uint64_t era = era_;
-    if (!place.key.empty()) look_into(parent_of(place));
+    if (!place.key.empty()) look_into(place.parent());
     if (const std::optional<Status> known = recall(place)) return *known;
     const Status status = place.examine();
     const std::scoped_lock lock(mutex_);
@@ -96,10 +97,19 @@ class ObjectStore final : public Store {
     if (!place.bucket.has_let_in()) place.bucket.list(place.prefix(), Depth::first_object);
   }
 
-  // A killed upload leaves only parts, which nobody sees, and nothing says whose they are. A
+  // In S3 a killed upload leaves only parts, which nobody sees, and nothing says whose they are. A
   // staging folder may be the only whole copy of an output, so it stays until a commit has made
   // another.
-  void recover(const Location& /*destination*/) override {}
+  void recover(const Location& destination) override {
+    const Place pieces = pieces_beside(place_of(destination));
+    if (!pieces.bucket.uploads_pieces()) return;
+    try {
+      delete_abandoned(pieces, pieces.bucket.list(pieces.prefix(), Depth::all_below).objects);
+    } catch (const Error& error) {
+      // If the bucket is missing or closed, the work itself will say so in better words.
+      if (is_no_fault_of_the_file(error)) throw;
+    }
+  }
 
   std::unique_ptr<Draft> begin(const Location& destination, Form form, bool /*durable*/) override {
     const Place place = place_of(destination);
@@ -126,6 +136,7 @@ class ObjectStore final : public Store {
       const Lease lease(place.bucket, place.key_of(kPublishingLease), check_stop);
       for (const auto& [name, version] : found.staged) place.bucket.discard(place.key_of(name));
     }
+    delete_abandoned(place, found.pieces);
     return is_gone;
   }
 
@@ -145,7 +156,7 @@ class ObjectStore final : public Store {
     refresh();  // Whoever had it before will have changed something.
     const std::scoped_lock lock(mutex_);
     std::erase_if(leases_, [](const auto& item) { return item.second.expired(); });
-    leases_.emplace_back(parent_of(place).url() + '/', lease);
+    leases_.emplace_back(place.parent().url() + '/', lease);
     return lease;
   }
 
@@ -191,10 +202,6 @@ class ObjectStore final : public Store {
     };
   }
 
-  static Place parent_of(const Place& place) {
-    return {place.bucket, Location(place.key).parent_path()};
-  }
-
   // Empty if it has not been tried, and null if it is too large or may not be listed.
   std::optional<std::shared_ptr<const Children>> listing_of(const Place& folder) {
     const std::scoped_lock lock(mutex_);
@@ -229,7 +236,7 @@ class ObjectStore final : public Store {
   std::optional<Status> recall(const Place& place) {
     // A staging folder is in no listing, but can be read by its name.
     const bool is_listed = is_file_name(Location(place.key).filename());
-    const auto siblings = is_listed ? listing_of(parent_of(place)) : std::nullopt;
+    const auto siblings = is_listed ? listing_of(place.parent()) : std::nullopt;
     if (siblings && *siblings) {
       const auto found = (*siblings)->find(Location(place.key).filename());
       return found == (*siblings)->end() ? Status() : found->second;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "store/object/pieces.h"
 
 namespace ckavg::objects {
 namespace {
@@ -37,7 +38,8 @@ Found find(const Place& place, Depth depth) {
 
 bool is_file_name(const std::string& name) {
   return std::ranges::none_of(split(name, '/'), [](const std::string& word) {
-    return is_one_of(word, {"", ".", "..", kPublishingLease}) || word.starts_with(kStagingStem);
+    return is_one_of(word, {"", ".", "..", kPublishingLease, kPiecesFolder}) ||
+           word.starts_with(kStagingStem);
   });
 }
 
@@ -64,6 +66,8 @@ Survey Place::survey() const {
       survey.files.emplace(name, std::move(version));
     } else if (name.starts_with(staging) && is_file_name(name.substr(name.find('/') + 1))) {
       survey.staged.emplace(name, std::move(version));
+    } else if (contains(name, kPiecesFolder)) {
+      survey.pieces.emplace(name, std::move(version));
     }
   }
   return survey;

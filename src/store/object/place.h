@@ -15,10 +15,11 @@ constexpr const char* kPublishingLease = ".ckavg-publishing";
 constexpr std::string_view kStagingStem = ".ckavg-staging-";
 constexpr std::string_view kStagingVersion = "v1-";
 
-/// What is at a place. Both parts are by names relative to that place.
+/// What is at a place. All parts are by names relative to that place.
 struct Survey {
   Snapshot files;
   Snapshot staged;  ///< The objects in the place's own staging folders.
+  Snapshot pieces;  ///< Those of uploads to anything below the place.
 };
 
 struct Place {
@@ -27,6 +28,8 @@ struct Place {
 
   [[nodiscard]] std::string prefix() const { return key.empty() ? "" : key + '/'; }
   [[nodiscard]] std::string url() const { return bucket.url_of(key); }
+
+  [[nodiscard]] Place parent() const { return {bucket, Location(key).parent_path()}; }
 
   /// That of a file in a snapshot of this place.
   [[nodiscard]] std::string key_of(const std::string& name) const {
@@ -43,9 +46,9 @@ struct Place {
   [[nodiscard]] Status as_folder() const;
 };
 
-/// False for a lease, for what is staged, and for the marker that some tools leave for a folder.
-/// Also for a key such as "a/../b", which no URL can name: a request for it would reach another
-/// object.
+/// False for a lease, a piece or a staged file, and for the marker that some tools leave for a
+/// folder. Also for a key such as "a/../b", which no URL can name: a request for it would reach
+/// another object.
 bool is_file_name(const std::string& name);
 
 }  // namespace ckavg::objects

@@ -5,6 +5,7 @@
 
 #include "base/context.h"
 #include "store/object/lease.h"
+#include "store/object/pieces.h"
 
 namespace ckavg::objects {
 namespace {
@@ -101,8 +102,9 @@ Uploads::~Uploads() {
 
 Upload& Uploads::add(NewObject object) {
   object.mark = mark_stem_ + unique_word();
+  object.pieces_prefix = pieces_beside(destination_).prefix();
   const std::scoped_lock lock(mutex_);
-  return *uploads_.emplace_back(bucket_.start_upload(std::move(object), outbox_));
+  return *uploads_.emplace_back(destination_.bucket.start_upload(std::move(object), outbox_));
 }
 
 }  // namespace ckavg::objects

@@ -10,6 +10,7 @@
 
 #include "store/object/bucket.h"
 #include "store/object/outbox.h"
+#include "store/object/place.h"
 
 namespace ckavg::objects {
 
@@ -98,19 +99,20 @@ class Upload {
 class Uploads {
  public:
   /// Each upload's mark starts with `mark_stem`.
-  explicit Uploads(Bucket& bucket, std::string mark_stem = "")
-      : bucket_(bucket), mark_stem_(std::move(mark_stem)) {}
+  explicit Uploads(Place destination, std::string mark_stem = "")
+      : destination_(std::move(destination)), mark_stem_(std::move(mark_stem)) {}
   Uploads(const Uploads&) = delete;
   Uploads& operator=(const Uploads&) = delete;
   ~Uploads();
 
-  /// Gives the object its mark, and starts its upload. Any thread may call this.
+  /// Gives the object its mark and the place for its pieces, and starts its upload. Any thread may
+  /// call this.
   Upload& add(NewObject object);
 
   void drain() { outbox_.drain(); }
 
  private:
-  Bucket& bucket_;
+  Place destination_;
   std::string mark_stem_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Upload>> uploads_;

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace ckavg::gcs {
+
+/// A JSON Web Token, signed with RS256. `header` and `claims` are JSON. Empty if `private_key` is
+/// not an RSA key in PEM.
+std::optional<std::string> signed_jwt(const std::string& header, const std::string& claims,
+                                      const std::string& private_key);
+
+}  // namespace ckavg::gcs
