@@ -60,6 +60,7 @@ constexpr auto kRows = std::to_array<Row>({
     {Code::negative_variance, "negative-variance"},
     {Code::same_hash, "same-hash"},
     {Code::unpinned, "unpinned"},
+    {Code::from_cache, "from-cache"},
     {Code::unreachable, "unreachable"},
     {Code::unguarded, "unguarded"},
     {Code::master_weights, "master-weights"},

@@ -57,6 +57,7 @@ enum class Code : uint8_t {
   negative_variance,
   same_hash,
   unpinned,
+  from_cache,
   unreachable,
   unguarded,
   master_weights,

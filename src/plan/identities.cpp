@@ -61,6 +61,13 @@ Diagnostics check_identities(std::span<const CheckpointPtr> inputs) {
           "the weights of {} have the same hash as those of {}, so one model is counted twice",
           name, quote(twin->second->path.native()));
     }
+    if (store_of(input->path).is_from_cache(input->path)) {
+      found.add(
+          Code::from_cache,
+          "the Hub cannot be reached, so {} is read from the local cache, which may be out of "
+          "date or lack some of its files",
+          name);
+    }
     const auto has_no_version = [](const Source* file) { return file->version().tag.empty(); };
     if (store_of(input->path).is_remote() && std::ranges::any_of(files, has_no_version)) {
       found.add(Code::unpinned,

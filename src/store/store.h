@@ -99,6 +99,9 @@ class Store {
   /// The branches of a repository, if the location is one and names no revision.
   virtual std::vector<Revision> revisions(const Location& /*location*/) { return {}; }
 
+  /// Whether the server could not be reached, so that a local cache has answered for `location`.
+  virtual bool is_from_cache(const Location& /*location*/) { return false; }
+
   /// False once the server's answers have shown that it refuses or ignores conditions on writes.
   /// Locks and commits then rely on a look just before each write.
   virtual bool heeds_conditions(const Location& /*location*/) { return true; }

@@ -13,9 +13,6 @@
 namespace ckavg::http {
 namespace {
 
-// It is enough to tell the format, and holds most configs whole. A run may have thousands of files.
-constexpr uint64_t kHeadSize = 4096;
-
 struct ContentRange {
   uint64_t start;
   uint64_t size;
@@ -173,20 +170,54 @@ Version Resource::version_in(const Response& response, uint64_t size) const {
   return {.size = size, .modified = nanoseconds_of(date), .tag = etag.empty() ? date : etag};
 }
 
+std::string Link::target() {
+  const std::scoped_lock lock(mutex_);
+  return target_;
+}
+
+// Empty if the target is of no use.
+std::optional<Response> Link::attempt_at(const std::string& target, Request request) const {
+  if (target.empty()) return std::nullopt;
+  request.url = target;
+  const bool is_own = origin_of(target) == origin_of(url_);
+  Response response = attempt_following(request, is_own ? credentials_ : "");
+  // Servers answer an expired signature in all of these ways.
+  constexpr auto kExpired = std::to_array({400, 401, 403, 404, 410});
+  if (std::ranges::count(kExpired, response.status) > 0) return std::nullopt;
+  return response;
+}
+
+// Replaces the target that was refused. The other threads wait, and then use the new one.
+Response Link::resolve(const std::string& refused) {
+  constexpr int kMostSteps = 5;
+  const std::scoped_lock lock(mutex_);
+  if (target_ != refused) return {};
+  Request request{.method = "HEAD", .url = url_};
+  Response response;
+  for (int steps = 0; steps < kMostSteps && origin_of(request.url) == origin_of(url_); ++steps) {
+    response = attempt_with(request, credentials_);
+    if (response.status / 100 != 3 || response.redirect.empty()) break;
+    request.url = response.redirect;
+  }
+  if (is_transient(response)) return response;
+  const bool loses_tls =
+      url_.starts_with("https:") && !origin_of(request.url).starts_with("https:");
+  target_ = response.status >= 400 || loses_tls ? "" : request.url;
+  return {};
+}
+
 Response Link::attempt(Request request) {
-  std::unique_lock lock(mutex_);
-  request.url = target_;
-  lock.unlock();
-  if (!request.url.empty()) {
-    const bool is_own = origin_of(request.url) == origin_of(url_);
-    Response response = attempt_following(request, is_own ? credentials_ : "");
-    // Servers answer an expired signature in all of these ways.
-    constexpr auto kExpired = std::to_array({400, 401, 403, 404, 410});
-    if (std::ranges::count(kExpired, response.status) == 0) return response;
+  const std::string known = target();
+  if (std::optional<Response> response = attempt_at(known, request)) return std::move(*response);
+  if (!is_head_useless_ && (expects_redirection_ || !known.empty())) {
+    if (Response failed = resolve(known); is_transient(failed)) return failed;
+    if (std::optional<Response> response = attempt_at(target(), request))
+      return std::move(*response);
+    is_head_useless_ = true;
   }
   request.url = url_;
   Response response = attempt_following(request, credentials_);
-  lock.lock();
+  const std::scoped_lock lock(mutex_);
   target_ = response.status / 100 == 2 && request.url != url_ ? request.url : "";
   return response;
 }

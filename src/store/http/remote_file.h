@@ -1,6 +1,7 @@
 // A file on a server, read by ranges that are all of one version.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -10,6 +11,10 @@
 #include "store/source.h"
 
 namespace ckavg::http {
+
+/// How much of a file is fetched on opening it. That is enough to tell the format, and holds most
+/// configs whole. A run may have thousands of files.
+constexpr uint64_t kHeadSize = 4096;
 
 /// How a store asks for one of its files.
 class Resource {
@@ -41,17 +46,30 @@ class Resource {
 
 /// A URL that may redirect to a signed one. That is used for as long as it works, since asking for
 /// another one for each range would soon meet a limit on requests.
+///
+/// The Hub signs its redirection for the range that was asked. So the signed URL is asked for by a
+/// HEAD with no range, and then serves every range.
 class Link : public Resource {
  public:
-  /// `credentials` is a header for the URL's own origin, or empty.
-  Link(std::string url, std::string credentials)
-      : url_(std::move(url)), credentials_(std::move(credentials)) {}
+  /// `credentials` is a header for the URL's own origin, or empty. Unless `expects_redirection`,
+  /// HEAD is tried only once a signed URL has been refused: a URL that is signed for GET refuses
+  /// it.
+  Link(std::string url, std::string credentials, bool expects_redirection = false)
+      : url_(std::move(url)),
+        credentials_(std::move(credentials)),
+        expects_redirection_(expects_redirection) {}
 
   Response attempt(Request request) override;
 
  private:
+  std::optional<Response> attempt_at(const std::string& target, Request request) const;
+  Response resolve(const std::string& refused);
+  std::string target();
+
   std::string url_;
   std::string credentials_;
+  bool expects_redirection_;
+  std::atomic<bool> is_head_useless_ = false;
   std::mutex mutex_;
   std::string target_;
 };

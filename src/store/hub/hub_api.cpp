@@ -106,7 +106,8 @@ std::string hash_in(const json& value, Purpose purpose) {
 class HubFile final : public http::Link {
  public:
   HubFile(std::string url, Version listed)
-      : Link(std::move(url), credentials()), listed_(std::move(listed)) {}
+      : Link(std::move(url), credentials(), listed.size > http::kHeadSize),
+        listed_(std::move(listed)) {}
 
   [[noreturn]] void refuse(Purpose purpose, const Response& response) override {
     hub::refuse(purpose, response);
@@ -124,6 +125,12 @@ class HubFile final : public http::Link {
 
 std::optional<Address> Address::of(const Location& location) {
   std::vector<std::string> words = split(http::path_of(location), '/');
+  if (words.front() == "buckets") {
+    fail(
+        ErrorKind::unsupported,
+        "ckavg reads the Hub's repositories, but not hf://buckets. Copy the files with 'hf buckets "
+        "sync', or use s3:// with AWS_ENDPOINT_URL set to the Hub's S3 gateway");
+  }
   Address address;
   if (is_one_of(words.front(), {"models", "datasets", "spaces"})) {
     address.kind = words.front();
@@ -159,8 +166,13 @@ Tree list_tree(const Address& address, const std::string& commit) {
     for (const json& item : page) {
       if (item.at("type") != "file") continue;
       const bool is_large = item.contains("lfs") && item["lfs"].is_object();
-      const std::string hash = hash_in((is_large ? item["lfs"] : item).at("oid"), purpose);
-      tree[item.at("path")] = {.size = item.at("size"), .tag = hash, .hash = hash};
+      const json& oid = (is_large ? item["lfs"] : item).at("oid");
+      // A gated repository shows asterisks to those whom it has not let in. The download then
+      // fails with the reason.
+      const bool is_hidden = oid.get<std::string>().starts_with('*');
+      const std::string hash = is_hidden ? "" : hash_in(oid, purpose);
+      tree[item.at("path")] = {
+          .size = item.at("size"), .tag = is_hidden ? commit : hash, .hash = hash};
     }
     limits::kListing.check(tree.size());
   });

@@ -32,14 +32,21 @@ Location cached_repository(const std::string& kind, const std::string& name) {
   return cache / (kind + "--" + join(split(name, '/'), "--"));
 }
 
+std::optional<Location> cached_snapshot(const Location& folder, const std::string& revision) {
+  const Location ref = folder / "refs" / revision;
+  const bool is_inside = starts_with(ref.lexically_normal(), (folder / "refs").lexically_normal());
+  const std::string commit = is_inside && is_file(ref) ? trimmed(read_small_file(ref)) : revision;
+  const Location snapshot = folder / "snapshots" / commit;
+  return is_hexadecimal(commit) && is_folder(snapshot) ? std::optional(snapshot) : std::nullopt;
+}
+
 std::vector<Revision> cached_revisions(const Location& folder) {
   std::vector<Revision> revisions;
   if (!is_cached_repository(folder) || !is_folder(folder / "refs")) return revisions;
-  for (const std::string& name : list_folder(folder / "refs")) {
-    if (!is_file(folder / "refs" / name)) continue;
-    const std::string commit = trimmed(read_small_file(folder / "refs" / name));
-    const Location snapshot = folder / "snapshots" / commit;
-    if (is_hexadecimal(commit) && is_folder(snapshot)) revisions.push_back({name, snapshot});
+  // A branch's name may have slashes. What is under "refs", such as a pull request, is no branch.
+  for (const auto& [name, version] : snapshot_of(folder / "refs")) {
+    const auto snapshot = name.starts_with("refs/") ? std::nullopt : cached_snapshot(folder, name);
+    if (snapshot) revisions.push_back({name, *snapshot});
   }
   return revisions;
 }

@@ -5,6 +5,7 @@
 //                     snapshots/COMMIT/    the repository's files, as links to the blobs
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,10 @@ Location home_folder();
 
 /// `kind` is "models", "datasets" or "spaces", and `name` is "org/name". It may not exist.
 Location cached_repository(const std::string& kind, const std::string& name);
+
+/// The snapshot of a commit, or of a name such as "main" or "refs/pr/1", if the repository's
+/// `folder` has it.
+std::optional<Location> cached_snapshot(const Location& folder, const std::string& revision);
 
 /// The branches whose snapshots are there. None unless `folder` is a repository's in a cache.
 std::vector<Revision> cached_revisions(const Location& folder);

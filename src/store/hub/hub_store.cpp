@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 
 #include "store/files.h"
 #include "store/http/client.h"
@@ -35,18 +36,15 @@ class CachedFile final : public Source {
   SourcePtr file_;
 };
 
-std::string find_cached_commit(const Address& address) {
-  std::string wanted = address.revision.empty() ? "main" : address.revision;
-  if (is_hexadecimal(wanted) && is_folder(cache_of(address) / "snapshots" / wanted)) return wanted;
-  for (const Revision& revision : cached_revisions(cache_of(address))) {
-    if (revision.name == wanted) return revision.location.filename();
-  }
-  http::Purpose{"open", address.root().native()}.fail(
-      Cause::missing, "it is not in the local cache, and HF_HUB_OFFLINE is set");
+std::optional<std::string> find_cached_commit(const Address& address) {
+  const std::optional<Location> snapshot =
+      cached_snapshot(cache_of(address), address.revision.empty() ? "main" : address.revision);
+  return snapshot ? std::optional(snapshot->filename().native()) : std::nullopt;
 }
 
-Tree list_cached_tree(const Address& address, const std::string& commit) {
+std::optional<Tree> list_cached_tree(const Address& address, const std::string& commit) {
   const Location snapshot = cache_of(address) / "snapshots" / commit;
+  if (!is_folder(snapshot)) return std::nullopt;
   Tree tree;
   for (const auto& [name, version] : snapshot_of(snapshot)) {
     const Status status = status_of(snapshot / name);
@@ -57,6 +55,18 @@ Tree list_cached_tree(const Address& address, const std::string& commit) {
     tree[name] = {.size = status.version.size, .tag = blob, .hash = blob};
   }
   return tree;
+}
+
+// The cache may hold only a few of a run's branches, so ckavg does not choose from them unasked.
+std::map<std::string, std::string> list_branches_or_advise(const Address& address) try {
+  return list_branches(address);
+} catch (const Error& error) {
+  if (error.cause() != Cause::transient || cached_revisions(cache_of(address)).empty()) throw;
+  throw Error(
+      error.kind(),
+      fmt::format("{}. To choose from the branches in the local cache, set HF_HUB_OFFLINE=1",
+                  error.what()),
+      error.cause());
 }
 
 // The files at or below `path`, by their names within it.
@@ -117,7 +127,7 @@ class HubStore final : public http::ReadOnlyStore {
     }
     const Version& version = listed->second;
     // Where a filesystem has no links, the cache keeps the bytes in the snapshot.
-    for (const Location& copy : {cache_of(*address) / "blobs" / version.tag,
+    for (const Location& copy : {cache_of(*address) / "blobs" / version.hash,
                                  cache_of(*address) / "snapshots" / commit / address->path}) {
       const Status status = status_of(copy);
       if (status.kind != Status::Kind::file || status.version.size != version.size) continue;
@@ -136,7 +146,7 @@ class HubStore final : public http::ReadOnlyStore {
         branches[name] = snapshot.filename();
       }
     } else {
-      branches = list_branches(*address);
+      branches = list_branches_or_advise(*address);
     }
     const std::scoped_lock lock(mutex_);
     for (const auto& [name, commit] : branches) {
@@ -147,10 +157,17 @@ class HubStore final : public http::ReadOnlyStore {
     return found;
   }
 
+  bool is_from_cache(const Location& location) override {
+    const std::optional<Address> address = Address::of(location);
+    return address && is_cut_off(*address);
+  }
+
   void refresh() override {
     const std::scoped_lock lock(mutex_);
     commits_.clear();
-    if (is_offline()) trees_.clear();  // The cache may have grown, though a commit never changes.
+    // The cache may have grown, though a commit never changes.
+    if (is_offline() || !cut_off_.empty()) trees_.clear();
+    cut_off_.clear();
   }
 
  private:
@@ -165,24 +182,55 @@ class HubStore final : public http::ReadOnlyStore {
     return known.emplace(key, std::move(value)).first->second;
   }
 
+  bool is_cut_off(const Address& address) {
+    const std::scoped_lock lock(mutex_);
+    return cut_off_.contains(cache_of(address));
+  }
+
+  // Asks the Hub or, if that is down, the local cache. `from_cache` gives an optional.
+  template <typename FromHub, typename FromCache>
+  auto ask_hub_or_cache(const Address& address, const FromHub& from_hub,
+                        const FromCache& from_cache) {
+    if (is_offline() || is_cut_off(address)) {
+      if (auto cached = from_cache()) return std::move(*cached);
+    }
+    if (is_offline()) {
+      http::Purpose{"open", address.root().native()}.fail(
+          Cause::missing, "it is not in the local cache, and HF_HUB_OFFLINE is set");
+    }
+    try {
+      return from_hub();
+    } catch (const Error& error) {
+      auto cached = error.cause() == Cause::transient ? from_cache() : std::nullopt;
+      if (!cached) throw;
+      const std::scoped_lock lock(mutex_);
+      cut_off_.insert(cache_of(address));
+      return std::move(*cached);
+    }
+  }
+
   std::string commit_of(const Address& address) {
     Address named = address;
     if (named.revision.empty()) named.revision = "main";
     return recall(commits_, named.root(), [&] {
-      return is_offline() ? find_cached_commit(address) : find_commit(address);
+      return ask_hub_or_cache(
+          address, [&] { return find_commit(address); },
+          [&] { return find_cached_commit(address); });
     });
   }
 
   std::shared_ptr<const Tree> tree_of(const Address& address, const std::string& commit) {
     return recall(trees_, address.repository + '@' + commit, [&] {
-      return std::make_shared<const Tree>(
-          (is_offline() ? list_cached_tree : list_tree)(address, commit));
+      return std::make_shared<const Tree>(ask_hub_or_cache(
+          address, [&] { return list_tree(address, commit); },
+          [&] { return list_cached_tree(address, commit); }));
     });
   }
 
   std::mutex mutex_;
   std::map<std::string, std::string> commits_;
   std::map<std::string, std::shared_ptr<const Tree>> trees_;
+  std::set<Location> cut_off_;  // The repositories for which the cache stands in for the Hub.
 };
 
 }  // namespace
