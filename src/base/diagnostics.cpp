@@ -63,6 +63,7 @@ constexpr auto kRows = std::to_array<Row>({
     {Code::from_cache, "from-cache"},
     {Code::unreachable, "unreachable"},
     {Code::unguarded, "unguarded"},
+    {Code::files_lacking, "files-lacking"},
     {Code::master_weights, "master-weights"},
     {Code::hashes_left_out, "hashes-left-out"},
     {Code::partly_aligned, "partly-aligned"},

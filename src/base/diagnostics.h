@@ -60,6 +60,7 @@ enum class Code : uint8_t {
   from_cache,
   unreachable,
   unguarded,
+  files_lacking,
   master_weights,
   hashes_left_out,
   partly_aligned,

@@ -99,6 +99,10 @@ class Store {
   /// The branches of a repository, if the location is one and names no revision.
   virtual std::vector<Revision> revisions(const Location& /*location*/) { return {}; }
 
+  /// The names of the files below `folder` that the server says are being uploaded. They are in no
+  /// listing yet. None where the server cannot or may not tell.
+  virtual std::vector<std::string> uploads_in_progress(const Location& /*folder*/) { return {}; }
+
   /// Whether the server could not be reached, so that a local cache has answered for `location`.
   virtual bool is_from_cache(const Location& /*location*/) { return false; }
 

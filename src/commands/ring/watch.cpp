@@ -180,6 +180,14 @@ class Watcher {
     Diagnostics found;
     const Tracked entered = enter_checkpoint(index, found);
     warn_of_problems(entered.modified);
+    if (const std::vector<std::string>& lacking = watched_.lacking_files(newest);
+        !lacking.empty()) {
+      found.add(
+          Code::files_lacking,
+          "{} lacks {}, which the checkpoint before it has. If that upload is still going on, "
+          "choose a longer --poll",
+          quote(base_name(newest.path)), quote_some(lacking));
+    }
     find_candidates(index);
     Run so_far{.label = run_.label, .profile = run_.profile, .doubts = run_.doubts};
     for (const size_t i : candidates_) so_far.members.push_back(run_.members[i]);

@@ -1,16 +1,33 @@
 #include "commands/ring/watched_run.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/fail.h"
+#include "base/text.h"
 #include "formats/open.h"
+#include "frameworks/conventions.h"
 #include "store/files.h"
 
 namespace ckavg {
 namespace {
 
+constexpr int kMostPollsToWait = 5;
+
+// A sync uploads a folder's files in any order, whichever the trainer wrote last.
+bool is_uploaded_folder(const Location& path) {
+  return store_of(path).is_remote() && is_folder(path);
+}
+
+// A name without its digits, since "global_step20/optim_states.pt" has its like in each checkpoint.
+std::string without_digits(std::string name) {
+  std::erase_if(name, [](char c) { return c >= '0' && c <= '9'; });
+  return name;
+}
+
 // By the file that its trainer writes last, or by being one file with checksums, which come last.
 bool shows_that_it_is_whole(const Location& path, const Profile& profile) {
+  if (is_uploaded_folder(path)) return false;
   try {
     const CheckpointPtr checkpoint = open_checkpoint(path, Scope::weights);
     if (!is_file(path)) {
@@ -73,7 +90,6 @@ Run WatchedRun::poll() {
 }
 
 bool WatchedRun::is_ready(const Member& member, const Profile& profile) {
-  constexpr int kMostPollsToWait = 5;
   auto known = files_.find(member.path);
   if (known == files_.end() || !known->second.is_complete ||
       !known->second.sighting->is_still_current()) {
@@ -98,6 +114,7 @@ bool WatchedRun::is_ready(const Member& member, const Profile& profile) {
     }
   }
   known->second.last_poll = polls_;
+  if (store_of(member.path).is_remote()) known->second.member = member;
   if (!known->second.is_complete) unready_.push_back(member.path);
   return known->second.is_complete;
 }
@@ -127,6 +144,7 @@ void WatchedRun::try_to_open(const Member& member, const Profile& profile, File&
     if (profile.missing_part != nullptr && !profile.missing_part(path).empty()) return;
     file.sighting->weight_versions();
     file.problem.clear();
+    if (is_uploaded_folder(path) && is_being_uploaded(member, file)) return;
     // A trainer may keep its data in numbered files of the same format.
     file.is_complete = examiner_.holds_weights(member);
     file.is_given_up = !file.is_complete;
@@ -135,6 +153,45 @@ void WatchedRun::try_to_open(const Member& member, const Profile& profile, File&
     file.problem = error.what();
     file.is_given_up = error.kind() != ErrorKind::io;
   }
+}
+
+// Not every server tells of an upload in progress. A file that the checkpoint before has is then
+// the only sign, and is waited for only for a while, since the trainer may have left it out.
+bool WatchedRun::is_being_uploaded(const Member& member, File& file) {
+  const Location& path = member.path;
+  if (const auto names = store_of(path).uploads_in_progress(path); !names.empty()) {
+    file.problem = fmt::format("the upload of {} into {} has not ended", quote_some(names),
+                               quote(path.native()));
+    return true;
+  }
+  file.lacking = files_lacking_from(member, file);
+  if (file.lacking.empty() || ++file.lacking_polls >= kMostPollsToWait) return false;
+  is_changing_ = true;
+  return true;
+}
+
+std::vector<std::string> WatchedRun::files_lacking_from(const Member& member,
+                                                        const File& file) const {
+  const File* before = nullptr;
+  for (const auto& [path, other] : files_) {
+    const bool is_earlier =
+        other.member.is_numbered() && compare_progress(other.member, member) < 0;
+    if (other.is_given_up || !is_earlier) continue;
+    if (before == nullptr || compare_progress(other.member, before->member) > 0) before = &other;
+  }
+  std::vector<std::string> lacking;
+  if (before == nullptr || !before->sighting) return lacking;
+  std::set<std::string> kinds;
+  for (const auto& [name, version] : file.sighting.value().files().snapshot()) {
+    kinds.insert(without_digits(name));
+  }
+  // Other files, such as the results of an evaluation, may have been added to the earlier one.
+  for (const auto& [name, version] : before->sighting->files().snapshot()) {
+    const std::string suffix = Location(name).extension();
+    const bool holds_tensors = is_checkpoint_suffix(suffix) || suffix == ".bin";
+    if (holds_tensors && !kinds.contains(without_digits(name))) lacking.push_back(name);
+  }
+  return lacking;
 }
 
 size_t WatchedRun::complete_count() const {

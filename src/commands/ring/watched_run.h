@@ -35,6 +35,11 @@ class WatchedRun {
   /// Whether a checkpoint before `member` is being written, and is worth waiting for.
   [[nodiscard]] bool awaits_one_before(const Member& member) const;
 
+  /// The files that the checkpoint before has, and that were waited for in vain in a bucket.
+  [[nodiscard]] const std::vector<std::string>& lacking_files(const Member& member) const {
+    return files_.at(member.path).lacking;
+  }
+
   Sighting& sighting_of(const Member& member) { return *files_.at(member.path).sighting; }
   bool& is_done(const Member& member) { return files_.at(member.path).is_done; }
   void leave_out(const Member& member, const std::string& damage);
@@ -53,11 +58,19 @@ class WatchedRun {
     int64_t last_poll = 0;  // The last that saw it.
     std::string problem;
     bool is_given_up = false;  // Or else the problem may pass, and it is tried again.
+
+    // These three are only for a run in a bucket.
+    Member member;
+    std::vector<std::string> lacking;
+    int lacking_polls = 0;
   };
 
   bool is_ready(const Member& member, const Profile& profile);
   void take_in_change(File& file, Sighting now);
   void try_to_open(const Member& member, const Profile& profile, File& file);
+  bool is_being_uploaded(const Member& member, File& file);
+  [[nodiscard]] std::vector<std::string> files_lacking_from(const Member& member,
+                                                            const File& file) const;
 
   Location folder_;
   const AverageOptions& options_;

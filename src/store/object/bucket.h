@@ -108,6 +108,9 @@ class Bucket {
   /// The upload sends its parts through `outbox`, which must be stopped before it is destroyed.
   virtual std::unique_ptr<Upload> start_upload(NewObject object, Outbox& outbox) = 0;
 
+  /// The keys below `prefix` whose uploads have begun within the last day, and have not ended.
+  virtual std::vector<std::string> uploads_in_progress(const std::string& /*prefix*/) { return {}; }
+
   /// Whether the parts of an upload are objects of their own, which a kill leaves in the bucket.
   [[nodiscard]] virtual bool uploads_pieces() const { return false; }
 

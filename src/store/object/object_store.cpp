@@ -73,6 +73,18 @@ class ObjectStore final : public Store {
     return files;
   }
 
+  // A killed upload is never ended, so one counts only while its key has no object.
+  std::vector<std::string> uploads_in_progress(const Location& folder) override {
+    const Place place = place_of(folder);
+    std::vector<std::string> names;
+    for (const std::string& key : place.bucket.uploads_in_progress(place.prefix())) {
+      if (!key.starts_with(place.prefix())) continue;
+      const std::string name = key.substr(place.prefix().size());
+      if (is_file_name(name) && !place.bucket.head(key)) names.push_back(name);
+    }
+    return names;
+  }
+
   bool heeds_conditions(const Location& location) override {
     return place_of(location).bucket.conditions() != Bucket::Conditions::ignored;
   }

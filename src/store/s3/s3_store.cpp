@@ -82,6 +82,20 @@ class S3Bucket final : public objects::Bucket {
     return s3::start_upload(client_, std::move(object), outbox);
   }
 
+  // The keys may lack the right to ask, and the answer then names no upload.
+  std::vector<std::string> uploads_in_progress(const std::string& prefix) override {
+    const http::Response response =
+        client_.send("list", {.query = {{"uploads", ""}, {"prefix", prefix}}});
+    const http::XmlElement root = http::transport().parse_xml(response.body);
+    std::vector<std::string> keys;
+    for (const http::XmlElement& item : root.children) {
+      const auto age = http::age_of(item.text_of("Initiated"), response);
+      if (item.name == "Upload" && age && *age < std::chrono::days(1))
+        keys.push_back(item.text_of("Key"));
+    }
+    return keys;
+  }
+
   // Many servers ignore the condition on a deletion, so each attempt looks first.
   bool erase(const std::string& key, const Version& seen, const Guard& guard) override {
     const http::Response response = http::persist({"delete", url_of(key)}, [&] {
