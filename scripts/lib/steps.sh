@@ -52,7 +52,7 @@ sanitized_run() {
 test_asan() {
   sanitized_run asan run_in_shards "$build/asan/bin/unit_tests"
   sanitized_run asan without_network "$dev/bin/python" "${parallel_pytest[@]}" -m "not heavy" \
-    tests/remote/test_{s3,hub,web}.py \
+    tests/remote/test_{buckets,s3,hub,web}.py \
     tests/e2e/test_{values,structure,torch_files,pickles,conformance,ring,watch,search,selection,version_1,reading,alignment,adapters,weighting}.py
 }
 
