@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "base/context.h"
 #include "base/fail.h"
@@ -30,6 +31,24 @@ Children children_in(const Place& folder, const Listing& listing) {
     children[name] = Place{folder.bucket, folder.prefix() + name}.as_file(version);
   }
   return children;
+}
+
+// A folder outlives its files if a tool has left a marker for it, or if the server keeps real
+// folders, as SeaweedFS does. Deleting "FOLDER/" removes either, and never a file below it.
+void delete_markers(const Place& folder, const Snapshot& deleted) {
+  if (folder.key.empty()) return;
+  const Listing siblings = folder.bucket.list(folder.parent().prefix(), Depth::first_page);
+  if (std::ranges::count(siblings.folders, Location(folder.key).filename().native()) == 0) return;
+  std::set<std::string, std::greater<>> deepest_first = {folder.prefix()};
+  for (const auto& [name, version] : deleted) {
+    for (size_t end = 0; (end = name.find('/', end)) != std::string::npos;) {
+      deepest_first.insert(folder.key_of(name.substr(0, ++end)));
+    }
+  }
+  try {
+    for (const std::string& key : deepest_first) folder.bucket.discard(key);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a file has been added meanwhile.
+  }
 }
 
 // Recognising a checkpoint asks about dozens of names, and one listing of their folder answers them
@@ -149,6 +168,7 @@ class ObjectStore final : public Store {
       for (const auto& [name, version] : found.staged) place.bucket.discard(place.key_of(name));
     }
     delete_abandoned(place, found.pieces);
+    if (is_gone && !now.empty() && !now.contains("")) delete_markers(place, now);
     return is_gone;
   }
 
