@@ -92,11 +92,17 @@ class ProfileChain {
   explicit ProfileChain(const AwsConfig& config) : config_(config) {}
 
   std::optional<AwsKeys> keys_of(const AwsProfile& profile) {
-    const auto has = [&](const char* setting) { return !profile.get(setting).empty(); };
-    if (has("role_arn") && !has("web_identity_token_file")) {
-      if (has("mfa_serial")) return keys_of_login(profile);
-      return assume_role(config_, profile, keys_that_assume(profile));
+    if (profile.get("role_arn").empty() || !profile.get("web_identity_token_file").empty()) {
+      return own_keys_of(profile);
     }
+    if (!profile.get("mfa_serial").empty()) return keys_of_login(profile);
+    return assume_role(config_, profile, keys_that_assume(profile));
+  }
+
+ private:
+  // The keys that need no other keys.
+  [[nodiscard]] std::optional<AwsKeys> own_keys_of(const AwsProfile& profile) const {
+    const auto has = [&](const char* setting) { return !profile.get(setting).empty(); };
     if (const std::optional<AwsKeys> keys = keys_of_web_identity(profile)) return keys;
     if (has("sso_session") || has("sso_start_url")) return keys_of_login(profile);
     if (profile.has_keys_in_credentials_file) return keys_written_in(profile);
@@ -107,7 +113,6 @@ class ProfileChain {
     return keys;
   }
 
- private:
   // The environment's web identity counts only for the profile that the user chose.
   [[nodiscard]] std::optional<AwsKeys> keys_of_web_identity(AwsProfile profile) const {
     if (visited_.empty()) {
@@ -134,8 +139,8 @@ class ProfileChain {
     std::optional<AwsKeys> keys;
     if (!profile_name.empty()) {
       const AwsProfile profile = config_.find(profile_name, "source_profile");
-      keys = keys_written_in(profile);
-      if (!keys) keys = keys_of(profile);
+      // A source with keys written in it ends the chain, so a profile can be its own source.
+      keys = keys_written_in(profile) ? own_keys_of(profile) : keys_of(profile);
     } else if (source == "environment") {
       keys = keys_in_environment();
     } else if (is_one_of(source, {"ec2instancemetadata", "ecscontainer"})) {
