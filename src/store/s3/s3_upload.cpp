@@ -91,6 +91,10 @@ class S3Upload final : public objects::Upload {
         if (is_overtaken_ || is_conflict(response)) return std::nullopt;
         client_.refuse("write", object().key, response);
       }
+      if (there.header("content-length") != std::to_string(object().size)) {
+        fail(ErrorKind::io, "the server reports success, but has not stored all of {}",
+             quote(client_.url_of(object().key)));
+      }
       etag = there.header("etag");
     }
     id_.clear();
@@ -185,12 +189,13 @@ class S3Upload final : public objects::Upload {
     call.request.headers.push_back(fmt::format("x-amz-copy-source-range: bytes={}-{}", start,
                                                start + size_of_part(number) - 1));
     const http::Response response = client_.send("write", call);
-    if (is_not_implemented(response)) {
+    const std::string etag = http::transport().parse_xml(response.body).text_of("ETag");
+    // rclone takes the request for the upload of an empty part, and so gives no result of a copy.
+    if (is_not_implemented(response) || (response.is_ok() && etag.empty())) {
       copies_whole_ = true;
       return;
     }
-    note_sent(number, response,
-              {http::bare_tag(http::transport().parse_xml(response.body).text_of("ETag"))});
+    note_sent(number, response, {http::bare_tag(etag)});
   }
 
   // Turns a copy into an ordinary upload.
