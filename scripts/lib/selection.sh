@@ -30,8 +30,8 @@ run_selected_python_tests() {
   local python=$dev/bin/python
   [[ ! -d $1 ]] || pytest=("${parallel_pytest[@]}")
   case $1 in
-    "$root"/tests/packages* | "$root"/tests/aarch64*)
-      die "these tests need more than the development build, so use --packages or --aarch64"
+    "$root"/tests/servers* | "$root"/tests/packages* | "$root"/tests/aarch64*)
+      die "these tests need more than the development build, so use --servers, --packages or --aarch64"
       ;;
     "$root"/tests/frameworks/test_*)
       environment=${1##*/test_}
@@ -41,7 +41,10 @@ run_selected_python_tests() {
       launcher=(env "PATH=$deps/$environment/bin:$PATH")
       targets+=(print_state_dict)
       ;;
-    "$root"/tests/remote*) targets+=(unit_tests measure) launcher=(without_network) ;;
+    "$root"/tests/remote*)
+      install_seaweedfs
+      targets+=(unit_tests measure) launcher=(without_network)
+      ;;
     *) targets+=(ckavg_posix) ;;
   esac
   build_preset dev "$build/dev" "${targets[@]}"

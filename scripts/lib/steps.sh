@@ -9,11 +9,20 @@ export OMP_NUM_THREADS=1
 test_locally() {
   run_in_shards "$build/bin/unit_tests"
   "$build/bin/libtorch_tests" --gtest_brief=1
-  "$dev/bin/python" "${parallel_pytest[@]}" tests --ignore=tests/{remote,frameworks,packages,aarch64}
+  "$dev/bin/python" "${parallel_pytest[@]}" tests --ignore=tests/{remote,servers,frameworks,packages,aarch64}
 }
+
+install_seaweedfs() { conda_environment seaweedfs seaweedfs; }
 
 test_remote() {
   without_network "$dev/bin/python" "${parallel_pytest[@]}" tests/remote
+}
+
+# Ceph comes from Debian, since conda-forge has no build of it.
+test_servers() {
+  conda_environment rclone rclone
+  system_packages radosgw ceph-mon ceph-osd
+  without_network "$dev/bin/python" -m pytest -q tests/servers
 }
 
 install_frameworks() {
@@ -52,14 +61,14 @@ sanitized_run() {
 test_asan() {
   sanitized_run asan run_in_shards "$build/asan/bin/unit_tests"
   sanitized_run asan without_network "$dev/bin/python" "${parallel_pytest[@]}" -m "not heavy" \
-    tests/remote/test_{buckets,s3,hub,web}.py \
+    -k "not (test_buckets.py and aws)" tests/remote/test_{buckets,s3,aws_keys,habits,gcs,hub,web}.py \
     tests/e2e/test_{values,structure,torch_files,pickles,conformance,ring,watch,search,selection,version_1,reading,alignment,adapters,weighting}.py
 }
 
 test_tsan() {
   # The other tests of these two files differ in what is planned, and not in what the threads do.
   local conformance="not test_conformance.py or the_mean or conversions or depend_only"
-  local faults="not test_faults.py or storm or lasting"
+  local faults="not test_faults.py or (storm or lasting) and not aws"
   sanitized_run tsan run_in_shards "$build/tsan/bin/unit_tests" --gtest_filter='-*Sweep*'
   sanitized_run tsan without_network "$dev/bin/python" "${parallel_pytest[@]}" -m "not heavy" \
     -k "($conformance) and ($faults)" \

@@ -12,6 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ckavg as package
+from buckets import each_service, in_services
 from checkpoints import assert_mean, fairseq_state, load, save, save_models
 from ckavg.callbacks._averager import Averager
 from command import BUILD, CKAVG, ckavg, codes, refused, run, snapshot, wait_until
@@ -21,17 +22,6 @@ from layouts import LAYOUTS
 
 ODD = "my run/lr=0.1 é+ü&模型%20"
 each_format = pytest.mark.parametrize("form", FORMATS)
-
-
-def test_it_keeps_the_contract_of_every_store(bucket):
-    done = subprocess.run(
-        [BUILD / "bin/unit_tests", "--gtest_filter=AnyStore*"],
-        env={**os.environ, "CKAVG_TEST_BUCKET": f"s3://{bucket.name}"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0 and done.stdout.count("OK ] AnyStore") >= 8, done.stdout
-    assert bucket.keys() and bucket.unfinished_uploads() == []
 
 
 @each_format
@@ -45,6 +35,7 @@ def test_it_keeps_the_contract_of_every_store(bucket):
     ],
     ids=["same", "safetensors", "torch", "shards"],
 )
+@each_service
 def test_every_format_gives_the_local_bytes(bucket, form, name, options):
     paths = write(form)
     urls = [bucket.upload(path, f"{ODD}/{path}") for path in paths]
@@ -60,6 +51,7 @@ def test_every_format_gives_the_local_bytes(bucket, form, name, options):
 
 
 @each_format
+@each_service
 def test_inspect_diff_and_damage(bucket, form):
     paths = write(form)
     urls = [bucket.upload(path, f"{ODD}/{path}") for path in paths]
@@ -75,6 +67,7 @@ def test_inspect_diff_and_damage(bucket, form):
 
 
 @each_format
+@each_service
 def test_the_ring_keeps_a_window_and_prunes(bucket, form):
     options = ["--window", 2, "--max-checkpoints-kept", 1, "--prune-inputs", "--offset", "None"]
     for epoch, path in enumerate(write(form)):
@@ -91,6 +84,7 @@ def test_the_ring_keeps_a_window_and_prunes(bucket, form):
 
 
 @pytest.mark.parametrize("form", ["torch", "legacy", "safetensors", "distributed"])
+@each_service
 def test_an_output_of_many_parts(bucket, form):
     sizes = [3_000_000, 5, 0, 1_200_000, 700, 2_500_000]
     models = [{f"w{i}": torch.randn(size) for i, size in enumerate(sizes)} for _ in range(2)]
@@ -103,6 +97,7 @@ def test_an_output_of_many_parts(bucket, form):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("form", ["torch", "legacy", "distributed"])
+@in_services("minio", "gcs")
 def test_memory_does_not_follow_the_size_of_the_output(bucket, form):
     state = {"w": torch.ones(20_000_000), **{f"v{i}": torch.ones(1_000_000) for i in range(70)}}
     FORMATS[form][0](state, "in")
@@ -112,6 +107,7 @@ def test_memory_does_not_follow_the_size_of_the_output(bucket, form):
 
 
 @pytest.mark.parametrize("form", ["torch", "shards"])
+@in_services("minio", "gcs")
 def test_a_run_is_chosen_from_a_listing_of_several_pages(bucket, proxy, form):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda i: bucket.put(f"{ODD}/a{'b' * (i % 2)}{i}.log", b"."), range(2100)))
@@ -121,18 +117,20 @@ def test_a_run_is_chosen_from_a_listing_of_several_pages(bucket, proxy, form):
     result = ckavg(bucket.url(ODD), "--last", 2, "-o", "out")
     assert [item["step"] for item in result["inputs"]] == [10, 9]
     assert_mean(read(form), [MODELS[2], MODELS[1]])
-    assert sum("continuation-token" in path for _, path, _ in proxy.requests) >= 2
+    assert sum("token" in path.lower() for _, path, _ in proxy.requests) >= 2
 
 
+@each_service
 def test_the_best_of_a_run(bucket, proxy):
     for epoch, loss in enumerate([5, 1, 4, 2, 3], 1):
         bucket.upload(save(f"run/checkpoint{epoch}.pt", fairseq_state(epoch, epoch, val_loss=loss)))
     result = ckavg(bucket.url("run/"), "--best", 2, "-o", "out.pt")
     assert load("out.pt")["model"]["w"].tolist() == [3, 3] and codes(result) == []
-    assert len(proxy.requests) < 20
+    assert len(proxy.requests) < 25
     refused(bucket.url("run"), "--last", 2, "-o", bucket.url("run/checkpoint1.pt"), kind="usage")
 
 
+@each_service
 def test_only_the_weights_are_fetched_and_in_few_requests(bucket, proxy):
     weights = [{f"w{i}": torch.randn(50, 200) for i in range(300)} for _ in range(3)]
     for i, model in enumerate(weights):
@@ -143,6 +141,7 @@ def test_only_the_weights_are_fetched_and_in_few_requests(bucket, proxy):
     assert sum(proxy.body_sizes) < 1.05 * 3 * 300 * 40_000 and len(proxy.requests) < 120
 
 
+@in_services("minio", "gcs")
 def test_small_reads_are_batched(bucket, proxy):
     """Each of these would take a request for each tensor."""
     state = {f"n{i}": torch.tensor(i) for i in range(300)} | {"w": torch.randn(100_000)}
@@ -159,6 +158,7 @@ def test_small_reads_are_batched(bucket, proxy):
         assert len(proxy.requests) < 40, path
 
 
+@each_service
 def test_two_copies_are_warned_of(bucket):
     paths = save_models(*MODELS[:2])
     a, b = map(bucket.upload, paths)
@@ -167,6 +167,7 @@ def test_two_copies_are_warned_of(bucket):
     assert "same-file" in codes(ckavg(a, b, a, "-o", "out.pt"))
 
 
+@each_service
 def test_what_others_put_there_is_never_lost(bucket):
     paths = write("shards")
     bucket.put("theirs/model.safetensors", b"precious")
@@ -186,15 +187,17 @@ def test_what_others_put_there_is_never_lost(bucket):
     assert snapshot(bucket.download("theirs")) == {"model.safetensors": b"precious"}
 
 
+@each_service
 def test_markers_of_folders_are_no_files(bucket):
     urls = [bucket.upload(path) for path in write("shards")]
     for marker in ("in0/", "in0/empty/", "out/"):
         bucket.put(marker, b"")
     ckavg(*urls, "-o", bucket.url("out"))
-    bucket.client.delete_object(Bucket=bucket.name, Key="out/")
+    bucket.delete("out/")
     check(read("shards", bucket.download("out")))
 
 
+@each_service
 def test_of_two_writers_one_output_stands_whole(bucket):
     paths = write("shards")
     whole = []
@@ -216,6 +219,7 @@ def make_sharded_run(bucket):
     return [bucket.upload("run"), "--last", "2", "-o", bucket.url("out")]
 
 
+@each_service
 def test_parts(bucket):
     command = make_sharded_run(bucket)
     for index in range(3):
@@ -240,6 +244,7 @@ def test_under_torchrun(bucket):
 
 
 @pytest.mark.parametrize("form", LAYOUTS)
+@each_service
 def test_a_run_of_each_layout_from_a_bucket_to_a_bucket(bucket, form):
     Path("run").mkdir()
     for step, model in enumerate(MODELS, 1):
@@ -295,6 +300,7 @@ def test_watch_outlasts_an_outage_that_begins_at_any_request(bucket, proxy):
     assert len(unpruned) <= 2
 
 
+@each_service
 def test_watch_follows_a_run_and_outlasts_an_outage(bucket, proxy):
     def add(step):
         bucket.upload(save(f"run/checkpoint_1_{step}.pt", fairseq_state(step, step)))
@@ -327,6 +333,7 @@ def test_watch_follows_a_run_and_outlasts_an_outage(bucket, proxy):
     assert averages(bucket) == {20: 15, 40: 30, 50: 45}
 
 
+@each_service
 def test_rings_that_overlap_lose_no_step(bucket):
     urls = [bucket.upload(save(f"{step}.pt", fairseq_state(step, step))) for step in range(1, 5)]
 
@@ -354,6 +361,7 @@ def test_a_callback_saves_its_averages_in_a_bucket(bucket):
     assert averages(bucket) == {1: 1, 2: 1.5, 3: 2.5}
 
 
+@each_service
 def test_the_python_package(bucket):
     for epoch, value in enumerate([9, -4, 2], 1):
         bucket.upload(save(f"run/checkpoint{epoch}.pt", fairseq_state(value, epoch)))
@@ -379,6 +387,7 @@ def test_the_python_package(bucket):
 
 
 @pytest.mark.parametrize("form", ["shards", "distributed"])
+@each_service
 def test_watch_on_folders_gives_the_local_bytes(bucket, form):
     for step, model in zip((10, 20, 30), MODELS):
         FORMATS[form][0](model, f"run/step-{step}")

@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from buckets import each_service, in_services
 from checkpoints import save_models
-from command import CKAVG, ckavg, refused, run, snapshot, wait_until
+from command import CKAVG, ckavg, codes, refused, run, snapshot, wait_until
 from conformance import MODELS, write
 from formats import FORMATS
 
@@ -71,8 +72,16 @@ def prepare(bucket, form, models=MODELS[:2]):
 
 def restore_old(bucket):
     for key in bucket.keys("out"):
-        bucket.client.delete_object(Bucket=bucket.name, Key=key)
+        bucket.delete(key)
     bucket.upload("old", "out")
+
+
+def check_nothing_is_left(bucket, proxy):
+    """In Google's store, a piece that was on its way can land after the others were deleted."""
+    wait_until(lambda: not proxy.connected)
+    if bucket.scheme == "gs" and bucket.unfinished_uploads():
+        ckavg("in0", "-o", bucket.url("beside"), env=bucket.settings())
+    assert bucket.unfinished_uploads() == []
 
 
 def output(bucket):
@@ -82,6 +91,7 @@ def output(bucket):
 @pytest.mark.heavy
 @pytest.mark.parametrize("form", ["torch", "shards"])
 @pytest.mark.parametrize("fault", ["reset", "503", "short", "lost answer"])
+@each_service
 def test_a_fault_at_any_request_is_overcome(bucket, proxy, form, fault):
     command, new, _ = prepare(bucket, form)
     for number in itertools.count(1):
@@ -97,6 +107,7 @@ def test_a_fault_at_any_request_is_overcome(bucket, proxy, form, fault):
 
 
 @pytest.mark.parametrize("form", ["torch", "distributed", "shards"])
+@each_service
 def test_a_storm_of_faults(bucket, proxy, form):
     models = [{f"w{i}": torch.randn(1_300_000) for i in range(4)} for _ in range(2)]
     command, new, _ = prepare(bucket, form, models)
@@ -119,6 +130,7 @@ def test_a_storm_of_faults(bucket, proxy, form):
 @pytest.mark.parametrize("form", ["torch", "shards"])
 @pytest.mark.parametrize("fault", ["reset", "503", "stall"])
 @pytest.mark.parametrize("when", ["reading", "uploading"])
+@in_services("minio", "gcs")
 def test_a_lasting_fault_is_a_clear_error_and_aborts_the_uploads(bucket, proxy, form, fault, when):
     models = [{"a": torch.randn(2_500_000), "b": torch.randn(2_500_000)} for _ in range(2)]
     command, _, old = prepare(bucket, form, models)
@@ -126,14 +138,16 @@ def test_a_lasting_fault_is_a_clear_error_and_aborts_the_uploads(bucket, proxy, 
 
     def answer(exchange):
         is_late_read = "/in1" in exchange.path and len(exchange.headers.get("Range", "")) > 18
-        is_hit = is_late_read if when == "reading" else "partNumber=2" in exchange.path
+        is_last_part = 10**6 < len(exchange.body) < 8 << 20
+        is_hit = is_late_read if when == "reading" else is_last_part
         disturb(fault if is_hit else None, exchange, bucket.endpoint)
 
     proxy.answer = answer
     done = run(*command, "--json", env={"CKAVG_ATTEMPTS": "2"})
     error = json.loads(done.stdout)["error"]
-    assert (error["kind"], error["cause"]) == ("io", "transient") and "s3://" in error["message"]
-    assert output(bucket) == old and bucket.unfinished_uploads() == []
+    assert (error["kind"], error["cause"]) == ("io", "transient") and "://" in error["message"]
+    assert output(bucket) == old
+    check_nothing_is_left(bucket, proxy)
 
 
 @pytest.mark.parametrize("heeds_conditions", [True, False])
@@ -182,6 +196,7 @@ def test_an_input_that_is_replaced_midway_is_never_mixed(bucket, proxy, form, he
 @pytest.mark.heavy
 @pytest.mark.parametrize("form", ["torch", "shards"])
 @pytest.mark.parametrize("number_of_signal", [signal.SIGKILL, signal.SIGTERM])
+@each_service
 def test_a_kill_at_any_request(bucket, proxy, form, number_of_signal):
     models = [{"a": torch.randn(2_200_000), "b": torch.randn(10_000)} for _ in range(2)]
     _, new, old = prepare(bucket, form, models)
@@ -207,7 +222,7 @@ def test_a_kill_at_any_request(bucket, proxy, form, number_of_signal):
             return
         if number_of_signal == signal.SIGTERM:
             assert found == (new if status == 0 else old) or found == new
-            assert bucket.unfinished_uploads() == []
+            check_nothing_is_left(bucket, proxy)
         elif form == "torch":
             assert found in (old, new)
         else:
@@ -232,7 +247,8 @@ def test_the_entry_file_goes_last_and_only_over_nothing(bucket, proxy, form, las
         for method, path, headers in proxy.requests
         if (method, "uploadId" in path) in [("PUT", False), ("POST", True)]
     ]
-    assert [appearances[1][0], appearances[-1][0]] == ["ckavg.json", last]
+    names = [name for name, _ in appearances if name != ".ckavg-publishing"]
+    assert [names[0], names[-1]] == ["ckavg.json", last]
     assert {condition for _, condition in appearances} == {"*"}
 
 
@@ -306,9 +322,10 @@ def test_a_server_with_no_conditional_writes_and_no_checksums(bucket, proxy, for
         return disturb(None, exchange, bucket.endpoint)
 
     proxy.answer = answer
-    assert "NotImplemented" in refused(*command, kind="io")
+    assert "unguarded" in codes(ckavg(*command)) and output(bucket) == new
+    proxy.requests.clear()
     ckavg(*command, env={"AWS_REQUEST_CHECKSUM_CALCULATION": "WHEN_REQUIRED"})
-    assert output(bucket) == new
+    assert output(bucket) == new and "checksum" not in str(proxy.requests)
 
 
 @pytest.mark.parametrize("lie", ["whole", "shifted"])

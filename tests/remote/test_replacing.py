@@ -1,4 +1,4 @@
-"""Replacing an output on the stand-in for AWS, with a kill or a fault at each request in turn."""
+"""Replacing an output on a stand-in, with a kill or a fault at each request in turn."""
 
 import itertools
 import queue
@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from buckets import each_stand_in
 from checkpoints import fairseq_state, save
 from command import CKAVG, ckavg, codes, refused, run, wait_until
 from formats import write_shards
@@ -22,26 +23,29 @@ from replacing import (
 )
 from s3_stand_in import AWS, Refusal
 
-COMMAND = ["new", "-q", "-o", "s3://bucket/out"]
+
+def command_for(bucket):
+    return ["new", "-q", "-o", bucket.url("out")]
 
 
 class Replacement:
     """The bucket holds an average of one shard and the user's files. The new one has two shards."""
 
-    def __init__(self, s3):
-        self.s3, self.old, self.new = s3, write_model("old", 1, 1), write_model("new", 2)
-        ckavg("old", "-o", s3.url("out"))
+    def __init__(self, bucket):
+        self.bucket, self.old, self.new = bucket, write_model("old", 1, 1), write_model("new", 2)
+        ckavg("old", "-o", bucket.url("out"))
         for name, data in ADDED.items():
-            s3.put(f"out/{name}", data)
-        self.restore = restorer(s3)
+            bucket.put(f"out/{name}", data)
+        self.restore = restorer(bucket)
         self.repeated_from = set()
 
     def check_is_done(self):
-        assert self.s3.files("out") == {**self.new, **ADDED}
+        assert self.bucket.files("out") == {**self.new, **ADDED}
+        assert not self.bucket.keys(".ckavg-pieces")
 
     def check_guarantee(self):
         """Gives where the whole average is."""
-        found, staged = output_of(self.s3), staged_in(self.s3).values()
+        found, staged = output_of(self.bucket), staged_in(self.bucket).values()
         assert {name: found.pop(name, None) for name in ADDED} == ADDED
         assert found.items() <= self.old.items() or found.items() <= self.new.items()
         assert all(INDEX not in files or files == self.new for files in staged)
@@ -49,22 +53,22 @@ class Replacement:
         assert where != "staged" or (self.new in staged and INDEX not in found)
 
         # Many requests change nothing, and one repetition from each state is enough.
-        is_locked = "out/.ckavg-publishing" in self.s3.objects
+        is_locked = "out/.ckavg-publishing" in self.bucket.objects
         state = (frozenset(found.items()), *map(frozenset, staged), is_locked)
         if state not in self.repeated_from:
             self.repeated_from.add(state)
-            self.s3.intercept = None
-            ckavg(*COMMAND)
+            self.bucket.intercept = None
+            ckavg(*command_for(self.bucket))
             self.check_is_done()
         return where
 
 
 @pytest.fixture
-def replacement(s3):
-    return Replacement(s3)
+def replacement(bucket):
+    return Replacement(bucket)
 
 
-def run_and_kill(s3, number, counts=lambda request: True, command=COMMAND):
+def run_and_kill(bucket, number, counts=lambda request: True, options=()):
     """The request that it is killed at still takes effect. False if that request never came."""
     processes = queue.Queue()
 
@@ -72,20 +76,21 @@ def run_and_kill(s3, number, counts=lambda request: True, command=COMMAND):
         processes.get().kill()
         return serve(request)
 
-    came = at_request(s3, number, kill, counts)
-    with subprocess.Popen([CKAVG, *command]) as process:
+    came = at_request(bucket, number, kill, counts)
+    with subprocess.Popen([CKAVG, *command_for(bucket), *options]) as process:
         processes.put(process)
-    wait_until(lambda: not s3.server.connected)
+    wait_until(lambda: not bucket.server.connected)
     assert came.is_set() or process.returncode == 0
     return came.is_set()
 
 
 @pytest.mark.heavy
-def test_after_a_kill_at_any_request_an_average_is_whole(s3, replacement):
+@each_stand_in
+def test_after_a_kill_at_any_request_an_average_is_whole(bucket, replacement):
     outcomes = set()
     for number in itertools.count(1):
         replacement.restore()
-        if not run_and_kill(s3, number):
+        if not run_and_kill(bucket, number):
             break
         outcomes.add(replacement.check_guarantee())
     replacement.check_is_done()
@@ -93,35 +98,39 @@ def test_after_a_kill_at_any_request_an_average_is_whole(s3, replacement):
 
 
 @pytest.mark.heavy
-def test_after_a_refusal_of_any_request_an_average_is_whole(s3, replacement):
+@each_stand_in
+def test_after_a_refusal_of_any_request_an_average_is_whole(bucket, replacement):
     def refuse(request, serve):
+        nonlocal was_deleting
+        was_deleting = request.key.endswith(".ckavg-piece") and request.method == "DELETE"
         raise Refusal(400, "InvalidArgument")
 
-    outcomes = set()
+    outcomes, was_deleting = set(), False
     for number in itertools.count(1):
         replacement.restore()
-        came = at_request(s3, number, refuse)
-        done = run(*COMMAND)
+        came = at_request(bucket, number, refuse)
+        done = run(*command_for(bucket))
         if not came.is_set():
             break
-        staging, uploads = staged_in(s3), dict(s3.uploads)
+        staging, uploads = staged_in(bucket), bucket.unfinished_uploads()
         where = replacement.check_guarantee()
         outcomes.add(where)
         assert done.returncode != 0 or where == "new"
-        assert where != "staged" or f"is whole in {s3.url(*staging)}" in done.stderr
-        assert not uploads
+        assert where != "staged" or f"is whole in {bucket.url(*staging)}" in done.stderr
+        assert not uploads or was_deleting
     assert outcomes == {"old", "staged", "new"}
 
 
 @pytest.mark.heavy
-def test_a_lost_answer_to_any_write_is_overcome(s3, replacement):
+@each_stand_in
+def test_a_lost_answer_to_any_write_is_overcome(bucket, replacement):
     def lose_answer(request, serve):
         serve(request)
 
     for number in itertools.count(1):
         replacement.restore()
-        came = at_request(s3, number, lose_answer, lambda request: request.is_write)
-        ckavg(*COMMAND)
+        came = at_request(bucket, number, lose_answer, lambda request: request.is_write)
+        ckavg(*command_for(bucket))
         replacement.check_is_done()
         if not came.is_set():
             break
@@ -132,13 +141,18 @@ def is_copy(request):
     return "x-amz-copy-source" in request.headers
 
 
-def test_what_is_staged_stays_until_another_average_is_whole(s3, replacement):
+def test_what_is_staged_stays_until_another_average_is_whole(s3):
+    replacement = Replacement(s3)
     assert run_and_kill(s3, 1, is_copy)
     (first,) = staged_in(s3)
     ckavg(s3.url(first), "-o", "rescued")
     assert ckavg("diff", "rescued", "new.out")["changed"] == 0
 
-    assert run_and_kill(s3, 2, lambda request: request.method == "PUT" and not request.query)
+    assert run_and_kill(
+        s3,
+        1,
+        lambda request: request.method == "PUT" and "staging" in request.key and not request.query,
+    )
     assert staged_in(s3)[first] == replacement.new
     assert run_and_kill(s3, 1, is_copy)
     assert first not in staged_in(s3) and replacement.check_guarantee() == "staged"
@@ -152,15 +166,16 @@ def test_a_first_output_is_not_copied_and_a_kill_leaves_it_replaceable(s3):
         if not run_and_kill(s3, number, lambda request: request.is_write):
             break
         assert INDEX not in output_of(s3) or output_of(s3) == new
-        ckavg(*COMMAND)
+        ckavg(*command_for(s3))
         assert s3.files("out") == new
     assert number > 5 and s3.files("out") == new and not any(map(is_copy, s3.requests))
 
 
 @pytest.mark.parametrize("copies_objects", [True, False])
-def test_a_server_that_cannot_copy_parts(s3, replacement, copies_objects):
+def test_a_server_that_cannot_copy_parts(s3, copies_objects):
+    replacement = Replacement(s3)
     s3.habits = replace(AWS, copies_parts=False, copies_objects=copies_objects)
-    ckavg(*COMMAND)
+    ckavg(*command_for(s3))
     replacement.check_is_done()
     was_fetched = any(each.method == "GET" and "staging" in each.key for each in s3.requests)
     assert was_fetched != copies_objects and not s3.uploads
@@ -169,11 +184,9 @@ def test_a_server_that_cannot_copy_parts(s3, replacement, copies_objects):
 def test_a_folder_takes_the_place_of_a_file(s3):
     new = write_model("new", 2)
     s3.put("out", b"a file")
-    assert run_and_kill(
-        s3, 1, lambda request: request.method == "DELETE", [*COMMAND, "--overwrite"]
-    )
+    assert run_and_kill(s3, 1, lambda request: request.method == "DELETE", ["--overwrite"])
     assert list(staged_in(s3).values()) == [new]
-    ckavg(*COMMAND)
+    ckavg(*command_for(s3))
     assert s3.files("out") == new and "out" not in s3.objects
 
 
@@ -186,7 +199,7 @@ def test_a_folder_that_is_filled_during_a_first_upload_is_left(s3):
         return answer
 
     at_request(s3, 1, publish_another, lambda request: "partNumber" in request.query)
-    assert "run the command again" in refused(*COMMAND, kind="io")
+    assert "run the command again" in refused(*command_for(s3), kind="io")
     assert s3.files("out") == old and not s3.uploads
 
 
@@ -225,3 +238,24 @@ def test_the_ring_deletes_what_was_left_staged_with_the_average(s3):
     s3.put("ring/averaged_checkpoint1_1/.ckavg-staging-v1-00/config.json", b"{}")
     assert codes(ckavg(*ring(s3, "step2", 2, "--max-checkpoints-kept", "1"))) == []
     assert s3.files("ring/averaged_checkpoint1_1") == {}
+
+
+@pytest.mark.parametrize("only_of_parts", [True, False])
+def test_a_server_that_takes_a_copy_for_an_empty_upload(s3, only_of_parts):
+    replacement = Replacement(s3)
+
+    def misread(request, serve):
+        if not is_copy(request) or (only_of_parts and not request.query):
+            return serve(request)
+        if not request.query:
+            mark = {name: text for name, text in request.headers.items() if "-meta-" in name}
+            s3.put(request.key, b"", mark)
+        return 200, {"ETag": '"empty"'}, b""
+
+    s3.intercept = misread
+    if only_of_parts:
+        ckavg(*command_for(s3))
+        replacement.check_is_done()
+    else:
+        assert "has not stored all" in refused(*command_for(s3), kind="io")
+        assert replacement.new in staged_in(s3).values() and INDEX not in output_of(s3)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from buckets import each_stand_in
 from checkpoints import fairseq_state, save
 from command import CKAVG, ckavg, refused, run, wait_until
 from replacing import ADDED, at_request, output_of, restorer, write_model
@@ -15,43 +16,50 @@ from s3_stand_in import Habits, Refusal
 LOCK = "out/.ckavg-publishing"
 
 
-def average(name):
-    return [name, "-q", "-o", "s3://bucket/out"]
+def average(name, scheme="s3"):
+    return [name, "-q", "-o", f"{scheme}://bucket/out"]
 
 
 @pytest.mark.heavy
+@each_stand_in
 @pytest.mark.parametrize("has_old_output", [True, False])
-def test_a_writer_that_stalls_at_any_request_harms_nothing_of_its_successor(s3, has_old_output):
+def test_a_writer_that_stalls_at_any_request_harms_nothing_of_its_successor(bucket, has_old_output):
     """The successor writes the old output's very bytes, and has no use for the other's shards."""
     outputs = {"old": write_model("old", 1, 1), "new": write_model("new", 2)}
     if has_old_output:
-        ckavg(*average("old"))
+        ckavg(*average("old", bucket.scheme))
     added = ADDED if has_old_output else {}
     for name, data in added.items():
-        s3.put(f"out/{name}", data)
-    restore, messages = restorer(s3), set()
+        bucket.put(f"out/{name}", data)
+    restore, messages, stalled = restorer(bucket), set(), threading.Lock()
 
     def is_open_to_harm(request):
+        if request.caller != "first":
+            return False
+        with stalled:  # All of the writer's threads stall, or one of them would renew the lock.
+            pass
         # Between these a writer only reads, or writes keys of its own.
-        return LOCK in s3.objects and request.is_write and ".ckavg-staging" not in request.key
+        is_own = ".ckavg-staging" in request.key or ".ckavg-pieces" in request.key
+        return LOCK in bucket.objects and request.is_write and not is_own
 
     for number in itertools.count(1):
         restore()
         successors = []
 
         def stall(request, serve, successors=successors):
-            s3.clock_ahead += 3600
-            successors.append(run(*average("old")))
+            with stalled:
+                bucket.clock_ahead += 3600
+                successors.append(run(*average("old", bucket.scheme)))
             return serve(request)
 
-        came = at_request(s3, number, stall, is_open_to_harm)
-        first = run(*average("new"))
+        came = at_request(bucket, number, stall, is_open_to_harm)
+        first = run(*average("new", bucket.scheme), env=bucket.settings_of("first"))
         if not came.is_set():
             break
         assert successors[0].returncode == 0, (number, successors[0].stderr)
         # The first writer prevails only if it had not yet looked at the folder.
         winners = ["old", "new"] if first.returncode == 0 else ["old"]
-        assert s3.files("out") in [{**outputs[name], **added} for name in winners], number
+        assert bucket.files("out") in [{**outputs[name], **added} for name in winners], number
         messages.add("taken over" in first.stderr)
     assert number > 5 and True in messages
 

@@ -121,6 +121,23 @@ TEST_P(AnyStore, RemovesOnlyWhatWasSeen) {
   EXPECT_TRUE(store().remove(at("folder"), seen));
 }
 
+TEST_P(AnyStore, ALargeFileIsWrittenInAnyOrderAndCanBeAdopted) {
+  constexpr size_t kChunk = 1'000'003;
+  const auto chunk = [](size_t i) { return std::string(kChunk, static_cast<char>('a' + i)); };
+  const std::unique_ptr<Draft> draft = store().begin(at("large"), Form::file, false);
+  const std::unique_ptr<Sink> sink = draft->create("", 18 * kChunk);
+  for (size_t i = 0; i < 18; ++i) sink->write(i * 7 % 18 * kChunk, chunk(i * 7 % 18));
+  sink->finish();
+  ASSERT_TRUE(draft->commit({}, {}));
+
+  const std::unique_ptr<Draft> folder = draft_of("out", {{"empty", ""}});
+  folder->adopt("copy", at("large"));
+  ASSERT_TRUE(folder->commit({}, {}));
+  const SourcePtr copy = open_input(at("out/copy"));
+  for (size_t i = 0; i < 18; ++i) EXPECT_TRUE(copy->read(i * kChunk, kChunk) == chunk(i)) << i;
+  EXPECT_EQ(read_small_file(at("out/empty")), "");
+}
+
 TEST_P(AnyStore, AMoveReplacesNothing) {
   write("a", "1");
   write("b", "2");

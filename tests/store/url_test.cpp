@@ -32,6 +32,8 @@ TEST(Url, AnOriginIsTheSchemeTheHostAndThePort) {
 TEST(Url, BothFormsOfTimeAgree) {
   EXPECT_EQ(http::parse_time("Sun, 09 Sep 2001 01:46:40 GMT"), 1'000'000'000);
   EXPECT_EQ(http::parse_time("2001-09-09T01:46:40.987Z"), 1'000'000'000);
+  EXPECT_EQ(http::parse_time("2001-09-09T03:46:40.987+02:00"), 1'000'000'000);
+  EXPECT_EQ(http::parse_time("2001-09-08T20:16:40-0530"), 1'000'000'000);
   EXPECT_EQ(http::parse_time("soon"), std::nullopt);
 }
 

@@ -1,6 +1,5 @@
 """An output folder in a stand-in's bucket, and the commands that replace it."""
 
-import copy
 import itertools
 import threading
 from pathlib import Path
@@ -28,28 +27,28 @@ def write_model(name, value, shards=2):
     return local_files(f"{name}.out")
 
 
-def output_of(s3, folder="out"):
+def output_of(bucket, folder="out"):
     """The folder's files, without ckavg's hidden ones."""
-    return {name: data for name, data in s3.files(folder).items() if not name.startswith(".ckavg")}
+    return {
+        name: data for name, data in bucket.files(folder).items() if not name.startswith(".ckavg")
+    }
 
 
-def staged_in(s3, folder="out"):
+def staged_in(bucket, folder="out"):
     """The files of each staging folder, by its key."""
-    names = {name.split("/")[0] for name in s3.files(folder) if name.startswith(".ckavg-staging")}
-    return {f"{folder}/{name}": s3.files(f"{folder}/{name}") for name in names}
+    names = {
+        name.split("/")[0] for name in bucket.files(folder) if name.startswith(".ckavg-staging")
+    }
+    return {f"{folder}/{name}": bucket.files(f"{folder}/{name}") for name in names}
 
 
-def restorer(s3):
+def restorer(bucket):
     """Gives a function that puts the bucket back as it is now."""
-    objects = copy.deepcopy(s3.objects)
-
-    def restore():
-        s3.objects, s3.uploads, s3.intercept = dict(objects), {}, None
-
-    return restore
+    objects = dict(bucket.objects)
+    return lambda: bucket.restore(objects)
 
 
-def at_request(s3, number, action, counts=lambda request: True):
+def at_request(bucket, number, action, counts=lambda request: True):
     """Has `action(request, serve)` answer that request. The event says whether the request came."""
     counter, came = itertools.count(1), threading.Event()
 
@@ -59,5 +58,5 @@ def at_request(s3, number, action, counts=lambda request: True):
         came.set()
         return action(request, serve)
 
-    s3.intercept = intercept
+    bucket.intercept = intercept
     return came

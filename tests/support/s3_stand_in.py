@@ -8,21 +8,19 @@ import base64
 import hashlib
 import hmac
 import re
-import threading
-import time
 import uuid
 import zlib
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from email.utils import formatdate
-from pathlib import Path
 from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 import loopback
+from buckets import MemoryBucket, Rejection
 
-BUCKET = "bucket"
+BUCKET = MemoryBucket.name
 SMALLEST_PART = 5 << 20
 
 
@@ -66,9 +64,9 @@ GCS = Habits(
 RCLONE = Habits(conditional=(), uploads_can_be_overtaken=False, status_of_a_range=200)
 
 
-class Refusal(Exception):
+class Refusal(Rejection):
     def __init__(self, status, code, message=""):
-        self.answer = (status, {}, xml("Error", {"Code": code, "Message": message}).encode())
+        super().__init__(status, xml("Error", {"Code": code, "Message": message}))
 
 
 @dataclass
@@ -96,7 +94,7 @@ class Request:
         self.path = unquote(url.path)
         self.bucket, _, self.key = self.path[1:].partition("/")
         self.query = dict(parse_qsl(url.query, keep_blank_values=True))
-        self.key_id = "".join(re.findall("Credential=([^/]*)", self.headers["Authorization"] or ""))
+        self.caller = "".join(re.findall("Credential=([^/]*)", self.headers["Authorization"] or ""))
 
     @property
     def is_write(self):
@@ -123,32 +121,23 @@ def iso_time(seconds):
     return datetime.fromtimestamp(int(seconds), timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.000Z")
 
 
-class StandIn:
-    """One bucket. A test may set `intercept(request, serve)`, which gives the answer.
-
-    An answer is a status, headers and a body, or None to reset the connection.
-    """
-
+class StandIn(MemoryBucket):
     def __init__(self, habits=AWS):
-        self.habits, self.objects, self.uploads, self.requests = habits, {}, {}, []
+        super().__init__(Request)
+        self.habits, self.uploads = habits, {}
         self.secrets = {loopback.KEY: loopback.SECRET}
-        self.clock_ahead = 0
-        self.intercept = None
-        self.lock = threading.RLock()
-        self.server = loopback.Server(self._exchange)
-        self.environment = loopback.environment(self.server.url)
 
-    def __enter__(self):
-        return self
+    def settings_of(self, caller):
+        """What has ckavg sign with keys of that name."""
+        self.secrets[caller] = loopback.SECRET
+        return {"AWS_ACCESS_KEY_ID": caller}
 
-    def __exit__(self, *details):
-        self.server.__exit__(*details)
+    def restore(self, objects):
+        super().restore(objects)
+        self.uploads = {}
 
-    def now(self):
-        return time.time() + self.clock_ahead
-
-    def url(self, key):
-        return f"s3://{BUCKET}/{key}"
+    def unfinished_uploads(self):
+        return list(self.uploads)
 
     def put(self, key, data, headers=None, etag=None):
         with self.lock:
@@ -162,51 +151,17 @@ class StandIn:
             self._overtake(key)
             self.objects.pop(key, None)
 
-    def upload(self, path, key=None):
-        """Puts a local file or folder in the bucket, and gives its URL."""
-        key = key or str(path)
-        for file in [Path(path), *Path(path).rglob("*")]:
-            if file.is_file():
-                self.put(key + str(file)[len(str(path)) :], file.read_bytes())
-        return self.url(key)
-
-    def files(self, folder):
-        """The bytes of all that is below `folder`, by relative name."""
-        with self.lock:
-            below = [key for key in self.objects if key.startswith(folder + "/")]
-            return {key[len(folder) + 1 :]: self.objects[key].data for key in below}
-
     def _overtake(self, key):
         for upload in self.uploads.values():
             upload.is_overtaken |= upload.key == key and self.habits.uploads_can_be_overtaken
 
-    def _exchange(self, exchange):
-        request = Request(exchange)
-        self.requests.append(request)
-        try:
-            serve = self._serve
-            answer = self.intercept(request, serve) if self.intercept else serve(request)
-        except Refusal as refusal:
-            answer = refusal.answer
-        if answer is None:
-            return exchange.reset()
-        status, headers, body = answer
-        body = body.encode() if isinstance(body, str) else body
-        return exchange.reply(
-            status, {"Date": formatdate(self.now(), usegmt=True), **headers}, body
-        )
-
-    def _serve(self, request):
-        try:
-            self._check_signature(request)
-            if request.bucket != BUCKET:
-                raise Refusal(404, "NoSuchBucket")
-            if not self.habits.has_checksums and "x-amz-checksum" in str(request.headers).lower():
-                raise self._not_implemented()
-            with self.lock:
-                return self._operation(request)(request)
-        except Refusal as refusal:
-            return refusal.answer
+    def _answer(self, request):
+        self._check_signature(request)
+        if request.bucket != BUCKET:
+            raise Refusal(404, "NoSuchBucket")
+        if not self.habits.has_checksums and "x-amz-checksum" in str(request.headers).lower():
+            raise self._not_implemented()
+        return self._operation(request)(request)
 
     def _not_implemented(self):
         return Refusal(self.habits.status_of_not_implemented, "NotImplemented")
@@ -236,7 +191,7 @@ class StandIn:
         found = re.fullmatch(form, request.headers["Authorization"] or "")
         if not found:
             raise Refusal(403, "AccessDenied")
-        if request.key_id not in self.secrets:
+        if request.caller not in self.secrets:
             raise Refusal(403, "InvalidAccessKeyId")
         scope, signed, signature = found.groups()
         values = {name.lower(): " ".join(text.split()) for name, text in request.headers.items()}
@@ -249,7 +204,7 @@ class StandIn:
         lines += [f"{name}:{values.get(name, '')}" for name in signed.split(";")]
         lines += ["", signed, values["x-amz-content-sha256"]]
         digest = hashlib.sha256("\n".join(lines).encode()).hexdigest()
-        key = ("AWS4" + self.secrets[request.key_id]).encode()
+        key = ("AWS4" + self.secrets[request.caller]).encode()
         text = f"AWS4-HMAC-SHA256\n{values['x-amz-date']}\n{scope}\n{digest}"
         for step in [*scope.split("/"), text]:
             key = hmac.digest(key, step.encode(), "sha256")
