@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from checkpoints import assert_mean
 from command import ckavg, codes, refused, run, snapshot
@@ -122,7 +123,18 @@ def test_a_signed_address_is_used_until_it_expires(hub):
     ckavg(URL, "-o", "out", "--buffer", "1MB", "--threads", 1)
     assert_mean(read_shards("out"), [models["main"]])
     resolves = [path for _, path, _ in hub.site.requests if path.endswith(".safetensors")]
-    assert len(hub.storage.requests) > 30 and 2 < len(resolves) < 12
+    assert len(hub.storage.requests) > 30 and 2 < len(resolves) <= 4
+
+
+@pytest.mark.parametrize("as_link", [False, True])
+def test_a_file_takes_as_many_resolves_whatever_its_size(hub, as_link):
+    models = push(hub, "main", size=1000)
+    name = "model-00001-of-00002.safetensors"
+    url = f"{hub.site.url}/org/model/resolve/main/{name}" if as_link else f"{URL}/{name}"
+    ckavg(url, "-o", "out", "--buffer", "1MB")
+    assert load_file("out")["a"].equal(models["main"]["a"]) and len(hub.storage.requests) > 10
+    resolves = [path for _, path, _ in hub.site.requests if path.endswith(name)]
+    assert len(resolves) <= (3 if as_link else 1)
 
 
 @pytest.mark.parametrize("header", [{"RateLimit": '"api";r=0;t=2'}, {"Retry-After": "2"}])
@@ -192,3 +204,18 @@ def test_the_local_cache(hub):
         assert codes(ckavg(run_named, "--last", 2, "-o", "out", env=env)) == ["same-hash"]
     assert "OFFLINE" in refused(f"{URL}@nope", "-o", "out", kind="io", env={"HF_HUB_OFFLINE": "1"})
     assert hub.site.requests == []
+
+
+def test_the_cache_has_pull_requests_and_stands_in_during_an_outage(hub, monkeypatch):
+    models = push(hub, "main", "refs/pr/1", "step1", "step2")
+    download("main", "refs/pr/1", "step1")
+    ckavg(f"{URL}@refs/pr/1", "-o", "out", env={"HF_HUB_OFFLINE": "1"})
+    assert_mean(read_shards("out"), [models["refs/pr/1"]])
+
+    monkeypatch.setenv("CKAVG_ATTEMPTS", "2")
+    for down in ("/tree/", "/"):
+        hub.site.answer = lambda e, down=down: e.reply(503) if down in e.path else hub.answer(e)
+        assert codes(ckavg(URL, "-o", "out")) == ["from-cache"]
+        assert_mean(read_shards("out"), [models["main"]])
+        assert "503" in refused(f"{URL}@step2", "-o", "out", kind="io")
+    assert "HF_HUB_OFFLINE" in refused(URL, "--last", 1, "-o", "out", kind="io")

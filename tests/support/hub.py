@@ -50,16 +50,17 @@ class Hub:
 
     def serve_blob(self, exchange):
         url = urlsplit(exchange.path)
-        if url.query != f"signature={self.signature}":
+        signed = {name: values[0] for name, values in parse_qs(url.query).items()}
+        is_other_range = signed.get("range") not in (None, exchange.headers["Range"])
+        if signed["signature"] != self.signature or is_other_range:
             return exchange.reply(403)
         return reply_with_range(exchange, self.blobs[url.path[1:]])
 
     def answer(self, exchange):
         url = urlsplit(exchange.path)
         asked = re.fullmatch(rf"(?:/api/models)?/{REPOSITORY}/(\w+)/?([^/]*)/?(.*)", url.path)
-        if not asked or (
-            self.token and exchange.headers["Authorization"] != f"Bearer {self.token}"
-        ):
+        is_let_in = not self.token or exchange.headers["Authorization"] == f"Bearer {self.token}"
+        if not asked or not (is_let_in or url.path.startswith("/api/")):
             return exchange.reply(401, {"X-Error-Code": "GatedRepo" if asked else "RepoNotFound"})
         verb, revision, name = map(unquote, asked.groups())
         commit = self.branches.get(revision, revision)
@@ -71,15 +72,18 @@ class Hub:
         if verb == "revision":
             return exchange.reply(200, {}, json.dumps({"id": REPOSITORY, "sha": commit}).encode())
         if verb == "tree":
-            return self.list_tree(exchange, commit, int(parse_qs(url.query).get("cursor", [0])[0]))
+            start = int(parse_qs(url.query).get("cursor", [0])[0])
+            return self.list_tree(exchange, commit, start, is_let_in)
         return self.resolve(exchange, commit, name, is_second_step=bool(url.query))
 
-    def list_tree(self, exchange, commit, start):
+    def list_tree(self, exchange, commit, start, is_let_in):
+        """Anyone may list a gated repository, but is not shown the hashes of its large files."""
         files, items, headers = self.commits[commit], [], {}
         for name, data in list(files.items())[start : start + PAGE]:
             item = {"type": "file", "path": name, "size": len(data), "oid": hash_of("", data)}
             if is_large(name):
-                item["lfs"] = {"oid": hash_of(name, data), "size": len(data), "pointerSize": 130}
+                oid = hash_of(name, data) if is_let_in else "*" * 64
+                item["lfs"] = {"oid": oid, "size": len(data), "pointerSize": 130}
             items.append(item)
         if start + PAGE < len(files):
             following = f"{self.site.url}{urlsplit(exchange.path).path}?cursor={start + PAGE}"
@@ -94,6 +98,8 @@ class Hub:
             headers["X-Linked-Size"] = str(len(data))
             other_host = self.storage.url.replace("127.0.0.1", "localhost")
             headers["Location"] = f"{other_host}/{digest}?signature={self.signature}"
+            if "Range" in exchange.headers:  # The link then serves that range alone.
+                headers["Location"] += f"&range={quote(exchange.headers['Range'])}"
             return exchange.reply(302, headers)
         if not is_second_step:  # A small file redirects within the Hub.
             headers["Location"] = f"/{REPOSITORY}/resolve/{commit}/{quote(name)}?cached"
