@@ -1,4 +1,4 @@
-"""Inputs that take a while to answer: a filesystem whose reads wait, and a bucket in MinIO."""
+"""Inputs that take a while to answer: a filesystem whose reads wait, and buckets."""
 
 from __future__ import annotations
 
@@ -63,10 +63,13 @@ def print_traffic(contender: Contender, endpoint: str, needed: int) -> None:
     with loopback.proxy(endpoint) as counter:
         run_once(with_settings(contender, {"AWS_ENDPOINT_URL": counter.url}))
     remove(contender.output)
-    fetched = sum(counter.body_sizes)
+    print_bytes_fetched(counter.body_sizes, needed)
+
+
+def print_bytes_fetched(sizes: Sequence[int], needed: int) -> None:
     print(
-        f"\nckavg makes {len(counter.requests):,} requests for {fetched / 1e6:,.1f} MB, which is "
-        f"{fetched / needed:.3f} times the inputs' weights."
+        f"\nckavg makes {len(sizes):,} requests for {sum(sizes) / 1e6:,.1f} MB, which is "
+        f"{sum(sizes) / needed:.3f} times the inputs' weights."
     )
 
 
@@ -104,6 +107,28 @@ def run_minio(inputs: list[Path], runs: int, threads: int) -> None:
         remove(copies)
         print_table("From MinIO", over_the_first(figures), "Over the first")
         print_traffic(direct, endpoint, bytes_of_weights(inputs))
+
+
+def run_gcs(inputs: list[Path], runs: int, threads: int) -> None:
+    """The tests' stand-in is slow, so this shows the bytes and the memory, and not the speed."""
+    from gcs_stand_in import GcsStandIn
+
+    output = inputs[0].parent / "out-ckavg"
+    with GcsStandIn() as bucket:
+        for name in [name for name in os.environ if name.startswith(("GOOGLE_", "STORAGE_EMU"))]:
+            del os.environ[name]
+        os.environ.update(bucket.settings(), CLOUDSDK_CONFIG=os.devnull)
+        urls = [bucket.upload(path, path.name) for path in inputs]
+        to_disk = ckavg("to the disk", [*urls, "--drop-optimizer"], output, threads)
+        local = ckavg("a local run", [*inputs, "--drop-optimizer"], output, threads)
+        bucket.server.body_sizes.clear()
+        check_same_bytes(local, to_disk)
+        sizes = list(bucket.server.body_sizes)
+        command = [bucket.url("out.pt") if word == output else word for word in to_disk.command]
+        to_bucket = replace(to_disk, name="to the bucket", command=command)
+        figures = race([to_disk, to_bucket], runs, bucket.requests.clear)
+        print_table("From gs://", over_the_first(figures), "Over the first")
+        print_bytes_fetched(sizes, bytes_of_weights(inputs))
 
 
 def run_distant(inputs: list[Path], runs: int, threads: int) -> None:

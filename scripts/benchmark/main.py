@@ -99,6 +99,7 @@ SERIES = {
 FAR_AWAY = {
     "waiting": (far_away.run_waiting, WORKLOADS["fairseq"], "fairseq"),
     "minio": (far_away.run_minio, WORKLOADS["fairseq"], "fairseq"),
+    "gcs": (far_away.run_gcs, WORKLOADS["fairseq"], "fairseq"),
     "distant": (
         far_away.run_distant,
         Workload("torch_workload.py", "blocks:300:2500", 10),
