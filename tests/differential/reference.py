@@ -124,7 +124,8 @@ def expected_output(draw, inputs, weights, is_candidate=False):
     expected = Expected(donor, output_container(draw, donor), is_weights_only(draw))
     causes.attempt(check_output, draw, donor)
     averaged = causes.attempt(_average_sets, draw, inputs, weights, expected)
-    causes.raise_if_any()
+    if averaged is None:
+        causes.raise_if_any()
 
     drops_optimizer = draw.get("--drop-optimizer") or bool(expected.updates)
     if is_candidate and not draw.get("--keep-optimizer") and expected.container not in ZERO:
@@ -140,7 +141,8 @@ def expected_output(draw, inputs, weights, is_candidate=False):
     if expected.container not in TORCH_FILES:
         for values in expected.sets.values():
             values.update({name: replace(value, origin=None) for name, value in values.items()})
-    _check_float8(draw, expected)
+    causes.attempt(_check_float8, draw, expected)
+    causes.raise_if_any()
     _warn_of_options(draw, inputs, expected)
     return expected
 
@@ -197,7 +199,14 @@ def _average_sets(draw, inputs, weights, expected):
     """The values of each averaged state dict, by the donor's key for it."""
     missing = [k for each in inputs for k in averaged_keys(draw, each) if k not in each.sets]
     if missing:
-        raise refusal("selection mismatch", "--key", *(f"'{key}'" for key in missing))
+        causes = Causes()
+        causes.add("selection mismatch", "--key", *(f"'{key}'" for key in missing))
+        has_factors = any(
+            is_factor(name) for tensors in inputs[0].sets.values() for name in tensors
+        )
+        if draw.get("--lora") == "exact" and not has_factors:
+            causes.add("unsupported", "--lora exact")
+        causes.raise_if_any()
     keys, averaged, changed_names = averaged_keys(draw, inputs[0]), {}, []
     full_names = [f"{key}.{name}" for key in keys for name in inputs[0].sets[key] if keys[1:]]
     for position, key in enumerate(keys):
@@ -307,7 +316,9 @@ class _SetAverage:
             if any(tensor.shape != tensors[0].shape for tensor in tensors):
                 raise refusal("mismatch", name)
             return None
-        counts = [s.checkpoint.vocabulary or len(t) for s, t in zip(self.sources, tensors)]
+        # An input with no tokenizer, such as a running average of the weights alone, uses all rows.
+        tokens = [source.checkpoint.vocabulary or 0 for source in self.sources]
+        counts = [n if 0 < n < max(tokens) else len(t) for n, t in zip(tokens, tensors)]
         if len(set(counts)) == 1:
             return None
         if counts[0] < max(counts) or counts.count(max(counts)) > 1:

@@ -48,7 +48,7 @@ def counterparts(draw, ours, theirs, has_tied_head, is_wanted):
         if any(name.endswith("_scale_inv") and is_wanted(name) for name in set(ours) ^ set(spelt)):
             raise refusal("unsupported", "quantis")
         found = {name: spelt[other] for name, other in _aligned(ours, spelt).items()}
-        if HEAD in ours and HEAD not in found and has_tied_head:
+        if HEAD in ours and HEAD not in found and has_tied_head and is_wanted(EMBEDDING):
             found[HEAD] = EMBEDDING
         return found
     unpaired = [name for name in set(ours) ^ set(spelt) if is_wanted(name)]
