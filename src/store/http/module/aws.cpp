@@ -28,10 +28,12 @@ std::string text_of(aws_byte_cursor bytes) { return {bytes.ptr, bytes.ptr + byte
 aws_client_bootstrap* make_bootstrap() {
   aws_event_loop_group* loop = aws_event_loop_group_new_default(allocator(), 1, nullptr);
   const aws_host_resolver_default_options resolving{.max_entries = 4, .el_group = loop};
-  const aws_client_bootstrap_options options{
-      .event_loop_group = loop,
-      .host_resolver = aws_host_resolver_new_default(allocator(), &resolving)};
-  return aws_client_bootstrap_new(allocator(), &options);
+  aws_host_resolver* resolver = aws_host_resolver_new_default(allocator(), &resolving);
+  const aws_client_bootstrap_options options{.event_loop_group = loop, .host_resolver = resolver};
+  aws_client_bootstrap* bootstrap = aws_client_bootstrap_new(allocator(), &options);
+  aws_host_resolver_release(resolver);
+  aws_event_loop_group_release(loop);
+  return bootstrap;
 }
 
 using Answer = std::promise<std::optional<AwsKeys>>;
@@ -59,7 +61,12 @@ aws_credentials_provider* make_chain() {
           aws_profile_collection_new_from_buffer(allocator(), &no_text, AWS_PST_CONFIG),
       .profile_name_override = aws_byte_cursor_from_c_str("no profile"),
       .skip_environment_credentials_provider = true};
-  return aws_credentials_provider_new_chain_default(allocator(), &options);
+  // Each provider takes references of its own to what it needs.
+  aws_credentials_provider* chain =
+      aws_credentials_provider_new_chain_default(allocator(), &options);
+  aws_profile_collection_release(options.profile_collection_cached);
+  aws_client_bootstrap_release(options.bootstrap);
+  return chain;
 }
 
 }  // namespace
