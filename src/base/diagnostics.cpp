@@ -75,6 +75,11 @@ constexpr auto kRows = std::to_array<Row>({
     {Code::no_effect, "no-effect"},
     {Code::foreign_dtype, "foreign-dtype"},
     {Code::options_changed, "options-changed"},
+    {Code::pruning_undone, "pruning-undone"},
+    {Code::configs_differ, "configs-differ"},
+    {Code::no_score, "no-score"},
+    {Code::doubtful_score, "doubtful-score"},
+    {Code::old_checkpoint, "old-checkpoint"},
     {Code::passed_over, "passed-over", Severity::note},
     {Code::ranking, "ranking", Severity::note},
     {Code::fewer_allowed, "fewer-allowed", Severity::note},
@@ -85,6 +90,8 @@ constexpr auto kRows = std::to_array<Row>({
     {Code::lora_error, "lora-error", Severity::note},
     {Code::lora_rank, "lora-rank", Severity::note},
     {Code::batch_norm, "batch-norm", Severity::note},
+    {Code::kept, "kept", Severity::note},
+    {Code::settings_differ, "settings-differ", Severity::note},
     {Code::earlier_note, "earlier-note", Severity::note},
 });
 

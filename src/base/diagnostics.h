@@ -72,6 +72,11 @@ enum class Code : uint8_t {
   no_effect,
   foreign_dtype,
   options_changed,
+  pruning_undone,
+  configs_differ,
+  no_score,
+  doubtful_score,
+  old_checkpoint,
   // Notes.
   passed_over,
   ranking,
@@ -83,6 +88,8 @@ enum class Code : uint8_t {
   lora_error,
   lora_rank,
   batch_norm,
+  kept,
+  settings_differ,
   earlier_note,
 };
 

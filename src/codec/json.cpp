@@ -118,6 +118,14 @@ Json parse_json(std::string_view text) {
   return Json::parse(strict);
 }
 
+Json parse_json_if_sound(std::string_view text) {
+  try {
+    return parse_json(text);
+  } catch (const Error&) {
+    return {};
+  }
+}
+
 Json read_json_object(const std::filesystem::path& path) {
   return in_file(path.native(), [&] {
     Json value = parse_json(read_small_file(path));

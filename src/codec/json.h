@@ -27,6 +27,9 @@ std::string without_byte_order_mark(std::string_view text);
 /// A repeated key is an error.
 Json parse_json(std::string_view text);
 
+/// The same, but null where the text is not JSON.
+Json parse_json_if_sound(std::string_view text);
+
 /// The object that a file holds. Errors name the file.
 Json read_json_object(const std::filesystem::path& path);
 

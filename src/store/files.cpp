@@ -42,6 +42,13 @@ bool same_file(const Location& a, const Location& b) {
   return !identity.empty() && identity == status_of(b).identity;
 }
 
+bool have_same_bytes(const Location& a, const Location& b) {
+  const Version first = status_of(a).version;
+  const Version second = status_of(b).version;
+  const bool have_one_hash = !first.hash.empty() && first.hash == second.hash;
+  return have_one_hash || same_file(a, b) || read_small_file(a) == read_small_file(b);
+}
+
 bool is_taken(const Location& location) {
   const Status status = status_of(location);
   return status.kind != Status::Kind::absent || status.is_link;

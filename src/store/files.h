@@ -30,6 +30,9 @@ bool is_folder(const Location& location);
 bool is_file(const Location& location);
 bool same_file(const Location& a, const Location& b);
 
+/// Whether two small files hold the same bytes. They are read only if the stores cannot tell.
+bool have_same_bytes(const Location& a, const Location& b);
+
 /// Whether anything has this name, if only a link that leads nowhere.
 bool is_taken(const Location& location);
 
