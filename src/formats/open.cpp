@@ -8,6 +8,7 @@
 #include "formats/composite/layouts.h"
 #include "formats/dcp/distributed_folder.h"
 #include "formats/diagnosis.h"
+#include "formats/filetree/tree.h"
 #include "formats/huggingface/model_folder.h"
 #include "formats/keras/keras_file.h"
 #include "formats/nemo/nemo_archive.h"
@@ -15,6 +16,7 @@
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/tensorflow/bundle.h"
 #include "formats/torch/torch_file.h"
+#include "model/provenance.h"
 #include "store/files.h"
 
 namespace ckavg {
@@ -38,6 +40,7 @@ constexpr std::array kDrivers = {&dcp::kDriver,
                                  &numpy::kDriver,
                                  &keras::kDriver,
                                  &nemo::kDriver,
+                                 &tree::kZipDriver,
                                  &pytorch::kDriver,
                                  &safetensors::kDriver};
 
@@ -51,15 +54,21 @@ const Driver* find_driver(const Probe& probe) {
   return found == kDrivers.end() ? nullptr : *found;
 }
 
+CheckpointPtr open_tree(const Probe& probe, Scope scope) {
+  if (CheckpointPtr folder = tree::open_folder(probe, scope)) return folder;
+  fail(ErrorKind::selection,
+       "{} is a folder, but not a checkpoint. If it is a run, choose from it with --last N or "
+       "--best N",
+       quote(probe.path.native()));
+}
+
+// Any folder that no other driver recognises may still be one save of a training.
+constexpr Driver kAnyFolder = {.recognises = nullptr, .open = open_tree};
+
 const Driver& driver_of(const Probe& probe) {
   if (const Driver* driver = find_driver(probe)) return *driver;
   if (const std::optional<Error> refusal = unsupported_layout(probe)) throw Error(*refusal);
-  if (probe.is_folder) {
-    fail(ErrorKind::selection,
-         "{} is a folder, but not a checkpoint. If it is a run, choose from it with --last N or "
-         "--best N",
-         quote(probe.path.native()));
-  }
+  if (probe.is_folder) return kAnyFolder;
   // Where there is no file, opening it gives the system's reason.
   const Probe opened = probe.file ? probe : probe_file(open_input(probe.path));
   fail(ErrorKind::corrupt, "{} is not a checkpoint: {}", quote(opened.file->label()),
@@ -105,6 +114,9 @@ Metadata read_metadata(const fs::path& path) {
 
 bool is_own_output(const fs::path& path) {
   try {
+    // Of a folder that no driver recognises, only the record is worth reading.
+    if (is_folder(path) && !looks_like_checkpoint(path))
+      return !read_folder_provenance(path).empty();
     return !read_metadata(path).provenance.empty();
   } catch (const Error& error) {
     if (is_no_fault_of_the_file(error)) throw;
@@ -119,6 +131,15 @@ bool looks_like_checkpoint(const fs::path& path) {
     if (is_no_fault_of_the_file(error)) throw;
     // One that cannot be read may well be one. Passing it over could pick the wrong checkpoints.
     return is_file(path) || is_folder(path);
+  }
+}
+
+bool is_checkpoint_tree(const fs::path& path) {
+  try {
+    return is_folder(path) && tree::open_folder(probe_path(path), Scope::weights) != nullptr;
+  } catch (const Error& error) {
+    if (is_no_fault_of_the_file(error)) throw;
+    return false;
   }
 }
 

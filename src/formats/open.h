@@ -19,6 +19,11 @@ CheckpointPtr open_checkpoint_file(const SourcePtr& file, Scope scope = Scope::w
 /// A quick look: whether it starts as a checkpoint does. It may yet be damaged.
 bool looks_like_checkpoint(const std::filesystem::path& path);
 
+/// Whether a folder holds one save of a training, with weights anywhere in it, and is no run.
+/// `looks_like_checkpoint` is false for such a folder unless it has a known layout. This opens the
+/// files in the folder.
+bool is_checkpoint_tree(const std::filesystem::path& path);
+
 /// The refusal, if `path` is a checkpoint in a layout that ckavg knows by name and cannot read. Ask
 /// only of what no driver reads.
 std::optional<Error> unsupported_layout(const std::filesystem::path& path);

@@ -54,10 +54,28 @@ Writer folder_of_weights(const Checkpoint& donor, uint64_t shard_size) {
           }};
 }
 
-}  // namespace
+// An output that ends in a slash is a folder, even where the writer makes one file. That file gets
+// the donor's name, or "model" if it holds the weights alone.
+Writer into_folder(Writer writer, const Checkpoint& donor) {
+  const std::string name =
+      writer.keeps_the_rest ? base_name(donor.path) : "model" + std::string(writer.suffix);
+  writer.suffix = "";
+  writer.lay_out = [&donor, name, inner = writer.lay_out](const Weights& weights,
+                                                          const Changes& changes) {
+    Layout layout = inner(weights, changes);
+    if (layout.is_folder()) return layout;
+    layout.files.front().name = name;
+    const fs::path beside =
+        is_folder(donor.path) ? donor.path : absolute_normal(donor.path).parent_path();
+    std::ranges::move(huggingface::copy_description(beside, changes.cast),
+                      std::back_inserter(layout.files));
+    return layout;
+  };
+  return writer;
+}
 
-Writer choose_writer(const Checkpoint& donor, OutputFormat format,
-                     std::optional<uint64_t> max_shard_size, const fs::path& output) {
+Writer writer_for_format(const Checkpoint& donor, OutputFormat format,
+                         std::optional<uint64_t> max_shard_size, const fs::path& output) {
   const bool named_safetensors = output.extension() == safetensors::kFormat.suffix;
   if (format == OutputFormat::torch || format == OutputFormat::libtorch) {
     if (named_safetensors) {
@@ -84,6 +102,16 @@ Writer choose_writer(const Checkpoint& donor, OutputFormat format,
   return weights_alone(donor, ".safetensors", [](const auto& values, const auto& provenance) {
     return Layout::single(safetensors::lay_out_weights(values, provenance));
   });
+}
+
+}  // namespace
+
+bool asks_for_folder(const fs::path& output) { return output.native().ends_with('/'); }
+
+Writer choose_writer(const Checkpoint& donor, OutputFormat format,
+                     std::optional<uint64_t> max_shard_size, const fs::path& output) {
+  Writer writer = writer_for_format(donor, format, max_shard_size, output);
+  return asks_for_folder(output) ? into_folder(std::move(writer), donor) : writer;
 }
 
 Writer adapter_folder_writer(const Checkpoint& donor, const fs::path& output) {

@@ -24,6 +24,10 @@ struct Writer {
   std::function<Layout(const Weights&, const Changes&)> lay_out;
 };
 
+/// Whether the output's name ends in a slash, which makes the output a folder whatever the donor
+/// is.
+bool asks_for_folder(const std::filesystem::path& output);
+
 /// Chooses by `format`, the donor's format and the suffix of `output`, which may be empty.
 Writer choose_writer(const Checkpoint& donor, OutputFormat format,
                      std::optional<uint64_t> max_shard_size, const std::filesystem::path& output);

@@ -1,5 +1,6 @@
 #include "formats/zip_output.h"
 
+#include <algorithm>
 #include <mutex>
 
 #include "codec/zip.h"
@@ -59,7 +60,88 @@ class Framer {
   std::vector<uint32_t> checksums_;
 };
 
+// The CRC32 of a file whose ranges have theirs, and whose other bytes are `patches` or zeros.
+uint32_t checksum_of_file(const OutputFile& file, const std::vector<Patch>& patches) {
+  ChecksumLedger ledger(Crc::crc32, file.size);
+  for (const Range& range : file.ranges) {
+    if (size_of(range.content) > 0)
+      ledger.add_known(range.offset, size_of(range.content), range.checksum);
+  }
+  for (const Patch& patch : patches) ledger.add(patch.offset, patch.bytes);
+  for (const auto& [offset, size] : ledger.gaps()) ledger.add(offset, std::string(size, '\0'));
+  return ledger.total().value_or(0);
+}
+
+// Files that are set one after another into a zip archive.
+struct NestedFiles {
+  zip::Builder builder;
+  std::vector<OutputFile> members;
+  std::vector<uint64_t> starts;
+  std::vector<std::pair<size_t, size_t>> ranges;  // For each: its member, and its number there.
+
+  [[nodiscard]] std::vector<Patch> moved(std::vector<Patch> patches, size_t member) const {
+    for (Patch& patch : patches) patch.offset += starts[member];
+    return patches;
+  }
+
+  [[nodiscard]] std::vector<Patch> frame_range(size_t number, uint32_t checksum) const {
+    const auto [member, own] = ranges[number];
+    if (!members[member].frame_range) return {};
+    Range range = members[member].ranges[own];
+    range.checksum = checksum;
+    return members[member].frame_range(own, range);
+  }
+
+  std::vector<Patch> frame(const OutputFile& archive, const Layout& all) {
+    std::vector<std::vector<Patch>> written(members.size());
+    for (size_t i = 0; i < ranges.size(); ++i) {
+      const auto [member, own] = ranges[i];
+      members[member].ranges[own].checksum = archive.ranges[i].checksum;
+      std::ranges::move(frame_range(i, archive.ranges[i].checksum),
+                        std::back_inserter(written[member]));
+    }
+    std::vector<Patch> patches;
+    std::vector<uint32_t> checksums;
+    for (size_t i = 0; i < members.size(); ++i) {
+      const OutputFile& member = members[i];
+      const std::vector<Patch> own =
+          member.frame ? member.frame(member, all) : std::vector<Patch>();
+      std::ranges::copy(own, std::back_inserter(written[i]));
+      std::ranges::move(moved(own, i), std::back_inserter(patches));
+      checksums.push_back(checksum_of_file(member, written[i]));
+      patches.push_back(builder.header(i, checksums.back()));
+    }
+    patches.push_back(builder.ending(checksums));
+    return patches;
+  }
+};
+
 }  // namespace
+
+OutputFile lay_out_zip_of_files(std::vector<OutputFile> members, const std::string& provenance) {
+  const auto nested = std::make_shared<NestedFiles>();
+  if (!provenance.empty()) nested->builder.comment = std::string(kCommentStart) + provenance;
+  nested->members = std::move(members);
+  OutputFile file;
+  for (size_t i = 0; i < nested->members.size(); ++i) {
+    const OutputFile& member = nested->members[i];
+    const uint64_t start =
+        nested->starts.emplace_back(nested->builder.add(member.name, member.size));
+    for (size_t own = 0; own < member.ranges.size(); ++own) {
+      nested->ranges.emplace_back(i, own);
+      file.ranges.push_back(
+          {start + member.ranges[own].offset, member.ranges[own].content, Crc::crc32});
+    }
+  }
+  file.size = nested->builder.size();
+  file.frame_range = [nested](size_t number, const Range& range) {
+    return nested->moved(nested->frame_range(number, range.checksum), nested->ranges[number].first);
+  };
+  file.frame = [nested](const OutputFile& self, const Layout& all) {
+    return nested->frame(self, all);
+  };
+  return file;
+}
 
 OutputFile lay_out_zip_members(const std::vector<ZipMember>& members,
                                const std::string& provenance) {

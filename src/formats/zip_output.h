@@ -17,6 +17,10 @@ struct ZipMember {
 OutputFile lay_out_zip_members(const std::vector<ZipMember>& members,
                                const std::string& provenance);
 
+/// The same for members that are files with frames of their own, such as zip archives. Their
+/// `frame_range` is called twice for each range, and must give the same patches both times.
+OutputFile lay_out_zip_of_files(std::vector<OutputFile> members, const std::string& provenance);
+
 /// Our record, if that is what the comment is.
 std::string provenance_in_comment(const std::string& comment);
 

@@ -1,5 +1,6 @@
 #include "model/checkpoint.h"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "base/fail.h"
@@ -17,6 +18,12 @@ uint64_t Entry::bytes() const {
   uint64_t total = 0;
   for (const Tensor& part : parts()) total += part.bytes();
   return total;
+}
+
+bool Changes::drops(std::string_view name) const {
+  return drop_optimizer && std::ranges::any_of(optimizer_keys, [&](const std::string& key) {
+           return is_within_key(name, key);
+         });
 }
 
 bool Changes::casts(std::span<const Entry> entries) const {

@@ -60,6 +60,9 @@ struct Entry {
     return ckavg::is_under(key, name, path);
   }
   [[nodiscard]] std::string key() const { return key_of(name, path); }
+  [[nodiscard]] bool is_in_side_file() const {
+    return !path.empty() && path.front().kind >= Segment::Kind::file;
+  }
   [[nodiscard]] const Tensor* tensor() const { return std::get_if<Tensor>(&data); }
   [[nodiscard]] std::span<const Tensor> parts() const;
   [[nodiscard]] uint64_t bytes() const;
@@ -90,6 +93,13 @@ struct Changes {
 
   /// The output is a running average, so its floating tensors must keep the dtypes of their values.
   bool accumulates = false;
+
+  /// The optimizers that only their structure shows. Their entries have the role of weights, and
+  /// `drop_optimizer` leaves them out too.
+  std::vector<std::string> optimizer_keys;
+
+  /// Whether `drop_optimizer` leaves out the tensor or the file of this name, by `optimizer_keys`.
+  [[nodiscard]] bool drops(std::string_view name) const;
 
   /// Whether the values give any of `entries` another dtype, or `cast` asks for one.
   [[nodiscard]] bool casts(std::span<const Entry> entries) const;

@@ -22,7 +22,8 @@ struct Segment {
     // A key must name these to select what they hold. "model" does not select "model.optimizer.x".
     object,  ///< An instance of any other class, or a module's extra state.
     optimizer,
-    file,  ///< A side file of a model's folder.
+    file,  ///< A side file of a model's folder. All that it holds is one set of weights.
+    part,  ///< A file of a tree other than the main one. It may hold several sets.
   };
 
   Kind kind;

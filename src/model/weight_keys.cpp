@@ -71,6 +71,30 @@ std::vector<std::string> other_weight_keys(std::span<const Entry> entries,
   });
 }
 
+bool is_within_key(std::string_view name, std::string_view key) {
+  return !key.empty() && name.starts_with(key) &&
+         (name.size() == key.size() || name[key.size()] == '.' || name[key.size()] == '/');
+}
+
+std::vector<std::string> keys_within(const std::vector<std::string>& keys, std::string_view outer) {
+  if (outer.empty()) return keys;
+  std::vector<std::string> inner;
+  for (const std::string& key : keys) {
+    if (key != outer && is_within_key(key, outer)) inner.push_back(key.substr(outer.size() + 1));
+  }
+  return inner;
+}
+
+std::string_view find_ending(std::string_view name,
+                             const std::unordered_set<std::string_view>& names) {
+  while (!names.contains(name)) {
+    const size_t dot = name.find('.');
+    if (dot == std::string_view::npos) return {};
+    name.remove_prefix(dot + 1);
+  }
+  return name;
+}
+
 std::string key_options(const std::vector<std::string>& keys) {
   constexpr size_t kMost = 6;
   std::vector<std::string> options;

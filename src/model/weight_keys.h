@@ -3,6 +3,7 @@
 
 #include <span>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "model/checkpoint.h"
@@ -24,6 +25,17 @@ std::string selecting_key(const Entry& entry);
 /// The keys of what looks like weights, other than the entries that are `taken`.
 std::vector<std::string> other_weight_keys(std::span<const Entry> entries,
                                            const std::vector<bool>& taken);
+
+/// Whether `name` is `key`, or starts with `key` and a dot or a slash. No name is within "".
+bool is_within_key(std::string_view name, std::string_view key);
+
+/// Those of `keys` that are within `outer`, without that start.
+std::vector<std::string> keys_within(const std::vector<std::string>& keys, std::string_view outer);
+
+/// The longest of `names` that is `name` or an ending of it after a dot, or else empty. This finds
+/// the model's "fc.weight" in an EMA's "ema_model.fc.weight".
+std::string_view find_ending(std::string_view name,
+                             const std::unordered_set<std::string_view>& names);
 
 /// "--key ema, --key disc".
 std::string key_options(const std::vector<std::string>& keys);

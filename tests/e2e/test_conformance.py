@@ -102,7 +102,8 @@ def test_watch_follows_a_run(form):
     command = ["watch", "run", "--save-dir", "out", "--window", 3, "--poll", 0.01, "--idle-exit", 0]
     averages = ckavg(*command, "--no-fsync")["averages"]
     assert [len(average["inputs"]) for average in averages] == [1, 2, 3]
-    assert_mean(read(form, averages[-1]["output"]), MODELS[::-1])
+    # In a run, a folder with one file of weights stands for that file.
+    assert_mean(read("torch" if form == "tree" else form, averages[-1]["output"]), MODELS[::-1])
 
 
 def test_mismatches(form):

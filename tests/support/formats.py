@@ -1,7 +1,9 @@
 """For each format, the real library's way to write a state dict and to read one back."""
 
+import io
 import json
 import tempfile
+import zipfile
 from pathlib import Path
 
 import torch
@@ -68,6 +70,28 @@ def read_tensorflow(path):
     return {name: as_tensor(*array) for name, array in read_bundle(path).items()}
 
 
+def write_tree(model, path):
+    Path(path, "nets").mkdir(parents=True)
+    torch.save({"model": model}, Path(path, "nets/policy.pt"))
+    torch.save({"state": {}, "param_groups": []}, Path(path, "optimizer.pt"))
+    Path(path, "notes.txt").write_text("copied")
+    return path
+
+
+def write_zip_of_files(model, path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("data"), '{"num_timesteps": 5}')
+        with archive.open(zipfile.ZipInfo("policy.pth"), "w") as member:
+            torch.save(model, member)
+    return path
+
+
+def read_zip_of_files(path):
+    with zipfile.ZipFile(path) as archive:
+        assert archive.testzip() is None and archive.namelist() == ["data", "policy.pth"]
+        return torch.load(io.BytesIO(archive.read("policy.pth")))
+
+
 FORMATS = {
     "tensorflow": (write_tensorflow, read_tensorflow),
     "distributed": (write_distributed, lambda p: read_distributed(p)["model"]),
@@ -77,4 +101,6 @@ FORMATS = {
     "shards": (write_shards, read_shards),
     "plain_shards": (lambda m, p: write_shards(m, p, 3, index=False), read_shards),
     "pickled_shards": (lambda m, p: write_shards(m, p, 2, "pytorch_model", "bin"), read_shards),
+    "tree": (write_tree, lambda p: load(Path(p, "nets/policy.pt"))["model"]),
+    "zip_of_files": (write_zip_of_files, read_zip_of_files),
 }

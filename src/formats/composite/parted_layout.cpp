@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "formats/composite/parted_folder.h"
+#include "model/weight_keys.h"
 
 namespace ckavg {
 
@@ -119,6 +120,7 @@ Layout PartedFolder::lay_out(const Changes& changes) const {
   for (size_t number = 0; number < parts_.size(); ++number) {
     const FolderPart& part = parts_[number];
     if (changes.drop_optimizer && part.use >= FolderPart::Use::resuming) continue;
+    if (changes.drops(part.key)) continue;
     const std::vector<ValuePtr> values = values_of(number, changes, casts);
     // A trainer would resume from the donor's weights, and never see the average.
     if (part.use == FolderPart::Use::resuming &&
@@ -132,7 +134,8 @@ Layout PartedFolder::lay_out(const Changes& changes) const {
                    .cast = part.use == FolderPart::Use::model ? changes.cast : std::nullopt,
                    .is_cast_implied = changes.is_cast_implied,
                    .provenance = changes.provenance,
-                   .accumulates = changes.accumulates && part.use != FolderPart::Use::resuming},
+                   .accumulates = changes.accumulates && part.use != FolderPart::Use::resuming,
+                   .optimizer_keys = keys_within(changes.optimizer_keys, part.key)},
                   layout);
   }
   for (const std::string& name : others_.copied) {

@@ -17,6 +17,7 @@
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/side_files.h"
 #include "model/provenance.h"
+#include "model/weight_keys.h"
 #include "store/fetch.h"
 #include "store/files.h"
 
@@ -105,6 +106,7 @@ class ModelFolder final : public Checkpoint {
       Changes share = changes;
       share.values = values_of(shard, changes);
       share.keys = {};
+      share.optimizer_keys = keys_within(changes.optimizer_keys, shard.name);
       layout.files.push_back(std::move(shard.checkpoint->lay_out(share).files.front()));
       layout.files.back().name = shard.name;
       written.insert(shard.name);
@@ -114,7 +116,8 @@ class ModelFolder final : public Checkpoint {
     }
     for (const std::string& name : others_.copied) {
       const fs::path file(name);
-      const bool is_dropped = changes.drop_optimizer && is_optimizer_file(name);
+      const bool is_dropped =
+          (changes.drop_optimizer && is_optimizer_file(name)) || changes.drops(name);
       if (is_dropped || written.contains(name)) continue;
       layout.files.push_back(file.filename() == "config.json" ? lay_out_config(name, changes)
                                                               : copy_side_file(path, name));
@@ -125,7 +128,7 @@ class ModelFolder final : public Checkpoint {
     for (const std::string& name : others_.stale) {
       if (indexes_only(name, written)) {
         layout.files.push_back(copy_side_file(path, name));
-      } else if (!written.contains(name)) {
+      } else if (!written.contains(name) && !changes.drops(name)) {
         left_out.stale.push_back(name);
       }
     }

@@ -133,6 +133,20 @@ Entry entry_for(const RecordPtr& member, const Header& header) {
   return entry;
 }
 
+// The value of an array of no dimensions, which is how np.savez stores a step or a score.
+Json scalar_in(const RecordPtr& member) {
+  const Header header = read_header(*member);
+  if (!header.shape.empty() || header.size >= member->size) return {};
+  const std::string bytes =
+      member->source->read(member->offset + header.size, member->size - header.size);
+  ByteReader in(bytes, "a NumPy scalar");
+  if (header.description == "<f8") return in.read<double>();
+  if (header.description == "<f4") return in.read<float>();
+  if (header.description == "<i8") return in.read<int64_t>();
+  if (header.description == "<i4") return in.read<int32_t>();
+  return {};
+}
+
 class NpzFile final : public Checkpoint {
  public:
   NpzFile(const SourcePtr& file, Scope scope) : Checkpoint(file->label(), kFormat) {
@@ -141,8 +155,12 @@ class NpzFile final : public Checkpoint {
     std::vector<Span> starts;
     for (const std::string_view name : zip.names()) {
       state[name.substr(0, name.rfind(kSuffix))] = nullptr;
-      if (scope == Scope::metadata) continue;
       const RecordPtr record = zip.find(name);
+      constexpr uint64_t kLargestScalar = 136;  // With its header.
+      if (record->size <= kLargestScalar && name.ends_with(kSuffix) &&
+          !contains(name.substr(0, name.rfind(kSuffix)), "."))
+        state[name.substr(0, name.rfind(kSuffix))] = scalar_in(record);
+      if (scope == Scope::metadata) continue;
       members_.push_back({record});
       starts.push_back(
           {record->source.get(), record->offset, std::min<uint64_t>(record->size, 256)});

@@ -165,6 +165,7 @@ class SafetensorsFile final : public Checkpoint {
     for (size_t i = 0; i < items.size(); ++i) {
       if (changes.values[i]) items[i] = computed_item(items[i].name, changes.values[i]);
     }
+    std::erase_if(items, [&](const Item& item) { return changes.drops(item.name); });
     return Layout::single(lay_out_items(std::move(items), annotations_, changes.provenance));
   }
 

@@ -164,6 +164,10 @@ class Walker {
       catalog_.routes.optimizers.push_back(place.route);
     }
     if (!holds_[id]) return;
+    const bool is_in_module =
+        std::ranges::count(place.path, Segment::Kind::module, &Segment::kind) > 0;
+    if (scope_ == Scope::whole && place.role == Role::weight && !is_in_module)
+      catalog_.routes.containers.emplace(place.name, place.route);
 
     const std::vector<Member> items = pickle::items(graph_, id, work_);
     if (!items.empty()) {

@@ -17,6 +17,9 @@ using Route = std::vector<pickle::Edge>;
 struct Routes {
   std::vector<Route> entries;
   std::vector<Route> optimizers;
+
+  /// By name, the mappings, lists and objects that hold tensors, outside optimizers and modules.
+  std::map<std::string, Route> containers;
 };
 
 /// The tensors in a pickle, named by the keys and attributes that lead to them.

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "formats/torch/tensor_nodes.h"
+#include "model/weight_keys.h"
 
 namespace ckavg::pytorch {
 namespace {
@@ -85,10 +86,29 @@ class Rewriter {
     for (const Detached& tensor : detached_) *tensor.slot = none;
   }
 
+  [[nodiscard]] std::vector<Route> routes_to_optimizers() const {
+    std::vector<Route> routes = routes_.optimizers;
+    for (const std::string& key : changes_.optimizer_keys) {
+      if (const auto container = routes_.containers.find(key);
+          container != routes_.containers.end()) {
+        routes.push_back(container->second);
+        continue;
+      }
+      // In a flat mapping the key is only the start of some names.
+      for (size_t i = 0; i < entries_.size(); ++i) {
+        if (is_within_key(entries_[i].name, key)) routes.push_back(routes_.entries[i]);
+      }
+    }
+    // One optimizer may hold another, and a route cannot be followed through what is detached.
+    std::ranges::stable_sort(routes, std::greater(), &Route::size);
+    return routes;
+  }
+
   std::vector<Edge> detach_optimizers() {
     std::vector<Edge> edges;
-    for (const Route& route : routes_.optimizers) {
-      if (!changes_.drop_optimizer || route.empty()) continue;
+    if (!changes_.drop_optimizer) return edges;
+    for (const Route& route : routes_to_optimizers()) {
+      if (route.empty()) continue;
       edges.push_back(claim(route));
       pickle::target(graph_, edges.back()) = graph_.add_none();
       edited_ = true;
