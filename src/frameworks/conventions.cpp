@@ -40,7 +40,72 @@ void add_metrics(const Json& table, const std::string& prefix, Facts& facts) {
   }
 }
 
+void add_numbers(const Json& table, const std::string& prefix, int depth,
+                 std::map<std::string, double>& numbers) {
+  constexpr size_t kMostNumbers = 200;
+  constexpr size_t kLargestTable = 100;  // A larger one is a vocabulary or a log.
+  if (!table.is_object() || (!prefix.empty() && table.size() > kLargestTable)) return;
+  for (const auto& [key, value] : table.items()) {
+    if (numbers.size() == kMostNumbers || value.is_structured()) continue;
+    if (const auto number = stored_number(value, "")) numbers.emplace(prefix + key, *number);
+  }
+  for (const auto& [key, value] : table.items()) {
+    if (depth > 0 && value.is_object() && !names_config(key))
+      add_numbers(value, prefix + key + '/', depth - 1, numbers);
+  }
+}
+
+std::string last_key_of(std::string_view path) {
+  return lowercase(path.substr(path.rfind('/') + 1).substr(0, 100));
+}
+
 }  // namespace
+
+std::map<std::string, double> numbers_in(const Json& state) {
+  std::map<std::string, double> numbers;
+  add_numbers(state, "", 3, numbers);
+  return numbers;
+}
+
+void add_unconventional_facts(const Json& state, Facts& facts) {
+  static const Pattern steps(
+      "((global|total|num|n|train|training|cur|current|completed)_?)*(time)?"
+      "(step|iter|iteration|update)s?(_count|_num|_done)?");
+  facts.numbers = numbers_in(state);
+  for (const auto& [key, value] : facts.numbers) {
+    // "total_steps" is as often the length of the whole training, which never changes.
+    const std::string name = last_key_of(key);
+    if (facts.step || !steps.match(name) || name.starts_with("total") ||
+        !(value >= 0 && value < 0x1p53))
+      continue;
+    if (!facts.counter && !names_record(key)) facts.counter = static_cast<int64_t>(value);
+  }
+}
+
+bool names_progress(std::string_view key) {
+  static const Pattern progress(
+      R"((^|[^a-z])(epoch|(time)?step|iter|iteration|update)s?([^a-z]|$))");
+  return progress.occurs_in(last_key_of(key));
+}
+
+bool names_progress_or_score(std::string_view key) {
+  static const Pattern counts(
+      R"((.*_)?(epoch|step|iter|iteration|update)s?|lr|learning_rate|decay)");
+  const std::string name = last_key_of(key);
+  return counts.match(name) || is_own_metric(name) || name.starts_with("best_");
+}
+
+bool names_config(std::string_view key) {
+  static const Pattern settings(
+      R"((.*[_-])?(configs?|cfg|args|kwargs|hparams|hyper_?parameters|options|opts))");
+  return settings.match(last_key_of(key)).has_value();
+}
+
+bool describes_model(std::string_view file_name) {
+  static const Pattern names(
+      R"(config|(^|[^a-z])(args|cfg|h?params|opts?)[^a-z]|tokens|tokenizer|vocab|merges|\.index\.|requirements)");
+  return names.occurs_in(last_key_of(file_name));
+}
 
 Facts conventional_facts(const Json& state) {
   Facts facts;
@@ -83,7 +148,7 @@ bool is_data_suffix(std::string_view suffix) { return is_one_of(suffix, {".npz",
 
 bool is_checkpoints_folder(std::string_view name) {
   static const Pattern names(
-      R"(checkpoints?|ckpts?|weights|models|save|lightning_logs|version_\d+)");
+      R"((.*[_-])?(checkpoints?|ckpts?|snapshots)|weights|(saved_)?models|saves?)");
   return names.match(lowercase(name)).has_value();
 }
 
@@ -92,7 +157,8 @@ bool is_checkpoint_suffix(std::string_view suffix) {
 }
 
 bool is_ordinary_file(std::string_view name) {
-  return name.starts_with('.') || name.starts_with("events.out.tfevents.");
+  const bool is_hidden = name.starts_with('.') && !name.starts_with("../");
+  return is_hidden || name.starts_with("events.out.tfevents.");
 }
 
 }  // namespace ckavg

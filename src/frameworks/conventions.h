@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <initializer_list>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,6 +15,24 @@ namespace ckavg {
 
 /// The step, the epoch and the metrics under their usual keys.
 Facts conventional_facts(const Json& state);
+
+/// Fills in `Facts::numbers` and `Facts::counter`.
+void add_unconventional_facts(const Json& state, Facts& facts);
+
+/// The numbers in nested mappings, by their paths. Lists and configs are left out.
+std::map<std::string, double> numbers_in(const Json& state);
+
+/// Whether a key says that its number counts steps or epochs, as "stats/num_updates" does.
+bool names_progress(std::string_view key);
+
+/// The same, or whether the key names a metric or the learning rate.
+bool names_progress_or_score(std::string_view key);
+
+/// Whether a key leads to settings, as "args" and "model_config" do.
+bool names_config(std::string_view key);
+
+/// Whether a file's name says that it holds settings or a vocabulary, and so no scores.
+bool describes_model(std::string_view file_name);
 
 /// A finite number, also if it is stored as text, as all of safetensors' metadata is.
 std::optional<double> stored_number(const Json& state, std::string_view path);

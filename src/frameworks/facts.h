@@ -19,6 +19,16 @@ struct Facts {
   std::optional<int64_t> epoch;
   std::map<std::string, double> metrics;
 
+  /// From a framework that has no profile: every number that is stored outside a config, by a path
+  /// such as "stats/steps". Any of them may be the step or a score.
+  std::map<std::string, double> numbers;
+
+  /// One of `numbers` whose key says that it counts steps, if `step` is not under a usual key.
+  std::optional<int64_t> counter;
+
+  /// The step under which the framework logs this checkpoint's scores, if that is not `step`.
+  std::optional<int64_t> logged_step;
+
   /// The time of the save in seconds, from a framework that orders its checkpoints by that.
   std::optional<double> saved_at;
 

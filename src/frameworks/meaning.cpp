@@ -8,6 +8,8 @@
 #include <set>
 
 #include "base/text.h"
+#include "frameworks/configs.h"
+#include "frameworks/profile.h"
 #include "store/files.h"
 
 namespace ckavg {
@@ -63,13 +65,6 @@ Rows read_labels(const Json& table) {
   return rows;
 }
 
-bool have_same_bytes(const fs::path& a, const fs::path& b) {
-  const Version first = status_of(a).version;
-  const Version second = status_of(b).version;
-  const bool have_one_hash = !first.hash.empty() && first.hash == second.hash;
-  return have_one_hash || same_file(a, b) || read_small_file(a) == read_small_file(b);
-}
-
 std::optional<fs::path> find_vocabulary(const fs::path& folder) {
   for (const char* name : {"tokenizer.json", "vocab.json", "vocab.txt"}) {
     if (is_file(folder / name)) return folder / name;
@@ -118,14 +113,20 @@ class Comparer {
     }
   }
 
-  void compare_states(const Json& a, const Json& b) {
-    for (const char* path :
-         {"model/names", "ema/names", "class_to_idx", "classes", "class_names", "id2label"}) {
+  void compare_states(const Json& a, const Json& b, const Profile& profile) {
+    std::vector<std::string> labels = {"class_to_idx", "classes", "class_names", "id2label"};
+    std::ranges::copy(profile.label_paths, std::back_inserter(labels));
+    for (const std::string& path : labels) {
       compare_rows(Code::label_order, "label", read_labels(at_path(a, path)),
                    read_labels(at_path(b, path)));
     }
-    for (const char* path : {"vocab", "vocab/src", "vocab/tgt"}) {
-      compare_rows(Code::vocabulary, "token", rows_of(at_path(a, path)), rows_of(at_path(b, path)));
+    // A translation model has a vocabulary for each of its languages.
+    const Json& first = at_path(a, "vocab");
+    const Json& second = at_path(b, "vocab");
+    compare_rows(Code::vocabulary, "token", rows_of(first), rows_of(second));
+    for (const auto& [side, tokens] : first.items()) {
+      if (first.is_object() && tokens.is_structured())
+        compare_rows(Code::vocabulary, "token", rows_of(tokens), rows_of(at_path(second, side)));
     }
   }
 
@@ -219,7 +220,9 @@ std::vector<std::optional<uint64_t>> count_tokens(std::span<const CheckpointPtr>
 Diagnostics compare_meanings(const Checkpoint& donor, const Checkpoint& other) {
   Comparer comparer(donor, other);
   if (donor.metadata.state && other.metadata.state) {
-    comparer.compare_states(*donor.metadata.state, *other.metadata.state);
+    comparer.compare_states(*donor.metadata.state, *other.metadata.state,
+                            recognise(donor.path, donor.metadata));
+    comparer.found.add(compare_stored_configs(donor, other));
   }
   const fs::path own = folder_of(donor);
   const fs::path others = folder_of(other);
@@ -228,8 +231,10 @@ Diagnostics compare_meanings(const Checkpoint& donor, const Checkpoint& other) {
   std::set<fs::path> subfolders;
   for (const fs::path& file : donor.files)
     subfolders.insert(file.lexically_relative(own).parent_path());
-  for (const fs::path& subfolder : subfolders)
+  for (const fs::path& subfolder : subfolders) {
     comparer.compare_folders(own / subfolder, others / subfolder);
+    comparer.found.add(compare_config_files(own / subfolder, others / subfolder, donor, other));
+  }
   return comparer.found;
 }
 

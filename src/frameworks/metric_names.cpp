@@ -1,6 +1,7 @@
 #include "frameworks/metric_names.h"
 
 #include <algorithm>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -38,7 +39,80 @@ std::vector<std::string> words_of(std::string_view metric) {
   return words;
 }
 
+// The words and numbers of a name, with one spelling for the validation set. Writers mark a value
+// that is taken over a whole epoch in several ways, and users leave that out.
+std::set<std::string> terms_of(std::string_view metric) {
+  std::set<std::string> terms;
+  std::string term;
+  for (const char c : lowercase(metric) + ' ') {
+    if ((c >= 'a' && c <= 'z') || (c >= '0' && c <= '9') || (c & 0x80) != 0) {
+      term += c;
+      continue;
+    }
+    if (is_one_of(term, {"valid", "validation", "eval", "evaluation", "dev"})) term = "val";
+    if (term == "training") term = "train";
+    if (!term.empty() && term != "epoch") terms.insert(term);
+    term.clear();
+  }
+  return terms;
+}
+
 }  // namespace
+
+bool names_metric(std::string_view name) {
+  const std::vector<std::string> words = words_of(name);
+  const auto is_setting = [](const std::string& word) {
+    return is_one_of(word, {"scale", "weight", "coef", "threshold", "time"});
+  };
+  return std::ranges::any_of(words, is_metric_word) && std::ranges::none_of(words, is_setting) &&
+         !names_record(name);
+}
+
+bool names_record(std::string_view name) {
+  return std::ranges::any_of(words_of(name), [](const std::string& word) {
+    return word.starts_with("best") || is_one_of(word, {"min", "max", "lowest", "highest"});
+  });
+}
+
+bool is_held_out_metric(std::string_view metric) {
+  const std::set<std::string> terms = terms_of(metric);
+  // "val_loss_step" is the loss of one batch.
+  return (terms.contains("val") || terms.contains("test")) && !terms.contains("step") &&
+         !terms.contains("iterations");
+}
+
+bool is_training_metric(std::string_view metric) {
+  const std::set<std::string> terms = terms_of(metric);
+  return (terms.contains("train") && names_metric(metric)) ||
+         terms == std::set<std::string>{"loss"};
+}
+
+bool are_one_metric(std::string_view a, std::string_view b) { return terms_of(a) == terms_of(b); }
+
+std::optional<int> closeness_of_metric(std::string_view wanted, std::string_view logged) {
+  if (wanted == logged) return 0;
+  const std::set<std::string> own = terms_of(wanted);
+  const std::set<std::string> terms = terms_of(logged);
+  if (own.empty()) return std::nullopt;
+  if (own == terms) return 1;
+  const bool has_split = own.contains("val") || own.contains("test") || own.contains("train");
+  for (int closeness = 2; const char* split : {"val", "test", "train"}) {
+    std::set<std::string> with_split = own;
+    with_split.insert(split);
+    if (!has_split && with_split == terms) return closeness;
+    ++closeness;
+  }
+  // The part before a slash may be a folder or a section, unless it says which data is meant.
+  const size_t slash = logged.find('/');
+  if (slash == std::string_view::npos) return std::nullopt;
+  const std::set<std::string> section = terms_of(logged.substr(0, slash));
+  if (has_split && section.contains("train") != own.contains("train") && section.size() == 1 &&
+      (section.contains("train") || section.contains("val"))) {
+    return std::nullopt;
+  }
+  const std::optional<int> inner = closeness_of_metric(wanted, logged.substr(slash + 1));
+  return inner ? std::optional(*inner + (section.contains("val") ? 5 : 10)) : std::nullopt;
+}
 
 std::optional<Direction> direction_by_name(std::string_view metric) {
   bool lower = false;

@@ -43,6 +43,12 @@ struct Name {
       count;  ///< A number that grows, of which the name does not say what it is.
   std::map<std::string, double> metrics;
 
+  /// The one fraction in the name, if no word says what it is, as in "03-0.25.h5".
+  std::optional<double> unlabelled_score;
+
+  /// The fractions that follow a word which is not known as a metric's, as in "rew_12.5".
+  std::map<std::string, double> other_fractions;
+
   bool says_best = false;
   bool has_rank = false;  ///< It is numbered as one process's share of a model is.
 };

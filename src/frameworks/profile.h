@@ -36,6 +36,15 @@ struct NameRule {
 /// By the epoch in a checkpoint's name or, if that has none, by the step.
 using MetricsByNumber = std::map<int64_t, std::map<std::string, double>>;
 
+/// One metric of a log.
+struct LogColumn {
+  std::string file_name;
+  std::string metric;
+  bool is_event_file = false;
+  bool is_table = false;
+  bool has_steps = false;  ///< Otherwise its rows have only epochs.
+};
+
 /// Only the first two fields are required. What is left out follows the common conventions.
 struct Profile {
   std::string_view name;  ///< As the JSON's "framework" gives it.
@@ -63,6 +72,9 @@ struct Profile {
   /// Keys of floating tensors that are no weights, and stay the donor's without a warning.
   std::vector<std::string> bookkeeping_keys;
 
+  /// Where its state lists the names of the model's classes.
+  std::vector<std::string> label_paths;
+
   /// How to resume without the optimizer's master weights, as in "with --finetune".
   std::string_view without_masters = "without the optimizer's state";
 
@@ -75,6 +87,13 @@ struct Profile {
   // For a trainer that keeps these in the run's folder, beside its checkpoints.
   MetricsByNumber (*read_metrics)(const std::filesystem::path& run) = nullptr;
   std::string (*read_latest)(const std::filesystem::path& run) = nullptr;
+
+  /// The step of a checkpoint's row in a log or, if the log has no steps, the epoch. Empty for a
+  /// log that this trainer did not write.
+  std::optional<int64_t> (*row_in_log)(const LogColumn&, const Name&, const Facts&) = nullptr;
+
+  /// Whether a checkpoint that is one file has master weights in other files beside it.
+  bool (*has_masters_beside)(const Checkpoint&) = nullptr;
 
   [[nodiscard]] bool is_known() const { return !name.empty(); }
 };

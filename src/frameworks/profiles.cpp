@@ -59,6 +59,7 @@ Facts read_facts(const std::filesystem::path& path, const Metadata& metadata) {
   Facts facts = conventional_facts(evidence.state);
   facts.profile = &recognise(path, metadata);
   facts.is_average = !metadata.provenance.empty();
+  if (!facts.profile->is_known()) add_unconventional_facts(evidence.state, facts);
   if (facts.profile->read != nullptr) facts.profile->read(evidence, facts);
   return facts;
 }

@@ -1,6 +1,7 @@
 #include "frameworks/spellings.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/text.h"
 
@@ -14,12 +15,47 @@ bool has_part(std::string_view name, std::initializer_list<std::string_view> wan
 
 }  // namespace
 
-std::string modern_name(std::string_view name) {
+std::string unwrapped_name(std::string_view name) {
   std::vector<std::string> parts = split(name, '.');
   std::erase_if(parts, [](const std::string& part) {
     return is_one_of(part, {"module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module",
                             "_checkpoint_wrapped_module"});
   });
+  return parts.empty() ? std::string(name) : join(parts, ".");
+}
+
+std::vector<std::string> renumbered_layers(std::vector<std::string> names,
+                                           std::string_view format) {
+  if (format != "hdf5") return names;
+  const auto kind_and_number = [](const std::string& part) {
+    const size_t joint = part.rfind('_');
+    const std::optional<int64_t> number =
+        joint == std::string::npos ? std::nullopt : parse_integer(part.substr(joint + 1));
+    return number ? std::pair(part.substr(0, joint), *number) : std::pair(part, int64_t{0});
+  };
+  std::map<std::string, std::map<int64_t, size_t>> ranks;  // By kind, and then by number.
+  for (const std::string& name : names) {
+    for (const std::string& part : split(name, '/')) {
+      const auto [kind, number] = kind_and_number(part);
+      ranks[kind][number] = 0;
+    }
+  }
+  for (auto& [kind, numbers] : ranks) {
+    for (size_t rank = 0; auto& item : numbers) item.second = rank++;
+  }
+  for (std::string& name : names) {
+    std::vector<std::string> parts = split(name, '/');
+    for (std::string& part : parts) {
+      const auto [kind, number] = kind_and_number(part);
+      part = kind + '_' + std::to_string(ranks[kind][number]);
+    }
+    name = join(parts, "/");
+  }
+  return names;
+}
+
+std::string modern_name(std::string_view name) {
+  std::vector<std::string> parts = split(unwrapped_name(name), '.');
   if (parts.empty()) return std::string(name);
   std::string& last = parts.back();
   // Other layers have a "gamma" too, and keep that name.

@@ -29,6 +29,13 @@ bool is_random_state(std::string_view name) {
          contains(name, "StateVar") || contains(name, "rng_state");
 }
 
+bool is_generator_state(std::string_view name, const Tensor& tensor) {
+  constexpr uint64_t kMersenneTwisterBytes = 5056;
+  return family_of(tensor.dtype()) == Family::integer &&
+         (is_random_state(name) ||
+          (tensor.dtype() == DType::uint8 && tensor.shape() == Shape{kMersenneTwisterBytes}));
+}
+
 bool is_variance(std::string_view name) {
   return name.ends_with("running_var") || name.ends_with("moving_variance");
 }

@@ -21,6 +21,10 @@ bool is_master_weight(const Entry& entry);
 /// Keras and TensorFlow keep the state of a dropout layer's generator among the model's variables.
 bool is_random_state(std::string_view name);
 
+/// Whether a tensor of integers holds a random generator's state, by its name or by having the size
+/// of PyTorch's.
+bool is_generator_state(std::string_view name, const Tensor& tensor);
+
 /// Batch norm divides by the square root of this.
 bool is_variance(std::string_view name);
 

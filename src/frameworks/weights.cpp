@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/fail.h"
+#include "base/pattern.h"
 #include "base/text.h"
 #include "model/weight_keys.h"
 
@@ -34,28 +35,18 @@ bool is_one_module(const Checkpoint& checkpoint) {
   return !path.empty() && path.front().kind == Segment::Kind::module;
 }
 
-// With none of the usual keys, the model is the only set of weights that there is.
-Keys only_set(const Checkpoint& checkpoint) {
-  Keys keys = keys_where(checkpoint.entries, looks_like_weight);
-  if (keys.empty()) {
-    keys = keys_where(checkpoint.entries,
-                      [](const Entry& entry) { return entry.role == Role::weight; });
-  }
-  if (keys.empty())
-    fail(ErrorKind::selection, "it holds no weights, so there is nothing to average");
-  if (keys.size() == 1) return keys;
-
-  const auto is_nested_model = [](const std::string& key) {
-    return std::ranges::count(kUsualKeys, split(key, '.').back()) > 0;
-  };
-  if (std::ranges::count_if(keys, is_nested_model) == 1) {
-    return {*std::ranges::find_if(keys, is_nested_model)};
-  }
-  fail(ErrorKind::selection, "it holds several sets of weights. Choose one or more of: {}",
-       key_options(keys));
+// The keys of all that could be the model.
+Keys candidate_keys(const Checkpoint& checkpoint) {
+  const Keys keys = keys_where(checkpoint.entries, [](const Entry& entry) {
+    return looks_like_weight(entry) && !entry.is_in_side_file();
+  });
+  if (!keys.empty()) return keys;
+  return keys_where(checkpoint.entries,
+                    [](const Entry& entry) { return entry.role == Role::weight; });
 }
 
-Keys model_keys(const Checkpoint& checkpoint) {
+// Empty if the checkpoint has no weights, or several sets of which none has a usual key.
+Keys evident_keys(const Checkpoint& checkpoint) {
   // A pickled module is one model, even if one of its children is called "model".
   if (is_one_module(checkpoint)) return {""};
   const Profile& profile = recognise(checkpoint.path, checkpoint.metadata);
@@ -64,18 +55,43 @@ Keys model_keys(const Checkpoint& checkpoint) {
   }
   for (const std::string_view key : kUsualKeys) {
     if (!has_container(checkpoint, key)) continue;
-    // OpenNMT-py and its many forks keep the output layer apart from the rest.
+    // Many translation toolkits keep the output layer apart from the rest of the model.
     if (key == "model" && has_container(checkpoint, "generator")) return {"model", "generator"};
     return {std::string(key)};
   }
-  return only_set(checkpoint);
+  Keys keys = candidate_keys(checkpoint);
+  if (keys.size() == 1) return keys;
+  std::erase_if(keys, [](const std::string& key) {
+    return std::ranges::count(kUsualKeys, split(key, '.').back()) == 0;
+  });
+  return keys.size() == 1 ? keys : Keys();
 }
 
-bool is_bookkeeping_key(const std::string& key) {
-  return contains(key, "scheduler") || contains(key, "rng") || key.starts_with("random_state") ||
-         key.ends_with("scaler") || key.ends_with("losses") || key.ends_with("history") ||
-         is_one_of(key,
-                   {"amp", "sampler", "dataloader", "metrics", "loss", "train_loss", "val_loss"});
+Keys model_keys(const Checkpoint& checkpoint) {
+  const Keys keys = evident_keys(checkpoint);
+  if (keys.empty()) ask_for_key(candidate_keys(checkpoint));
+  return keys;
+}
+
+// A sharded folder has the model's tensors under no key, although each of its files has them under
+// the framework's.
+Keys as_the_format_has_them(Keys keys, const Checkpoint& checkpoint) {
+  if (keys.size() != 1 || !checkpoint.knows_its_model()) return keys;
+  const auto is_under_key = [&](const Entry& entry) { return entry.is_under(keys.front()); };
+  const Keys& usual = recognise(checkpoint.path, checkpoint.metadata).model_keys;
+  const bool means_model = std::ranges::count(usual, keys.front()) > 0 &&
+                           std::ranges::none_of(checkpoint.entries, is_under_key);
+  return means_model ? Keys() : keys;
+}
+
+// `is_nested` is true if the key leads to a mapping. "loss" may then be a layer with weights of its
+// own, and "scaler" the mean and the variance of the features.
+bool is_bookkeeping_key(const std::string& key, bool is_nested) {
+  static const Pattern state(R"(scheduler|(^|[^a-z])rngs?([^a-z]|$|state)|^random_state)");
+  if (!is_nested && (key.ends_with("scaler") || is_one_of(key, {"loss", "train_loss", "val_loss"})))
+    return true;
+  return state.occurs_in(key.substr(0, 100)) || key.ends_with("losses") ||
+         key.ends_with("history") || is_one_of(key, {"amp", "sampler", "dataloader", "metrics"});
 }
 
 }  // namespace
@@ -83,8 +99,25 @@ bool is_bookkeeping_key(const std::string& key) {
 Weights find_weights(const Checkpoint& checkpoint, const Keys& keys) {
   return in_file(checkpoint.path.native(), [&] {
     const bool must_guess = keys.empty() && !checkpoint.knows_its_model();
-    return checkpoint.weights(must_guess ? model_keys(checkpoint) : keys);
+    return checkpoint.weights(must_guess ? model_keys(checkpoint)
+                                         : as_the_format_has_them(keys, checkpoint));
   });
+}
+
+Weights find_evident_model(const Checkpoint& checkpoint) {
+  try {
+    return find_weights(checkpoint, {});
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::selection) throw;
+    return {};
+  }
+}
+
+void ask_for_key(const Keys& keys) {
+  if (keys.empty())
+    fail(ErrorKind::selection, "it holds no weights, so there is nothing to average");
+  fail(ErrorKind::selection, "it holds several sets of weights. Choose one or more of: {}",
+       key_options(keys));
 }
 
 Weights find_loaded_weights(const Checkpoint& checkpoint) {
@@ -110,14 +143,14 @@ EntriesByName weights_by_name(const Checkpoint& checkpoint) {
 }
 
 bool is_bookkeeping(const Entry& entry, const Profile& profile) {
-  const bool is_in_file = !entry.path.empty() && entry.path.front().kind == Segment::Kind::file;
-  const size_t start = is_in_file ? std::min(entry.path.front().end + 1, entry.name.size()) : 0;
+  const size_t start =
+      entry.is_in_side_file() ? std::min(entry.path.front().end + 1, entry.name.size()) : 0;
   const std::vector<std::string> parts = split(lowercase(entry.name.substr(start)), '.');
   if (std::ranges::count(profile.bookkeeping_keys, parts.front()) > 0) return true;
   // A layer may have any name, so only the outermost keys count, as in "extra_state.metrics.loss".
   const bool is_wrapped = is_one_of(parts.front(), {"extra_state", "state", "train_state", "meta"});
-  return is_bookkeeping_key(parts.front()) ||
-         (is_wrapped && parts.size() > 1 && is_bookkeeping_key(parts[1]));
+  return is_bookkeeping_key(parts.front(), parts.size() > 1) ||
+         (is_wrapped && parts.size() > 1 && is_bookkeeping_key(parts[1], parts.size() > 2));
 }
 
 }  // namespace ckavg

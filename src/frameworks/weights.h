@@ -14,6 +14,12 @@ namespace ckavg {
 /// telling which.
 Weights find_weights(const Checkpoint& checkpoint, const std::vector<std::string>& keys);
 
+/// The model, or no tensors where `find_weights` would throw for want of a key.
+Weights find_evident_model(const Checkpoint& checkpoint);
+
+/// Throws the error that asks which of these sets of weights is meant.
+[[noreturn]] void ask_for_key(const std::vector<std::string>& keys);
+
 /// What the framework's loader reads: the copy that it prefers if there is one, or else the model.
 Weights find_loaded_weights(const Checkpoint& checkpoint);
 

@@ -44,6 +44,15 @@ void check(const Checkpoint& checkpoint) {
       quote(checkpoint.path.native()));
 }
 
+bool has_zero_files_beside(const Checkpoint& checkpoint) {
+  const auto is_optimizers = [](const std::string& name) {
+    return name.ends_with("optim_states.pt");
+  };
+  return !checkpoint.knows_its_model() && base_name(checkpoint.path).ends_with("model_states.pt") &&
+         std::ranges::any_of(list_folder(absolute_normal(checkpoint.path).parent_path()),
+                             is_optimizers);
+}
+
 std::string read_deepspeed_latest(const fs::path& run) {
   return is_file(run / "latest") ? trimmed(read_small_file(run / "latest")) : "";
 }
@@ -58,6 +67,7 @@ extern const Profile kDeepSpeed = {.name = "deepspeed",
                                    .without_masters = "with load_module_only=True",
                                    .missing_part = missing_deepspeed_part,
                                    .check = check,
-                                   .read_latest = read_deepspeed_latest};
+                                   .read_latest = read_deepspeed_latest,
+                                   .has_masters_beside = has_zero_files_beside};
 
 }  // namespace ckavg

@@ -30,6 +30,22 @@ size_t shared_ending(std::string stored, const std::filesystem::path& actual) {
                              a.rbegin());
 }
 
+// Loggers count the batches after which an optimizer stepped. That is not the global step if there
+// are two optimizers. A validation at an epoch's end is logged before its last batch is counted.
+std::optional<int64_t> find_logged_step(const Json& state, const Facts& facts) {
+  const Json& loop = at_path(state, "loops/fit_loop");
+  const auto batches = integer_at(loop, "epoch_loop.state_dict/_batches_that_stepped");
+  if (!batches || *batches < 0) return facts.step ? std::optional(*facts.step - 1) : std::nullopt;
+  const bool has_ended_epoch = integer_at(loop, "epoch_progress/current/processed") > facts.epoch;
+  return *batches - (has_ended_epoch ? 1 : 0);
+}
+
+std::optional<int64_t> lightning_row(const LogColumn& column, const Name& /*name*/,
+                                     const Facts& facts) {
+  const bool is_own = column.is_event_file || column.file_name == "metrics.csv";
+  return is_own && column.has_steps ? facts.logged_step : std::nullopt;
+}
+
 void read_lightning(const Evidence& evidence, Facts& facts) {
   // NeMo 2 records NAME.ckpt, but saves the folder NAME.
   const bool lacks_suffix = evidence.format == "nemo-folder" && !evidence.name.ends_with(".ckpt");
@@ -57,6 +73,7 @@ void read_lightning(const Evidence& evidence, Facts& facts) {
     closest = std::max(closest, closeness);
   }
   facts.settings += settings_at(evidence.state, {"hyper_parameters"});
+  facts.logged_step = find_logged_step(evidence.state, facts);
 }
 
 }  // namespace
@@ -69,6 +86,7 @@ extern const Profile kLightning = {
     // NeMo keeps an archive of one of the checkpoints beside them.
     .names = {{unnumbered, R"(\D*-v\d+\.ckpt)", {}}, {ordinary, R"(.*\.nemo)", {}}},
     .model_keys = {"state_dict"},
-    .bookkeeping_keys = {"loops", "hyper_parameters", "datamodule_hyper_parameters"}};
+    .bookkeeping_keys = {"loops", "hyper_parameters", "datamodule_hyper_parameters"},
+    .row_in_log = lightning_row};
 
 }  // namespace ckavg

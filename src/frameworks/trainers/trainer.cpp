@@ -111,6 +111,11 @@ void read_trainer(const Evidence& evidence, Facts& facts) {
   }
 }
 
+std::optional<int64_t> trainer_row(const LogColumn& column, const Name& /*name*/,
+                                   const Facts& facts) {
+  return column.is_event_file ? facts.step : std::nullopt;
+}
+
 }  // namespace
 
 extern const Profile kTrainer = {
@@ -119,6 +124,7 @@ extern const Profile kTrainer = {
     .read = read_trainer,
     .names = {{numbered, R"(checkpoint-(\d+))", {step}},
               {ordinary, R"(.*\.(safetensors|bin|json|txt|md|model))", {}}},
-    .missing_part = missing_trainer_part};
+    .missing_part = missing_trainer_part,
+    .row_in_log = trainer_row};
 
 }  // namespace ckavg

@@ -4,9 +4,12 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
+
 #include "base/pattern.h"
 #include "base/text.h"
 #include "codec/yaml.h"
+#include "frameworks/conventions.h"
 #include "frameworks/profile.h"
 #include "store/files.h"
 
@@ -34,9 +37,21 @@ void read_wenet(const Evidence& evidence, Facts& facts) {
   facts.step = integer_at(notes, "step");
   facts.epoch = integer_at(notes, "epoch");
   for (const auto& [name, value] : at_path(notes, "loss_dict").items()) {
-    if (value.is_number()) facts.metrics[name] = value.get<double>();
+    if (const auto score = stored_number(value, "")) facts.metrics[name] = *score;
   }
-  facts.monitor("loss", number_at(notes, "cv_loss"));
+  facts.monitor("loss", stored_number(notes, "cv_loss"));
+}
+
+// Each save writes its YAML file with the loss, even if that is NaN.
+std::string missing_wenet_part(const fs::path& checkpoint) {
+  static const Pattern loss(R"((^|\s)['"]?(cv_)?loss['"]?: *\S)");
+  const fs::path notes = absolute_normal(checkpoint).replace_extension(".yaml");
+  const std::vector<std::string> lines =
+      split(is_file(notes) ? without_byte_order_mark(read_small_file(notes)) : "", '\n');
+  const auto has_loss = [](const std::string& line) {
+    return loss.occurs_in(line.substr(0, 1000));
+  };
+  return std::ranges::any_of(lines, has_loss) ? "" : "the loss in " + notes.filename().native();
 }
 
 }  // namespace
@@ -47,6 +62,7 @@ extern const Profile kWeNet = {.name = "wenet",
                                .names = {{numbered, R"((?:epoch_)?(\d+)(?:\.pt)?)", {epoch}},
                                          {numbered, R"(step_(\d+)(?:\.pt)?)", {step}},
                                          {average, R"(avg_?\d+.*\.pt)", {}},
-                                         {ordinary, R"(.*\.yaml|(init|final)(\.pt)?)", {}}}};
+                                         {ordinary, R"(.*\.yaml|(init|final)(\.pt)?)", {}}},
+                               .missing_part = missing_wenet_part};
 
 }  // namespace ckavg

@@ -23,6 +23,7 @@ extern const Profile kYolo = {.name = "yolo",
                               .recognises = is_yolo,
                               .read = read_yolo,
                               .model_keys = {"model", "ema"},
-                              .preferred_key = "ema"};
+                              .preferred_key = "ema",
+                              .label_paths = {"model/names", "ema/names"}};
 
 }  // namespace ckavg
