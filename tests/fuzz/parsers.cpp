@@ -7,6 +7,7 @@
 
 #include "codec/pickle.h"
 #include "codec/protobuf.h"
+#include "codec/sstable.h"
 #include "codec/yaml.h"
 #include "codec/zip.h"
 #include "commands/ring/ring_state.h"
@@ -18,7 +19,10 @@
 #include "formats/tensorflow/object_graph.h"
 #include "formats/tensorflow/state_file.h"
 #include "frameworks/profile.h"
+#include "logs/readers.h"
 #include "plan/plan.h"
+#include "select/metric.h"
+#include "select/scores.h"
 #include "store/memory/memory_store.h"
 
 namespace ckavg {
@@ -161,6 +165,42 @@ void rewrite_ring_state(std::string_view bytes) {
   check_settles(bytes, [](const std::string& text) { return RingState::parse(text).to_json(); });
 }
 
+// Gives each record of an event file its right checksums, which no fuzzer would hit on.
+std::string with_sealed_events(std::string_view bytes) {
+  std::string file;
+  const auto add_sealed = [&](std::string_view part) {
+    file += part;
+    put<uint32_t>(file, sstable::mask(checksum(Crc::crc32c, part)));
+  };
+  for (ByteReader in(bytes, "the events"); in.remaining() > 0;) {
+    const std::string_view length = in.take(8);
+    in.take(4);
+    add_sealed(length);
+    add_sealed(in.take(ByteReader(length, "a length").read<uint64_t>()));
+    in.take(4);
+  }
+  return file;
+}
+
+// All the way to the ranking of a run of two checkpoints. It is an error if they get no scores.
+void rank_by_log(const std::string& name, std::string_view bytes) {
+  MemoryStore store;
+  store.write("mem://run/" + name, std::string(bytes));
+  Run run;
+  for (const int64_t step : {1, 2}) {
+    run.members.push_back({.path = fmt::format("mem://run/{}.pt", step),
+                           .name = {.kind = Name::Kind::numbered, .count = step},
+                           .facts = {.profile = &unknown_framework()}});
+  }
+  add_scores(run, {.best = 1, .metric = "val_loss"});
+  find_ranking(run, {&run.members.front(), &run.members.back()}, {}, std::nullopt);
+}
+
+void read_event_file(std::string_view bytes) {
+  logs::read_events(source_of(bytes), [](const logs::Row& /*row*/) {});
+  rank_by_log("events.out.tfevents.1", with_sealed_events(bytes));
+}
+
 constexpr auto kParsers = std::to_array<Parser>({
     {"pickle", rewrite_pickle},
     {"zip", read_zip},
@@ -176,6 +216,11 @@ constexpr auto kParsers = std::to_array<Parser>({
     {"hdf5", average_without_casting, 5},
     {"ranks", average_folder, 23},
     {"yaml", [](std::string_view bytes) { parse_yaml(bytes); }},
+    {"zip_of_files", average_without_casting, 3},
+    {"events", read_event_file},
+    {"table", [](std::string_view bytes) { rank_by_log("log.csv", bytes); }},
+    {"json_log", [](std::string_view bytes) { rank_by_log("log.jsonl", bytes); }},
+    {"text_log", [](std::string_view bytes) { rank_by_log("log.txt", bytes); }},
     {"ring", rewrite_ring_state},
     {"scores", [](std::string_view bytes) { ScoreStore::parse(bytes); }},
 });
