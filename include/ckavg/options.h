@@ -25,6 +25,9 @@ struct Selection {
   bool allow_fewer = false;
   std::optional<int64_t> since;
   bool per_run = false;  ///< Each input is a run, and the rest of this applies within each.
+
+  /// A log, a folder of logs or a table to take the scores from. Empty for the usual places.
+  std::filesystem::path metrics_from;
 };
 
 struct RunOptions {

@@ -28,14 +28,6 @@ AxisOrder stored_order(const Tensor& tensor) {
   return tensor.pieces().empty() ? usual : tensor.pieces().front().packing().value_or(usual);
 }
 
-// The same elements from the middle of each input's tensor, in the order that the first stores
-// them.
-Region sample_of(const Counterparts& tensors) {
-  const AxisOrder order = stored_order(*tensors.front());
-  const BoxCutter cutter(Box::whole(tensors.front()->shape()), order, kSampledElements);
-  return {tensors, cutter.cut(cutter.count() / 2).box, order};
-}
-
 // An element that is not finite in some input, or is as large as a mask's, becomes 0 in all.
 void clear_masks(std::span<const Numbers> blocks) {
   for (size_t i = 0; i < blocks.front().size(); ++i) {
@@ -50,13 +42,6 @@ double dot(const Numbers& a, const Numbers& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
-// A mask, or a matrix that starts as zeros, has at most two values and is alike in any model.
-bool is_trained(const Numbers& block) {
-  const auto other = std::ranges::find_if(block, [&](double x) { return x != block.front(); });
-  return std::any_of(other, block.end(),
-                     [&](double x) { return x != block.front() && x != *other; });
-}
-
 double median(std::vector<double> values) {
   std::ranges::sort(values);
   return values[(values.size() - 1) / 2];
@@ -66,7 +51,7 @@ double median(std::vector<double> values) {
 struct Sums {
   double squared_difference = 0;  // From the mean of the others.
   double squared_others = 0;
-  double squared_size = 0;  // This and the rest are over trained matrices only.
+  double squared_size = 0;  // This and the rest are over trained tensors only.
   double squared_step = 0;  // To the next input.
   double cosines = 0;       // Each matrix's, times its number of elements.
   double elements = 0;
@@ -149,6 +134,20 @@ std::vector<const Counterparts*> choose_sample(std::span<const Counterparts> ten
 
 }  // namespace
 
+Region sample_of(const Counterparts& tensors) {
+  const AxisOrder order = stored_order(*tensors.front());
+  const BoxCutter cutter(Box::whole(tensors.front()->shape()), order, kSampledElements);
+  return {tensors, cutter.cut(cutter.count() / 2).box, order};
+}
+
+double norm_of(Numbers block) { return std::sqrt(dot(block, block)); }
+
+bool is_trained(Numbers block) {
+  const auto other = std::ranges::find_if(block, [&](double x) { return x != block.front(); });
+  return std::any_of(other, block.end(),
+                     [&](double x) { return x != block.front() && x != *other; });
+}
+
 bool same_contents(const Tensor& a, const Tensor& b) {
   if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
   const AxisOrder order = stored_order(a);
@@ -182,7 +181,8 @@ bool same_contents(const Entry& a, const Entry& b) {
 }
 
 std::vector<InputDistance> measure_distances(std::span<const Counterparts> tensors,
-                                             size_t input_count, size_t reference) {
+                                             size_t input_count, size_t reference,
+                                             bool is_one_run) {
   std::vector<InputDistance> distances(input_count);
   if (input_count < 2) return distances;
   std::vector<Sums> sums(input_count);
@@ -192,7 +192,8 @@ std::vector<InputDistance> measure_distances(std::span<const Counterparts> tenso
   reduce_samples(samples, [&](size_t i, std::span<const Numbers> blocks) {
     clear_masks(blocks);
     add_distances(blocks, sums);
-    if (samples[i].box.extent.size() < 2 || std::ranges::none_of(blocks, is_trained)) return;
+    const bool is_vector = samples[i].box.extent.size() < 2;
+    if ((is_vector && !is_one_run) || std::ranges::none_of(blocks, is_trained)) return;
     add_likeness(blocks, reference, sums);
     trained_elements += static_cast<double>(blocks.front().size());
   });

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/reduction.h"
 #include "model/checkpoint.h"
 
 namespace ckavg {
@@ -29,8 +30,21 @@ struct InputDistance {
 /// One tensor as each input has it. All have one shape.
 using Counterparts = std::vector<const Tensor*>;
 
-/// Measures each input on a fixed sample of at most a few hundred kilobytes.
+/// The same 1,024 elements or so from the middle of each tensor, in the order that the first tensor
+/// stores them.
+Region sample_of(const Counterparts& tensors);
+
+double norm_of(Numbers block);
+
+/// False for a mask, or a matrix that starts as zeros: such a block has at most two values, and is
+/// alike in any model.
+bool is_trained(Numbers block);
+
+/// Measures each input on a fixed sample of at most a few hundred kilobytes. Relatedness is
+/// judged by matrices. Where there are none, it is judged by vectors if the inputs are meant to be
+/// checkpoints of one run.
 std::vector<InputDistance> measure_distances(std::span<const Counterparts> tensors,
-                                             size_t input_count, size_t reference);
+                                             size_t input_count, size_t reference,
+                                             bool is_one_run = false);
 
 }  // namespace ckavg

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "select/name_fields.h"
 
 namespace ckavg {
 namespace {
@@ -56,6 +57,9 @@ class Accountant {
       const bool is_damaged =
           stray.problem->kind() == ErrorKind::corrupt || stray.problem->kind() == ErrorKind::io;
       if (is_damaged && !is_older(stray)) {
+        // Its other files show that it is one of the run's, and complete but for the weights.
+        if (stray.facts.profile != nullptr && split_name(stray.text).is_singled_out)
+          throw Error(*stray.problem);
         found.add(Code::input_left_out, "passed over what might have been chosen: {}",
                   stray.problem->what());
       } else {
@@ -66,6 +70,28 @@ class Accountant {
     } else {
       doubtful_.push_back(stray.text);
     }
+  }
+
+  // A script may keep only its newest few checkpoints, and "best.pt" from long before them.
+  void check_reach() {
+    const Member& oldest = *chosen_.back();
+    const auto has_step = [](const Member* member) { return member->step.has_value(); };
+    if (chosen_.size() < 2 || !oldest.name.says_best || !std::ranges::all_of(chosen_, has_step))
+      return;
+    const auto gap_before = [&](size_t i) {
+      return static_cast<double>(chosen_[i]->step.value_or(0)) -
+             static_cast<double>(chosen_[i + 1]->step.value_or(0));
+    };
+    const size_t last = chosen_.size() - 2;
+    double usual = last == 0 ? std::max(1.0, static_cast<double>(oldest.step.value_or(0)) / 3) : 0;
+    for (size_t i = 0; i < last; ++i) usual = std::max(usual, gap_before(i));
+    if (gap_before(last) <= 3 * std::max(usual, 1.0)) return;
+    found.add(
+        Code::old_checkpoint,
+        "{} is from step {}, long before {} at step {}, and is taken only because the run has "
+        "nothing between them. To leave it out, use --last {}",
+        quote(oldest.text), oldest.step.value_or(0), quote(chosen_[last]->text),
+        chosen_[last]->step.value_or(0), chosen_.size() - 1);
   }
 
   void finish() {
@@ -121,6 +147,7 @@ Diagnostics account_for_run(const Run& run, const MemberPointers& chosen,
   for (const std::vector<Member>* list : {&run.unplaced, &run.outsiders}) {
     for (const Member& stray : *list) accountant.check_stray(stray);
   }
+  if (selection.last && !selection.until_best) accountant.check_reach();
   accountant.finish();
   return accountant.found;
 }

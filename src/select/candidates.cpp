@@ -11,6 +11,8 @@
 #include "select/listed.h"
 #include "select/name_fields.h"
 #include "select/names.h"
+#include "select/peers.h"
+#include "select/walk.h"
 #include "store/files.h"
 
 namespace ckavg {
@@ -19,89 +21,30 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = Name::Kind;
 using Members = std::vector<Member>;
-using Peers = std::vector<Member*>;
 
-std::vector<std::string> texts_of(const Members& members) {
-  std::vector<std::string> texts;
-  for (const Member& member : members) texts.push_back(member.text);
-  return texts;
+// A pattern may describe a checkpoint's own name, its path within the run, or its numbered folder.
+std::optional<Pattern::Groups> match_member(const Pattern& pattern, const Member& member) {
+  for (const std::string& text :
+       {base_name(member.text), member.text, member.text.substr(0, member.text.find('/'))}) {
+    if (std::optional<Pattern::Groups> groups = pattern.match(text)) return groups;
+  }
+  return std::nullopt;
 }
 
-void assign_names(Members& members, const Profile& profile) {
-  const std::vector<std::string> texts = texts_of(members);
-  std::vector<Name> names = read_names(texts);
-  apply_rules(profile, texts, names);
-  for (size_t i = 0; i < members.size(); ++i) members[i].name = std::move(names[i]);
-}
-
-// Those that are named alike, newest first. The largest group comes first.
-std::vector<Peers> group_by_scheme(Members& members) {
-  std::map<std::string, Peers> by_scheme;
-  for (Member& member : members) {
-    if (member.name.kind == Kind::ordinary) continue;
-    by_scheme[member.is_numbered() ? member.name.scheme : '/' + member.text].push_back(&member);
-  }
-  std::vector<Peers> groups;
-  for (auto& [scheme, group] : by_scheme) {
-    std::ranges::stable_sort(group, std::greater(),
-                             [](const Member* m) -> const auto& { return m->name.order; });
-    groups.push_back(std::move(group));
-  }
-  std::ranges::stable_sort(groups, std::greater(), [](const Peers& group) {
-    return std::pair(group.front()->is_numbered(), group.size());
+// A shell's glob also matches the paths through a link such as "last". Of several paths to one
+// checkpoint, this keeps the one with no link in it. A link beside its target is left for
+// run_order.cpp, which counts copies once.
+std::vector<fs::path> without_second_ways(const std::vector<fs::path>& paths) {
+  std::set<fs::path> direct;
+  for (const fs::path& path : paths) direct.insert(absolute_normal(path));
+  std::vector<fs::path> kept;
+  std::ranges::copy_if(paths, std::back_inserter(kept), [&](const fs::path& path) {
+    const fs::path folder = absolute_normal(path).parent_path();
+    if (!status_of(folder).is_link) return true;
+    const fs::path target = folder.parent_path() / resolved(folder).filename() / base_name(path);
+    return target == absolute_normal(path) || !direct.contains(target) || !same_file(target, path);
   });
-  return groups;
-}
-
-// The newest few and the oldest stand for the group, since the newest may be half written.
-template <typename Test>
-bool any_of_a_few(const Peers& group, const Test& test) {
-  return std::ranges::any_of(group | std::views::take(3), test) ||
-         (group.size() > 3 && test(group.back()));
-}
-
-bool are_checkpoints(const Peers& group) {
-  return any_of_a_few(group,
-                      [](const Member* member) { return looks_like_checkpoint(member->path); });
-}
-
-// What users call the run may have its checkpoints a level or more below it.
-fs::path descend(const fs::path& folder) {
-  const std::vector<std::string> names = list_checkpoint_names(folder);
-  std::vector<fs::path> below;
-  for (const std::string& name : names) {
-    if (is_checkpoints_folder(name) && is_folder(folder / name)) below.push_back(folder / name);
-  }
-  if (below.size() != 1) return folder;
-  const auto is_own_checkpoint = [&](const std::string& name) {
-    return !is_ordinary_file(name) && folder / name != below.front() &&
-           looks_like_checkpoint(folder / name);
-  };
-  return std::ranges::any_of(names, is_own_checkpoint) ? folder : descend(below.front());
-}
-
-// A folder may only wrap a checkpoint's file: "step_100/model.pt". A metric with a slash in its
-// name makes such folders by accident: "epoch=3-val/loss=0.2.ckpt".
-bool wraps_checkpoints(const Member& member) {
-  if (!is_folder(member.path)) return false;
-  const bool is_named_as_one = member.is_numbered() || split_name(member.text).is_singled_out;
-  return std::ranges::any_of(list_folder(member.path), [&](const std::string& child) {
-    const bool goes_on_with_score = child.find('=') < child.find_first_of("-.");
-    if (goes_on_with_score && is_folder(member.path / child)) return contains(member.text, "=");
-    return (goes_on_with_score || is_named_as_one) &&
-           is_checkpoint_suffix(split_name(child).suffix);
-  });
-}
-
-// The trainer's own folder may be one level down, as in "checkpoint-500/global_step500".
-std::optional<Error> find_unsupported(const fs::path& path) {
-  if (!is_file(path) && !is_folder(path)) return std::nullopt;
-  std::optional<Error> refusal = unsupported_layout(path);
-  if (refusal || !is_folder(path)) return refusal;
-  for (const std::string& child : list_folder(path)) {
-    if (!refusal && is_folder(path / child)) refusal = unsupported_layout(path / child);
-  }
-  return refusal;
+  return kept;
 }
 
 class Finder {
@@ -109,15 +52,20 @@ class Finder {
   explicit Finder(Examiner& examiner) : examiner_(examiner) {}
 
   Run in_folder(const fs::path& folder, const std::string& pattern) && {
-    run_.label = quote(folder.native());
-    run_.folder = folder;
-    for (const std::string& text : list_checkpoint_names(folder)) {
-      run_.members.push_back({.path = folder / text, .text = text});
-    }
+    Walked walked = pattern.empty() ? Walked() : list_entries(folder);
+    const Pattern own_scheme(pattern);
+    const auto is_match = [&](const Member& member) {
+      return own_scheme.match(member.text).has_value();
+    };
+    if (std::ranges::none_of(walked.members, is_match)) walked = walk_run(folder, examiner_);
+    run_.label = quote(walked.folder.native());
+    run_.folder = walked.folder;
+    run_.root = folder;
+    run_.members = std::move(walked.members);
+    // A folder that is being watched may be waiting for its file.
+    if (!examiner_.is_ready && pattern.empty()) run_.outsiders = std::move(walked.hollow);
     assign_names(run_.members, {});
-    for (int depth = 0; pattern.empty() && depth < 3 && unwrap_folders(); ++depth) {
-      assign_names(run_.members, {});
-    }
+    name_like_members(run_.outsiders);
     sort_out(pattern);
     pass_over_what_is_after_the_latest();
     return std::move(run_);
@@ -150,35 +98,28 @@ class Finder {
 
   Run among(const std::vector<fs::path>& paths, const std::string& pattern) && {
     run_.label = "the inputs";
-    run_.members = name_listed(paths);
+    run_.members = name_listed(without_second_ways(paths));
     sort_out(pattern);
     return std::move(run_);
   }
 
  private:
-  // Puts the files of folders that wrap checkpoints in the place of those folders.
-  bool unwrap_folders() {
-    Members unwrapped;
-    for (const Peers& group : group_by_scheme(run_.members)) {
-      if (!is_folder(group.front()->path) || are_checkpoints(group) ||
-          find_unsupported(group.back()->path) ||
-          !any_of_a_few(group, [](const Member* member) { return wraps_checkpoints(*member); })) {
-        continue;
-      }
-      for (Member* member : group) {
-        if (!is_folder(member->path)) continue;
-        for (const std::string& child : list_checkpoint_names(member->path)) {
-          if (!is_checkpoint_suffix(split_name(child).suffix) && !contains(child, "=")) continue;
-          unwrapped.push_back({.path = member->path / child, .text = member->text + '/' + child});
-          member->name.kind = Kind::ordinary;
-        }
-      }
-    }
-    if (unwrapped.empty()) return false;
-    std::erase_if(run_.members,
-                  [](const Member& member) { return member.name.kind == Kind::ordinary; });
-    std::ranges::move(unwrapped, std::back_inserter(run_.members));
-    return true;
+  // Reads the names of `others` among those of the members, so that the two can be compared.
+  void name_like_members(Members& others) const {
+    if (others.empty()) return;
+    Members all = others;
+    all.insert(all.end(), run_.members.begin(), run_.members.end());
+    assign_names(all, {});
+    for (size_t i = 0; i < others.size(); ++i) others[i].name = all[i].name;
+  }
+
+  // An empty file is a checkpoint whose save was cut short if it is named as checkpoints are, or
+  // has the suffix of the run's own.
+  [[nodiscard]] static bool is_cut_short(const Member& member, const Members& kept) {
+    if (is_checkpoint_suffix(member.name.suffix)) return is_file(member.path);
+    return !kept.empty() && member.path.has_extension() &&
+           member.path.extension() == kept.front().path.extension() &&
+           split_name(member.text).is_singled_out && is_file(member.path);
   }
 
   // From the largest groups, since a stray may be another framework's.
@@ -200,7 +141,7 @@ class Finder {
 
   void apply_pattern(const Pattern& pattern) {
     for (Member& member : run_.members) {
-      const std::optional<Pattern::Groups> groups = pattern.match(base_name(member.text));
+      const std::optional<Pattern::Groups> groups = match_member(pattern, member);
       if (!groups) {
         if (member.name.kind != Kind::ordinary)
           run_.pass_over(member, "what --pattern does not match");
@@ -224,18 +165,17 @@ class Finder {
     if (!pattern.empty()) apply_pattern(Pattern(pattern));
     recognise_framework();
     if (pattern.empty()) assign_names(run_.members, *run_.profile);
+    if (pattern.empty()) forget_words_for_an_average(run_.members);
 
     Members kept;
     Members strays;
     std::optional<Error> refusal;
     for (const Peers& group : group_by_scheme(run_.members)) {
       const Name name = group.front()->name;
-      // An empty file with a checkpoint's name is one whose save was cut short, not a stray.
       const bool counts = !pattern.empty() || name.kind == Kind::temporary ||
-                          are_checkpoints(group) ||
-                          (is_checkpoint_suffix(name.suffix) && is_file(group.front()->path));
-      if (!counts && run_.folder.empty())
-        open_checkpoint(group.front()->path);  // It says what is wrong.
+                          are_checkpoints(group) || is_cut_short(*group.front(), kept) ||
+                          // A listed input opens as a tree, or else the error says what is wrong.
+                          (run_.folder.empty() && open_checkpoint(group.front()->path));
       if (!counts && !refusal) refusal = find_unsupported(group.back()->path);
       if (refusal && name.kind == Kind::numbered && kept.empty() && !counts) throw Error(*refusal);
       for (Member* member : group) {
@@ -319,8 +259,7 @@ Run find_candidates(const std::vector<fs::path>& inputs, const std::string& patt
       (may_be_one && is_one_checkpoint(paths.front()))) {
     return Finder(examiner).among(paths, pattern);
   }
-  return Finder(examiner).in_folder(pattern.empty() ? descend(paths.front()) : paths.front(),
-                                    pattern);
+  return Finder(examiner).in_folder(paths.front(), pattern);
 }
 
 std::vector<Member> name_listed(const std::vector<fs::path>& paths) {

@@ -1,6 +1,8 @@
 #include "select/examiner.h"
 
 #include <algorithm>
+#include <ranges>
+#include <unordered_map>
 
 #include "base/fail.h"
 #include "base/text.h"
@@ -24,28 +26,91 @@ bool have_same_checksums(const Tensor& a, const Tensor& b) {
   return a.dtype() == b.dtype() && std::ranges::equal(a.pieces(), b.pieces(), are_same);
 }
 
-Likeness compare_weights(const Checkpoint& first, const Checkpoint& second) {
-  const EntriesByName a = weights_by_name(first);
-  const EntriesByName b = weights_by_name(second);
-  if (a.empty() || a.size() != b.size()) return Likeness::other_model;
-  std::vector<Counterparts> pairs;
+// Compares each tensor of `a` with the one in `b` that has its name after `prefix`.
+Likeness compare_under(const EntriesByName& a, const EntriesByName& b, const std::string& prefix,
+                       bool is_one_set) {
+  const bool has_matrix = std::ranges::any_of(a, [](const auto& item) {
+    return item.second->tensor() != nullptr && item.second->tensor()->shape().size() > 1;
+  });
+  std::map<std::string, std::vector<Counterparts>> pairs;  // By the key of their set.
   bool are_same = true;
   for (const auto& [name, entry] : a) {
-    const auto other = b.find(name);
+    const auto other = b.find(prefix + name);
     if (other == b.end()) return Likeness::other_model;
     const Tensor* x = entry->tensor();
     const Tensor* y = other->second->tensor();
     const bool are_plain = x != nullptr && y != nullptr;
+    // A vector beside the model may be a log, which grows.
+    if (are_plain && has_matrix && x->shape().size() == 1 && y->shape().size() == 1 &&
+        x->shape() != y->shape()) {
+      are_same = false;
+      continue;
+    }
     if (are_plain && (x->shape() != y->shape() || family_of(x->dtype()) != family_of(y->dtype()))) {
       return Likeness::other_model;
     }
-    if (are_plain) pairs.push_back({x, y});
+    if (are_plain) pairs[is_one_set ? "" : entry->key()].push_back({x, y});
     are_same = are_same && ((are_plain && have_same_checksums(*x, *y)) ||
                             same_contents(*entry, *other->second));
   }
   if (are_same) return Likeness::same;
-  return measure_distances(pairs, 2, 0).back().is_unrelated ? Likeness::unrelated
-                                                            : Likeness::related;
+  // One set that has changed little is enough, since another may be an optimizer's moments.
+  constexpr size_t kMostSets = 200;
+  bool is_any_unrelated = false;
+  for (const auto& [key, tensors] : pairs | std::views::take(kMostSets)) {
+    const InputDistance measured = measure_distances(tensors, 2, 0, true).back();
+    if (!measured.is_unrelated && measured.cosine < 1) return Likeness::related;
+    is_any_unrelated = is_any_unrelated || measured.is_unrelated;
+  }
+  return is_any_unrelated ? Likeness::unrelated : Likeness::related;
+}
+
+// What looks like the model may be a frozen backbone or teacher, while another set is trained. A
+// known framework's model is the trained one.
+bool differ_beside_model(const Checkpoint& a, const Checkpoint& b) {
+  if (recognise(a.path, a.metadata).is_known()) return false;
+  std::vector<bool> is_model(a.entries.size());
+  for (const Weights::Item& item : find_evident_model(a).items) is_model[item.entry] = true;
+  std::unordered_map<std::string_view, const Tensor*> others;
+  for (const Entry& entry : b.entries) others.emplace(entry.name, entry.tensor());
+  for (size_t i = 0; i < a.entries.size(); ++i) {
+    const Entry& entry = a.entries[i];
+    const Tensor* own = entry.tensor();
+    const Tensor* other = others[entry.name];
+    if (is_model[i] || !looks_like_weight(entry) || own == nullptr || other == nullptr ||
+        own->shape().size() < 2 || is_bookkeeping(entry, unknown_framework())) {
+      continue;
+    }
+    if (!have_same_checksums(*own, *other) && !same_contents(*own, *other)) return true;
+  }
+  return false;
+}
+
+// One checkpoint may have a wrapper's prefix in its names. And where no key says which set is the
+// model, all sets are compared, although a final export may hold only one of them.
+Likeness compare_weights(const Checkpoint& first, const Checkpoint& second) {
+  EntriesByName a = weights_by_name(first);
+  EntriesByName b = weights_by_name(second);
+  if (a.empty() || b.empty()) return Likeness::other_model;
+  const auto extent = [](const EntriesByName& all) {
+    return std::pair(all.size(), all.begin()->first.size());
+  };
+  const bool is_swapped = extent(a) > extent(b);
+  if (is_swapped) std::swap(a, b);
+  const bool is_one_set = !find_evident_model(is_swapped ? first : second).items.empty();
+  if (a.size() != b.size() && is_one_set) return Likeness::other_model;
+  constexpr size_t kMostPrefixes = 8;
+  const std::string& name = a.begin()->first;
+  Likeness closest = compare_under(a, b, "", is_one_set);
+  size_t tried = 0;
+  for (const auto& [other, entry] : b) {
+    if (closest == Likeness::same || !other.ends_with('.' + name) || ++tried > kMostPrefixes)
+      continue;
+    closest = std::min(
+        closest, compare_under(a, b, other.substr(0, other.size() - name.size()), is_one_set));
+  }
+  return closest == Likeness::same && differ_beside_model(first, second) ? Likeness::related
+                                                                         : closest;
 }
 
 // A name's score is rounded, and may be under a shorter name: "acc" for a stored "val_acc".
@@ -71,6 +136,8 @@ void Examiner::open(Member& member) {
     if (is_no_fault_of_the_file(error)) throw;
     member.problem = error;
   }
+  // A number that is called a step or an epoch in the name is better evidence than an unusual key.
+  if (!member.name.step && !member.name.epoch) member.counter = member.facts.counter;
   add_named_scores(member.name, member.facts);
 }
 
@@ -111,8 +178,13 @@ bool Examiner::holds_weights(const Member& member) {
     return *holds;
   } catch (const Error& error) {
     if (is_failure_to_read(error)) throw;
+    if (error.kind() == ErrorKind::corrupt) seen_[member.path].damage = error;
     return false;
   }
+}
+
+std::optional<Error> Examiner::damage_of(const Member& member) {
+  return holds_weights(member) ? std::nullopt : seen_[member.path].damage;
 }
 
 Likeness Examiner::compare(const Member& a, const Member& b) {

@@ -31,6 +31,9 @@ class Examiner {
   /// False also for one that does not open.
   bool holds_weights(const Member& member);
 
+  /// Why its tensors cannot be listed, although its step and its metrics may have been read.
+  std::optional<Error> damage_of(const Member& member);
+
   /// One that does not open counts as related.
   Likeness compare(const Member& a, const Member& b);
 
@@ -40,6 +43,7 @@ class Examiner {
   struct Seen {
     std::optional<Facts> facts;
     std::optional<bool> holds_weights;
+    std::optional<Error> damage;
     std::map<std::filesystem::path, Likeness> likeness;  // Both sides have it.
   };
 

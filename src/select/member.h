@@ -2,8 +2,10 @@
 
 #include <compare>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "ckavg/error.h"
 #include "frameworks/facts.h"
@@ -19,6 +21,19 @@ struct Member {
   Name name;
   Facts
       facts;  ///< With the metrics in its name, and those of its copies. Empty until it is opened.
+
+  /// The numbered folder that holds only this checkpoint, such as "step_100" for
+  /// "step_100/model.pt". It equals `path` if that folder has several files of weights. Usually
+  /// empty.
+  std::filesystem::path tree;
+
+  /// The stored number that counts progress, where the framework is unknown: see counter.h.
+  std::optional<int64_t> counter;
+
+  std::vector<std::string> copies;  ///< The names of other files with the very same weights.
+
+  /// For the metrics that come from outside the checkpoint's own facts: where each was read.
+  std::map<std::string, std::string> score_sources;
 
   /// Why it cannot be read. It still takes its place, so that choosing it fails aloud.
   std::optional<Error> problem;
@@ -36,11 +51,15 @@ struct Member {
   bool is_written_late = false;
 
   [[nodiscard]] bool is_open() const { return facts.profile != nullptr || problem; }
+  [[nodiscard]] bool is_tree() const { return tree == path; }
   [[nodiscard]] bool is_numbered() const { return name.kind == Name::Kind::numbered; }
   [[nodiscard]] std::optional<int64_t> epoch() const {
     return name.epoch ? name.epoch : facts.epoch;
   }
 };
+
+/// Counts `copy`, which has the same weights, as another name for `kept`.
+void absorb_copy(Member& kept, Member& copy);
 
 /// Which of the two is further into training, by the best evidence that both have. Unordered if
 /// they have none in common.

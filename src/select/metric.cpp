@@ -25,11 +25,6 @@ bool could_mean(const std::string& wanted, const std::string& metric) {
          is_one_of(name.substr(0, joint), {"eval", "val", "valid", "validation", "dev", "tune"});
 }
 
-[[noreturn]] void ask_for_metric(const std::string& reason, const MetricNames& choices) {
-  fail(ErrorKind::selection, "{}. Choose one with --metric: {}", reason,
-       quote_some({choices.begin(), choices.end()}, 12));
-}
-
 // A checkpoint with no score of its own, such as "last", may have been saved by anything.
 MetricNames monitored_by(const MemberPointers& members) {
   MetricNames scored;
@@ -48,11 +43,17 @@ std::string resolve_metric(const Run& run, const MemberPointers& members, std::s
   for (const Member* member : members) {
     for (const auto& [name, value] : member->facts.metrics) known.insert(name);
   }
-  if (known.empty()) {
+  MetricNames anywhere = run.other_metrics;
+  anywhere.insert(known.begin(), known.end());
+  if (anywhere.empty()) {
     fail(ErrorKind::selection,
-         "the checkpoints in {} record no metric. Use --last N, or let 'ckavg search' score them",
+         "the checkpoints in {} record no metric. Use --last N, name a log or a table of scores "
+         "with --metrics-from, or let 'ckavg search' score them",
          run.label);
   }
+  if (known.empty() && wanted.empty())
+    ask_for_metric(fmt::format("nothing says which metric ranks the checkpoints in {}", run.label),
+                   anywhere);
   if (wanted.empty()) {
     const MetricNames monitored = monitored_by(members);
     const MetricNames& choices = monitored.empty() ? known : monitored;
@@ -69,7 +70,7 @@ std::string resolve_metric(const Run& run, const MemberPointers& members, std::s
   if (meant.size() > 1)
     ask_for_metric(fmt::format("{} could be several metrics", quote(wanted)), meant);
   ask_for_metric(fmt::format("no checkpoint in {} has the metric {}", run.label, quote(wanted)),
-                 known);
+                 anywhere);
 }
 
 std::optional<Direction> known_direction(const MemberPointers& members, const std::string& metric) {
@@ -84,6 +85,16 @@ std::optional<Direction> known_direction(const MemberPointers& members, const st
 
 }  // namespace
 
+void ask_for_metric(const std::string& reason, const MetricNames& choices) {
+  fail(ErrorKind::selection, "{}. Choose one with --metric: {}", reason,
+       quote_some({choices.begin(), choices.end()}, 12));
+}
+
+std::string only_monitored(const MemberPointers& members) {
+  const MetricNames monitored = monitored_by(members);
+  return monitored.size() == 1 ? *monitored.begin() : "";
+}
+
 std::optional<double> Ranking::merit(const Member& member) const {
   const auto found = member.facts.metrics.find(metric);
   if (found == member.facts.metrics.end() || !std::isfinite(found->second)) return std::nullopt;
@@ -93,8 +104,12 @@ std::optional<double> Ranking::merit(const Member& member) const {
 Ranking find_ranking(const Run& run, const MemberPointers& members, const Selection& selection,
                      std::optional<Direction> fallback) {
   const std::string metric = resolve_metric(run, members, selection.metric);
+  const bool is_by_name =
+      !selection.direction && std::ranges::none_of(members, [&](const Member* member) {
+        return member->facts.directions.contains(metric);
+      });
   for (const auto direction : {selection.direction, known_direction(members, metric), fallback}) {
-    if (direction) return {metric, *direction};
+    if (direction) return {metric, *direction, is_by_name};
   }
   fail(ErrorKind::usage, "is a higher or a lower {} better? Add --maximize or --minimize",
        quote(metric));

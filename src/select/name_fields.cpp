@@ -115,6 +115,12 @@ Token read_word(std::string_view text, size_t start) {
   return {.spelling = spelling, .word = lowercase(spelling)};
 }
 
+// The "2nd" of "epoch_2nd_00007" names a stage of training, and is a word.
+bool starts_with_ordinal(std::string_view text) {
+  return text.size() >= 3 && is_one_of(text.substr(1, 2), {"st", "nd", "rd", "th"}) &&
+         (text.size() == 3 || !is_letter(text[3]));
+}
+
 // In "f1=0.9" and "top5_0.93" the first number belongs to the metric's name.
 bool extends_metric(const Token& word, const Token& digits, const Token& score) {
   if (word.is_number() || !digits.is_number() || !digits.separator.empty() || !score.is_number()) {
@@ -132,7 +138,8 @@ std::vector<Token> tokenise(std::string_view text) {
       ++at;
       continue;
     }
-    Token token = is_digit(text[at]) ? read_number(text, at) : read_word(text, at);
+    const bool is_number = is_digit(text[at]) && !starts_with_ordinal(text.substr(at));
+    Token token = is_number ? read_number(text, at) : read_word(text, at);
     token.separator = text.substr(last_end, at - last_end);
     last_end = at += token.spelling.size();
     if (!tokens.empty() && is_one_of(token.word, {"nan", "inf"})) {
@@ -181,7 +188,7 @@ class Splitter {
       if (is_one_of(part, {".tmp", ".temp", ".part", ".partial", ".incomplete", ".crdownload"})) {
         result_.says_temporary = true;
       } else if (!is_checkpoint_suffix(part) && !is_data_suffix(part) &&
-                 !is_one_of(part, {".tar", ".bin", ".pkl"})) {
+                 !is_one_of(part, {".tar", ".bin", ".pkl", ".zip"})) {
         break;
       }
       result_.suffix.insert(0, part);

@@ -36,6 +36,7 @@ class Table {
     for (const size_t column : columns({Role::unknown, Role::setting})) {
       const bool is_score = !is_whole(column) && field(column).label.empty();
       if (varies(column) || is_score) roles_[column] = Role::ignored;
+      if (is_score) unlabelled_scores_.push_back(column);
     }
     check_steps();
   }
@@ -55,7 +56,11 @@ class Table {
       if (role == Role::unknown || role == Role::setting) name.words.insert(spelled);
       if (role == Role::identity || role == Role::rank) name.identity.insert(spelled);
       if (role == Role::rank) name.has_rank = true;
+      if (role == Role::ignored && !field.label.empty())
+        name.other_fractions[field.label] = field.value;
     }
+    if (unlabelled_scores_.size() == 1)
+      name.unlabelled_score = split.fields[unlabelled_scores_[0]].value;
     name.order = progress(row);
     if (!name.order.empty()) name.kind = Name::Kind::numbered;
     if (split.says_average) name.kind = Name::Kind::average;
@@ -261,6 +266,7 @@ class Table {
 
   std::vector<const NameFields*> rows_;
   std::vector<Role> roles_;  // One for each column.
+  Columns unlabelled_scores_;
   std::string doubt_;
   bool steps_restart_ = false;
 };

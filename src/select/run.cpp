@@ -7,7 +7,9 @@
 #include "base/order.h"
 #include "base/text.h"
 #include "select/candidates.h"
+#include "select/counter.h"
 #include "select/run_order.h"
+#include "select/scores.h"
 #include "select/series.h"
 #include "store/files.h"
 
@@ -25,7 +27,21 @@ class Scanner {
     keep_one_series(run_, selection_, examiner_);
     std::vector<Member> unnumbered;
     std::vector<Chain> chains = take_chains(unnumbered);
+    const auto lacks_step = [](const Member& m) {
+      return !m.facts.step && !m.facts.numbers.empty();
+    };
+    needs_counter_ = std::ranges::any_of(unnumbered, lacks_step);
     for (Chain& chain : chains) open_what_matters(chain);
+    if (!run_.profile->is_known()) {
+      std::vector<Member*> others;
+      for (std::vector<Member>* list : {&unnumbered, &run_.outsiders}) {
+        for (Member& member : *list) {
+          examiner_.open(member);
+          others.push_back(&member);
+        }
+      }
+      find_counter(chains, others);
+    }
     put_in_order(std::move(chains), std::move(unnumbered), run_, examiner_);
     for (std::vector<Member>* list : {&run_.unplaced, &run_.outsiders}) {
       std::vector<Member> left;
@@ -35,7 +51,11 @@ class Scanner {
       *list = std::move(left);
     }
     run_.unopened = unopened_.size();
+    // The steps of a watched run name its averages, so they must not change as the run grows.
+    if (!run_.profile->is_known() && !examiner_.is_ready && selection_.pattern.empty())
+      follow_unit_of_bounds(run_, selection_);
     if (uses_metric(selection_) || !selection_.last) add_metrics_of_run();
+    if (uses_metric(selection_)) add_scores(run_, selection_);
     return std::move(run_);
   }
 
@@ -61,8 +81,19 @@ class Scanner {
     return chains;
   }
 
-  [[nodiscard]] bool names_can_choose(const Chain& chain) const {
+  // Whether --since or --until may mean a stored step, and not the number in a name.
+  bool may_bound_stored_steps(Member& newest) {
+    if ((!selection_.until && !selection_.since) || newest.name.step || run_.profile->is_known())
+      return false;
+    examiner_.open(newest);
+    const bool is_named_by_step =
+        newest.facts.step && newest.name.count && *newest.facts.step - 1 <= newest.name.count;
+    return !is_named_by_step && !newest.facts.numbers.empty();
+  }
+
+  bool names_can_choose(Chain& chain) {
     const Name& name = chain.front().name;
+    if (may_bound_stored_steps(chain.back())) return false;
     return selection_.last && !uses_metric(selection_) && selection_.min_gap == 0 &&
            name.doubt.empty() && (!selection_.until || name.step || name.count);
   }
@@ -79,7 +110,8 @@ class Scanner {
     for (Member& member : std::views::reverse(chain)) {
       if (is_too_new(member)) continue;
       const bool is_new_step = newer == nullptr || newer->name.order != member.name.order;
-      if (is_new_step && steps > *selection_.last) return;
+      // Telling which stored number is the step takes a few more: see counter.h.
+      if (is_new_step && steps > *selection_.last && (!needs_counter_ || steps >= 6)) return;
       examiner_.open(member);
       if (member.facts.is_average) continue;
       steps += is_new_step ? 1 : 0;
@@ -115,7 +147,8 @@ class Scanner {
       open_newest(chain);
       // Where a number is a slot that is used in turn, the first holds a later step than the last.
       const Facts& newest = chain.back().facts;
-      if (chain.front().name.count && (newest.step || newest.epoch)) examiner_.open(chain.front());
+      if (chain.front().name.count && (newest.step || newest.epoch || newest.counter))
+        examiner_.open(chain.front());
     }
     if (const Chain some = opened();
         !names_can_choose(chain) || find_contradiction(some) != some.end()) {
@@ -165,7 +198,7 @@ class Scanner {
         return true;
       }
       if (likeness != Likeness::same) continue;
-      originals[i]->facts.metrics.merge(stray.facts.metrics);
+      absorb_copy(*originals[i], stray);
       if (!run_.profile->is_known())
         run_.pass_over(stray, "copies of a checkpoint that is counted once");
       return true;
@@ -186,8 +219,11 @@ class Scanner {
       const std::optional<int64_t> number =
           member.name.epoch ? member.name.epoch : member.name.step;
       const auto found = number ? by_number.find(*number) : by_number.end();
-      if (found != by_number.end())
-        member.facts.metrics.insert(found->second.begin(), found->second.end());
+      if (found == by_number.end()) continue;
+      for (const auto& [metric, value] : found->second) {
+        if (member.facts.metrics.emplace(metric, value).second)
+          member.score_sources[metric] = "the framework's record of the run";
+      }
     }
   }
 
@@ -195,6 +231,7 @@ class Scanner {
   const Selection& selection_;
   Examiner& examiner_;
   std::vector<Member> unopened_;
+  bool needs_counter_ = false;
 };
 
 }  // namespace

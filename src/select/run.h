@@ -1,13 +1,16 @@
-// Finds the checkpoints of a run and puts them in order. It takes four steps, each with a file:
+// Finds the checkpoints of a run and puts them in order. It takes these steps, each with a file:
 //
+//   walk         which folder below the run holds the checkpoints
 //   candidates   what in the folder is a checkpoint, and which framework wrote it
 //   series       which of them are the one training that is meant
 //   run          which of those need to be opened
 //   run_order    their order, with each copy counted once
+//   scores       the metric of each, if the selection goes by one
 #pragma once
 
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -32,6 +35,14 @@ struct Run {
 
   Diagnostics diagnostics;
   Diagnostics doubts;  ///< About the order. They do not matter to a choice by metric.
+
+  std::filesystem::path root;  ///< The folder that the user named, which `folder` may be below.
+
+  /// The scores come from logs or other files, which may lack the best checkpoint's.
+  bool scores_are_elsewhere = false;
+
+  /// The metrics that were seen in such files, for a message that lists the choices.
+  std::set<std::string> other_metrics;
 
   /// Names, by the reason for which they cannot matter.
   std::map<std::string, std::vector<std::string>> passed_over;

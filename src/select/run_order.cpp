@@ -31,7 +31,7 @@ void settle_contradiction(Chain& chain, Run& run) {
   if (earlier->name.epoch && earlier->facts.step > later.facts.step && later.facts.step) {
     refuse_restart(*earlier, later, run);
   }
-  if (!earlier->name.count) {
+  if (!earlier->name.count || (!later.facts.step && !later.facts.epoch && !later.facts.saved_at)) {
     run.doubts.add(
         Code::uncertain_order,
         "{} stores an earlier point of training than {}, against their names. They are put "
@@ -75,8 +75,8 @@ class Sorter {
   }
 
   void add_unnumbered(Member member) {
-    const bool can_begin =
-        sorted_.empty() && (member.facts.step || member.facts.epoch || member.facts.saved_at);
+    const bool can_begin = sorted_.empty() && (member.facts.step || member.facts.epoch ||
+                                               member.facts.saved_at || member.counter);
     if (const auto place = can_begin ? sorted_.end() : find_place(member, sorted_.end())) {
       sorted_.insert(*place, std::move(member));
     } else {
@@ -149,7 +149,7 @@ class Sorter {
 
   void keep_the_numbered_one(Member& kept, Member& copy) {
     if (!kept.is_numbered() && copy.is_numbered()) std::swap(kept, copy);
-    kept.facts.metrics.merge(copy.facts.metrics);
+    absorb_copy(kept, copy);
     if (!run_.profile->is_known())
       run_.pass_over(copy, "copies of a checkpoint that is counted once");
   }
@@ -179,7 +179,8 @@ bool fits(const std::vector<Member>& members, Scale scale) {
 void assign_steps(std::vector<Member>& members) {
   const Scale named = [](const Member& m) { return named_step(m) ? named_step(m) : m.facts.step; };
   const Scale stored = [](const Member& m) { return m.facts.step; };
-  for (const Scale scale : {named, stored}) {
+  const Scale counted = [](const Member& m) { return m.is_numbered() ? std::nullopt : m.counter; };
+  for (const Scale scale : {named, stored, counted}) {
     if (!fits(members, scale)) continue;
     for (Member& member : members) {
       member.step = scale(member);

@@ -19,27 +19,68 @@ namespace fs = std::filesystem;
 
 using MemberPointers = std::vector<const Member*>;
 
+// Some trainers keep the highest scores, and so are given each loss with its sign changed.
+void check_sign(const MemberPointers& scored, const Ranking& ranking, Diagnostics& found) {
+  const auto is_negative = [&](const Member* member) {
+    return member->facts.metrics.at(ranking.metric) < 0;
+  };
+  if (!ranking.is_by_name || ranking.direction != Direction::minimize || scored.empty() ||
+      !std::ranges::all_of(scored, is_negative)) {
+    return;
+  }
+  found.add(Code::doubtful_score,
+            "every {} is negative. If its sign was changed so that higher is better, the worst "
+            "checkpoints are chosen. Say which is better with --maximize or --minimize",
+            quote(ranking.metric));
+}
+
+void account_for_unscored(const Run& run, const MemberPointers& unscored, const Ranking& ranking,
+                          Diagnostics& found) {
+  std::vector<std::string> unknown;
+  std::vector<std::string> unusable;  // A NaN shows that the checkpoint is not the best.
+  for (const Member* member : unscored) {
+    const bool is_unknown =
+        run.scores_are_elsewhere && !member->facts.metrics.contains(ranking.metric);
+    (is_unknown ? unknown : unusable).push_back(member->text);
+    check_complete(member->path, *run.profile, found);
+  }
+  if (!unknown.empty()) {
+    found.add(Code::no_score,
+              "no {} was found for {}, which might be the best. If the newest has yet to be "
+              "evaluated, try again later",
+              quote(ranking.metric), quote_some(unknown, 5));
+  }
+  if (!unusable.empty()) {
+    found.add(Code::passed_over, "passed over what has no usable {}: {}", quote(ranking.metric),
+              quote_some(unusable, 5));
+  }
+}
+
 // Those of `newest_first` that have the metric, best first. Of equals, the newer comes first.
-MemberPointers by_merit(const MemberPointers& newest_first, const Ranking& ranking,
+MemberPointers by_merit(const Run& run, const MemberPointers& newest_first, const Ranking& ranking,
                         Diagnostics& diagnostics) {
   MemberPointers scored;
-  std::vector<std::string> unscored;
-  for (const Member* member : newest_first) {
-    if (ranking.merit(*member)) {
-      scored.push_back(member);
-    } else {
-      unscored.push_back(member->text);
-    }
-  }
+  MemberPointers unscored;
+  for (const Member* member : newest_first)
+    (ranking.merit(*member) ? scored : unscored).push_back(member);
   std::ranges::stable_sort(scored, std::greater(),
                            [&](const Member* member) { return ranking.merit(*member); });
   diagnostics.add(Code::ranking, "ranked by {}, {} first", quote(ranking.metric),
                   ranking.direction == Direction::maximize ? "highest" : "lowest");
-  if (!unscored.empty()) {
-    diagnostics.add(Code::passed_over, "passed over what has no usable {}: {}",
-                    quote(ranking.metric), quote_some(unscored, 5));
-  }
+  check_sign(scored, ranking, diagnostics);
+  account_for_unscored(run, unscored, ranking, diagnostics);
   return scored;
+}
+
+std::optional<InputScore> score_of(const Member& member, const std::optional<Ranking>& ranking) {
+  if (!ranking || !ranking->merit(member)) return std::nullopt;
+  const std::string& metric = ranking->metric;
+  const double value = member.facts.metrics.at(metric);
+  const auto named = member.name.metrics.find(metric);
+  std::string source =
+      named != member.name.metrics.end() && named->second == value ? "the name" : "the checkpoint";
+  if (member.score_sources.contains(metric)) source = member.score_sources.at(metric);
+  return InputScore{member.path, metric, value, source};
 }
 
 // All that the selection may take, newest first. A choice by metric alone needs no place in the
@@ -145,6 +186,8 @@ void check_selection(const Selection& selection) {
       (!selection.metric.empty() || selection.direction)) {
     fail(ErrorKind::usage, "--metric, --maximize and --minimize go with --best or --until best");
   }
+  if (!uses_metric(selection) && !selection.metrics_from.empty())
+    fail(ErrorKind::usage, "--metrics-from goes with --best or --until best");
   if (selection.pattern.empty()) return;
   if (Pattern(selection.pattern).group_count() != 1) {
     fail(ErrorKind::usage,
@@ -207,7 +250,7 @@ Choice choose_from(const Run& run, const Selection& selection, Examiner& examine
       if (member->problem) throw Error(*member->problem);
     }
     ranking = find_ranking(run, newest_first, selection, fallback);
-    const MemberPointers ranked = by_merit(newest_first, *ranking, choice.diagnostics);
+    const MemberPointers ranked = by_merit(run, newest_first, *ranking, choice.diagnostics);
     if (selection.best) preferred = ranked;
     std::erase_if(preferred, [&](const Member* member) {
       return selection.until_best && (ranked.empty() || ages[member] < ages[ranked.front()]);
@@ -228,7 +271,9 @@ Choice choose_from(const Run& run, const Selection& selection, Examiner& examine
     choice.inputs.push_back({.path = member->path,
                              .rank = ranks[ages[member]],
                              .step = member->step,
-                             .step_before = step_before(*member, run)});
+                             .step_before = step_before(*member, run),
+                             .tree = member->tree,
+                             .score = score_of(*member, ranking)});
     if (member->step || chosen.size() == 1) continue;
     choice.doubts.add(Code::uncertain_order,
                       "nothing says how old {} is, so it is weighed as the oldest",

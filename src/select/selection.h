@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "ckavg/options.h"
+#include "ckavg/average.h"
 #include "select/run.h"
 
 namespace ckavg {
@@ -20,6 +20,9 @@ struct Choice {
 
     /// The step of the checkpoint before it in its run, chosen or not, if there is one.
     std::optional<int64_t> step_before;
+
+    std::filesystem::path tree;       ///< As in Member.
+    std::optional<InputScore> score;  ///< Set if the choice went by a metric.
   };
   std::vector<Input> inputs;
   Diagnostics diagnostics;

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "base/fail.h"
+#include "base/pattern.h"
 #include "base/text.h"
 #include "frameworks/conventions.h"
 #include "select/metric.h"
@@ -30,6 +31,26 @@ bool is_named_as_state(const Member& member) {
   return has_word(member, {"optimizer", "optim", "scheduler", "rng", "scaler"});
 }
 
+// A --pattern that matches these names. Empty unless they differ in just one number.
+std::string pattern_for(const std::vector<std::string>& names) {
+  static const Pattern runs(R"((\d+|\D+))");
+  static const Pattern special(R"([^\w/=-])");
+  const std::vector<Pattern::Groups> first = runs.find_all(names.front());
+  std::set<size_t> varying;
+  for (const std::string& name : names) {
+    const std::vector<Pattern::Groups> own = runs.find_all(name);
+    if (own.size() != first.size()) return "";
+    for (size_t i = 0; i < own.size(); ++i) {
+      if (own[i] != first[i]) varying.insert(i);
+    }
+  }
+  if (varying.size() != 1 || !parse_integer(first[*varying.begin()].front())) return "";
+  std::string pattern;
+  for (size_t i = 0; i < first.size(); ++i)
+    pattern += varying.contains(i) ? R"((\d+))" : special.replace(first[i].front(), R"(\$&)");
+  return pattern;
+}
+
 // Works on the candidates of one folder.
 class Chooser {
  public:
@@ -41,6 +62,7 @@ class Chooser {
     split_into_series(std::move(candidates));
     drop_what_is_no_model();
     if (uses_metric(selection_)) keep_the_one_with_the_metric();
+    join_those_that_follow_each_other();
     set_lone_files_aside();
     join_those_that_share_a_checkpoint();
     if (series_.size() > 1 && !can_be_ordered_by_content()) refuse(series_);
@@ -78,8 +100,90 @@ class Chooser {
       list.push_back(std::move(member));
     }
     // Each is newest first, as the candidates were.
-    for (auto& [key, members] : by_key) series_.push_back(std::move(members));
+    for (auto& [key, members] : by_key) add_series(std::move(members));
     std::ranges::stable_sort(series_, std::greater(), &Members::size);
+  }
+
+  // Schemes with the same words are one series, such as one by epoch and one by step. But two that
+  // have different weights at the same numbers are two, as "swa_epoch_N" and "swa_model_N" are.
+  void add_series(Members members) {
+    std::map<std::string, Members> by_scheme;
+    for (const Member& member : members) by_scheme[member.name.scheme].push_back(member);
+    const auto collide = [&](const auto& a, const auto& b) {
+      const Member& x = a.second.front();
+      const Member& y = b.second.front();
+      const bool count_alike =
+          x.name.count || y.name.count || x.name.step.has_value() == y.name.step.has_value();
+      return a.first < b.first && a.second.size() > 1 && b.second.size() > 1 && count_alike &&
+             x.name.order == y.name.order && a.second[1].name.order == b.second[1].name.order &&
+             examiner_.compare(x, y) != Likeness::same;
+    };
+    const bool are_several =
+        !run_.profile->is_known() && by_scheme.size() < 10 &&
+        std::ranges::any_of(
+            by_scheme,
+            [&](const auto& a) {
+              return std::ranges::any_of(by_scheme, [&](const auto& b) { return collide(a, b); });
+            });
+    if (!are_several) {
+      series_.push_back(std::move(members));
+      return;
+    }
+    for (auto& [scheme, own] : by_scheme) series_.push_back(std::move(own));
+  }
+
+  // Whether `later` goes on where `earlier` ends. A second stage of training may add a word to the
+  // names, and a resume may save into a folder with the next version's number.
+  bool follows(Members& earlier, Members& later) {
+    const auto is_version = [](const std::string& identity) {
+      return identity.starts_with("version=");
+    };
+    Member& end = earlier.front();
+    Member& start = later.back();
+    const bool is_resume = end.name.identity < start.name.identity &&
+                           end.name.words == start.name.words && end.name.identity.size() == 1 &&
+                           is_version(*end.name.identity.begin()) && contains(start.text, "/");
+    const bool is_respelled = end.name.identity == start.name.identity &&
+                              end.name.suffix == start.name.suffix && earlier.size() > 1 &&
+                              later.size() > 1 &&
+                              (std::ranges::includes(start.name.words, end.name.words) ||
+                               std::ranges::includes(end.name.words, start.name.words));
+    if (!is_resume && !is_respelled) return false;
+    examiner_.open(end);
+    examiner_.open(start);
+    const std::partial_ordering order = end.name.count && start.name.count
+                                            ? end.name.count <=> start.name.count
+                                            : compare_progress(end, start);
+    return order < 0 && !(compare_stored(end, start) > 0) &&
+           end.facts.settings == start.facts.settings &&
+           examiner_.compare(end, start) == Likeness::related;
+  }
+
+  void join_those_that_follow_each_other() {
+    constexpr size_t kMostSeries = 20;
+    if (series_.size() < 2 || series_.size() > kMostSeries) return;
+    std::vector<Members> in_order = series_;
+    const auto start_of = [](const Members& series) { return series.back().name.order; };
+    std::ranges::stable_sort(in_order, {}, start_of);
+    for (size_t i = 1; i < in_order.size(); ++i) {
+      if (!follows(in_order[i - 1], in_order[i])) return;
+    }
+    Members all;
+    for (Members& series : std::views::reverse(in_order))
+      std::ranges::move(series, std::back_inserter(all));
+    std::set<std::string> words;
+    std::set<std::string> identity;
+    for (const Member& member : all) {
+      words.insert(member.name.words.begin(), member.name.words.end());
+      identity.insert(member.name.identity.begin(), member.name.identity.end());
+    }
+    const Name newest = all.front().name;
+    for (Member& member : all) {
+      member.name.words = words;
+      member.name.identity = identity;
+      if (member.name.order.size() == newest.order.size()) member.name.scheme = newest.scheme;
+    }
+    series_ = {std::move(all)};
   }
 
   // Passes over the series that are `unwanted`, unless all are.
@@ -170,7 +274,9 @@ class Chooser {
     for (auto series = all.begin(); series != all.end() && shown.size() < 500; ++series) {
       std::vector<std::string> texts;
       for (const Member& member : std::views::reverse(*series)) texts.push_back(member.text);
-      shown += "\n  " + quote_some(texts);
+      const std::string pattern = pattern_for(texts);
+      shown += "\n  " + quote_some(texts, pattern.empty() ? 3 : 2) +
+               (pattern.empty() ? "" : ": --pattern " + shell_word(pattern));
     }
     const bool are_ranks = all.back().front().name.has_rank;
     fail(ErrorKind::selection, "there are {} series of checkpoints in {}:{}\n  {}", all.size(),
@@ -209,26 +315,40 @@ class Chooser {
     if (all.size() > 1) refuse(all);
   }
 
-  // False for one that cannot be a checkpoint of any run, which is then passed over.
-  bool could_be_a_step(Member& member, bool is_alone) {
+  // False for one that cannot be a checkpoint of any run, which is then passed over. A word that
+  // the numbered checkpoints have too means nothing: "bert_base_final.pt" is no base model beside
+  // "bert_base_epoch3.pt".
+  bool could_be_a_step(Member& member, const Members& numbered, bool is_alone) {
     examiner_.open(member);
-    if (member.facts.is_average || (!is_alone && has_word(member, {"ema", "swa"}))) {
-      run_.pass_over(member, "earlier averages");
-    } else if (!is_alone && is_starting_point(member)) {
-      run_.pass_over(member, "what training started from");
-    } else if (!member.problem && (!examiner_.holds_weights(member) || is_named_as_state(member))) {
-      return false;  // A file such as optimizer.pt needs no mention.
-    } else {
-      return true;
+    Member own{.name = {.words = member.name.words}};
+    if (!numbered.empty()) {
+      std::erase_if(own.name.words, [&](const std::string& word) {
+        return numbered.front().name.words.contains(word);
+      });
     }
-    return false;
+    if (member.facts.is_average || (!is_alone && has_word(own, {"ema", "swa"}))) {
+      run_.pass_over(member, "earlier averages");
+      return false;
+    }
+    if (!is_alone && is_starting_point(own)) {
+      run_.pass_over(member, "what training started from");
+      return false;
+    }
+    // Runs often keep an archive of their code, which is no damaged checkpoint.
+    if (member.name.suffix == ".zip" && !numbered.empty() && numbered.front().name.suffix != ".zip")
+      return examiner_.holds_weights(member);
+    if (member.problem) return true;
+    // A file such as optimizer.pt needs no mention.
+    if (is_named_as_state(own)) return false;
+    member.problem = examiner_.damage_of(member);
+    return member.problem || examiner_.holds_weights(member);
   }
 
   void add_unnumbered(Members& kept) {
     const bool is_alone = kept.empty() && unnumbered_.size() == 1;
     Members possible;
     for (Member& member : unnumbered_) {
-      if (could_be_a_step(member, is_alone)) possible.push_back(std::move(member));
+      if (could_be_a_step(member, kept, is_alone)) possible.push_back(std::move(member));
     }
     unnumbered_ = std::move(possible);
     if (unnumbered_.empty()) return;

@@ -189,7 +189,10 @@ class Watcher {
           quote(base_name(newest.path)), quote_some(lacking));
     }
     find_candidates(index);
-    Run so_far{.label = run_.label, .profile = run_.profile, .doubts = run_.doubts};
+    Run so_far{.label = run_.label,
+               .profile = run_.profile,
+               .doubts = run_.doubts,
+               .scores_are_elsewhere = run_.scores_are_elsewhere};
     for (const size_t i : candidates_) so_far.members.push_back(run_.members[i]);
 
     Step step{.choice = choose_from(so_far, selection_, watched_.examiner()),
