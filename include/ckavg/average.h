@@ -18,6 +18,23 @@ struct TensorCounts {
   uint64_t dropped = 0;
 };
 
+/// A group of the donor's tensors, such as the model, an EMA or an optimizer's state.
+struct TensorSet {
+  std::string key;     ///< As `AverageOptions::keys` takes it. Empty for the top level.
+  std::string role;    ///< "weights", "optimizer" or "bookkeeping".
+  std::string reason;  ///< Why the set has its role, and why any weights are not averaged.
+  uint64_t tensors = 0;
+  uint64_t averaged = 0;
+};
+
+/// The value by which one input was ranked.
+struct InputScore {
+  std::filesystem::path path;  ///< The input's.
+  std::string metric;
+  double value = 0;
+  std::string source;  ///< Where the value was read, such as a log's name, tag and step.
+};
+
 struct AverageResult {
   std::filesystem::path output;
   uint64_t output_bytes = 0;
@@ -33,6 +50,9 @@ struct AverageResult {
 
   /// Where the weights came from: "uniform", "listed", or the text of `AverageOptions::weighting`.
   std::string weighting;
+
+  std::vector<TensorSet> sets;     ///< Each of the donor's tensors is in one.
+  std::vector<InputScore> scores;  ///< Empty unless the inputs were chosen by a metric.
 };
 
 /// Averages checkpoints, or those that `options.selection` chooses from a run, into `output`.

@@ -3,6 +3,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "cli/commands.h"
+#include "cli/report.h"
 #include "cli/shared_options.h"
 #include "commands/inspect/description.h"
 #include "select/selection.h"
@@ -74,15 +75,15 @@ std::string show_checkpoint(const OrderedJson& checkpoint, bool all) {
     tensors.push_back({cell(tensor["name"]), cell(tensor["dtype"]), cell(tensor["shape"])});
   }
   const size_t hidden = checkpoint["tensors"].size() + 1 - tensors.size();
-  return table(facts) + '\n' + table(tensors) +
+  return table(facts) + '\n' + table_of_sets(checkpoint["sets"]) + '\n' + table(tensors) +
          (hidden == 0 ? "" : fmt::format("and {} of the optimizer, which --all shows\n", hidden));
 }
 
 void run_inspect(const Arguments& arguments, Console& console) {
   if (arguments.paths.size() != 1) fail(ErrorKind::usage, "inspect takes one checkpoint or run");
   const Selection selection = read_selection(arguments);
-  check_selection(selection);
-  const OrderedJson description = describe(arguments.paths.front(), selection.pattern);
+  check_selection({.pattern = selection.pattern});
+  const OrderedJson description = describe(arguments.paths.front(), selection);
   if (console.json) {
     console.print_json(description);
   } else {
@@ -95,15 +96,17 @@ void run_inspect(const Arguments& arguments, Console& console) {
 }  // namespace
 
 Command inspect_command() {
-  return {{.name = "inspect",
-           .usage = "inspect PATH [OPTION...]",
-           .summary = "Show a checkpoint's contents, or a run's checkpoints.",
-           .groups = {report_group(
-               {{"all", "", "List the optimizer's tensors too"},
-                {"pattern", "REGEX", "A run's own naming scheme. Its one group is the step"}})},
-           .examples = "  ckavg inspect average.pt\n"
-                       "  ckavg inspect runs/bert\n"},
-          run_inspect};
+  return {
+      {.name = "inspect",
+       .usage = "inspect PATH [OPTION...]",
+       .summary = "Show a checkpoint's contents, or a run's checkpoints.",
+       .groups = {report_group(
+           {{"all", "", "List the optimizer's tensors too"},
+            {"pattern", "REGEX", "A run's own naming scheme. Its one group is the step"},
+            {"metrics-from", "PATH", "A log, a folder of logs or a table with a run's scores"}})},
+       .examples = "  ckavg inspect average.pt\n"
+                   "  ckavg inspect runs/bert\n"},
+      run_inspect};
 }
 
 }  // namespace ckavg::cli

@@ -3,10 +3,24 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
+
 #include "base/text.h"
-#include "model/weight_keys.h"
 
 namespace ckavg::cli {
+
+std::string table_of_sets(const OrderedJson& sets) {
+  constexpr size_t kMostShown = 30;
+  std::vector<std::vector<std::string>> rows = {{"set", "role", "tensors", "reason"}};
+  for (const OrderedJson& set : sets) {
+    if (rows.size() > kMostShown) break;
+    const auto key = set["key"].get<std::string>();
+    rows.push_back(
+        {key.empty() ? "(top level)" : key, set["role"], to_text(set["tensors"]), set["reason"]});
+  }
+  if (sets.size() <= kMostShown) return table(rows);
+  return table(rows) + fmt::format("and {} more, which --json shows\n", sets.size() - kMostShown);
+}
 
 void summarise(const AverageResult& result, bool written, Console& console) {
   console.show(result.diagnostics, Severity::note);
@@ -30,9 +44,19 @@ void summarise(const AverageResult& result, bool written, Console& console) {
   console.note(fmt::format("Kept {} from the donor and dropped {}. The output {} {}.",
                            count_of(result.tensors.kept, "tensor"), result.tensors.dropped,
                            written ? "has" : "would have", byte_count(result.output_bytes)));
-  if (!result.other_keys.empty()) {
-    console.note("Other weights were not averaged. To select them: " +
-                 key_options(result.other_keys));
+  for (const InputScore& score : result.scores) {
+    console.note(fmt::format("{} has {} {:.6g}, from {}.", quote(score.path.native()),
+                             quote(score.metric), score.value, score.source));
+  }
+  // A real run shows only the sets of weights that it leaves unaveraged.
+  std::vector<TensorSet> shown;
+  std::ranges::copy_if(result.sets, std::back_inserter(shown), [&](const TensorSet& set) {
+    return !written || (set.role == "weights" && set.averaged == 0);
+  });
+  if (!shown.empty()) {
+    lines = table_of_sets(to_json(shown));
+    lines.pop_back();
+    console.note(lines);
   }
   console.show(result.diagnostics, Severity::warning);
 }

@@ -6,6 +6,9 @@
 
 namespace ckavg::cli {
 
+/// The JSON's "sets" as lines of text.
+std::string table_of_sets(const OrderedJson& sets);
+
 /// The warnings and the summary, on standard error.
 void summarise(const AverageResult& result, bool written, Console& console);
 

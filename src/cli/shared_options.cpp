@@ -47,6 +47,8 @@ OptionGroup selection_group() {
           {{"last", "N", "The newest N checkpoints of a run"},
            {"best", "N", "The best N, by a metric that the run recorded"},
            {"metric", "NAME", "The metric for --best and --until best (default: the run's own)"},
+           {"metrics-from", "PATH",
+            "A log, a folder of logs or a table of scores (default: the run's own)"},
            {"maximize", "", "Higher is better"},
            {"minimize", "", "Lower is better"},
            {"since", "STEP", "Take none before this step. Alone, it takes all from there"},
@@ -147,7 +149,8 @@ Selection read_selection(const Arguments& arguments) {
                       .pattern = arguments.text("pattern").value_or(""),
                       .allow_fewer = arguments.has("allow-fewer"),
                       .since = arguments.integer("since"),
-                      .per_run = arguments.has("per-run")};
+                      .per_run = arguments.has("per-run"),
+                      .metrics_from = arguments.text("metrics-from").value_or("")};
   if (!selection.until_best) selection.until = arguments.integer("until");
   if (arguments.has("maximize")) selection.direction = Direction::maximize;
   if (arguments.has("minimize")) selection.direction = Direction::minimize;

@@ -13,6 +13,7 @@ AverageResult average(const std::vector<std::filesystem::path>& inputs,
   Recipe recipe =
       resolve(options, mode.thumt_layout ? OptionNames{"THUMT's flags"} : OptionNames());
   recipe.tensors.leaves_ema = mode.fairseq_flags;
+  recipe.tensors.imitates_tool = mode.fairseq_flags || mode.thumt_layout || mode.series;
   check_named(output);
   const bool in_series = mode.series && options.fixed_inputs.empty();
   Job job(in_series ? choose_in_series(inputs, options.selection, *mode.series)

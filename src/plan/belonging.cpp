@@ -1,12 +1,14 @@
 #include "plan/belonging.h"
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "base/text.h"
 #include "engine/comparison.h"
 #include "frameworks/meaning.h"
+#include "model/weight_keys.h"
 
 namespace ckavg {
 namespace {
@@ -56,14 +58,36 @@ void check_ties(std::span<const CheckpointPtr> inputs, const std::vector<Mean>& 
   }
 }
 
+// The names of the files of a tree that hold weights, other than the main one.
+std::set<std::string> parts_of(const Checkpoint& input) {
+  std::set<std::string> parts;
+  for (const Entry& entry : input.entries) {
+    if (looks_like_weight(entry) && !entry.path.empty() &&
+        entry.path.front().kind == Segment::Kind::part)
+      parts.insert(entry.name.substr(0, entry.path.front().end));
+  }
+  return parts;
+}
+
+// The output has only the donor's files, and the newest checkpoint may be half written.
+void check_parts(const Checkpoint& donor, const Checkpoint& other, Diagnostics& found) {
+  std::vector<std::string> lacking;
+  std::ranges::set_difference(parts_of(other), parts_of(donor), std::back_inserter(lacking));
+  if (lacking.empty()) return;
+  found.add(Code::weights_left_out,
+            "the output lacks {}, which the donor {} does not have. Did its save finish?",
+            quote_some(lacking), quote(donor.path.native()));
+}
+
 void check_distances(std::span<const CheckpointPtr> inputs, size_t donor,
-                     const std::vector<Mean>& means, Plan& plan) {
+                     const std::vector<Mean>& means, bool is_one_run, Plan& plan) {
   std::vector<Counterparts> tensors;
   for (const Mean& mean : means) tensors.push_back(mean.tensors);
   std::vector<std::string> unrelated;
   std::vector<std::string> diverged;
   double cosine = -1;
-  for (const InputDistance& measured : measure_distances(tensors, inputs.size(), donor)) {
+  for (const InputDistance& measured :
+       measure_distances(tensors, inputs.size(), donor, is_one_run)) {
     const std::string& path = inputs[plan.distances.size()]->path.native();
     plan.distances.push_back(measured.distance);
     if (measured.has_diverged) diverged.push_back(path);
@@ -88,9 +112,11 @@ void check_distances(std::span<const CheckpointPtr> inputs, size_t donor,
 
 }  // namespace
 
-void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, Plan& plan) {
+void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, bool is_one_run,
+                       Plan& plan) {
   for (const CheckpointPtr& input : inputs) {
     if (input == inputs[donor]) continue;
+    check_parts(*inputs[donor], *input, plan.diagnostics);
     for (const Diagnostic& difference : compare_meanings(*inputs[donor], *input)) {
       // A config that --lora exact has rewritten already allows for the inputs' different scales.
       if (plan.texts.empty() || difference.code != name_of(Code::lora_scaling))
@@ -99,7 +125,7 @@ void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, Plan
   }
   const std::vector<Mean> means = distinct_means(plan, inputs.size());
   check_ties(inputs, means, plan.diagnostics);
-  check_distances(inputs, donor, means, plan);
+  check_distances(inputs, donor, means, is_one_run, plan);
 }
 
 }  // namespace ckavg

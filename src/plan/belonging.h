@@ -9,6 +9,7 @@ namespace ckavg {
 
 /// Fills in the plan's distances. Warns of an input from another initialisation, of one that has
 /// diverged, and of differences in what the numbers mean.
-void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, Plan& plan);
+void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, bool is_one_run,
+                       Plan& plan);
 
 }  // namespace ckavg

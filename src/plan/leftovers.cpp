@@ -66,13 +66,11 @@ bool is_repeated(const Checkpoint& donor, const Entry& entry) {
 }
 
 // A side file that needs averaging is not written without it, which the format itself reports.
-bool is_left_out(const Checkpoint& donor, const Entry& entry, const std::vector<bool>& taken) {
+bool is_left_out(const Checkpoint& donor, const Entry& entry,
+                 const std::vector<std::string>& taken_keys) {
   return std::ranges::any_of(donor.side_files, [&](const SideFile& file) {
-    if (!file.needs_averaging || !entry.name.starts_with(file.key)) return false;
-    for (size_t i = 0; i < taken.size(); ++i) {
-      if (taken[i] && donor.entries[i].name.starts_with(file.key)) return false;
-    }
-    return true;
+    return file.needs_averaging && entry.name.starts_with(file.key) &&
+           std::ranges::count(taken_keys, file.key) == 0;
   });
 }
 
@@ -109,7 +107,7 @@ Diagnostics account_for_leftovers(std::span<const CheckpointPtr> inputs, const C
     const bool is_expected =
         is_dropped ? user_chose || is_preferred || entry.role == Role::attribute ||
                          is_repeated(donor, entry)
-                   : (user_chose && !is_preferred) || is_left_out(donor, entry, taken);
+                   : (user_chose && !is_preferred) || is_left_out(donor, entry, taken_keys);
     if (is_expected) {
       settled.insert(key);
     } else if (is_dropped || (differences.exist_in(entry) && !is_recomputed(entry, donor))) {

@@ -12,7 +12,7 @@ namespace ckavg {
 namespace {
 
 // All of a factor along its rank, and a few of its other rows or columns.
-Region sample_of(const Counterparts& factor, size_t rank_axis) {
+Region rows_sampled_of(const Counterparts& factor, size_t rank_axis) {
   constexpr uint64_t kMost = 32;
   Region sample = Region::whole(factor);
   for (size_t axis = 0; axis < sample.box.extent.size(); ++axis) {
@@ -100,8 +100,8 @@ Diagnostics report_error_of_factors(const Checkpoint& donor, const MatchedSet& s
   const size_t count = std::min(modules.size(), kSampledModules);
   for (size_t i = 0; i < count; ++i) {
     const auto& [a, b] = modules[i * modules.size() / count];
-    samples.push_back(sample_of(a, 0));
-    samples.push_back(sample_of(b, 1));
+    samples.push_back(rows_sampled_of(a, 0));
+    samples.push_back(rows_sampled_of(b, 1));
   }
   Errors sums;
   std::vector<std::vector<double>> a;

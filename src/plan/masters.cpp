@@ -41,7 +41,17 @@ bool keeps_masters(const Checkpoint& donor, const Recipe& recipe) {
 void add_masters(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
                  const Recipe& recipe, const std::shared_ptr<const Arithmetic>& arithmetic,
                  Plan& plan) {
-  if (inputs.size() == 1 || !keeps_masters(donor, recipe)) return;
+  if (inputs.size() == 1) return;
+  const Profile& profile = recognise(donor.path, donor.metadata);
+  if (!recipe.output.drop_optimizer && profile.has_masters_beside != nullptr &&
+      profile.has_masters_beside(donor)) {
+    plan.diagnostics.add(Code::master_weights,
+                         "the optimizer's master weights are in other files beside {}, and are not "
+                         "averaged. So a resume would undo the average. List the folders in place "
+                         "of the files, or resume {}",
+                         quote(donor.path.native()), profile.without_masters);
+  }
+  if (!keeps_masters(donor, recipe)) return;
   Means means;
   std::vector<size_t> wanted;
   for (size_t i = 0; i < donor.entries.size(); ++i) {
@@ -70,7 +80,7 @@ void add_masters(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
   plan.diagnostics.add(Code::master_weights,
                        "the optimizer's master weights stay the donor's, because {}. So a resume "
                        "would undo the average. Resume {}",
-                       obstacle, recognise(donor.path, donor.metadata).without_masters);
+                       obstacle, profile.without_masters);
 }
 
 }  // namespace ckavg

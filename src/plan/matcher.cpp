@@ -7,16 +7,15 @@
 #include "frameworks/quantisation.h"
 #include "frameworks/tensor_names.h"
 #include "plan/alignment.h"
-#include "plan/tensor_filter.h"
 
 namespace ckavg {
 namespace {
 
-Candidates filtered(Candidates input, const TensorFilter& filter) {
+template <typename Passes>
+Candidates filtered(Candidates input, const Passes& passes) {
   std::erase_if(input.items, [&](const Weights::Item& item) {
     const Entry& entry = input.checkpoint->entries[item.entry];
-    return entry.role == Role::bookkeeping || is_serialised_state(entry) ||
-           !filter.passes(item.name);
+    return entry.role == Role::bookkeeping || is_serialised_state(entry) || !passes(item.name);
   });
   return input;
 }
@@ -86,15 +85,19 @@ void Matcher::add_input(const Checkpoint& input, const Weights& weights,
   if (&input != &donor_ && !is_like_donor) note_quantised(input, weights, set);
 }
 
-MatchedSet Matcher::match(const Weights& own, const FindSet& find) const {
-  const TensorFilter filter(options_, own);
-  const Candidates chosen = filtered({&donor_, own.items}, filter);
+MatchedSet Matcher::match(const Weights& own, const FindSet& find, TensorFilter& filter) const {
+  const auto passes = [&](const std::string& name) {
+    return filter.passes_in(own.keys.front(), name);
+  };
+  const Candidates all = {&donor_, own.items};
+  const Candidates chosen = filtered(all, passes);
   MatchedSet set = {.items = chosen.items};
   note_quantised(donor_, own, set);
   for (const CheckpointPtr& input : inputs_) {
     const Weights weights = find(*input);
-    add_input(*input, weights, match_names(chosen, filtered({input.get(), weights.items}, filter)),
-              set);
+    Candidates other = {input.get(), weights.items};
+    match_by_structure(all, other);
+    add_input(*input, weights, match_names(chosen, filtered(std::move(other), passes)), set);
   }
   return set;
 }
@@ -102,6 +105,13 @@ MatchedSet Matcher::match(const Weights& own, const FindSet& find) const {
 Candidates Matcher::in_donors_names(const Weights& own, Candidates other,
                                     Diagnostics& found) const {
   rename(other, options_.renames, found);
+  if (match_by_structure({&donor_, own.items}, other)) {
+    found.add(
+        Code::aligned,
+        "the names in {} differ from the donor's only by a wrapper's prefix or by the numbers "
+        "of the layers, and are matched",
+        quote(other.checkpoint->path.native()));
+  }
   if (!options_.align || align_names({&donor_, own.items}, other, found)) return other;
   fail(ErrorKind::mismatch,
        "--align finds too few tensors that {} shares with {}. Their names are like {} and {}. If "
@@ -131,16 +141,18 @@ void Matcher::check_renames(const FindSet& find, Diagnostics& found) const {
   }
 }
 
-MatchedSet Matcher::match_model(const Weights& own, const FindSet& find, Diagnostics& found) const {
-  const TensorFilter filter(options_, own);
-  const Candidates chosen = filtered({&donor_, own.items}, filter);
+MatchedSet Matcher::match_model(const TensorFilter& filter, const FindSet& find,
+                                Diagnostics& found) const {
+  const Weights& own = filter.model();
+  const auto passes = [&](const std::string& name) { return filter.passes(name); };
+  const Candidates chosen = filtered({&donor_, own.items}, passes);
   MatchedSet set = {.items = chosen.items};
   note_quantised(donor_, own, set);
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const Weights weights = find(*inputs_[i]);
     Candidates other = {inputs_[i].get(), weights.items};
     if (i != donor_index_) other = in_donors_names(own, std::move(other), found);
-    other = filtered(std::move(other), filter);
+    other = filtered(std::move(other), passes);
     if (!options_.align) {
       add_input(*inputs_[i], weights, match_names(chosen, other), set);
       continue;

@@ -3,24 +3,26 @@
 #include <functional>
 
 #include "plan/matching.h"
+#include "plan/tensor_filter.h"
 #include "recipe/recipe.h"
 
 namespace ckavg {
 
 /// Finds the counterparts of the donor's weights in all the inputs, and applies --include,
-/// --exclude,
-/// --rename and --align.
+/// --exclude, --rename and --align.
 class Matcher {
  public:
   using FindSet = std::function<Weights(const Checkpoint&)>;
 
   Matcher(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe::Tensors& options);
 
-  /// Throws unless every input has the same names.
-  [[nodiscard]] MatchedSet match(const Weights& own, const FindSet& find) const;
+  /// Matches a set other than the model. Throws unless every input has the same tensors.
+  [[nodiscard]] MatchedSet match(const Weights& own, const FindSet& find,
+                                 TensorFilter& filter) const;
 
-  /// As `match`, but after --rename. With --align, a tensor that some input lacks is left out.
-  [[nodiscard]] MatchedSet match_model(const Weights& own, const FindSet& find,
+  /// Matches the filter's model, after --rename. With --align, a tensor that some input lacks is
+  /// left out.
+  [[nodiscard]] MatchedSet match_model(const TensorFilter& filter, const FindSet& find,
                                        Diagnostics& found) const;
 
  private:

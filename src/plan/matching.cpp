@@ -1,11 +1,12 @@
 #include "plan/matching.h"
 
 #include <algorithm>
-#include <set>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "frameworks/spellings.h"
 #include "plan/alignment.h"
 
 namespace ckavg {
@@ -24,14 +25,10 @@ EntryLookup by_name(const Candidates& input) {
   return entries;
 }
 
-std::set<std::string> without_wrappers(const std::vector<std::string>& names) {
-  std::set<std::string> bare;
-  for (const std::string& name : names) {
-    std::vector<std::string> parts = split(name, '.');
-    std::erase_if(parts, [](const auto& part) { return is_one_of(part, {"module", "_orig_mod"}); });
-    bare.insert(join(parts, "."));
-  }
-  return bare;
+std::vector<std::string> structural_names(const Candidates& input) {
+  std::vector<std::string> names;
+  for (const Weights::Item& item : input.items) names.push_back(unwrapped_name(item.name));
+  return renumbered_layers(std::move(names), input.checkpoint->format.name);
 }
 
 bool would_align(const Candidates& donor, Candidates other) {
@@ -74,6 +71,30 @@ std::vector<const Entry*> look_up(const Candidates& from, const Candidates& to) 
   return found;
 }
 
+bool match_by_structure(const Candidates& donor, Candidates& other) {
+  if (std::ranges::equal(donor.items, other.items, {}, &Weights::Item::name, &Weights::Item::name))
+    return false;
+  std::unordered_set<std::string_view> own_names;
+  for (const Weights::Item& item : donor.items) own_names.insert(item.name);
+  const auto is_shared = [&](const Weights::Item& item) { return own_names.contains(item.name); };
+  if (std::ranges::all_of(other.items, is_shared)) return false;
+
+  std::unordered_map<std::string, size_t> places;
+  for (std::string& name : structural_names(donor)) {
+    if (!places.emplace(std::move(name), places.size()).second) return false;
+  }
+  std::vector<Weights::Item> renamed;
+  for (const std::string& name : structural_names(other)) {
+    const auto place = places.extract(name);
+    if (!place) return false;
+    renamed.push_back({donor.items[place.mapped()].name, other.items[renamed.size()].entry});
+  }
+  // Only a format that leaves out tied names may have fewer.
+  if (!places.empty() && other.checkpoint->stores_ties()) return false;
+  other.items = std::move(renamed);
+  return true;
+}
+
 std::vector<std::string> unmatched(const Candidates& from, const std::vector<const Entry*>& found) {
   std::vector<std::string> names;
   for (size_t i = 0; i < found.size(); ++i) {
@@ -98,11 +119,8 @@ std::vector<const Entry*> match_names(const Candidates& donor, const Candidates&
     message += fmt::format("\n  it has {} extra: {}", extra.size(), quote_some(extra));
   }
   message +=
-      without_wrappers(missing) == without_wrappers(extra)
-          ? "\n  The names differ only by a 'module.' or '_orig_mod.' prefix, which "
-            "DistributedDataParallel and PyTorch's compile add. Save the unwrapped model in both"
-          : "\n  Are they from the same model? To keep the donor's values for some tensors, "
-            "name them with --exclude";
+      "\n  Are they from the same model? To keep the donor's values for some tensors, name them "
+      "with --exclude";
   if (would_align(donor, other)) {
     message +=
         "\n  For a base model and its fine-tune, add --align: it matches the rest of the names";

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "model/checkpoint.h"
@@ -28,6 +29,9 @@ struct MatchedSet {
   /// --align matched a tensor with the one that it is tied to, for lack of its own name.
   bool has_tied_counterparts = false;
 
+  /// The identities of the donor's tensors that a mean would break, as invariants.h describes.
+  std::unordered_set<std::string> kept;
+
   /// An index that refers to this set, and must not outlive it.
   [[nodiscard]] CounterpartsByEntry by_entry(const Checkpoint& donor) const;
 };
@@ -35,6 +39,10 @@ struct MatchedSet {
 /// For each item of `from`, the entry of that name in `to`, or null. Where the format of `to`
 /// leaves tied names out, a name finds what its twin finds.
 std::vector<const Entry*> look_up(const Candidates& from, const Candidates& to);
+
+/// Gives `other`'s items the donor's names, if the two differ only by a wrapper's prefix or by the
+/// numbers of their layers. Returns whether any name changed.
+bool match_by_structure(const Candidates& donor, Candidates& other);
 
 /// The names for which `look_up` found nothing.
 std::vector<std::string> unmatched(const Candidates& from, const std::vector<const Entry*>& found);

@@ -11,10 +11,13 @@
 #include "plan/adapter.h"
 #include "plan/belonging.h"
 #include "plan/exact_lora.h"
+#include "plan/further_sets.h"
+#include "plan/invariants.h"
 #include "plan/leftovers.h"
 #include "plan/lora_error.h"
 #include "plan/masters.h"
 #include "plan/matcher.h"
+#include "plan/model_finder.h"
 #include "plan/tensor_filter.h"
 #include "plan/value_builder.h"
 
@@ -32,12 +35,18 @@ bool are_alike(const std::vector<const Entry*>& entries) {
   });
 }
 
+// A rank's file or another side file keeps its dtypes and its integers. The parts of a tree do not.
+bool is_in_file(const Entry& entry) {
+  return !entry.path.empty() && entry.path.front().kind == Segment::Kind::file;
+}
+
 // Finds the sets of weights to average, and matches each between the inputs. The ValueBuilder, and
 // ExactLora if it is asked for, then give the tensors their values.
 class Planner {
  public:
   Planner(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe& recipe,
-          std::shared_ptr<const Arithmetic> weights, AveragedSets sets)
+          std::shared_ptr<const Arithmetic> weights, AveragedSets sets,
+          const std::vector<size_t>& oldest_first)
       : inputs_(inputs),
         donor_index_(donor),
         donor_(*inputs[donor]),
@@ -46,7 +55,10 @@ class Planner {
         sets_(sets),
         weights_(std::move(weights)),
         matcher_(inputs, donor, recipe.tensors),
+        is_one_run_(!oldest_first.empty()),
+        classes_(classify(donor_)),
         taken_(donor_.entries.size()),
+        invariants_(donor, oldest_first, recipe),
         values_(inputs, donor, recipe, weights_, plan_) {
     plan_.values.resize(donor_.entries.size());
     if (recipe.output.cast) plan_.cast = recipe.output.cast->dtype;
@@ -59,56 +71,128 @@ class Planner {
   }
 
   Plan run() && {
-    plan_.weights = find_weights(donor_, options_.keys);
+    const ModelFinder finder(inputs_, donor_, classes_, options_, sets_);
+    plan_.weights = finder.in(donor_);
     plan_.keys = plan_.weights.keys;
-    const TensorFilter filter(options_, plan_.weights);
+    if (finder.leaves_out_strays()) plan_.corrections.insert("strays-in-model");
+    TensorFilter filter(options_, plan_.weights, finder.is_one_of_several());
     if (filter.omits_keys()) plan_.corrections.insert("pattern-within-key");
     check_placeholders(filter);
-    add_model();
+    const MatchedSet model = add_model(finder, filter);
+    if (follows_loader()) add_preferred_copy(filter);
+    if (finder.is_one_of_several() || takes_further_sets()) add_further_sets(model, filter);
     if (std::ranges::count(plan_.values, nullptr) == std::ssize(plan_.values)) {
       fail(ErrorKind::selection,
            "nothing in {} would be averaged: its tensors are all excluded, or of a kind that is "
            "kept",
            quote(donor_.path.native()));
     }
-    if (follows_loader()) add_preferred_copy();
-    if (sets_ != AveragedSets::weights_alone) add_side_files();
-    if (sets_ == AveragedSets::model_and_copy && !plan_.outdates_optimizer)
+    if (sets_ != AveragedSets::weights_alone) add_side_files(filter);
+    if (sets_ == AveragedSets::all && !plan_.outdates_optimizer)
       add_masters(inputs_, donor_, recipe_, weights_, plan_);
     follow_aliases();
     if (exact_lora_) exact_lora_->finish(sets_);
 
     values_.finish();
+    plan_.diagnostics.add(invariants_.diagnostics());
     warn_of_unmatched_patterns(filter);
     note_batch_norm();
-    plan_.other_keys = other_weight_keys(donor_.entries, taken_);
+    describe_sets();
     plan_.diagnostics.add(
         account_for_leftovers(inputs_, donor_, taken_, plan_.keys, sets_, !options_.keys.empty()));
-    warn_if_unrelated(inputs_, donor_index_, plan_);
+    warn_if_unrelated(inputs_, donor_index_, is_one_run_, plan_);
     return std::move(plan_);
   }
 
  private:
   using FindSet = Matcher::FindSet;
 
-  void add_set(const Weights& own, const MatchedSet& set, bool is_side_file) {
+  void add_set(const Weights& own, MatchedSet& set, bool is_side_file) {
     for (const Weights::Item& item : own.items) taken_[item.entry] = true;
     if (set.has_tied_counterparts) plan_.corrections.insert("tied-head");
     check_trained_tokens(inputs_, donor_index_, set);
+    if (!options_.imitates_tool) invariants_.examine(set, values_.averages_integers(is_side_file));
     if (exact_lora_) exact_lora_->add_set(set);
     values_.add_set(set, is_side_file, [&](const Entry& entry) {
       return exact_lora_ && exact_lora_->is_in_module(entry);
     });
   }
 
-  // If the inputs do not all have a set other than the model, that is no error. The set keeps the
-  // donor's values, and `account_for_leftovers` warns of it.
-  void add_further_set(const std::string& key, const FindSet& find, bool is_side_file) {
+  // The weights of an interval are meant for the running means, and would make nonsense of any
+  // other set.
+  [[nodiscard]] bool takes_further_sets() const {
+    return sets_ == AveragedSets::all && options_.keys.empty() && !options_.imitates_tool &&
+           !is_of_running_means();
+  }
+
+  [[nodiscard]] bool is_dropped(const ClassifiedSet& set) const {
+    const Changes changes{.drop_optimizer = recipe_.output.drop_optimizer,
+                          .optimizer_keys = classes_.optimizer_keys};
+    return changes.drops(set.key);
+  }
+
+  void add_further_sets(const MatchedSet& model, TensorFilter& filter) {
+    FurtherSets further(inputs_, donor_index_, matcher_, filter, model, is_one_run_);
+    std::map<std::string, std::vector<std::string>> unmatched;  // Keys, by the reason.
+    for (ClassifiedSet& set : classes_.sets) {
+      const auto is_its_file = [&](const SideFile& file) { return set.key.starts_with(file.key); };
+      if (set.role != Role::weight || set.is_model || taken_[set.entries.front()] ||
+          std::ranges::any_of(donor_.side_files, is_its_file)) {
+        continue;
+      }
+      for (const size_t i : set.entries) taken_[i] = true;
+      if (is_dropped(set)) continue;
+      FurtherSet found = further.compare(set);
+      switch (found.verdict) {
+        case FurtherSet::Verdict::averaged:
+          add_set({}, found.matched, is_in_file(donor_.entries[set.entries.front()]));
+          plan_.keys.push_back(set.key);
+          continue;
+        case FurtherSet::Verdict::bookkeeping:
+          set.role = Role::bookkeeping;
+          set.reason = found.reason;
+          continue;
+        case FurtherSet::Verdict::unmatched: unmatched[found.reason].push_back(set.key); break;
+        case FurtherSet::Verdict::frozen: break;
+      }
+      set.reason += ". It is not averaged, as " + found.reason;
+      plan_.other_keys.push_back(set.key);
+    }
+    for (const auto& [reason, keys] : unmatched) {
+      plan_.diagnostics.add(
+          Code::weights_not_averaged,
+          "the weights under {} are not averaged, and keep the donor's values, as {}",
+          quote_some(keys), reason);
+    }
+  }
+
+  // Tensors that are known to be no weights need no warning if they are left over.
+  void describe_sets() {
+    plan_.optimizer_keys = classes_.optimizer_keys;
+    for (const ClassifiedSet& set : classes_.sets) {
+      TensorSet& described = plan_.sets.emplace_back(describe_set(set));
+      const bool is_left = std::ranges::none_of(set.entries, [&](size_t i) { return taken_[i]; });
+      if (set.role == Role::weight && is_left && !options_.keys.empty())
+        described.reason += ". It is not averaged, as --key leaves it out";
+      for (const size_t i : set.entries) {
+        described.averaged += plan_.values[i] ? 1U : 0U;
+        if (set.role == Role::optimizer || set.role == Role::bookkeeping) taken_[i] = true;
+      }
+    }
+    std::ranges::copy(other_weight_keys(donor_.entries, taken_),
+                      std::back_inserter(plan_.other_keys));
+  }
+
+  // Adds a side file, or the copy that a loader prefers. If the inputs do not all have it, that is
+  // no error. The set keeps the donor's values, and a warning names it later.
+  void add_named_set(const std::string& key, const FindSet& find, TensorFilter& filter,
+                     bool is_side_file) {
     Weights own;
     MatchedSet set;
     try {
       own = find(donor_);
-      set = matcher_.match(own, find);
+      if (own.items.empty()) return;
+      set = matcher_.match(own, find, filter);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::selection && error.kind() != ErrorKind::mismatch) throw;
       return;
@@ -123,14 +207,14 @@ class Planner {
   }
 
   [[nodiscard]] bool follows_loader() const {
-    return sets_ == AveragedSets::model_and_copy && options_.keys.empty() &&
+    return sets_ == AveragedSets::all && options_.keys.empty() &&
            !recognise(donor_.path, donor_.metadata).preferred_key.empty();
   }
 
   // The weights that a loader reads from the output must be the mean of the weights that it reads
   // from each input. So if the donor has only a model, the model's counterpart may be another
   // input's EMA.
-  void add_model() {
+  MatchedSet add_model(const ModelFinder& finder, const TensorFilter& filter) {
     const bool is_loaded =
         follows_loader() && find_loaded_weights(donor_).keys == plan_.weights.keys;
     const auto find = [&](const Checkpoint& input) -> Weights {
@@ -139,14 +223,15 @@ class Planner {
       const bool is_bare =
           options_.accumulates && sets_ == AveragedSets::weights_alone && &input != &donor_;
       if (is_bare) return find_weights(input, {});
-      return is_loaded ? find_loaded_weights(input) : find_weights(input, options_.keys);
+      return is_loaded ? find_loaded_weights(input) : finder.in(input);
     };
-    const MatchedSet set = matcher_.match_model(plan_.weights, find, plan_.diagnostics);
+    MatchedSet set = matcher_.match_model(filter, find, plan_.diagnostics);
     add_set(plan_.weights, set, false);
     // Scaling one adapter by w scales the product of its factors by w squared.
     if (!exact_lora_ && (inputs_.size() > 1 || !weights_->sums_to_one)) {
       plan_.diagnostics.add(report_error_of_factors(donor_, set, *weights_));
     }
+    return set;
   }
 
   Weights find_running_mean(const Checkpoint& input) {
@@ -165,12 +250,12 @@ class Planner {
     return mean;
   }
 
-  void add_preferred_copy() {
+  void add_preferred_copy(TensorFilter& filter) {
     const std::vector<std::string> keys = find_loaded_weights(donor_).keys;
-    if (keys != plan_.weights.keys) add_further_set(keys.front(), find_loaded_weights, false);
+    if (keys != plan_.weights.keys) add_named_set(keys.front(), find_loaded_weights, filter, false);
   }
 
-  void add_side_files() {
+  void add_side_files(TensorFilter& filter) {
     for (const SideFile& file : donor_.side_files) {
       const auto is_within = [&](const std::string& key) {
         return file.key.starts_with(key + '/');
@@ -181,11 +266,12 @@ class Planner {
       const auto find = [&](const Checkpoint& input) {
         Weights weights = input.weights({file.key});
         std::erase_if(weights.items, [&](const Weights::Item& item) {
-          return is_bookkeeping(input.entries[item.entry], unknown_framework());
+          const Entry& entry = input.entries[item.entry];
+          return is_bookkeeping(entry, unknown_framework()) || classes_.is_in_optimizer(entry.name);
         });
         return weights;
       };
-      add_further_set(file.key, find, true);
+      add_named_set(file.key, find, filter, true);
     }
   }
 
@@ -258,8 +344,11 @@ class Planner {
   AveragedSets sets_;
   std::shared_ptr<const Arithmetic> weights_;
   Matcher matcher_;
+  bool is_one_run_;
+  Classification classes_;
   Plan plan_;
-  std::vector<bool> taken_;  // The donor's entries that are in a set, even if they are excluded.
+  std::vector<bool> taken_;  // The donor's entries that are dealt with, even if they are excluded.
+  Invariants invariants_;
   ValueBuilder values_;
   std::optional<ExactLora> exact_lora_;
 };
@@ -273,8 +362,9 @@ std::string Plan::describe_corrections() const {
 }
 
 Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe& recipe,
-               std::shared_ptr<const Arithmetic> weights, AveragedSets sets) {
-  return Planner(inputs, donor, recipe, std::move(weights), sets).run();
+               std::shared_ptr<const Arithmetic> weights, AveragedSets sets,
+               const std::vector<size_t>& oldest_first) {
+  return Planner(inputs, donor, recipe, std::move(weights), sets, oldest_first).run();
 }
 
 }  // namespace ckavg

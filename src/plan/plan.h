@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "ckavg/average.h"
 #include "model/checkpoint.h"
 #include "recipe/recipe.h"
 
@@ -21,9 +22,9 @@ enum class AveragedSets : uint8_t {
   /// The model's weights and those in side files. The output also has the rest of the donor.
   model,
 
-  /// As `model`, and also an optimizer's master weights, and the copy of the model that the
-  /// framework's loader prefers, such as an EMA.
-  model_and_copy,
+  /// As `model`, and also an optimizer's master weights and every further set of weights, such as
+  /// an EMA.
+  all,
 };
 
 struct Plan {
@@ -33,6 +34,8 @@ struct Plan {
       values;                 ///< For each of the donor's entries: its value, or null to keep it.
   std::optional<DType> cast;  ///< The dtype of the averaged floating tensors, if it changes.
 
+  std::vector<TensorSet> sets;                   ///< What each set of the donor's is, and why.
+  std::vector<std::string> optimizer_keys;       ///< For `Changes::optimizer_keys`.
   std::vector<std::string> other_keys;           ///< Of the sets that are not averaged.
   std::vector<std::optional<double>> distances;  ///< Of each input from the others.
   Diagnostics diagnostics;
@@ -54,10 +57,11 @@ struct Plan {
   [[nodiscard]] std::string describe_corrections() const;
 };
 
-/// `weights` has one factor for each input. The plan refers to the inputs' tensors, and must not
-/// outlive the inputs.
+/// `weights` has one factor for each input. `oldest_first` has the inputs' positions if they are
+/// known to be checkpoints of one run, and is otherwise empty. The plan refers to the inputs'
+/// tensors, and must not outlive the inputs.
 Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe& recipe,
-               std::shared_ptr<const Arithmetic> weights,
-               AveragedSets sets = AveragedSets::model_and_copy);
+               std::shared_ptr<const Arithmetic> weights, AveragedSets sets = AveragedSets::all,
+               const std::vector<size_t>& oldest_first = {});
 
 }  // namespace ckavg

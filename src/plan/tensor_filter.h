@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <unordered_set>
 #include <vector>
 
 #include "model/checkpoint.h"
@@ -16,30 +17,47 @@ namespace ckavg {
 /// it means under one.
 class TensorFilter {
  public:
-  /// `options` must outlive the filter.
-  TensorFilter(const Recipe::Tensors& options, const Weights& donors);
+  /// `options` and `model` must outlive the filter. With `allows_key`, a pattern may name the
+  /// model's one key too, as it may when the model is only one of several sets of weights.
+  TensorFilter(const Recipe::Tensors& options, const Weights& model, bool allows_key = false);
 
   [[nodiscard]] bool passes(std::string_view name) const;
+
+  /// The same for a tensor of a further set. An EMA's "ema_model.head.weight" fares as the model's
+  /// "head.weight" does. A pattern that matches nothing in the model is also tried with the key.
+  [[nodiscard]] bool passes_in(const std::string& key, const std::string& name);
+
+  /// The model's name that `name` ends with, or else empty.
+  [[nodiscard]] std::string_view name_in_model(std::string_view name) const;
+
+  /// Whether some of the model's tensors pass and others do not.
+  [[nodiscard]] bool divides_model() const;
+
+  [[nodiscard]] const Weights& model() const { return model_; }
 
   /// Whether some pattern is matched without the keys.
   [[nodiscard]] bool omits_keys() const;
 
   /// The expressions that match none of the donor's names.
-  [[nodiscard]] const std::vector<std::string>& unmatched() const { return unmatched_; }
+  [[nodiscard]] std::vector<std::string> unmatched() const;
 
  private:
   struct Rule {
     const Pattern* pattern;
     bool omits_key = false;
+    bool adds_key = false;
+    bool matches_model = true;
+    bool matches_further_set = false;
   };
 
-  Rule make_rule(const Pattern& pattern, const Weights& donors);
+  [[nodiscard]] Rule make_rule(const Pattern& pattern, bool allows_key) const;
   [[nodiscard]] bool matches(const Rule& rule, std::string_view name) const;
 
+  const Weights& model_;
+  std::unordered_set<std::string_view> model_names_;
   std::vector<std::string> prefixes_;  // Each key with a dot, if there are several keys.
   std::vector<Rule> include_;
   std::vector<Rule> exclude_;
-  std::vector<std::string> unmatched_;
 };
 
 }  // namespace ckavg

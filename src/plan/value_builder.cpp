@@ -66,6 +66,8 @@ void ValueBuilder::add_set(const MatchedSet& set, bool is_side_file,
     }
     if (const std::optional<std::string> what = why_not_numbers(set, i)) {
       require_agreement(name, own, set.counterparts[i], *what);
+    } else if (!set.kept.empty() && set.kept.contains(own.tensor()->identity())) {
+      plan_.values[index] = keep(name, own, set.counterparts[i], is_side_file);
     } else {
       plan_.values[index] = build(name, own, set.counterparts[i], is_side_file);
     }
@@ -111,6 +113,24 @@ ValuePtr ValueBuilder::build(const std::string& name, const Entry& own, const En
   return shared;
 }
 
+// The tensor keeps the donor's values or, if the donor has a weight of 0, the heaviest input's. It
+// is null unless the values or the dtype differ from the donor's.
+ValuePtr ValueBuilder::keep(const std::string& name, const Entry& own, const Entries& entries,
+                            bool is_side_file) {
+  plan_.corrections.insert("kept-invariant");
+  const std::vector<double>& factors = weights_->factors;
+  const auto donor = static_cast<size_t>(std::ranges::find(entries, &own) - entries.begin());
+  const auto heaviest = static_cast<size_t>(std::ranges::max_element(factors) - factors.begin());
+  const Tensor* source = entries[weights_->includes(donor) ? donor : heaviest]->tensor();
+  const DType dtype = output_dtype(*own.tensor(), is_side_file);
+  if (source == own.tensor() && dtype == source->dtype()) return nullptr;
+  ValuePtr& shared = by_identity_["kept " + source->identity()];
+  if (shared) return shared;
+  const Sum alone = {{source}, std::make_shared<Arithmetic>(Arithmetic::uniform(1))};
+  return shared = dtype == source->dtype() ? Value::copy_of(name, *source)
+                                           : Value::sum_of(name, dtype, source->shape(), alone);
+}
+
 // LoRA's alpha is a setting and not a weight, and summing it would scale the update a second time.
 // The result is still a Sum, of the donor's alpha alone, so that --dtype can apply.
 Sum ValueBuilder::keep_alpha(const std::string& name, const Entry& own, const Entries& entries) {
@@ -128,7 +148,11 @@ bool ValueBuilder::averages_integers(const std::string& name, const Entry& own,
   const bool is_array = volume(own.tensor()->shape()) > 1 && !is_random_state(name);
   if (is_array && !asked && !all_agree(own, entries)) differing_arrays_.push_back(name);
   if (own.tensor()->dtype() == DType::boolean) return false;
-  if (asked) return *asked == Integers::mean;
+  return averages_integers(is_side_file);
+}
+
+bool ValueBuilder::averages_integers(bool is_side_file) const {
+  if (recipe_.tensors.integers) return *recipe_.tensors.integers == Integers::mean;
   return !donor_.format.keeps_integers && !is_side_file && !reads_running_means(recipe_);
 }
 

@@ -32,6 +32,9 @@ class ValueBuilder {
   void add_set(const MatchedSet& set, bool is_side_file,
                const std::function<bool(const Entry&)>& skip);
 
+  /// Whether tensors of integers get their mean, or keep the donor's values.
+  [[nodiscard]] bool averages_integers(bool is_side_file) const;
+
   /// Adds the warnings that were gathered over all the sets to the plan.
   void finish();
 
@@ -42,6 +45,8 @@ class ValueBuilder {
                  bool is_side_file);
   bool averages_integers(const std::string& name, const Entry& own, const Entries& entries,
                          bool is_side_file);
+  ValuePtr keep(const std::string& name, const Entry& own, const Entries& entries,
+                bool is_side_file);
   Sum keep_alpha(const std::string& name, const Entry& own, const Entries& entries);
   DType output_dtype(const Tensor& own, bool is_side_file);
   [[nodiscard]] std::optional<std::string> why_not_numbers(const MatchedSet& set,

@@ -27,6 +27,7 @@ std::span<const OptionDeclaration> option_declarations() {
       {"a selection", {}},
       {"--best", {}},
       {"--until best", {}},
+      {"--metrics-from", {}},
       {"--min-gap", {}},
       {"--per-run", {{refuses, {"a ring"}, "Give each run a ring of its own"}}},
       {"--inputs-from", {{refuses, repeating, ""}}},

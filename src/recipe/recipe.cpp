@@ -43,16 +43,17 @@ Recipe parse_options(const AverageOptions& options) {
 OptionNames given_options(const Recipe& recipe) {
   const auto& [selection, fixed, donor] = recipe.inputs;
   const auto& [last, best, metric, direction, until, until_best, min_gap, pattern, allow_fewer,
-               since, per_run] = selection;
+               since, per_run, metrics_from] = selection;
   const auto& [listed, rule, input_widths, normalize, sum_in_float64] = recipe.weighing;
-  const auto& [keys, include, exclude, align, renames, integers, lora, leaves_ema, accumulates] =
-      recipe.tensors;
+  const auto& [keys, include, exclude, align, renames, integers, lora, leaves_ema, accumulates,
+               imitates_tool] = recipe.tensors;
   const auto& [format, cast, drop_optimizer, max_shard_size] = recipe.output;
   const auto& [run, overwrite, dry_run, part] = recipe.execution;
   const std::initializer_list<std::pair<std::string_view, bool>> options = {
       {"a selection", selects(selection)},
       {"--best", best.has_value()},
       {"--until best", until_best},
+      {"--metrics-from", !metrics_from.empty()},
       {"--min-gap", min_gap > 0},
       {"--per-run", per_run},
       {"--inputs-from", !fixed.empty()},
@@ -114,12 +115,12 @@ Rename Rename::parse(const std::string& rule) {
 }
 
 // Some fields are left out because the digest's users record their effects directly: the inputs
-// and the weights themselves, the sets that were averaged (`leaves_ema`), the kind of a running
-// average (`accumulates`), and the output's files (`max_shard_size`).
+// and the weights themselves, the sets that were averaged (`leaves_ema`, `imitates_tool`), the kind
+// of a running average (`accumulates`), and the output's files (`max_shard_size`).
 std::string Recipe::digest(const std::filesystem::path& output_path) const {
   const auto& [listed, rule, input_widths, normalize, sum_in_float64] = weighing;
-  const auto& [keys, include, exclude, align, renames, integers, lora, leaves_ema, accumulates] =
-      tensors;
+  const auto& [keys, include, exclude, align, renames, integers, lora, leaves_ema, accumulates,
+               imitates_tool] = tensors;
   const auto& [format, cast, drop_optimizer, max_shard_size] = output;
   std::string text =
       fmt::format("{} {} {} {} {} {} {} /", rule.text, integers ? static_cast<int>(*integers) : -1,

@@ -66,6 +66,10 @@ struct Recipe {
     /// would round away in 16 bits, so narrower tensors are widened to float32.
     bool accumulates = false;
 
+    /// The flags are another tool's, so the result must be that tool's: every tensor of the model
+    /// is averaged, even a mask, and no further set of weights is.
+    bool imitates_tool = false;
+
     /// Whether the user chose the tensors, by --key, --include or --exclude.
     [[nodiscard]] bool are_chosen() const {
       return !keys.empty() || !include.empty() || !exclude.empty();

@@ -80,13 +80,10 @@ def test_a_pattern_means_the_same_under_two_keys():
         }
 
     paths = [save(f"{value}.pt", state(value)) for value in (1.0, 3.0)]
-    (warning,) = ckavg(*paths, "-o", "out.pt", "--exclude", "^head")["warnings"]
-    remedy = warning.split(": ")[-1].split()
-    assert codes(ckavg(*paths, "-o", "out.pt", "--exclude", "^head", *remedy)) == []
-    found = {
-        key: [t[0].item() for t in tensors.values()] for key, tensors in load("out.pt").items()
-    }
-    assert found == {"model": [2, 1], "ema": [2, 1]}
+    for keys in [], ["--key", "model", "--key", "ema"]:
+        assert codes(ckavg(*paths, "-o", "out.pt", "--exclude", "^head", *keys)) == []
+        found = {key: [t[0].item() for t in own.values()] for key, own in load("out.pt").items()}
+        assert found == {"model": [2, 1], "ema": [2, 1]}
 
 
 @pytest.mark.parametrize("weighting", [[], ["--weighting", "uniform"], ["--weighting", "ema:1"]])

@@ -94,7 +94,7 @@ def test_the_output_may_not_be_an_input(inputs, link):
 def test_the_output_must_be_able_to_be_a_file(inputs):
     os.mkdir("folder")
     os.mkfifo("pipe")
-    for output in ("folder", "new/", "pipe"):
+    for output in ("folder", "pipe"):
         refused(*inputs, "-o", output, "--overwrite", kind="usage")
     refused(*inputs, "-o", "out.pt/below", kind="io")
 

@@ -82,7 +82,8 @@ def test_views_of_one_flat_buffer():
     states = [state(torch.randn(10)) for _ in range(3)]
     found = average(save_all(states))
     assert_mean(found["model"], [state["model"] for state in states])
-    assert_same(found["flat"], states[0]["flat"])
+    assert_same(found["flat"], sequential_mean([state["flat"] for state in states]))
+    assert_same(average(save_all(states), "--key", "model")["flat"], states[0]["flat"])
 
 
 @pytest.mark.parametrize(
@@ -90,10 +91,13 @@ def test_views_of_one_flat_buffer():
     [lambda m: m, dict, lambda m: {k: v.detach() for k, v in m.items()}],
     ids=["same_dict", "same_tensor", "same_storage"],
 )
-def test_an_ema_that_aliases_the_weights_keeps_the_donors_values(alias):
+def test_an_ema_that_aliases_the_weights_is_tied_to_them_unless_it_is_left_out(alias):
     models = [OrderedDict(w=full(1)), OrderedDict(w=full(3))]
-    found = average(save_all([{"ema": alias(model), "model": model} for model in models]))
-    assert_same(found, {"ema": {"w": full(1)}, "model": {"w": full(2)}})
+    paths = save_all([{"ema": alias(model), "model": model} for model in models])
+    found = average(paths)
+    assert_same(found, {"ema": {"w": full(2)}, "model": {"w": full(2)}})
+    assert shares_storage(found["ema"]["w"], found["model"]["w"])
+    assert_same(average(paths, "--key", "model"), {"ema": {"w": full(1)}, "model": {"w": full(2)}})
 
 
 def test_keys_come_in_the_donors_order():
@@ -118,9 +122,12 @@ def test_missing_and_extra_keys():
 
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod."])
-def test_a_wrappers_prefix_gets_a_hint(prefix):
-    paths = save_models({"w": full(1)}, {prefix + "w": full(1)})
-    assert "differ only by" in refused(*paths, "-o", "x", kind="mismatch")
+def test_a_wrappers_prefix_is_matched_if_it_is_the_only_difference(prefix):
+    paths = save_models({"w": full(1)}, {prefix + "w": full(3)})
+    assert_same(average(paths, "--strict")["model"], {"w": full(2)})
+    assert_same(average(paths[::-1], "--strict")["model"], {prefix + "w": full(2)})
+    paths = save_models({"w": full(1)}, {prefix + "w": full(3), prefix + "v": full(3)})
+    refused(*paths, "-o", "x", kind="mismatch")
 
 
 def test_all_but_the_weights_is_the_donors():
@@ -169,21 +176,22 @@ def test_the_weights_are_found_and_the_layout_is_kept(wrap):
     )
 
 
-def test_other_weights_are_named_and_can_be_selected():
+def test_other_weights_are_averaged_and_can_be_selected():
     def state(n):
         return {"model": {"w": full(n)}, "extra_state": {"ema": {"w": full(10 * n)}}}
 
     paths = save_all([state(1), state(3)])
-    assert "--key extra_state.ema" in run(*paths, "-o", "out.pt").stderr
+    assert_same(average(paths, "--strict"), state(2))
+    assert "as --key leaves it out" in run(*paths, "-o", "out.pt", "--key", "model").stderr
     assert_same(load("out.pt"), {**state(1), "model": {"w": full(2)}})
     assert_same(average(paths, "--key", "extra_state.ema"), {**state(2), "model": {"w": full(1)}})
     assert_same(average(paths, "--key", "extra_state.ema", "--key", "model"), state(2))
     assert "--key model" in refused(*paths, "-o", "x", "--key", "mod", kind="selection")
 
 
-def test_it_does_not_guess_between_sets_of_weights():
+def test_the_weights_alone_need_a_key_if_there_are_several_sets():
     paths = save_all([{"G": {"w": full(1)}, "D": {"w": full(1)}}])
-    assert "--key G, --key D" in refused(*paths, "-o", "x", kind="selection")
+    assert "--key G, --key D" in refused(*paths, "-o", "x.safetensors", kind="selection")
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ struct PlanCase {
   Texts names;
   std::string state = "{}";
   AverageOptions options;
-  AveragedSets sets = AveragedSets::model_and_copy;
+  AveragedSets sets = AveragedSets::all;
   Texts averaged;
   Texts warnings;
   std::string refusal;
@@ -29,15 +29,25 @@ std::vector<PlanCase> plan_cases() {
   return {
       {.title = "OtherWeights",
        .names = {"model.w", "teacher.w"},
+       .averaged = {"model.w", "teacher.w"}},
+      {.title = "OtherWeightsUnderFairseqsFlags",
+       .names = {"model.w", "teacher.w"},
+       .sets = AveragedSets::model,
        .averaged = {"model.w"},
        .warnings = {"weights-not-averaged"}},
+      {.title = "NoUsualKey",
+       .names = {"actor.w", "critic.w"},
+       .averaged = {"actor.w", "critic.w"}},
+      {.title = "NoUsualKeyForTheWeightsAlone",
+       .names = {"actor.w", "critic.w"},
+       .sets = AveragedSets::weights_alone,
+       .refusal = "--key actor, --key critic"},
       {.title = "OtherWeightsThatAllInputsShare",
        .names = {"model.w", "frozen.w"},
        .averaged = {"model.w"}},
       {.title = "ALooseTensor",
        .names = {"model.w", "centres"},
-       .averaged = {"model.w"},
-       .warnings = {"weights-not-averaged"}},
+       .averaged = {"model.w", "centres"}},
       {.title = "Bookkeeping",
        .names = {"model.w", "lr_scheduler.lrs", "train_losses", "extra_state.metrics.x"},
        .averaged = {"model.w"}},
@@ -116,7 +126,7 @@ CheckpointPtr input_for(const PlanCase& row, float value) {
 }
 
 Plan plan_mean(std::span<const CheckpointPtr> inputs, const AverageOptions& options = {},
-               AveragedSets sets = AveragedSets::model_and_copy) {
+               AveragedSets sets = AveragedSets::all) {
   return make_plan(inputs, 0, resolve(options),
                    std::make_shared<Arithmetic>(Arithmetic::uniform(inputs.size())), sets);
 }

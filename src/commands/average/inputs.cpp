@@ -1,13 +1,16 @@
 #include "commands/average/inputs.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/fail.h"
+#include "base/order.h"
 #include "engine/engine.h"
 #include "formats/open.h"
 #include "os/parallel.h"
 #include "plan/identities.h"
 #include "select/listed.h"
+#include "select/names.h"
 #include "select/stored_averages.h"
 #include "store/files.h"
 
@@ -26,6 +29,15 @@ Choice choose_fixed(const Recipe::Inputs& inputs) {
     choice.is_per_run = choice.is_per_run || input.run;
   }
   return choice;
+}
+
+// The numbered folder that a listed file is in or just below, or else the file's own folder.
+fs::path own_folder_of(const fs::path& file) {
+  const auto is_numbered = [](const fs::path& folder) {
+    return !folder.empty() && read_name(base_name(folder), {}).kind == Name::Kind::numbered;
+  };
+  const fs::path folder = file.parent_path();
+  return !is_numbered(folder) && is_numbered(folder.parent_path()) ? folder.parent_path() : folder;
 }
 
 // A part reads only its share of each input, so it opens data files when it first needs them.
@@ -66,6 +78,23 @@ Choice choose_inputs(const std::vector<fs::path>& paths, const Recipe& recipe) {
   return choose(paths, selection);
 }
 
+Choice with_whole_trees(Choice choice) {
+  std::set<fs::path> trees;
+  for (Choice::Input& input : choice.inputs) {
+    if (input.tree.empty() && is_file(input.path) && paths_of_checkpoint(input.path).size() == 1)
+      input.tree = own_folder_of(input.path);
+    if (input.tree.empty() || input.tree == choice.run || !trees.insert(input.tree).second ||
+        !is_checkpoint_tree(input.tree)) {
+      return choice;
+    }
+  }
+  for (Choice::Input& input : choice.inputs) {
+    input.path = input.tree;
+    if (input.score) input.score->path = input.tree;
+  }
+  return choice;
+}
+
 OpenInputs open_inputs(const Choice& choice, const Recipe& recipe) {
   const size_t count = choice.inputs.size();
   OpenInputs inputs{.checkpoints = std::vector<CheckpointPtr>(count),
@@ -101,6 +130,22 @@ OpenInputs open_inputs(const Choice& choice, const Recipe& recipe) {
   }
   inputs.diagnostics.add(check_choice(inputs, recipe.weighing.rule));
   return inputs;
+}
+
+std::vector<size_t> order_within_run(const OpenInputs& inputs) {
+  const std::vector<Choice::Input>& chosen = inputs.choice.inputs;
+  if (inputs.choice.is_per_run) return {};
+  if (!inputs.choice.run.empty())
+    return order_by(chosen.size(), [&](size_t i) { return chosen[i].rank; });
+  // Listed inputs count as one run if they lie in one folder, and each has a step of its own.
+  std::set<std::optional<int64_t>> steps;
+  std::set<fs::path> folders;
+  for (const Choice::Input& input : chosen) {
+    steps.insert(input.step);
+    folders.insert(input.path.parent_path());
+  }
+  if (folders.size() > 1 || steps.size() < chosen.size() || steps.contains(std::nullopt)) return {};
+  return order_by(chosen.size(), [&](size_t i) { return chosen[i].step; });
 }
 
 void reopen_with_optimizers(OpenInputs& inputs, const Recipe& recipe) {

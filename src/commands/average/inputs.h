@@ -14,6 +14,10 @@ namespace ckavg {
 /// The recipe's fixed inputs if it has any, and otherwise what its selection takes from `paths`.
 Choice choose_inputs(const std::vector<std::filesystem::path>& paths, const Recipe& recipe);
 
+/// Puts the folder that wraps each checkpoint in its place, such as "step_100" for
+/// "step_100/model.pt". Changes nothing unless every input has such a folder to itself.
+Choice with_whole_trees(Choice choice);
+
 /// Each vector has one element for each input, in the order of the sum.
 struct OpenInputs {
   std::vector<CheckpointPtr> checkpoints;
@@ -25,6 +29,9 @@ struct OpenInputs {
 
 /// Opens the donor whole, and the other inputs without their optimizers.
 OpenInputs open_inputs(const Choice& choice, const Recipe& recipe);
+
+/// The inputs' positions, oldest first, if they are checkpoints of one run. Otherwise empty.
+std::vector<size_t> order_within_run(const OpenInputs& inputs);
 
 /// Opens the other inputs again with their optimizers, which hold their master weights.
 void reopen_with_optimizers(OpenInputs& inputs, const Recipe& recipe);

@@ -50,7 +50,8 @@ Job::Job(const Choice& choice, Recipe recipe, const fs::path& output,
     fail(ErrorKind::usage, "--weights gives {} for {}", count_of(listed, "weight"),
          count_of(choice.inputs.size(), "input"));
   }
-  inputs_ = open_inputs(choice, recipe_);
+  inputs_ = open_inputs(asks_for_folder(output) && !own_writer ? with_whole_trees(choice) : choice,
+                        recipe_);
   report(inputs_.diagnostics);
 
   const InputWeights weights = weigh_inputs(inputs_, recipe_);
@@ -61,11 +62,12 @@ Job::Job(const Choice& choice, Recipe recipe, const fs::path& output,
                                        recipe_.output.max_shard_size, output);
   const AveragedSets sets = !writer_.keeps_the_rest      ? AveragedSets::weights_alone
                             : recipe_.tensors.leaves_ema ? AveragedSets::model
-                                                         : AveragedSets::model_and_copy;
-  if (sets == AveragedSets::model_and_copy && keeps_masters(donor(), recipe_)) {
+                                                         : AveragedSets::all;
+  if (sets == AveragedSets::all && keeps_masters(donor(), recipe_)) {
     reopen_with_optimizers(inputs_, recipe_);
   }
-  plan_ = make_plan(inputs_.checkpoints, inputs_.donor, recipe_, weights.arithmetic, sets);
+  plan_ = make_plan(inputs_.checkpoints, inputs_.donor, recipe_, weights.arithmetic, sets,
+                    order_within_run(inputs_));
   report(plan_.diagnostics);
   if (!plan_.texts.empty() && !is_folder(donor().path))
     writer_ = adapter_folder_writer(donor(), output);
@@ -76,6 +78,10 @@ Job::Job(const Choice& choice, Recipe recipe, const fs::path& output,
   result_.weighting = weights.origin;
   result_.keys = plan_.keys;
   result_.other_keys = plan_.other_keys;
+  result_.sets = plan_.sets;
+  for (const Choice::Input& input : inputs_.choice.inputs) {
+    if (input.score) result_.scores.push_back(*input.score);
+  }
 }
 
 AverageResult Job::publish(const fs::path& output) {

@@ -12,13 +12,16 @@ namespace ckavg {
 namespace {
 
 TensorCounts count_tensors(const Checkpoint& donor, const Plan& plan, const Writer& writer,
-                           bool drops_optimizer) {
+                           const Changes& changes) {
   const auto is_averaged = [&](size_t entry) { return plan.values[entry] != nullptr; };
   TensorCounts counts;
   if (writer.keeps_the_rest) {
     for (size_t i = 0; i < donor.entries.size(); ++i) {
       counts.averaged += is_averaged(i) ? 1U : 0U;
-      counts.dropped += drops_optimizer && donor.entries[i].role == Role::optimizer ? 1U : 0U;
+      const Entry& entry = donor.entries[i];
+      const bool is_dropped =
+          (changes.drop_optimizer && entry.role == Role::optimizer) || changes.drops(entry.name);
+      counts.dropped += is_dropped && !is_averaged(i) ? 1U : 0U;
     }
   } else {
     for (const Weights::Item& item : plan.weights.items) {
@@ -41,17 +44,16 @@ PlannedOutput lay_out_output(const Checkpoint& donor, const Plan& plan, const Wr
         "adapters by themselves, and average those",
         quote(donor.path.native()));
   }
-  const bool drops_optimizer = recipe.output.drop_optimizer || plan.outdates_optimizer;
-  PlannedOutput output{
-      .layout = writer.lay_out(
-          plan.weights, {.values = plan.values,
-                         .keys = plan.keys,
-                         .drop_optimizer = drops_optimizer,
-                         .cast = plan.cast,
-                         .is_cast_implied = recipe.tensors.accumulates && !recipe.output.cast,
-                         .provenance = provenance,
-                         .accumulates = recipe.tensors.accumulates}),
-      .tensors = count_tensors(donor, plan, writer, drops_optimizer)};
+  const Changes changes{.values = plan.values,
+                        .keys = plan.keys,
+                        .drop_optimizer = recipe.output.drop_optimizer || plan.outdates_optimizer,
+                        .cast = plan.cast,
+                        .is_cast_implied = recipe.tensors.accumulates && !recipe.output.cast,
+                        .provenance = provenance,
+                        .accumulates = recipe.tensors.accumulates,
+                        .optimizer_keys = plan.optimizer_keys};
+  PlannedOutput output{.layout = writer.lay_out(plan.weights, changes),
+                       .tensors = count_tensors(donor, plan, writer, changes)};
   Layout& layout = output.layout;
   for (const auto& [name, text] : plan.texts) {
     auto file = std::ranges::find(layout.files, name, &OutputFile::name);

@@ -75,7 +75,24 @@ OrderedJson to_json(const std::vector<Diagnostic>& diagnostics) {
   return list;
 }
 
+OrderedJson to_json(const std::vector<TensorSet>& sets) {
+  OrderedJson list = OrderedJson::array();
+  for (const auto& [key, role, reason, tensors, averaged] : sets) {
+    list.push_back({{"key", key},
+                    {"role", role},
+                    {"reason", reason},
+                    {"tensors", tensors},
+                    {"averaged", averaged}});
+  }
+  return list;
+}
+
 OrderedJson to_json(const AverageResult& result) {
+  OrderedJson scores = OrderedJson::array();
+  for (const auto& [path, metric, value, source] : result.scores) {
+    scores.push_back(
+        {{"path", path.native()}, {"metric", metric}, {"value", value}, {"source", source}});
+  }
   OrderedJson inputs = OrderedJson::array();
   std::vector<size_t> ranks;
   double total = 0;
@@ -101,7 +118,9 @@ OrderedJson to_json(const AverageResult& result) {
           {"normalized", std::abs(total - 1) < 1e-9},
           {"diagnostics", to_json(result.diagnostics)},
           {"framework", result.framework.empty() ? OrderedJson() : OrderedJson(result.framework)},
-          {"weighting", describe_weighting(result)}};
+          {"weighting", describe_weighting(result)},
+          {"sets", to_json(result.sets)},
+          {"scores", scores}};
 }
 
 AverageResult result_from_json(const Json& fields) try {
@@ -127,6 +146,15 @@ AverageResult result_from_json(const Json& fields) try {
   }
   if (result.inputs.empty()) fail(ErrorKind::corrupt, "it lists no inputs");
   read_weighting(at_path(fields, "weighting"), result);
+  // Earlier releases wrote neither of these lists.
+  for (const Json& set : at_path(fields, "sets")) {
+    result.sets.push_back(
+        {set.at("key"), set.at("role"), set.at("reason"), set.at("tensors"), set.at("averaged")});
+  }
+  for (const Json& score : at_path(fields, "scores")) {
+    result.scores.push_back({score.at("path").get<std::string>(), score.at("metric"),
+                             score.at("value"), score.at("source")});
+  }
   return result;
 } catch (const Json::exception&) {
   fail(ErrorKind::corrupt, "it is not the JSON result of an average");

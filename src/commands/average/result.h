@@ -17,6 +17,7 @@ void report_in(AverageResult& result, const Diagnostics& found, const RunOptions
 void enforce_strictness(const AverageResult& result, const RunOptions& options);
 
 OrderedJson to_json(const std::vector<Diagnostic>& diagnostics);
+OrderedJson to_json(const std::vector<TensorSet>& sets);
 OrderedJson to_json(const AverageResult& result);
 AverageResult result_from_json(const Json& fields);
 

@@ -9,25 +9,17 @@
 #include "formats/open.h"
 #include "frameworks/weights.h"
 #include "model/weight_keys.h"
+#include "plan/tensor_sets.h"
 #include "select/listed.h"
 #include "select/names.h"
 #include "select/run.h"
+#include "select/scores.h"
 #include "store/files.h"
 
 namespace ckavg {
 namespace {
 
 namespace fs = std::filesystem;
-
-// A checkpoint with no clear model is still worth looking into.
-Weights weights_if_clear(const Checkpoint& checkpoint) {
-  try {
-    return find_weights(checkpoint, {});
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::selection) throw;
-    return {};
-  }
-}
 
 std::vector<std::string> other_keys(const Checkpoint& checkpoint, const Weights& weights) {
   if (weights.items.empty()) return keys_where(checkpoint.entries, looks_like_weight);
@@ -46,12 +38,22 @@ OrderedJson describe_entry(const Entry& entry, std::string_view role) {
           {"bytes", entry.bytes()}};
 }
 
-void add_tensors(const Checkpoint& checkpoint, const Weights& weights, OrderedJson& description) {
+void add_tensors(const Checkpoint& checkpoint, const Weights& weights,
+                 const Classification& classes, OrderedJson& description) {
   std::vector<std::string> roles;
   for (const Entry& entry : checkpoint.entries) {
     roles.emplace_back(entry.role == Role::optimizer ? "optimizer" : "other");
   }
   for (const Weights::Item& item : weights.items) roles[item.entry] = "weights";
+  std::vector<TensorSet> sets;
+  for (const ClassifiedSet& set : classes.sets) {
+    sets.push_back(describe_set(set));
+    for (const size_t i : set.entries) {
+      if (set.role == Role::optimizer) roles[i] = "optimizer";
+    }
+  }
+  description["sets"] = to_json(sets);
+  for (OrderedJson& set : description["sets"]) set.erase("averaged");
 
   std::map<std::string, uint64_t> bytes = {{"weights", 0}, {"optimizer", 0}, {"other", 0}};
   std::vector<std::vector<std::string>> views;
@@ -82,7 +84,8 @@ OrderedJson describe_checkpoint(const fs::path& path, const CheckpointPtr& check
   const Metadata& metadata = checkpoint->metadata;
   Facts facts = read_facts(path, metadata);
   facts.metrics.merge(read_name(base_name(path), *facts.profile).metrics);
-  const Weights weights = weights_if_clear(*checkpoint);
+  const Weights weights = find_evident_model(*checkpoint);
+  const Classification classes = classify(*checkpoint);
   OrderedJson description = {
       {"path", path.native()},
       {"format", checkpoint->format.name},
@@ -94,13 +97,14 @@ OrderedJson describe_checkpoint(const fs::path& path, const CheckpointPtr& check
       {"other_keys", other_keys(*checkpoint, weights)},
       {"record",
        metadata.provenance.empty() ? OrderedJson() : OrderedJson(parse_json(metadata.provenance))}};
-  add_tensors(*checkpoint, weights, description);
+  add_tensors(*checkpoint, weights, classes, description);
   return description;
 }
 
-OrderedJson describe_run(const fs::path& path, const std::string& pattern) {
+OrderedJson describe_run(const fs::path& path, const Selection& selection) {
   Examiner examiner;
-  Run run = scan_run({path}, {.pattern = pattern}, examiner);
+  Run run = scan_run({path}, {.pattern = selection.pattern}, examiner);
+  add_all_scores(run, selection.metrics_from);
   OrderedJson checkpoints = OrderedJson::array();
   for (const Member& member : run.members) {
     checkpoints.push_back(
@@ -108,6 +112,7 @@ OrderedJson describe_run(const fs::path& path, const std::string& pattern) {
          {"step", or_null(member.step)},
          {"epoch", or_null(member.epoch())},
          {"metrics", member.facts.metrics},
+         {"metric_sources", member.score_sources},
          {"problem", member.problem ? OrderedJson(member.problem->what()) : OrderedJson()}});
   }
   for (const Member& member : run.unplaced) run.pass_over(member, "what has no known step");
@@ -126,10 +131,15 @@ OrderedJson describe_run(const fs::path& path, const std::string& pattern) {
 
 }  // namespace
 
-OrderedJson describe(const fs::path& named, const std::string& pattern) {
+OrderedJson describe(const fs::path& named, const Selection& selection) {
   const fs::path path = as_input(named);
   if (!is_folder(path)) return describe_checkpoint(path, open_checkpoint(path));
-  if (!pattern.empty() || !looks_like_checkpoint(path)) return describe_run(path, pattern);
+  const bool is_named_as_checkpoint =
+      read_name(base_name(path), {}).kind == Name::Kind::numbered || is_own_output(path);
+  if (!selection.pattern.empty() ||
+      !(looks_like_checkpoint(path) || (is_named_as_checkpoint && is_checkpoint_tree(path)))) {
+    return describe_run(path, selection);
+  }
   try {
     // A trainer's folder may be both: the final model, and the run beside it.
     const CheckpointPtr checkpoint = open_checkpoint(path);
@@ -140,7 +150,7 @@ OrderedJson describe(const fs::path& named, const std::string& pattern) {
     if (error.kind() != ErrorKind::selection)
       throw;  // Or else its files are not shards of one model.
   }
-  return describe_run(path, pattern);
+  return describe_run(path, selection);
 }
 
 }  // namespace ckavg

@@ -2,13 +2,14 @@
 #pragma once
 
 #include <filesystem>
-#include <string>
 
+#include "ckavg/options.h"
 #include "codec/json.h"
 
 namespace ckavg {
 
 /// A checkpoint's contents or, if `named` is a folder of checkpoints, a list of them.
-OrderedJson describe(const std::filesystem::path& named, const std::string& pattern);
+/// Of the selection, only `pattern` and `metrics_from` apply.
+OrderedJson describe(const std::filesystem::path& named, const Selection& selection);
 
 }  // namespace ckavg

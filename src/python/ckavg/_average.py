@@ -45,6 +45,23 @@ class Weighting:
 
 
 @dataclass(frozen=True)
+class TensorSet:
+    key: str
+    role: str
+    reason: str
+    tensors: int
+    averaged: int
+
+
+@dataclass(frozen=True)
+class InputScore:
+    path: str
+    metric: str
+    value: float
+    source: str
+
+
+@dataclass(frozen=True)
 class Result:
     """The command's JSON result, field for field."""
 
@@ -62,6 +79,8 @@ class Result:
     framework: str | None = None
     normalized: bool = True
     weighting: Weighting | None = field(default=None, compare=False)
+    sets: list[TensorSet] = field(default_factory=list, compare=False)
+    scores: list[InputScore] = field(default_factory=list, compare=False)
 
 
 def to_result(fields: dict[str, Any]) -> Result:
@@ -75,6 +94,8 @@ def to_result(fields: dict[str, Any]) -> Result:
     own["diagnostics"] = [Diagnostic(**item) for item in fields["diagnostics"]]
     own["tensors"] = TensorCounts(**fields["tensors"])
     own["weighting"] = Weighting(**fields["weighting"])
+    own["sets"] = [TensorSet(**item) for item in fields["sets"]]
+    own["scores"] = [InputScore(**item) for item in fields["scores"]]
     return Result(**own)
 
 

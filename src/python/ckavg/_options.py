@@ -20,6 +20,7 @@ class SharedOptions(TypedDict, total=False):
     last: Optional[int]
     best: Optional[int]
     metric: Optional[str]
+    metrics_from: Optional[PathLike]
     maximize: Optional[bool]
     minimize: Optional[bool]
     since: Optional[int]
