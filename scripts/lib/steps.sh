@@ -62,7 +62,7 @@ test_asan() {
   sanitized_run asan run_in_shards "$build/asan/bin/unit_tests"
   sanitized_run asan without_network "$dev/bin/python" "${parallel_pytest[@]}" -m "not heavy" \
     -k "not (test_buckets.py and aws)" tests/remote/test_{buckets,s3,aws_keys,habits,gcs,hub,web}.py \
-    tests/e2e/test_{values,structure,torch_files,pickles,conformance,ring,watch,search,selection,version_1,reading,alignment,adapters,weighting}.py
+    tests/e2e/test_{values,structure,torch_files,pickles,conformance,ring,watch,search,selection,version_1,reading,alignment,adapters,weighting,scores,tensor_sets,run_layouts}.py
 }
 
 test_tsan() {

@@ -109,3 +109,47 @@ def test_an_index_that_is_compressed_with_snappy():
     assert tf.train.load_variable("run/ckpt-3", name) == 10
     ckavg("run", "--last", 2, "-o", "out")
     assert tf.train.load_variable("out", name) == 9
+
+
+@pytest.mark.parametrize("log", ["csv", "events"])
+def test_a_resumed_run_is_ranked_from_its_own_log(log):
+    data = np.random.default_rng(0).normal(size=(4, 8)).astype("float32")
+    losses = {}
+
+    def fit(first, last, values):
+        def score(epoch, logs):
+            logs["val_loss"] = losses[epoch + 1] = values[epoch - first]
+
+        callbacks = [
+            keras.callbacks.LambdaCallback(on_epoch_end=score),
+            keras.callbacks.ModelCheckpoint(
+                "run/saved/{epoch:02d}.weights.h5", save_weights_only=True
+            ),
+            keras.callbacks.CSVLogger("run/history.csv", append=True)
+            if log == "csv"
+            else keras.callbacks.TensorBoard("run/logs", write_graph=False),
+        ]
+        model.fit(
+            data, data.sum(1), initial_epoch=first, epochs=last, verbose=0, callbacks=callbacks
+        )
+
+    Path("run").mkdir()
+    model = built("float32")
+    fit(0, 4, [0.9, 0.25, 0.125, 0.1])
+    fit(2, 5, [0.75, 0.5, 0.625])
+    Path("run/saved/01.weights.h5").unlink()
+    result = ckavg("run", "--best", 4, "--metric", "val_loss", "-o", "out.weights.h5", "--strict")
+    ranked = [
+        (item["step"], score["value"]) for item, score in zip(result["inputs"], result["scores"])
+    ]
+    assert ranked == [(epoch, losses[epoch]) for epoch in (2, 4, 5, 3)]
+
+
+def test_layers_that_a_second_build_numbers_anew():
+    weights = []
+    for name in ("a.h5", "b.h5"):
+        model = keras.Sequential([keras.Input((4,)), *(keras.layers.Dense(4) for _ in range(11))])
+        model.save(name)
+        weights.append(model.get_weights())
+    ckavg("a.h5", "b.h5", "-o", "average.h5")
+    assert_holds_mean(keras.saving.load_model("average.h5"), weights)
