@@ -23,7 +23,7 @@ from reference_adapters import (
 from reference_arithmetic import Value, floating_sum, integer_sum, kept
 from reference_names import counterparts, has_row_for_each_token, is_selected, renamed
 from reference_weights import check_weighting_options, has_decimal_weights, scheme_of
-from refusals import Causes, refusal
+from refusals import Causes, Refusal, refusal
 
 # ckavg reports the error of averaged LoRA factors under one of two codes, by its size.
 LORA_MEASURE = "lora-factors or lora-error"
@@ -220,7 +220,26 @@ def _average_sets(draw, inputs, weights, expected):
     if not changed_names and not expected.updates:
         raise refusal("selection", "nothing", "--include", "--exclude")
     _warn_of_unmatched_patterns(draw, sets, expected)
+    if _averages_ema(draw, inputs):
+        averaged |= _average_ema(draw, inputs, weights, expected)
     return averaged
+
+
+def _averages_ema(draw, inputs):
+    is_chosen = draw.get("--key") or is_weights_only(draw)
+    return "ema" in inputs[0].sets and len(inputs) > 1 and not is_chosen
+
+
+def _average_ema(draw, inputs, weights, expected):
+    """--align and --rename are for the model. A further set that does not match stays as it is."""
+    options = {flag: x for flag, x in draw.options.items() if flag not in ("--align", "--rename")}
+    plain, sets = replace(draw, options=options), [each.sets.get("ema", {}) for each in inputs]
+    try:
+        average = _SetAverage(plain, inputs, sets, weights, expected, partial(is_selected, draw))
+        return {"ema": average.values(sets[0])}
+    except Refusal:
+        expected.warnings.add("weights-not-averaged")
+        return {}
 
 
 def _warn_of_unmatched_patterns(draw, sets, expected):
@@ -239,6 +258,7 @@ class _SetAverage:
     def __init__(self, draw, inputs, sets, weights, expected, is_wanted):
         self.draw, self.weights, self.expected, self.is_wanted = draw, weights, expected, is_wanted
         self.averaged = []  # The names of the tensors that are sums.
+        self.masks = {}  # The `Value` of each mask that need not be the donor's.
         self.causes = Causes()
         self.is_exact = draw.get("--lora") == "exact"
         self.sources = []
@@ -266,7 +286,7 @@ class _SetAverage:
         for name in (name for name in donors if name not in joined):
             is_left_out = not self.is_wanted(name) or (self.is_exact and is_factor(name))
             value = None if is_left_out else self.causes.attempt(self._average, name, donors[name])
-            values[name] = value or kept(donors[name])
+            values[name] = value or self.masks.get(name) or kept(donors[name])
             if is_alpha(name):
                 values[name].dtype = None
             self.averaged += [name] if value else []
@@ -284,6 +304,11 @@ class _SetAverage:
             if len(tensors) > 1:
                 self.expected.warnings.add("partly-aligned")
             return None
+        if donor.dtype == torch.bool and not self.weights[0]:
+            # A mask is the heaviest input's. Booleans that are all alike are no mask.
+            heaviest = [t for t, w in zip(tensors, self.weights) if w == max(self.weights)]
+            choices = torch.stack([donor, *heaviest])
+            self.masks[name] = Value(choices.all(0), torch.bool, highest=choices.any(0))
         if donor.dtype == torch.bool or is_alpha(name):
             return None
         rows = self._shared_rows(name, tensors)
