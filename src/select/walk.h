@@ -3,7 +3,7 @@
 // folders:
 //
 //   run/outputs/saves/epoch_3.pt
-//   run/checkpoints/020000/policy/model.safetensors
+//   run/checkpoints/020000/policy/model.pt
 //   run/version_0/checkpoints/epoch=3.ckpt and run/version_1/checkpoints/epoch=7.ckpt
 #pragma once
 

@@ -60,11 +60,15 @@ TABLES = {
     "a declared separator": "sep=;\nepoch;val_loss\n1;9,0E-01\n2;3,0E-01\n3;0,4\n4;0,6",
     "quoted commas": '"epoch","val_loss"\n"1","0,9"\n"2","0,3"\n"3","0,4"\n"4","0,6"\n',
     "tabs and old line ends": "epoch\tval_loss\r1\t0.9\r2\t0.3\r3\t0.4\r4\t0.6\r",
-    "titles and gaps": "My results,,\n,,\n Epoch , Val Loss ,\n1.0,0.9,\n,,\n2.0,0.3,\n3,.4,\n4,0.6,\n,,\n",
+    "titles and gaps": (
+        "My results,,\n,,\n Epoch , Val Loss ,\n1.0,0.9,\n,,\n2.0,0.3,\n3,.4,\n4,0.6,\n,,\n"
+    ),
     "percentages": "epoch,val_loss\n1,0.9\n2,30%\n3,40 %\n4,0.6\n",
     "thousands": 'epoch,val_loss\n1,"1,900.5"\n2,300\n3,"1,000.25"\n4,1 600.5\n',
     "a note of two lines": 'epoch,note,val_loss\n1,"a, ""b""\nc",0.9\n2,,0.3\n3,é,0.4\n4,,0.6\n',
-    "names": "val_loss,which\n0.9,epoch_1\n0.3,C:\\run\\EPOCH_2.PT\n0.4,/old/run/epoch_3.pt\n0.6,epoch_4.pt\n",
+    "names": (
+        "val_loss,which\n0.9,epoch_1\n0.3,C:\\run\\EPOCH_2.PT\n0.4,/old/epoch_3.pt\n0.6,epoch_4.pt\n"
+    ),
     "any heading": "file,mine\nepoch_1.pt,9\nepoch_2.pt,3\nepoch_3.pt,4\nepoch_4.pt,6\n",
     "json lines": "".join(f'{{"epoch": {n}, "val_loss": {x}}}\n' for n, x in enumerate(LOSSES, 1)),
     "a json list": json.dumps(

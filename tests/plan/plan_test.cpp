@@ -138,7 +138,9 @@ TEST_P(Planning, AccountsForEveryTensor) {
   const std::vector inputs = {input_for(expected, 1), input_for(expected, 3)};
   const auto run = [&] { return plan_mean(inputs, expected.options, expected.sets); };
   if (!expected.refusal.empty()) {
-    EXPECT_THAT(run, fails(ErrorKind::unsupported, expected.refusal));
+    const bool asks_for_key = expected.refusal.starts_with("--key");
+    EXPECT_THAT(
+        run, fails(asks_for_key ? ErrorKind::selection : ErrorKind::unsupported, expected.refusal));
     return;
   }
   const Plan plan = run();
