@@ -199,8 +199,8 @@ def test_key_names_another_root():
     for n in (1.0, 3.0):
         roots = {name: tf.train.Checkpoint(w=tf.Variable([n, n])) for name in ("model", "ema")}
         tf.train.Checkpoint(**roots).write(f"run/ckpt-{n:.0f}")
-    assert ckavg("run", "--last", 2, "-o", "out")["other_keys"] == ["ema"]
-    ckavg("run", "--last", 2, "-o", "out", "--key", "ema")
+    assert ckavg("run", "--last", 2, "-o", "out", "--strict")["keys"] == ["model", "ema"]
+    assert ckavg("run", "--last", 2, "-o", "out", "--key", "ema")["other_keys"] == ["model"]
     found = {name.split("/")[0]: value for name, value in variables("out").items()}
     assert (found["model"][0], found["ema"][0]) == (3, 2)
 
