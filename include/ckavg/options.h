@@ -51,7 +51,9 @@ struct RunOptions {
 enum class Donor { first, last };
 enum class Integers { mean, keep };
 enum class Lora { factors, exact };
-enum class OutputFormat { same, torch, libtorch, safetensors };
+enum class OutputFormat { same, torch, libtorch, safetensors, state_dict };
+enum class Missing { donor, mean };
+enum class Method { mean, slerp, model_stock, ties, dare_linear, dare_ties };
 
 /// One of an average's inputs.
 struct AveragedInput {
@@ -113,6 +115,18 @@ struct AverageOptions {
   std::vector<std::string> renames;  ///< Each is "REGEX=TEXT".
   Lora lora = Lora::factors;
   std::vector<double> input_widths;  ///< For the weighting "posthoc:WIDTH".
+
+  /// The model that the inputs are changes to. The output is then the whole model, in the base's
+  /// layout. docs/merging.md describes this and the fields after it.
+  std::filesystem::path base;
+  Method method = Method::mean;
+  std::optional<double> density;
+  std::optional<double> scale;
+  std::optional<int64_t> seed;
+  std::vector<std::string> weights_for;  ///< Each is "REGEX=A,B".
+
+  Missing missing = Missing::donor;
+  bool for_inference = false;
 };
 
 }  // namespace ckavg

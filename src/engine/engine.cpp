@@ -7,6 +7,7 @@
 
 #include "base/fail.h"
 #include "engine/evaluator.h"
+#include "engine/measuring.h"
 #include "engine/preparation.h"
 #include "engine/scan.h"
 #include "engine/schedule.h"
@@ -23,7 +24,9 @@ BoxCutter cut_elements(const Elements& elements, uint64_t chunk_bytes) {
   // because their accumulators are much wider than their elements.
   const bool integers =
       !std::holds_alternative<Copy>(value.op) && family_of(value.dtype) == Family::integer;
-  const uint64_t width = integers ? sizeof(Int128) : std::max<uint64_t>(size_of(value.dtype), 2);
+  // A merge holds each of its inputs as float32.
+  const uint64_t least = std::holds_alternative<Merge>(value.op) ? sizeof(float) : 2;
+  const uint64_t width = integers ? sizeof(Int128) : std::max(size_of(value.dtype), least);
   return {elements.box, elements.order, chunk_bytes / width};
 }
 
@@ -44,6 +47,7 @@ class Engine {
         chunk_bytes_(pacing.chunk_bytes),
         buffer_(pacing.is_sent_in_parts ? options.buffer / 2 : options.buffer),
         verifier_(options.verify),
+        factors_(chosen_kernels().merge.panel_width),
         chunks_(pacing.is_sent_in_parts) {
     complete(layout);
     for (OutputFile& file : layout.files) {
@@ -52,7 +56,7 @@ class Engine {
     }
     const Kernels& kernels = chosen_kernels();
     for (unsigned i = 0; i < thread_count(options.threads); ++i) {
-      workers_.emplace_back(kernels, verifier_, findings_);
+      workers_.emplace_back(kernels, factors_, verifier_, findings_);
     }
   }
 
@@ -62,6 +66,7 @@ class Engine {
       if (options_.progress) options_.progress(done_, total_);
     };
     poll();
+    measure_values(layout_, options_);
     run_chunks(poll);
     finish_verifying(verifier_, options_);
     for (FileJob& job : files_) {
@@ -102,8 +107,8 @@ class Engine {
   };
 
   struct Worker {
-    Worker(const Kernels& kernels, Verifier& verifier, Findings& findings)
-        : reader(&verifier), evaluator(kernels, reader, findings) {}
+    Worker(const Kernels& kernels, FactorCache& factors, Verifier& verifier, Findings& findings)
+        : reader(&verifier), evaluator(kernels, factors, reader, findings) {}
 
     TensorReader reader;
     Evaluator evaluator;
@@ -171,8 +176,7 @@ class Engine {
     }
     const auto& whole = std::get<Elements>(job.range->content);
     const Box box = cut_elements(whole, job.chunk_bytes).cut(chunk).box;
-    for_each_read({whole.value, box, whole.order},
-                  [&](const Read& read) { add_spans(read.tensor, read.box, spans); });
+    add_spans({whole.value, box, whole.order}, chunk == 0, spans);
   }
 
   void run_chunk(uint64_t number, Worker& worker) {
@@ -288,6 +292,7 @@ class Engine {
   uint64_t chunk_bytes_;
   uint64_t buffer_;  // The share of --buffer that is for reading ahead.
   Verifier verifier_;
+  FactorCache factors_;
   Findings findings_;
   std::deque<FileJob> files_;
   std::vector<RangeJob> ranges_;

@@ -15,6 +15,22 @@ std::string_view Evaluator::evaluate(const Sum& sum, const Elements& chunk) {
   return summer_.compute({*chunk.value, sum, chunk.box, chunk.order});
 }
 
+std::string_view Evaluator::evaluate(const LowRank& /*low_rank*/, const Elements& chunk) {
+  return merger_.compute(chunk);
+}
+
+// Once it is measured, the SLERP of two plain tensors is a Sum, for which the kernels are quicker.
+std::string_view Evaluator::evaluate(const Merge& merge, const Elements& chunk) {
+  if (merge.method != Method::slerp) return merger_.compute(chunk);
+  Sum sum{.how = merge.measured->arc};
+  for (const ValuePtr& input : merge.inputs) {
+    const auto* copy = std::get_if<Copy>(&input->op);
+    if (copy == nullptr) return merger_.compute(chunk);
+    sum.from.push_back(copy->from);
+  }
+  return evaluate(sum, chunk);
+}
+
 std::string_view Evaluator::evaluate(const Join& join, const Elements& chunk) {
   const std::vector<Portion> portions = portions_of(join, chunk);
   if (portions.size() == 1) return evaluate(portions.front().elements);

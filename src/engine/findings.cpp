@@ -27,6 +27,12 @@ Diagnostics Findings::diagnostics() const {
             "the inputs are infinite in different places in {}, so the average is not finite there",
             names);
         break;
+      case Kind::not_finite:
+        found.add(Code::infinite,
+                  "the merge is not finite in {}. An input may be infinite there, or have NaN "
+                  "elsewhere in the tensor, or DoRA may divide by a norm of 0",
+                  names);
+        break;
       case Kind::negative:
         found.add(
             Code::negative_variance,

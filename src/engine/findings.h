@@ -13,7 +13,7 @@ namespace ckavg {
 /// What the threads notice in the values, gathered into a few warnings in a fixed order.
 class Findings {
  public:
-  enum class Kind : uint8_t { not_a_number, partly_infinite, clamped, negative };
+  enum class Kind : uint8_t { not_a_number, partly_infinite, not_finite, clamped, negative };
 
   /// `input` names the file, where one is to blame.
   void add(Kind kind, const Value& tensor, const std::string& input = {});

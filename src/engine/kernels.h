@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -31,6 +32,46 @@ struct SumKernels {
                  Number limit);
 };
 
+/// The product of two matrices, of which the right one is stored in panels. A panel has
+/// `MergeKernels::panel_width` columns for each place along the rank.
+struct Product {
+  const float* left;  ///< In row-major order.
+  const float* panels;
+  size_t rows;
+  size_t rank;
+};
+
+/// Decides whether DARE keeps an element, from the element's index alone.
+struct Dice {
+  uint64_t key;
+  uint32_t first;  ///< The low bits of the first element's index. They must not wrap round.
+  uint32_t odds;   ///< The chance of keeping an element, in 2^24ths.
+};
+
+/// Loops over float32. Every instruction set gives the same bits here too.
+struct MergeKernels {
+  size_t panel_width;
+
+  /// Adds `count` of the product's columns, from `first`, to the rows of `out`.
+  void (*add_product)(float* out, size_t row_stride, const Product& product, size_t first,
+                      size_t count);
+
+  /// x -= base. Equal elements give 0, even if they are infinite.
+  void (*subtract)(float* x, const float* base, size_t count);
+
+  /// These two sum in float64.
+  double (*dot)(const float* a, const float* b, size_t count);
+  double (*sum_of_sizes)(const float* x, size_t count);
+
+  /// These two multiply the elements that they keep by `factor`, and set the others to 0.
+  void (*keep_from)(float* x, size_t count, uint32_t least_bits, float factor);
+  void (*keep_at_random)(float* x, size_t count, const Dice& dice, float factor);
+
+  /// Sums the weighted terms that have the sign of their total. With `normalize`, divides by the
+  /// sum of those terms' weights.
+  void (*elect)(float* out, std::span<const Term<float>> terms, size_t count, bool normalize);
+};
+
 struct Kernels {
   std::string_view name;
   SumKernels<float> narrow;
@@ -39,6 +80,8 @@ struct Kernels {
   /// Quicker than `narrow`, for when the inputs and the output all are bfloat16. The sum's elements
   /// are in an order of their own, and where `divide` is false, what it wrote is of no use.
   SumKernels<float> bfloat16;
+
+  MergeKernels merge;
 };
 
 /// Those that this machine can run, slowest first.

@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "engine/kernels.h"
+#include "engine/merge_loops.h"
 
 namespace ckavg {
 namespace {
@@ -210,6 +211,7 @@ extern const Kernels CKAVG_KERNELS;
 const Kernels CKAVG_KERNELS = {CKAVG_KERNELS_NAME,
                                {add<float>, divide<float>},
                                {add<double>, divide<double>},
-                               {add_bfloat16, divide_bfloat16}};
+                               {add_bfloat16, divide_bfloat16},
+                               merge_loops::kTable};
 
 }  // namespace ckavg

@@ -9,6 +9,7 @@ namespace ckavg {
 namespace {
 
 bool is_transposed(const Read& read) {
+  if (read.is_shared) return false;
   const Shape& extent = read.box.extent;
   const auto outer = std::ranges::find_if(read.order, [&](size_t i) { return extent[i] > 1; });
   if (outer == read.order.end()) return false;

@@ -43,6 +43,12 @@ void add_spans(const Tensor& tensor, const Box& box, std::vector<Span>& spans) {
   }
 }
 
+void add_spans(const Elements& chunk, bool is_first, std::vector<Span>& spans) {
+  for_each_read(chunk, [&](const Read& read) {
+    if (is_first || !read.is_shared) add_spans(read.tensor, read.box, spans);
+  });
+}
+
 std::span<char> TensorReader::read(const Tensor& tensor, const Box& box, const AxisOrder& order,
                                    Buffer& buffer) {
   const uint64_t size = size_of(tensor.dtype());

@@ -5,13 +5,17 @@
 
 #include "base/buffer.h"
 #include "engine/verifier.h"
-#include "model/tensor.h"
+#include "model/value.h"
 #include "store/fetch.h"
 
 namespace ckavg {
 
 /// Adds what reading `box` will ask of the tensor's sources.
 void add_spans(const Tensor& tensor, const Box& box, std::vector<Span>& spans);
+
+/// Adds what evaluating one chunk of a value will ask for. Only the first chunk reads what they
+/// share.
+void add_spans(const Elements& chunk, bool is_first, std::vector<Span>& spans);
 
 /// Reads boxes of tensors, however they are strided and cut up. One thread uses each.
 class TensorReader {

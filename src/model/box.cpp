@@ -74,6 +74,23 @@ std::vector<Box> boxes_of_run(const Shape& shape, uint64_t start, uint64_t count
   return boxes;
 }
 
+std::vector<ElementRun> runs_of_box(const Shape& shape, const Box& box) {
+  std::vector<ElementRun> runs = {{0, 1}};
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    std::vector<ElementRun> longer;
+    for (const auto [start, count] : runs) {
+      if (box.extent[axis] == shape[axis]) {
+        longer.push_back({start * shape[axis], count * shape[axis]});
+        continue;
+      }
+      for (uint64_t i = start; i < start + count; ++i)
+        longer.push_back({(i * shape[axis]) + box.origin[axis], box.extent[axis]});
+    }
+    runs = std::move(longer);
+  }
+  return runs;
+}
+
 BoxCutter::BoxCutter(Box box, AxisOrder order, uint64_t most_elements)
     : box_(std::move(box)), order_(std::move(order)), steps_(order_.size(), 1) {
   if (volume(box_.extent) == 0) {

@@ -43,6 +43,15 @@ bool overlap(const Box& a, const Box& b);
 /// row, whole rows, and the start of a row.
 std::vector<Box> boxes_of_run(const Shape& shape, uint64_t start, uint64_t count);
 
+/// Elements that follow each other in row-major order.
+struct ElementRun {
+  uint64_t start;  ///< The index of the first, within the whole shape.
+  uint64_t count;
+};
+
+/// The longest runs that make up a box of `shape`, in order. This is the reverse of `boxes_of_run`.
+std::vector<ElementRun> runs_of_box(const Shape& shape, const Box& box);
+
 /// Cuts a box into smaller ones that follow each other when it is packed in a given order.
 class BoxCutter {
  public:

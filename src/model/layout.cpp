@@ -17,7 +17,7 @@ uint64_t bytes_to_read(const Content& content) {
   if (elements == nullptr) return size_of(content);
   uint64_t bytes = 0;
   for_each_read(*elements, [&](const Read& read) {
-    bytes += size_of(read.tensor.dtype()) * volume(read.box.extent);
+    if (!read.is_shared) bytes += size_of(read.tensor.dtype()) * volume(read.box.extent);
   });
   return bytes;
 }

@@ -30,7 +30,38 @@ void add_flattened(const Join::Block& block, const Box& wanted, std::vector<Port
   }
 }
 
+using Visit = std::function<void(const Read&)>;
+
+// The operands of a LowRank and of a Merge are always read in row-major order.
+void visit_operand(const ValuePtr& operand, const Box& box, const Visit& visit) {
+  for_each_read({operand, box, row_major(box.extent.size())}, visit);
+}
+
+void visit_reads(const LowRank& low_rank, const Box& box, const Visit& visit) {
+  visit_operand(low_rank.base, box, visit);
+  const auto visit_whole = [&](const Tensor& tensor) {
+    visit({tensor, Box::whole(tensor.shape()), row_major(tensor.shape().size()), 0, true});
+  };
+  for (const Update& update : low_rank.updates) {
+    visit_whole(*update.left.from);
+    visit_whole(*update.right.from);
+  }
+  if (low_rank.magnitudes != nullptr) visit_whole(*low_rank.magnitudes);
+}
+
+void visit_reads(const Merge& merge, const Box& box, const Visit& visit) {
+  if (merge.base) visit_operand(merge.base, box, visit);
+  for (size_t i = 0; i < merge.inputs.size(); ++i) {
+    if (merge.reads(i)) visit_operand(merge.inputs[i], box, visit);
+  }
+}
+
 }  // namespace
+
+bool Merge::reads(size_t i) const {
+  const bool is_all_dropped = is_sparse(method) && mixing.densities[i] == 0;
+  return inputs[i] != base && mixing.weights[i] != 0 && !is_all_dropped;
+}
 
 ValuePtr Value::copy_of(std::string name, const Tensor& tensor) {
   return std::make_shared<Value>(
@@ -43,6 +74,23 @@ ValuePtr Value::sum_of(std::string name, DType dtype, Shape shape, Sum sum) {
 
 ValuePtr Value::joined(std::string name, DType dtype, Shape shape, Join join) {
   return std::make_shared<Value>(Value{std::move(name), dtype, std::move(shape), std::move(join)});
+}
+
+ValuePtr Value::updated(std::string name, LowRank low_rank) {
+  if (low_rank.magnitudes != nullptr) low_rank.measured = std::make_shared<Measurement>();
+  Shape shape = low_rank.base->shape;
+  return std::make_shared<Value>(
+      Value{std::move(name), DType::float32, std::move(shape), std::move(low_rank)});
+}
+
+ValuePtr Value::merged(std::string name, Shape shape, Merge merge) {
+  const Method method = merge.method;
+  if (method == Method::slerp || method == Method::model_stock || method == Method::ties ||
+      (drops_at_random(method) && merge.mixing.rescale)) {
+    merge.measured = std::make_shared<Measurement>();
+  }
+  return std::make_shared<Value>(
+      Value{std::move(name), DType::float32, std::move(shape), std::move(merge)});
 }
 
 ValuePtr Value::zeros(std::string name, DType dtype, Shape shape) {
@@ -59,6 +107,8 @@ ValuePtr Value::cast_to(DType dtype, const ValuePtr& value) {
                    return Sum{{copy.from}, std::make_shared<Arithmetic>(Arithmetic::uniform(1))};
                  },
                  [](const Sum& sum) -> Op { return sum; },
+                 [](const LowRank& low_rank) -> Op { return low_rank; },
+                 [](const Merge& merge) -> Op { return merge; },
                  [&](Join join) -> Op {
                    for (Join::Block& block : join.blocks) block.value = cast_to(dtype, block.value);
                    return join;
@@ -99,6 +149,8 @@ void for_each_read(const Elements& elements, const std::function<void(const Read
                      visit({*sum.from[term], elements.box, elements.order, term});
                    }
                  },
+                 [&](const LowRank& low_rank) { visit_reads(low_rank, elements.box, visit); },
+                 [&](const Merge& merge) { visit_reads(merge, elements.box, visit); },
                  [&](const Join& join) {
                    for (const Portion& portion : portions_of(join, elements)) {
                      for_each_read(portion.elements, visit);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "model/arithmetic.h"
+#include "model/mixing.h"
 #include "model/tensor.h"
 
 namespace ckavg {
@@ -42,9 +43,56 @@ struct Join {
   std::vector<Block> blocks;  ///< The places fill the shape exactly, and are in order in a vector.
 };
 
+/// One of the two matrices of a low-rank update, as a view of a tensor in row-major order. Its
+/// element for an expert, a row or column `i` and a place `k` along the rank is the tensor's
+/// element number `offset + expert * expert_step + i * step + k * rank_step`.
+struct Factor {
+  const Tensor* from = nullptr;
+  uint64_t offset = 0;
+  uint64_t expert_step = 0;
+  uint64_t step = 0;
+  uint64_t rank_step = 0;
+};
+
+/// Adds `scale * left[row, k] * right[column, k]`, summed over k, to each element of a matrix.
+struct Update {
+  Factor left;
+  Factor right;
+  uint64_t rank = 0;
+  double scale = 1;
+};
+
+/// A value plus low-rank updates, computed in float32. The first axis counts the rows, and the
+/// other axes together count the columns.
+struct LowRank {
+  ValuePtr base;
+  std::vector<Update> updates;
+  bool has_experts = false;  ///< One more axis comes first, with a matrix for each expert.
+
+  /// For DoRA. Each slice along `magnitude_axis` is scaled to have its norm from this tensor.
+  const Tensor* magnitudes = nullptr;
+  size_t magnitude_axis = 0;
+  std::shared_ptr<Measurement> measured;  ///< Null unless there are magnitudes.
+};
+
+/// Combines values by a method, in float32. With a base, the method applies to each input minus the
+/// base, and its result is scaled and added to the base. As in a Sum, an operand may be larger than
+/// the value. An input that is the same pointer as the base is not read.
+struct Merge {
+  Method method = Method::mean;
+  ValuePtr base;  ///< Null for `slerp`, and may be null for `mean`.
+  std::vector<ValuePtr> inputs;
+  Mixing mixing;
+  uint64_t key = 0;                       ///< Decides which elements DARE drops.
+  std::shared_ptr<Measurement> measured;  ///< Null if the method needs no pass before writing.
+
+  /// Whether input `i` can change the result.
+  [[nodiscard]] bool reads(size_t i) const;
+};
+
 /// How a value is computed. To add an operation, give it a case here, in `for_each_read`, in
 /// `Value::cast_to` and in the engine's `Evaluator`. None of those compiles while it lacks a case.
-using Op = std::variant<Copy, Sum, Join>;
+using Op = std::variant<Copy, Sum, Join, LowRank, Merge>;
 
 /// Names that are tied in every input share one Value, which is how a format knows to tie them.
 struct Value {
@@ -59,6 +107,11 @@ struct Value {
   static ValuePtr copy_of(std::string name, const Tensor& tensor);
   static ValuePtr sum_of(std::string name, DType dtype, Shape shape, Sum sum);
   static ValuePtr joined(std::string name, DType dtype, Shape shape, Join join);
+
+  /// These two are in float32, and give the operation a `measured` if it needs one.
+  static ValuePtr updated(std::string name, LowRank low_rank);
+  static ValuePtr merged(std::string name, Shape shape, Merge merge);
+
   static ValuePtr zeros(std::string name, DType dtype, Shape shape);
 
   /// The same value in another dtype of the same family. A sum is still rounded only once.
@@ -92,6 +145,9 @@ struct Read {
   const Box& box;
   const AxisOrder& order;
   size_t term;  ///< The tensor's position in its Sum, which is usually its input's. 0 for a Copy.
+
+  /// All the chunks of a value need this box, so the engine reads it once and keeps it.
+  bool is_shared = false;
 };
 
 /// Calls `visit` for every read that evaluating `elements` makes. Reading ahead, checksums,

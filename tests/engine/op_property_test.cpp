@@ -2,8 +2,9 @@
 // recursive evaluator gives.
 //
 // The inputs are small whole numbers and the weights are multiples of 1/8, so every result is exact
-// in every dtype, and the evaluator needs no rounding of its own. Rounding is tested against
-// LibTorch in tests/libtorch/property_test.cpp.
+// in float32, and the evaluator rounds only once, to 16 bits. The rounding of sums is tested
+// against LibTorch in tests/libtorch/property_test.cpp, and the methods that are never exact in
+// tests/e2e.
 
 #include <bit>
 #include <cmath>
@@ -20,6 +21,13 @@
 namespace ckavg::op_property {
 namespace {
 
+// To nearest even, with this many significant bits.
+double rounded(double number, int bits) {
+  int exponent = 0;
+  const double fraction = std::frexp(number, &exponent);
+  return std::ldexp(std::nearbyint(std::ldexp(fraction, bits)), exponent - bits);
+}
+
 uint16_t float16_bits(double number) {
   if (std::isnan(number)) return 0x7E00;
   if (number == 0) return 0;
@@ -31,6 +39,8 @@ uint16_t float16_bits(double number) {
 
 std::string encoded(DType dtype, double number) {
   std::string bytes;
+  if (dtype == DType::float16 || dtype == DType::bfloat16)
+    number = rounded(number, dtype == DType::float16 ? 11 : 8);
   const auto single = static_cast<float>(number);
   switch (dtype) {
     case DType::float64: put<double>(bytes, number); break;
@@ -107,6 +117,11 @@ class Forest {
                            shape.size() == 1 ? flat_join(dtype, shape.front(), depth)
                                              : tiled_join(dtype, shape, depth));
     }
+    if (depth >= 0 && !is_integer_ && volume(shape) > 0 && below(3) == 0) {
+      const bool is_matrix = shape.size() > 1 && below(2) == 0;
+      return Value::cast_to(dtype,
+                            is_matrix ? any_low_rank(shape, depth) : any_merge(shape, depth));
+    }
     switch (below(8)) {
       case 0: return Value::copy_of("copy", input(dtype, shape));
       case 1: return Value::zeros("zeros", dtype, shape);
@@ -138,10 +153,111 @@ class Forest {
       }
       return element(*block.value, inner);
     };
-    return std::visit(Overloaded{of_copy, of_sum, of_join}, value.op);
+    const auto of_low_rank = [&](const LowRank& low_rank) {
+      return updated(low_rank, value.shape, index);
+    };
+    const auto of_merge = [&](const Merge& merge) { return merged(merge, value.shape, index); };
+    return std::visit(Overloaded{of_copy, of_sum, of_join, of_low_rank, of_merge}, value.op);
   }
 
  private:
+  [[nodiscard]] double updated(const LowRank& low_rank, const Shape& shape,
+                               const Shape& index) const {
+    const size_t row_axis = low_rank.has_experts ? 1 : 0;
+    uint64_t column = 0;
+    for (size_t axis = row_axis + 1; axis < shape.size(); ++axis)
+      column = (column * shape[axis]) + index[axis];
+    const auto at = [&](const Factor& factor, uint64_t i, uint64_t k) {
+      const uint64_t expert = low_rank.has_experts ? index[0] : 0;
+      return numbers_.at(factor.from)
+          .at({factor.offset + (expert * factor.expert_step) + (i * factor.step) +
+               (k * factor.rank_step)});
+    };
+    double total = element(*low_rank.base, index);
+    for (const auto& [left, right, rank, scale] : low_rank.updates) {
+      for (uint64_t k = 0; k < rank; ++k)
+        total += scale * at(left, index[row_axis], k) * at(right, column, k);
+    }
+    return total;
+  }
+
+  // Whether TIES keeps an element of an input's change: fewer than its share come before it.
+  [[nodiscard]] bool is_kept(const Merge& merge, size_t input, const Shape& shape,
+                             const Shape& index) const {
+    std::map<Shape, double>& sizes = sizes_[{merge.measured.get(), input}];
+    if (sizes.empty()) {
+      for_each_index(Box::whole(shape), row_major(shape.size()), [&](const Shape& other) {
+        sizes[other] = std::abs(element(*merge.inputs[input], other) - element(*merge.base, other));
+      });
+    }
+    const double own = sizes.at(index);
+    const auto before = std::ranges::count_if(sizes, [&](const auto& other) {
+      return other.second > own || (other.second == own && other.first < index);
+    });
+    return static_cast<double>(before) <
+           std::max(1.0,
+                    std::floor(merge.mixing.densities[input] * static_cast<double>(volume(shape))));
+  }
+
+  [[nodiscard]] double merged(const Merge& merge, const Shape& shape, const Shape& index) const {
+    const double base = merge.base ? element(*merge.base, index) : 0;
+    std::vector<double> votes;
+    for (size_t i = 0; i < merge.inputs.size(); ++i) {
+      const double weight = merge.mixing.weights[i];
+      if (weight != 0 && (merge.method != Method::ties || is_kept(merge, i, shape, index)))
+        votes.push_back(weight * (element(*merge.inputs[i], index) - base));
+    }
+    const bool is_plus = std::reduce(votes.begin(), votes.end()) >= 0;
+    if (merge.method == Method::ties)
+      std::erase_if(votes, [&](double vote) { return (vote > 0) != is_plus; });
+    return base + (merge.mixing.scale * std::reduce(votes.begin(), votes.end()));
+  }
+
+  // An operand is in float32, in which all these small numbers and their products are exact.
+  ValuePtr any_operand(const Shape& shape, int depth) {
+    return below(2) == 0 ? Value::copy_of("operand", input(any_dtype(), shape))
+                         : grow(DType::float32, shape, depth > 0 ? 0 : -1);
+  }
+
+  // The axes of the expert, of the row and of the rank lie in the tensor in any order.
+  Factor any_factor(const Shape& extent) {
+    const Shape steps = packed_strides(extent, any_order(3));
+    const uint64_t offset = below(3);
+    return {&input(any_dtype(), {offset + volume(extent)}), offset, steps[0], steps[1], steps[2]};
+  }
+
+  ValuePtr any_low_rank(const Shape& shape, int depth) {
+    LowRank low_rank{.base = any_operand(shape, depth),
+                     .has_experts = shape.size() > 2 && below(2) == 0};
+    const uint64_t experts = low_rank.has_experts ? shape[0] : 1;
+    const uint64_t rows = shape[low_rank.has_experts ? 1 : 0];
+    for (uint64_t count = 1 + below(2); count > 0; --count) {
+      const uint64_t rank = 1 + below(3);
+      low_rank.updates.push_back({any_factor({experts, rows, rank}),
+                                  any_factor({experts, volume(shape) / experts / rows, rank}), rank,
+                                  below(2) == 0 ? 0.5 : -1});
+    }
+    return Value::updated("low rank", std::move(low_rank));
+  }
+
+  ValuePtr any_merge(const Shape& shape, int depth) {
+    Merge merge{.mixing = {.normalize = false}};
+    if (below(4) > 0) {
+      merge.base = any_operand(shape, depth);
+      merge.method = below(2) == 0 ? Method::ties : Method::mean;
+      merge.mixing.scale = below(2) == 0 ? 1 : -0.5;
+    }
+    for (uint64_t count = 1 + below(3); count > 0; --count) {
+      const double weight =
+          merge.mixing.weights.emplace_back(std::array{0.0, -1.0, 0.5, 1.0}.at(below(4)));
+      merge.mixing.densities.push_back(static_cast<double>(1 + below(8)) / 8);
+      merge.inputs.push_back(weight == 0 ? Value::copy_of("unread", input(any_dtype(), shape, true))
+                                         : any_operand(shape, depth));
+    }
+    const ValuePtr value = Value::merged("merge", shape, std::move(merge));
+    return values_.emplace_back(value);
+  }
+
   // Cuts a box into pieces at random, by one straight cut after another.
   std::vector<Box> tiles(const Box& box, int cuts) {
     if (cuts == 0 || box.extent.empty()) return {box};
@@ -244,6 +360,8 @@ class Forest {
   bool is_integer_;
   std::deque<Tensor> tensors_;
   std::map<const Tensor*, std::map<Shape, double>> numbers_;
+  std::vector<ValuePtr> values_;  // So that no later merge has the address of an earlier one.
+  mutable std::map<std::pair<const Measurement*, size_t>, std::map<Shape, double>> sizes_;
 };
 
 // A sum of zeros may be -0 or +0, and the two are the same number.
