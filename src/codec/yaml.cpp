@@ -31,7 +31,7 @@ Json plain_value(const std::string& text) {
 
 class YamlReader {
  public:
-  explicit YamlReader(std::string_view text) {
+  YamlReader(std::string_view text, Aliases aliases) : aliases_(aliases) {
     if (yaml_parser_initialize(&parser_) == 0) throw std::bad_alloc();
     yaml_parser_set_input_string(&parser_, reinterpret_cast<const yaml_char_t*>(text.data()),
                                  text.size());
@@ -65,11 +65,38 @@ class YamlReader {
   Json read_node(size_t depth) {
     limits::kNesting.check(depth);
     if (event_.type == YAML_SCALAR_EVENT) return read_scalar();
-    if (event_.type == YAML_MAPPING_START_EVENT) return read_mapping(depth);
-    if (event_.type == YAML_ALIAS_EVENT) return anchors_[text_of(event_.data.alias.anchor)];
+    if (event_.type == YAML_ALIAS_EVENT) return read_alias();
+    const bool is_mapping = event_.type == YAML_MAPPING_START_EVENT;
+    const std::string anchor =
+        text_of(is_mapping ? event_.data.mapping_start.anchor : event_.data.sequence_start.anchor);
+    Json node = is_mapping ? read_mapping(depth) : read_list(depth);
+    if (!anchor.empty() && aliases_ == Aliases::all) {
+      count_copy(node);
+      anchors_[anchor] = node;
+    }
+    return node;
+  }
+
+  Json read_list(size_t depth) {
     Json list = Json::array();
     while (next() != YAML_SEQUENCE_END_EVENT) list.push_back(read_node(depth + 1));
     return list;
+  }
+
+  Json read_alias() {
+    const std::string name = text_of(event_.data.alias.anchor);
+    if (aliases_ == Aliases::all && !anchors_.contains(name))
+      fail(ErrorKind::corrupt, "it has no anchor {}", quote(name));
+    if (aliases_ == Aliases::all) count_copy(anchors_[name]);
+    return anchors_[name];
+  }
+
+  // Aliases of aliases grow exponentially, in size and in depth.
+  void count_copy(const Json& node) {
+    constexpr uint64_t kMostCopied = uint64_t{64} << 10U;
+    copied_ += node.dump(-1, ' ', false, Json::error_handler_t::replace).size();
+    if (copied_ > kMostCopied)
+      fail(ErrorKind::unsupported, "its anchors and aliases stand for more than 64 KiB");
   }
 
   Json read_scalar() {
@@ -77,7 +104,7 @@ class YamlReader {
     const std::string text(reinterpret_cast<const char*>(scalar.value), scalar.length);
     Json value = scalar.style == YAML_PLAIN_SCALAR_STYLE ? plain_value(text) : Json(text);
     constexpr size_t kLongestRepeated = 100;
-    if (scalar.anchor != nullptr && text.size() <= kLongestRepeated) {
+    if (scalar.anchor != nullptr && (text.size() <= kLongestRepeated || aliases_ == Aliases::all)) {
       anchors_[text_of(scalar.anchor)] = value;
     }
     return value;
@@ -98,6 +125,8 @@ class YamlReader {
     return mapping;
   }
 
+  Aliases aliases_;
+  uint64_t copied_ = 0;
   yaml_parser_t parser_{};
   yaml_event_t event_{};
   std::map<std::string, Json> anchors_;
@@ -105,9 +134,9 @@ class YamlReader {
 
 }  // namespace
 
-Json parse_yaml(std::string_view text) {
+Json parse_yaml(std::string_view text, Aliases aliases) {
   limits::kYamlBytes.check(text.size());
-  return text.empty() ? Json() : YamlReader(text).read_document();
+  return text.empty() ? Json() : YamlReader(text, aliases).read_document();
 }
 
 Json read_yaml_mapping(const std::filesystem::path& path) {

@@ -8,9 +8,14 @@
 
 namespace ckavg {
 
-/// The first document. Tags are ignored, so nothing is built or run. An alias of anything but a
-/// plain value gives null, since aliases of aliases can stand for no end of data.
-Json parse_yaml(std::string_view text);
+/// Aliases of aliases can stand for no end of data.
+enum class Aliases : uint8_t {
+  of_scalars,  ///< An alias of a list, a mapping or a long text gives null.
+  all,         ///< The file is refused if its aliases stand for more than 64 KiB.
+};
+
+/// The first document. Tags are ignored, so nothing is built or run.
+Json parse_yaml(std::string_view text, Aliases aliases = Aliases::of_scalars);
 
 /// The mapping that a file holds. Errors name the file.
 Json read_yaml_mapping(const std::filesystem::path& path);
