@@ -5,7 +5,7 @@ target_link_libraries(ckavg_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
   base/*.cpp os/*.cpp store/*.cpp codec/*.cpp model/*.cpp formats/*.cpp frameworks/*.cpp logs/*.cpp
-  engine/*.cpp select/*.cpp recipe/*.cpp plan/*.cpp publish/*.cpp commands/*.cpp compat/*.cpp)
+  engine/*.cpp select/*.cpp recipe/*.cpp plan/*.cpp merge/*.cpp publish/*.cpp commands/*.cpp compat/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/(kernels_vec|convert|os/linux|os/posix)\\.cpp$")
 list(FILTER core_sources EXCLUDE REGEX "/store/http/module/")
 set(hot_sources "")

@@ -35,6 +35,15 @@ struct InputScore {
   std::string source;  ///< Where the value was read, such as a log's name, tag and step.
 };
 
+/// The settings with which some tensors were merged.
+struct TensorMix {
+  std::vector<std::string> names;
+  std::vector<double> weights;    ///< One for each input, before they are scaled to sum to 1.
+  std::vector<double> densities;  ///< One for each input. Empty unless the method drops elements.
+  double scale = 1;
+  bool normalize = true;
+};
+
 struct AverageResult {
   std::filesystem::path output;
   uint64_t output_bytes = 0;
@@ -53,6 +62,12 @@ struct AverageResult {
 
   std::vector<TensorSet> sets;     ///< Each of the donor's tensors is in one.
   std::vector<InputScore> scores;  ///< Empty unless the inputs were chosen by a metric.
+
+  std::filesystem::path base;  ///< Empty unless the inputs were merged into a base.
+  Method method = Method::mean;
+
+  /// Empty unless the settings may differ from tensor to tensor, as under `weights_for`.
+  std::vector<TensorMix> mixes;
 };
 
 /// Averages checkpoints, or those that `options.selection` chooses from a run, into `output`.

@@ -92,6 +92,7 @@ constexpr auto kRows = std::to_array<Row>({
     {Code::batch_norm, "batch-norm", Severity::note},
     {Code::kept, "kept", Severity::note},
     {Code::settings_differ, "settings-differ", Severity::note},
+    {Code::merged, "merged", Severity::note},
     {Code::earlier_note, "earlier-note", Severity::note},
 });
 

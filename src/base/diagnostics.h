@@ -90,6 +90,7 @@ enum class Code : uint8_t {
   batch_norm,
   kept,
   settings_differ,
+  merged,
   earlier_note,
 };
 

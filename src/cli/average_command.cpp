@@ -12,12 +12,6 @@
 namespace ckavg::cli {
 namespace {
 
-Part read_part(const std::string& text) {
-  const std::vector<std::string> halves = split(text, '/');
-  return {halves.size() == 2 ? parse_integer(halves[0]).value_or(-1) : -1,
-          parse_integer(halves.back()).value_or(0)};
-}
-
 // Applies --inputs-from: the inputs, the donor and the weights become those of an earlier result.
 void follow_plan(const std::string& file, AverageOptions& options, Console& console) {
   const Json fields = read_json_object(file);
@@ -52,23 +46,12 @@ void run_average(const Arguments& arguments, Console& console) {
   AverageOptions options = read_average_options(arguments, console);
   std::vector<std::filesystem::path> inputs = arguments.paths;
   const CompatMode mode = apply_other_tools_flags(arguments, inputs, options);
-  if (const auto part = arguments.text("part")) options.part = read_part(*part);
   if (const auto file = arguments.text("inputs-from")) follow_plan(*file, options, console);
   arguments.at_most_one({"output", "output_dir"});
   const std::string output = arguments.text("output").value_or(
       arguments.text("output_dir").value_or(mode.thumt_layout ? "average" : ""));
 
-  const AverageResult result = average(inputs, output, options, mode);
-  if (!options.part || options.dry_run) {
-    report(result, !options.dry_run, console);
-    return;
-  }
-  console.show(result.diagnostics, Severity::note);
-  console.show(result.diagnostics, Severity::warning);
-  console.note(fmt::format("Part {} has {}. When all {} are written, run: ckavg commit -o {}",
-                           options.part->index, byte_count(result.output_bytes),
-                           options.part->count, shell_word(output)));
-  print_result(result, console);
+  report_average(average(inputs, output, options, mode), options.part, options.dry_run, console);
 }
 
 }  // namespace
@@ -81,6 +64,11 @@ Command average_command() {
        .groups = {output_group({{"o,output", "PATH", "The file or folder to write", true}}),
                   selection_group(),
                   content_group(),
+                  merge_group(
+                      {{.name = "weights-for",
+                        .value = "REGEX=A,B",
+                        .help = "Other weights for the tensors whose names match. Repeatable",
+                        .repeats = true}}),
                   {"Listed inputs'",
                    {{"weights", "A,B,C", "One for each input, scaled to sum to 1"},
                     {"no-normalize", "", "Use --weights as they are"},
@@ -89,15 +77,15 @@ Command average_command() {
                   fairseq_group(),
                   opennmt_group(),
                   thumt_group(),
-                  run_group(
-                      {{"part", "I/N", "Write share I, from 0, of a folder, for commit to publish"},
-                       {"inputs-from", "FILE",
-                        "Take the inputs and their weights from an earlier --json result"},
-                       {"dry-run", "", "Check and report everything, and write nothing"},
-                       {"version", "", "Print the version"}})},
+                  run_group({kPartOption,
+                             {"inputs-from", "FILE",
+                              "Take the inputs and their weights from an earlier --json result"},
+                             kDryRunOption,
+                             {"version", "", "Print the version"}})},
        .examples = "  ckavg a.pt b.pt c.pt -o average.pt\n"
                    "  ckavg runs/bert --last 5 -o average\n"
                    "  ckavg checkpoints --best 3 --drop-optimizer -o average.pt\n"
+                   "  ckavg runs/lora --last 5 --base hf://org/model -o merged\n"
                    "  ckavg --inputs checkpoints --num-epoch-checkpoints 5 --output average.pt\n"},
       run_average};
 }

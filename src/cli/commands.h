@@ -11,6 +11,7 @@ struct Command {
 };
 
 Command average_command();
+Command merge_command();
 Command inspect_command();
 Command diff_command();
 Command ring_command();

@@ -47,6 +47,15 @@ void hide_secrets(std::vector<std::string>& words) {
   }
 }
 
+// Programs from before there was such a command may have a checkpoint or a run called "merge".
+bool is_input_called_merge(const std::vector<std::string>& words) {
+  const auto is_config = [](const std::string& word) {
+    return is_one_of(lowercase(std::filesystem::path(word).extension().native()),
+                     {".yml", ".yaml"});
+  };
+  return words.front() == "merge" && is_taken("merge") && std::ranges::none_of(words, is_config);
+}
+
 void dispatch(std::vector<std::string> words, Console& console) {
   const std::vector<Command> commands = all_commands();
   if (words.empty()) fail(ErrorKind::usage, "no inputs are named. 'ckavg --help' shows how");
@@ -55,6 +64,7 @@ void dispatch(std::vector<std::string> words, Console& console) {
     words.erase(words.begin());
     words.emplace_back("--help");
   }
+  if (is_input_called_merge(words)) words.insert(words.begin(), "average");
   const auto named = std::ranges::find(commands, words.front(),
                                        [](const Command& command) { return command.syntax.name; });
   const Command& command = named == commands.end() ? commands.front() : *named;
@@ -103,8 +113,9 @@ int run(const std::vector<std::string>& words) {
 }  // namespace
 
 std::vector<Command> all_commands() {
-  return {average_command(), inspect_command(), diff_command(),   ring_command(),
-          watch_command(),   search_command(),  commit_command(), completion_command()};
+  return {average_command(), merge_command(),  inspect_command(),
+          diff_command(),    ring_command(),   watch_command(),
+          search_command(),  commit_command(), completion_command()};
 }
 
 }  // namespace ckavg::cli

@@ -1,13 +1,38 @@
 #include "cli/report.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
 
 #include "base/text.h"
+#include "model/mixing.h"
 
 namespace ckavg::cli {
+namespace {
+
+std::string describe_merge(const AverageResult& result) {
+  return (result.base.empty() ? "" : " into " + quote(result.base.native())) +
+         fmt::format(", by the method {}", name_of(result.method));
+}
+
+std::string table_of_mixes(const std::vector<TensorMix>& mixes) {
+  const auto list = [](const std::vector<double>& numbers) {
+    return fmt::format("{:.4g}", fmt::join(numbers, ", "));
+  };
+  std::vector<std::vector<std::string>> rows = {
+      {"weights", "densities", "scale", "normalize", "tensors"}};
+  for (const auto& [names, weights, densities, scale, normalize] : mixes) {
+    rows.push_back({list(weights), list(densities), list({scale}), normalize ? "yes" : "no",
+                    quote_some(names, 2)});
+  }
+  std::string lines = table(rows);
+  lines.pop_back();
+  return lines;
+}
+
+}  // namespace
 
 std::string table_of_sets(const OrderedJson& sets) {
   constexpr size_t kMostShown = 30;
@@ -25,29 +50,33 @@ std::string table_of_sets(const OrderedJson& sets) {
 void summarise(const AverageResult& result, bool written, Console& console) {
   console.show(result.diagnostics, Severity::note);
   std::vector<std::string> named = result.keys;
+  const bool is_merge = !result.base.empty() || result.method != Method::mean;
   const bool at_top = std::erase(named, "") > 0;
   console.note(fmt::format(
-      "{} {}{} from {}:", written ? "Averaged" : "Would average",
+      "{} {}{} from {}{}:",
+      is_merge ? (written ? "Merged" : "Would merge") : (written ? "Averaged" : "Would average"),
       count_of(result.tensors.averaged, "tensor"),
       named.empty() ? "" : (at_top ? ", with those under " : " under ") + quote_some(named),
-      count_of(result.inputs.size(), "checkpoint")));
+      count_of(result.inputs.size(), "checkpoint"), is_merge ? describe_merge(result) : ""));
   std::vector<std::vector<std::string>> rows;
   for (const AveragedInput& input : result.inputs) {
     rows.push_back({"", input.path.string(), input.step ? fmt::format("step {}", *input.step) : "",
                     fmt::format("weight {:.4g}", input.weight),
                     input.distance ? fmt::format("distance {:.2g}", *input.distance) : "",
-                    rows.size() == result.donor ? "donor" : ""});
+                    rows.size() == result.donor && result.base.empty() ? "donor" : ""});
   }
   std::string lines = table(rows);
   lines.pop_back();
   console.note(lines);
-  console.note(fmt::format("Kept {} from the donor and dropped {}. The output {} {}.",
-                           count_of(result.tensors.kept, "tensor"), result.tensors.dropped,
+  console.note(fmt::format("Kept {} from the {} and dropped {}. The output {} {}.",
+                           count_of(result.tensors.kept, "tensor"),
+                           result.base.empty() ? "donor" : "base", result.tensors.dropped,
                            written ? "has" : "would have", byte_count(result.output_bytes)));
   for (const InputScore& score : result.scores) {
     console.note(fmt::format("{} has {} {:.6g}, from {}.", quote(score.path.native()),
                              quote(score.metric), score.value, score.source));
   }
+  if (!written && !result.mixes.empty()) console.note(table_of_mixes(result.mixes));
   // A real run shows only the sets of weights that it leaves unaveraged.
   std::vector<TensorSet> shown;
   std::ranges::copy_if(result.sets, std::back_inserter(shown), [&](const TensorSet& set) {
@@ -69,6 +98,20 @@ Diagnostic warn_now(Code code, const std::string& message, const RunOptions& opt
   if (options.strict) refuse_warnings(judged);
   console.show(judged, judged.front().severity);
   return judged.front();
+}
+
+void report_average(const AverageResult& result, const std::optional<Part>& part, bool is_dry_run,
+                    Console& console) {
+  if (!part || is_dry_run) {
+    report(result, !is_dry_run, console);
+    return;
+  }
+  console.show(result.diagnostics, Severity::note);
+  console.show(result.diagnostics, Severity::warning);
+  console.note(fmt::format("Part {} has {}. When all {} are written, run: ckavg commit -o {}",
+                           part->index, byte_count(result.output_bytes), part->count,
+                           shell_word(result.output.native())));
+  print_result(result, console);
 }
 
 void warn_of_usage(const Diagnostics& found, const RunOptions& options, Console& console) {

@@ -23,6 +23,10 @@ void print_result(const AverageResult& result, Console& console);
 /// Both.
 void report(const AverageResult& result, bool written, Console& console);
 
+/// The same for a command that may have written only a part, or nothing.
+void report_average(const AverageResult& result, const std::optional<Part>& part, bool is_dry_run,
+                    Console& console);
+
 /// Shows warnings about the command line at once, and keeps them for the JSON result. Throws if the
 /// options are strict.
 void warn_of_usage(const Diagnostics& found, const RunOptions& options, Console& console);

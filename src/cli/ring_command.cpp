@@ -33,7 +33,8 @@ Command ring_command() {
                               {"offset", "O", "The batch within the epoch, or None at its end"},
                               {"prune-inputs", "",
                                "Delete checkpoints beyond both the window and the kept count"}}),
-                  selection_group(), content_group(), output_group({}), run_group({})},
+                  selection_group(), content_group(), merge_group(), output_group({}),
+                  run_group({})},
        .examples =
            "  ckavg ring checkpoint3_500.pt --save-dir out --window 5 --epoch 3 --offset 500\n"},
       run_ring};

@@ -87,10 +87,15 @@ std::vector<std::string> reproducing_command(const SearchResult& result,
   std::vector<std::string> weights;
   for (const double weight : result.weights) weights.push_back(fmt::format("{}", weight));
   if (!weights.empty()) words.push_back("--weights=" + join(weights, ","));
-  for (const OptionGroup& group : {content_group(), output_group({})}) {
+  for (const OptionGroup& group : {content_group(), merge_group(), output_group({})}) {
     for (const Option& option : group.options) {
       // It goes by age, and the list is not in that order.
       if (option.name == "weighting") continue;
+      // These methods take several inputs. In a search they leave a lone one as it is.
+      const Method method = result.average.method;
+      if (option.name == "method" && result.average.inputs.size() == 1 &&
+          (method == Method::slerp || method == Method::model_stock))
+        continue;
       std::vector<std::string> values = arguments.all(option.name);
       if (!option.repeats && !values.empty()) values = {values.back()};
       for (const std::string& value : values) {
@@ -232,6 +237,7 @@ Command search_command() {
             output_group({{"o,output", "PATH", "Where the best candidate goes"}}),
             selection_group(),
             content_group(),
+            merge_group(),
             run_group({})},
        .examples =
            "  ckavg search runs/bert -o best --maximize -- python evaluate.py {}\n"

@@ -28,6 +28,19 @@ uint64_t read_size(std::string_view option, const std::string& text) {
   return static_cast<uint64_t>(bytes);
 }
 
+std::optional<double> read_number(const Arguments& arguments, std::string_view option) {
+  const std::optional<std::string> text = arguments.text(option);
+  if (text && !parse_number(*text))
+    fail(ErrorKind::usage, "--{} takes a number, not {}", option, quote(*text));
+  return text ? parse_number(*text) : std::nullopt;
+}
+
+Part read_part(const std::string& text) {
+  const std::vector<std::string> halves = split(text, '/');
+  return {halves.size() == 2 ? parse_integer(halves[0]).value_or(-1) : -1,
+          parse_integer(halves.back()).value_or(0)};
+}
+
 }  // namespace
 
 std::vector<double> read_numbers(std::string_view option, const std::string& list) {
@@ -89,10 +102,28 @@ OptionGroup content_group() {
         .repeats = true},
        {"lora", "factors|exact",
         "Average LoRA's factors (default), or give the mean of the updates at a higher rank"},
+       {"missing", "donor|mean",
+        "With --align, what only some inputs have is the donor's (default), or their mean"},
        {"integers", "mean|keep",
         "What becomes of integer tensors (default: mean, but keep for TensorFlow, Keras and "
         "NumPy)"},
        {"accumulate", "float64", "Sum in float64"}}};
+}
+
+OptionGroup merge_group(std::vector<Option> own) {
+  return group(
+      "Merge",
+      {{"base", "MODEL",
+        "The inputs are adapters or fine-tunes of this model. Write the whole model"},
+       {.name = "method",
+        .value = "NAME",
+        .help =
+            "mean (default), slerp, or with --base: model-stock, ties, dare-linear or dare-ties",
+        .suggestions = "mean|slerp|model-stock|ties|dare-linear|dare-ties"},
+       {"density", "X", "The share of each change that TIES and DARE keep (default: 1)"},
+       {"scale", "X", "Multiply the merged change (default: 1)"},
+       kSeedOption},
+      std::move(own));
 }
 
 OptionGroup output_group(std::vector<Option> own) {
@@ -103,10 +134,13 @@ OptionGroup output_group(std::vector<Option> own) {
         .help = "Cast the averaged floating tensors, as in float32 or bfloat16",
         .suggestions = "float64|float32|float16|bfloat16"},
        {"drop-optimizer", "", "Leave out the optimizer's state"},
+       {"for-inference", "",
+        "Write only what serving needs: the weights, the config and the tokenizer"},
        {.name = "format",
         .value = "NAME",
-        .help = "same (default), or the weights alone as torch, libtorch or safetensors",
-        .suggestions = "same|torch|libtorch|safetensors"},
+        .help =
+            "same (default), or the weights alone as safetensors, state-dict, torch or libtorch",
+        .suggestions = "same|safetensors|state-dict|torch|libtorch"},
        {"max-shard-size", "SIZE", "For a folder that becomes safetensors (default: 5GB)"},
        {"overwrite", "", "Replace a folder that ckavg did not write, or that has changed since"}});
 }
@@ -186,15 +220,30 @@ AverageOptions read_average_options(const Arguments& arguments, Console& console
       .accumulate_float64 = arguments.choice<int>("accumulate", {"float64"}).has_value(),
       .dtype = arguments.text("dtype").value_or(""),
       .drop_optimizer = arguments.has("drop-optimizer"),
-      .format =
-          arguments.choice<OutputFormat>("format", {"same", "torch", "libtorch", "safetensors"})
-              .value_or(OutputFormat::same),
+      .format = arguments
+                    .choice<OutputFormat>(
+                        "format", {"same", "torch", "libtorch", "safetensors", "state-dict"})
+                    .value_or(OutputFormat::same),
       .overwrite = arguments.has("overwrite"),
       .dry_run = arguments.has("dry-run"),
       .run = read_run_options(arguments, console),
       .align = arguments.has("align"),
       .renames = arguments.all("rename"),
-      .lora = arguments.choice<Lora>("lora", {"factors", "exact"}).value_or(Lora::factors)};
+      .lora = arguments.choice<Lora>("lora", {"factors", "exact"}).value_or(Lora::factors),
+      .base = arguments.text("base").value_or(""),
+      .method = arguments
+                    .choice<Method>("method", {"mean", "slerp", "model-stock", "ties",
+                                               "dare-linear", "dare-ties"})
+                    .value_or(Method::mean),
+      .density = read_number(arguments, "density"),
+      .scale = read_number(arguments, "scale"),
+      .seed = arguments.integer("seed"),
+      .weights_for = arguments.all("weights-for"),
+      .missing = arguments.choice<Missing>("missing", {"donor", "mean"}).value_or(Missing::donor),
+      .for_inference = arguments.has("for-inference")};
+  if (arguments.has("base") && options.base.empty())
+    fail(ErrorKind::usage, "--base takes a model, and was given nothing");
+  if (const auto part = arguments.text("part")) options.part = read_part(*part);
   if (const auto weights = arguments.text("weights"))
     options.weights = read_numbers("weights", *weights);
   if (const auto widths = arguments.text("input-widths"))

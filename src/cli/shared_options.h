@@ -19,10 +19,16 @@ constexpr Option kBufferOption = {
 /// The value of `option`, which is numbers with commas between them.
 std::vector<double> read_numbers(std::string_view option, const std::string& list);
 
+constexpr Option kSeedOption = {"seed", "N", "Decides which elements DARE drops (default: 0)"};
+constexpr Option kPartOption = {"part", "I/N",
+                                "Write share I, from 0, of a folder, for commit to publish"};
+constexpr Option kDryRunOption = {"dry-run", "", "Check and report everything, and write nothing"};
+
 OptionGroup selection_group();
 OptionGroup content_group();
 
 /// These take the options that only the one command has.
+OptionGroup merge_group(std::vector<Option> own = {});
 OptionGroup output_group(std::vector<Option> own);
 OptionGroup ring_group(std::vector<Option> own);
 OptionGroup run_group(std::vector<Option> own);

@@ -67,7 +67,8 @@ Command watch_command() {
            .groups = {ring_group({{"idle-exit", "SECONDS",
                                    "Stop once the run has not changed for this long"},
                                   {"poll", "SECONDS", "How often to look (default: 2)"}}),
-                      selection_group(), content_group(), output_group({}), run_group({})},
+                      selection_group(), content_group(), merge_group(), output_group({}),
+                      run_group({})},
            .examples =
                "  ckavg watch checkpoints --save-dir averages --window 5 --max-checkpoints-kept 2\n"
                "  ckavg watch checkpoints --save-dir averages --window 5 -- ./evaluate.sh {}\n",

@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "formats/huggingface/model_folder.h"
+#include "formats/huggingface/serving.h"
 #include "formats/nemo/nemo_archive.h"
 #include "formats/safetensors/safetensors_file.h"
 #include "formats/torch/torch_file.h"
@@ -33,25 +34,39 @@ Writer own_format(const Checkpoint& donor, const fs::path& output) {
   return {.keeps_the_rest = true, .suffix = donor.format.suffix, .lay_out = lay_out};
 }
 
+std::vector<NamedValue> model_values(const Checkpoint& donor, const Weights& weights,
+                                     const Changes& changes) {
+  if (changes.grown_model.empty()) return named_values(donor, weights, changes.values);
+  return {changes.grown_model.begin(), changes.grown_model.end()};
+}
+
 // `write` takes the named values and the record of the inputs.
 template <typename Write>
 Writer weights_alone(const Checkpoint& donor, std::string_view suffix, Write write) {
   return {.suffix = suffix,
           .lay_out = [&donor, write](const Weights& weights, const Changes& changes) {
-            return write(named_values(donor, weights, changes.values), changes.provenance);
+            return write(model_values(donor, weights, changes), changes.provenance);
           }};
 }
 
 Writer folder_of_weights(const Checkpoint& donor, uint64_t shard_size) {
-  return {.makes_shards = true,
+  return {.makes_shards = !huggingface::describes_adapter(donor.config_folder),
           .lay_out = [&donor, shard_size](const Weights& weights, const Changes& changes) {
-            Layout layout = huggingface::lay_out_weights(
-                named_values(donor, weights, changes.values), shard_size, changes.provenance);
-            if (donor.config_folder.empty()) return layout;
-            std::ranges::move(huggingface::copy_description(donor.config_folder, changes.cast),
-                              std::back_inserter(layout.files));
-            return layout;
+            // --key may have chosen one component of a pipeline.
+            fs::path folder = donor.config_folder;
+            const std::string key = weights.keys.size() == 1 ? weights.keys.front() : "";
+            if (donor.format.name == huggingface::kFormat.name && !key.empty() &&
+                is_folder(folder / key))
+              folder /= key;
+            return huggingface::lay_out_weights(model_values(donor, weights, changes), folder,
+                                                shard_size, changes);
           }};
+}
+
+Writer file_of_weights(const Checkpoint& donor) {
+  return weights_alone(donor, ".safetensors", [](const auto& values, const auto& provenance) {
+    return Layout::single(safetensors::lay_out_weights(values, provenance));
+  });
 }
 
 // An output that ends in a slash is a folder, even where the writer makes one file. That file gets
@@ -77,10 +92,15 @@ Writer into_folder(Writer writer, const Checkpoint& donor) {
 Writer writer_for_format(const Checkpoint& donor, OutputFormat format,
                          std::optional<uint64_t> max_shard_size, const fs::path& output) {
   const bool named_safetensors = output.extension() == safetensors::kFormat.suffix;
-  if (format == OutputFormat::torch || format == OutputFormat::libtorch) {
+  if (format != OutputFormat::same && format != OutputFormat::safetensors) {
     if (named_safetensors) {
       fail(ErrorKind::usage, "torch.load takes {} for safetensors. Choose another name or format",
            quote(output.native()));
+    }
+    if (format == OutputFormat::state_dict) {
+      return weights_alone(donor, ".pt", [](const auto& values, const auto& provenance) {
+        return Layout::single(pytorch::lay_out_state_dict(values, provenance));
+      });
     }
     const auto loader =
         format == OutputFormat::torch ? pytorch::Loader::python : pytorch::Loader::libtorch;
@@ -99,9 +119,7 @@ Writer writer_for_format(const Checkpoint& donor, OutputFormat format,
   if (is_folder(donor.path) && !named_safetensors) {
     return folder_of_weights(donor, max_shard_size.value_or(AverageOptions::kDefaultShardSize));
   }
-  return weights_alone(donor, ".safetensors", [](const auto& values, const auto& provenance) {
-    return Layout::single(safetensors::lay_out_weights(values, provenance));
-  });
+  return file_of_weights(donor);
 }
 
 }  // namespace
@@ -112,6 +130,21 @@ Writer choose_writer(const Checkpoint& donor, OutputFormat format,
                      std::optional<uint64_t> max_shard_size, const fs::path& output) {
   Writer writer = writer_for_format(donor, format, max_shard_size, output);
   return asks_for_folder(output) ? into_folder(std::move(writer), donor) : writer;
+}
+
+Writer grown_model_writer(const Checkpoint& donor, std::optional<uint64_t> max_shard_size,
+                          const fs::path& output, const std::string& new_tensor) {
+  if (donor.format.name == huggingface::kFormat.name) {
+    return folder_of_weights(donor, max_shard_size.value_or(AverageOptions::kDefaultShardSize));
+  }
+  if (donor.format.name != safetensors::kFormat.name) {
+    fail(ErrorKind::unsupported,
+         "the output needs {}, which the format of {} has no place for. Write the weights alone, "
+         "with --format safetensors or --format state-dict",
+         quote(new_tensor), quote(donor.path.native()));
+  }
+  return asks_for_folder(output) ? into_folder(file_of_weights(donor), donor)
+                                 : file_of_weights(donor);
 }
 
 Writer adapter_folder_writer(const Checkpoint& donor, const fs::path& output) {

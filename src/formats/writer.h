@@ -32,6 +32,11 @@ bool asks_for_folder(const std::filesystem::path& output);
 Writer choose_writer(const Checkpoint& donor, OutputFormat format,
                      std::optional<uint64_t> max_shard_size, const std::filesystem::path& output);
 
+/// Stands in for the donor's own format where the output has a tensor that the donor lacks, such as
+/// `new_tensor`. A model's folder gets new shards. Most other formats are refused.
+Writer grown_model_writer(const Checkpoint& donor, std::optional<uint64_t> max_shard_size,
+                          const std::filesystem::path& output, const std::string& new_tensor);
+
 /// For an adapter whose donor is a lone file, and whose config changes. The output is then a folder
 /// with the file under the name that PEFT loads, to which the caller adds the config.
 Writer adapter_folder_writer(const Checkpoint& donor, const std::filesystem::path& output);

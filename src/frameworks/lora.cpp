@@ -37,16 +37,57 @@ std::string without_wrapper(const std::string& module) {
   return at == std::string::npos ? module : module.substr(at + kWrapper.size());
 }
 
+bool is_set(const Json& config, const char* key) {
+  const Json& value = at_path(config, key);
+  return !value.empty() && value != false;
+}
+
+// Methods whose update is not a fixed change to each weight, or needs more than the factors.
+constexpr auto kUnmergeable = std::to_array<std::pair<const char*, std::string_view>>(
+    {{"alora_invocation_tokens",
+      "Activated LoRA applies only after certain tokens, so no merged model equals it"},
+     {"arrow_config", "Arrow chooses among adapters for each token, so no merged model equals it"},
+     {"layer_replication", "It repeats the base's layers. Merge it with PEFT's merge_and_unload"},
+     {"use_qalora", "QA-LoRA pools its input. Merge it with PEFT's merge_and_unload"},
+     {"use_bdlora", "Merge it with PEFT's merge_and_unload"},
+     {"kasa_config", "KaSA changes the base. Merge it with PEFT's merge_and_unload"},
+     {"monteclora_config", "Merge it with PEFT's merge_and_unload"}});
+
+void check_mergeable(const Json& config, const std::filesystem::path& file) {
+  if (const std::string type = text_at(config, "peft_type").value_or("LORA"); type != "LORA") {
+    fail(ErrorKind::unsupported,
+         "{} has the peft_type {}, and --base merges only LoRA. Merge it with PEFT's "
+         "merge_and_unload",
+         quote(file.native()), quote(type));
+  }
+  for (const auto& [key, advice] : kUnmergeable) {
+    if (is_set(config, key))
+      fail(ErrorKind::unsupported, "{} sets {}, which --base cannot merge. {}",
+           quote(file.native()), key, advice);
+  }
+  const std::string start = text_at(config, "init_lora_weights").value_or("gaussian");
+  if (is_one_of(lowercase(start),
+                {"gaussian", "eva", "orthogonal", "mica", "nora", "true", "false"}))
+    return;
+  fail(ErrorKind::unsupported,
+       "{} has the init_lora_weights {}. PiSSA and its kin change the base before training, so the "
+       "update does not fit the original base\n  {}",
+       quote(file.native()), quote(start),
+       lowercase(start) == "loftq"
+           ? "Load it onto the base that LoftQ saved, and merge it with PEFT's merge_and_unload"
+           : "Save the adapter again with path_initial_model_for_weight_conversion, which gives a "
+             "plain LoRA");
+}
+
 void check_method(const Json& config, const std::filesystem::path& file) {
   const auto refuse = [&](std::string_view method) {
     fail(ErrorKind::unsupported,
-         "{} is of {}, for which --lora exact has no form. Merge each adapter into its base, and "
-         "average those",
+         "{} is of {}, for which --lora exact has no form. Merge the adapters into their base with "
+         "--base",
          quote(file.native()), method);
   };
   for (const auto& [key, method] : kOtherMethods) {
-    const Json& value = at_path(config, key);
-    if (!value.empty() && value != false) refuse(method);
+    if (is_set(config, key)) refuse(method);
   }
   if (const std::string type = text_at(config, "peft_type").value_or("LORA"); type != "LORA")
     refuse(quote(type));
@@ -120,9 +161,9 @@ std::optional<Names> names_beside(const std::string& name) {
   return std::nullopt;
 }
 
-Config::Config(const std::filesystem::path& file) : file_(file) {
+Config::Config(const std::filesystem::path& file, Purpose purpose) : file_(file) {
   const Json config = read_json_object(file);
-  check_method(config, file);
+  (purpose == Purpose::merging ? check_mergeable : check_method)(config, file);
   is_rank_stabilised_ = at_path(config, "use_rslora") == true;
   // The first pattern that matches counts, so the file is parsed again in a way that keeps order.
   KeysByField keys;

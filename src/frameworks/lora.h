@@ -38,8 +38,12 @@ struct ModuleSettings {
 /// An adapter_config.json, as far as it gives the modules' scales.
 class Config {
  public:
-  /// Throws for an adapter whose update is not just the product of its factors, such as DoRA.
-  explicit Config(const std::filesystem::path& file);
+  /// Joining adapters' factors needs an update that is just their product, which DoRA's is not.
+  /// Merging needs only that the update is a fixed change to the original base.
+  enum class Purpose : uint8_t { joining, merging };
+
+  /// Throws for an adapter that does not suit the purpose.
+  explicit Config(const std::filesystem::path& file, Purpose purpose = Purpose::joining);
 
   /// Throws if the config gives the module another rank than its factors have.
   [[nodiscard]] double scale_of(const std::string& module, uint64_t rank) const;

@@ -87,7 +87,9 @@ bool is_pretraining_head(std::string_view name) {
 
 bool is_optional_tensor(std::string_view name) {
   return has_part(name, {"pooler", "position_ids", "token_type_ids", "masked_bias", "inv_freq"}) ||
-         name.ends_with(".attn.bias") || name.ends_with(".attention.bias");
+         name.ends_with(".attn.bias") || name.ends_with(".attention.bias") ||
+         // The first releases of T5 have this table, which no version of the model reads.
+         name.ends_with(".EncDecAttention.relative_attention_bias.weight");
 }
 
 }  // namespace ckavg

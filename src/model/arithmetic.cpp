@@ -72,6 +72,21 @@ Arithmetic Arithmetic::weighted(const std::vector<double>& weights, bool normali
   return arithmetic;
 }
 
+std::optional<Arithmetic> Arithmetic::among(const std::vector<bool>& present) const {
+  std::vector<double> weights = factors;
+  double total = 0;
+  double size = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (!present[i]) weights[i] = 0;
+    total += weights[i];
+    size += std::abs(weights[i]);
+  }
+  if (std::abs(total) <= 1e-9 * size) return std::nullopt;
+  Arithmetic mean = weighted(weights, true);
+  mean.sum_in_float64 = sum_in_float64;
+  return mean;
+}
+
 Arithmetic Arithmetic::multipliers(const std::vector<double>& factors) {
   double size = 0;
   for (const double factor : factors) size += std::abs(factor);

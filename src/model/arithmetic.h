@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "model/dtype.h"
@@ -30,6 +31,10 @@ struct Arithmetic {
   /// Uses `factors` as they are, even if all are 0. They must be finite, and total less than
   /// `kLargestTotal` in size.
   static Arithmetic multipliers(const std::vector<double>& factors);
+
+  /// The mean of the terms that are `present`, with their weights scaled to sum to 1. The others
+  /// get a factor of 0. Empty if those weights sum to 0.
+  [[nodiscard]] std::optional<Arithmetic> among(const std::vector<bool>& present) const;
 
   /// Beyond this, the integer factors would overflow.
   static constexpr double kLargestTotal = 1e12;

@@ -32,6 +32,9 @@ struct Format {
 
   /// Its trainer's usual way of loading fails without the optimizer.
   bool loads_only_whole = false;
+
+  /// It has a file for each rank, which no server loads.
+  bool is_sharded = false;
 };
 
 /// A tensor that is not a plain array of numbers: sparse, quantised, a string. It can be compared
@@ -78,6 +81,12 @@ struct Weights {
   std::vector<Item> items;
 };
 
+/// A tensor under its name in an output that holds the weights alone.
+struct NamedValue {
+  std::string name;
+  ValuePtr value;
+};
+
 /// What becomes of the donor's entries.
 struct Changes {
   /// One for each entry: its new value, or null to keep it.
@@ -97,6 +106,10 @@ struct Changes {
   /// The optimizers that only their structure shows. Their entries have the role of weights, and
   /// `drop_optimizer` leaves them out too.
   std::vector<std::string> optimizer_keys;
+
+  /// If not empty, these are all the model's tensors, some of which the donor lacks. Only a writer
+  /// of the weights alone can take them.
+  std::span<const NamedValue> grown_model;
 
   /// Whether `drop_optimizer` leaves out the tensor or the file of this name, by `optimizer_keys`.
   [[nodiscard]] bool drops(std::string_view name) const;
@@ -186,12 +199,6 @@ class Checkpoint {
 };
 
 using CheckpointPtr = std::shared_ptr<const Checkpoint>;
-
-/// A tensor under its name in an output that holds the weights alone.
-struct NamedValue {
-  std::string name;
-  ValuePtr value;
-};
 
 /// The weights with their new `values`, by entry, or copies where those are null or absent. An
 /// opaque tensor cannot change format, which is an error.

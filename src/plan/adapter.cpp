@@ -1,11 +1,13 @@
 #include "plan/adapter.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/fail.h"
 #include "base/text.h"
 #include "engine/reduction.h"
 #include "frameworks/meaning.h"
+#include "frameworks/spellings.h"
 #include "frameworks/tensor_names.h"
 #include "store/files.h"
 
@@ -71,6 +73,39 @@ const lora::Config& Adapter::config_of(const LoraModule& module) {
   return configs_.try_emplace(name, file).first->second;
 }
 
+bool is_adapter(const Checkpoint& checkpoint) {
+  const auto is_factor = [](const Entry& entry) {
+    return entry.role == Role::weight && is_adapter_factor(entry.name);
+  };
+  return std::ranges::any_of(checkpoint.entries, is_factor) ||
+         (checkpoint.knows_its_model() && is_folder(checkpoint.path) &&
+          is_file(checkpoint.path / lora::kConfigFile) &&
+          !is_file(checkpoint.path / "config.json"));
+}
+
+void refuse_base_beside_adapter(std::span<const CheckpointPtr> inputs) {
+  const auto holds_factors = [](const CheckpointPtr& input) {
+    return std::ranges::any_of(input->entries, is_lora_factor, &Entry::name);
+  };
+  const auto adapter = std::ranges::find_if(inputs, holds_factors);
+  if (adapter == inputs.end()) return;
+  const auto model = std::ranges::find_if_not(inputs, holds_factors);
+  if (model == inputs.end()) return;
+  // A whole model that is saved with an adapter's factors shares names with one that is not.
+  std::unordered_set<std::string> names;
+  for (const Entry& entry : (*adapter)->entries) names.insert(unwrapped_name(entry.name));
+  const auto is_shared = [&](const Entry& entry) {
+    return names.contains(unwrapped_name(entry.name));
+  };
+  if (std::ranges::any_of((*model)->entries, is_shared)) return;
+  fail(ErrorKind::mismatch,
+       "{} is an adapter, and {} is a whole model\n  To merge the adapter into that model, list "
+       "only "
+       "the adapter, and add --base {}",
+       quote((*adapter)->path.native()), quote((*model)->path.native()),
+       shell_word((*model)->path.native()));
+}
+
 double read_alpha(const LoraModule& module) {
   const Tensor* tensor = module.alpha->tensor();
   if (tensor == nullptr || volume(tensor->shape()) != 1 ||
@@ -107,8 +142,8 @@ void check_trained_tokens(std::span<const CheckpointPtr> inputs, size_t donor,
       const std::string other = tokens_of(i);
       if (own.empty() || other.empty() || own == other) continue;
       fail(ErrorKind::mismatch,
-           "the rows of {} belong to the tokens {} in {}, but to {} in {}\n  Merge each adapter "
-           "into its base and average those, or keep the donor's rows with --exclude "
+           "the rows of {} belong to the tokens {} in {}, but to {} in {}\n  Merge the adapters "
+           "into their base with --base, or keep the donor's rows with --exclude "
            "trainable_tokens",
            quote(set.items[item].name), quote(own), quote(inputs[donor]->path.native()),
            quote(other), quote(inputs[i]->path.native()));

@@ -55,6 +55,13 @@ class Adapter {
   std::map<std::filesystem::path, lora::Config> configs_;
 };
 
+/// Whether the checkpoint holds an adapter's factors, or is a folder with an adapter's config
+/// alone.
+bool is_adapter(const Checkpoint& checkpoint);
+
+/// Throws, and points to --base, if some inputs are adapters and others are whole models.
+void refuse_base_beside_adapter(std::span<const CheckpointPtr> inputs);
+
 /// The value of a module's `alpha`, which must be present.
 double read_alpha(const LoraModule& module);
 

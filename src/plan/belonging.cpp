@@ -79,38 +79,40 @@ void check_parts(const Checkpoint& donor, const Checkpoint& other, Diagnostics& 
             quote_some(lacking), quote(donor.path.native()));
 }
 
-void check_distances(std::span<const CheckpointPtr> inputs, size_t donor,
-                     const std::vector<Mean>& means, bool is_one_run, Plan& plan) {
-  std::vector<Counterparts> tensors;
-  for (const Mean& mean : means) tensors.push_back(mean.tensors);
+}  // namespace
+
+std::vector<std::optional<double>> check_distances(const std::vector<std::string>& paths,
+                                                   size_t donor,
+                                                   std::span<const Counterparts> tensors,
+                                                   bool is_one_run, Diagnostics& found) {
+  std::vector<std::optional<double>> distances;
   std::vector<std::string> unrelated;
   std::vector<std::string> diverged;
   double cosine = -1;
   for (const InputDistance& measured :
-       measure_distances(tensors, inputs.size(), donor, is_one_run)) {
-    const std::string& path = inputs[plan.distances.size()]->path.native();
-    plan.distances.push_back(measured.distance);
+       measure_distances(tensors, paths.size(), donor, is_one_run)) {
+    const std::string& path = paths[distances.size()];
+    distances.push_back(measured.distance);
     if (measured.has_diverged) diverged.push_back(path);
     if (!measured.is_unrelated) continue;
     unrelated.push_back(path);
     cosine = std::max(cosine, measured.cosine);
   }
   if (!unrelated.empty()) {
-    plan.diagnostics.add(
+    found.add(
         Code::unrelated,
         "the weights of {} have next to nothing in common with those of {} (a cosine of {:.2f}), "
         "as when two trainings start from different initialisations. Their mean is no useful model",
-        quote_some(unrelated), quote(inputs[donor]->path.native()), cosine);
+        quote_some(unrelated), quote(paths[donor]), cosine);
   }
   if (!diverged.empty()) {
-    plan.diagnostics.add(
+    found.add(
         Code::diverged,
         "the weights of {} are far from those of the other inputs. Did training diverge there?",
         quote_some(diverged));
   }
+  return distances;
 }
-
-}  // namespace
 
 void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, bool is_one_run,
                        Plan& plan) {
@@ -125,7 +127,11 @@ void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, bool
   }
   const std::vector<Mean> means = distinct_means(plan, inputs.size());
   check_ties(inputs, means, plan.diagnostics);
-  check_distances(inputs, donor, means, is_one_run, plan);
+  std::vector<std::string> paths;
+  for (const CheckpointPtr& input : inputs) paths.push_back(input->path);
+  std::vector<Counterparts> tensors;
+  for (const Mean& mean : means) tensors.push_back(mean.tensors);
+  plan.distances = check_distances(paths, donor, tensors, is_one_run, plan.diagnostics);
 }
 
 }  // namespace ckavg

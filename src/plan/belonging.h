@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "engine/comparison.h"
 #include "plan/plan.h"
 
 namespace ckavg {
@@ -11,5 +12,12 @@ namespace ckavg {
 /// diverged, and of differences in what the numbers mean.
 void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, bool is_one_run,
                        Plan& plan);
+
+/// Returns each input's distance from the others, and warns of any input that is unrelated to the
+/// donor or has diverged. `paths` name the inputs.
+std::vector<std::optional<double>> check_distances(const std::vector<std::string>& paths,
+                                                   size_t donor,
+                                                   std::span<const Counterparts> tensors,
+                                                   bool is_one_run, Diagnostics& found);
 
 }  // namespace ckavg

@@ -69,6 +69,7 @@ void add_masters(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
   if (wanted.empty()) return;
 
   std::string obstacle = recipe.tensors.are_chosen() ? "only some tensors were asked for" : "";
+  if (!recipe.merging.is_one_sum()) obstacle = "the tensors are merged one by one";
   for (const CheckpointPtr& input : inputs) {
     if (obstacle.empty()) obstacle = add_sources(*input, means);
   }

@@ -42,8 +42,8 @@ void refuse_lone_codes(const Candidates& input, const std::vector<const Entry*>&
 }
 
 // With --align, a tensor that some input lacks is taken out of the set, and keeps the donor's
-// values.
-MatchedSet without_what_some_lack(MatchedSet set, Diagnostics& found) {
+// values unless --missing says otherwise.
+MatchedSet without_what_some_lack(MatchedSet set, Missing missing, Diagnostics& found) {
   MatchedSet shared = {.quantised = std::move(set.quantised),
                        .has_tied_counterparts = set.has_tied_counterparts};
   std::vector<std::string> in_several;
@@ -52,13 +52,18 @@ MatchedSet without_what_some_lack(MatchedSet set, Diagnostics& found) {
     if (lacking == 0) {
       shared.items.push_back(std::move(set.items[i]));
       shared.counterparts.push_back(std::move(set.counterparts[i]));
-    } else if (lacking + 1 < std::ssize(set.counterparts[i])) {
+    } else if (lacking + 1 == std::ssize(set.counterparts[i])) {
+      continue;
+    } else if (missing == Missing::mean) {
+      shared.partial.emplace_back(std::move(set.items[i]), std::move(set.counterparts[i]));
+    } else {
       in_several.push_back(set.items[i].name);
     }
   }
   if (!in_several.empty()) {
     found.add(Code::partly_aligned,
-              "several inputs have {}, but not all do, so they keep the donor's values",
+              "several inputs have {}, but not all do, so they keep the donor's values. For the "
+              "mean of those inputs, add --missing mean",
               quote_some(in_several));
   }
   return shared;
@@ -164,7 +169,7 @@ MatchedSet Matcher::match_model(const TensorFilter& filter, const FindSet& find,
     refuse_lone_codes(other, alignment.in_donor, chosen, set);
   }
   check_renames(find, found);
-  return without_what_some_lack(std::move(set), found);
+  return without_what_some_lack(std::move(set), options_.missing, found);
 }
 
 }  // namespace ckavg

@@ -23,6 +23,10 @@ struct MatchedSet {
   std::vector<Weights::Item> items;
   std::vector<std::vector<const Entry*>> counterparts;  ///< For each item, one for each input.
 
+  /// With --missing mean, the items that several inputs have, but not all. A counterpart is null
+  /// where an input lacks the item.
+  std::vector<std::pair<Weights::Item, std::vector<const Entry*>>> partial;
+
   /// The entries that are quantisation codes or their scales, each with the name of its scheme.
   std::unordered_map<const Entry*, std::string_view> quantised;
 

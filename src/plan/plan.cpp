@@ -71,6 +71,7 @@ class Planner {
   }
 
   Plan run() && {
+    refuse_base_beside_adapter(inputs_);
     const ModelFinder finder(inputs_, donor_, classes_, options_, sets_);
     plan_.weights = finder.in(donor_);
     plan_.keys = plan_.weights.keys;

@@ -43,6 +43,14 @@ struct Plan {
   std::map<std::string, std::string> texts;  ///< New contents for side files, such as a config.
   bool outdates_optimizer = false;  ///< Shapes change, so the optimizer's state would not fit.
 
+  std::vector<TensorMix> mixes;  ///< For AverageResult::mixes.
+
+  /// If the output's model has tensors that the donor lacks, this has all of its tensors.
+  std::vector<NamedValue> grown_model;
+
+  /// The folder whose tokenizer replaces the donor's. Usually empty.
+  std::filesystem::path tokenizer_folder;
+
   /// Names the cases in this plan that an earlier release computed differently from the same
   /// options. The names join the recipe's digest, so that the scores and the parts that such a
   /// release stored are not taken for this plan's. Most plans have none.

@@ -49,7 +49,7 @@ ValueBuilder::ValueBuilder(std::span<const CheckpointPtr> inputs, size_t donor,
       recipe_(recipe),
       weights_(std::move(weights)),
       plan_(plan),
-      vocabularies_(inputs, donor, recipe.tensors.align, plan) {
+      vocabularies_(inputs, donor, recipe.tensors, plan) {
   const Adapter adapter(donor_);
   has_adapter_ = !adapter.modules().empty();
   for (const LoraModule& module : adapter.modules()) lora_alphas_.insert(module.alpha);
@@ -72,6 +72,42 @@ void ValueBuilder::add_set(const MatchedSet& set, bool is_side_file,
       plan_.values[index] = build(name, own, set.counterparts[i], is_side_file);
     }
   }
+  for (const auto& [item, entries] : set.partial) {
+    const Entry& own = donor_.entries[item.entry];
+    const auto is_plain = [&](const Entry* entry) {
+      return entry == nullptr || (entry->tensor() != nullptr && !set.quantised.contains(entry) &&
+                                  family_of(entry->tensor()->dtype()) == Family::real);
+    };
+    if (!skip(own) && std::ranges::all_of(entries, is_plain))
+      plan_.values[item.entry] = build_among(item.name, *own.tensor(), entries);
+  }
+}
+
+// The mean of those inputs that have the tensor. Null if their weights sum to 0.
+ValuePtr ValueBuilder::build_among(const std::string& name, const Tensor& own,
+                                   const Entries& entries) {
+  Sum sum;
+  std::vector<bool> present;
+  std::string identity;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    present.push_back(entries[i] != nullptr);
+    sum.from.push_back(present.back() ? entries[i]->tensor() : &own);
+    identity += present.back() ? sum.from.back()->identity() : "-";
+    if (sum.from.back()->shape() != own.shape()) {
+      fail(ErrorKind::mismatch,
+           "{} is {} in {}, but {} in {}\n  To keep the donor's values for it, name it with "
+           "--exclude",
+           quote(name), to_string(own.shape()), quote(donor_.path.native()),
+           to_string(sum.from.back()->shape()), quote(inputs_[i]->path.native()));
+    }
+    check_compatible(name, own, *sum.from.back(), *inputs_[i]);
+  }
+  const std::optional<Arithmetic> mean = weights_->among(present);
+  if (!mean) return nullptr;
+  sum.how = std::make_shared<Arithmetic>(*mean);
+  ValuePtr& shared = by_identity_[identity];
+  if (!shared) shared = Value::sum_of(name, output_dtype(own, false), own.shape(), std::move(sum));
+  return shared;
 }
 
 ValuePtr ValueBuilder::build(const std::string& name, const Entry& own, const Entries& entries,

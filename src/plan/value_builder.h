@@ -43,6 +43,7 @@ class ValueBuilder {
 
   ValuePtr build(const std::string& name, const Entry& own, const Entries& entries,
                  bool is_side_file);
+  ValuePtr build_among(const std::string& name, const Tensor& own, const Entries& entries);
   bool averages_integers(const std::string& name, const Entry& own, const Entries& entries,
                          bool is_side_file);
   ValuePtr keep(const std::string& name, const Entry& own, const Entries& entries,

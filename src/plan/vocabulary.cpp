@@ -1,6 +1,7 @@
 #include "plan/vocabulary.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/text.h"
 #include "frameworks/meaning.h"
@@ -65,16 +66,39 @@ ValuePtr Vocabularies::limit_to_shared_rows(const ValuePtr& mean, const Tensor& 
   Value shared_rows = *mean;
   shared_rows.shape = averaged.extent;
   Join join{{{averaged, std::make_shared<Value>(std::move(shared_rows)), averaged}}};
-  if (total > shared) {
+  std::set<uint64_t> ends = {total};
+  for (const uint64_t count : rows) {
+    if (missing_ == Missing::mean && count < total) ends.insert(count);
+  }
+  for (uint64_t start = shared; const uint64_t end : ends) {
+    if (end <= start) continue;
     Box rest = averaged;
-    rest.origin[*axis] = shared;
-    rest.extent[*axis] = total - shared;
-    join.blocks.push_back(
-        {rest, Value::cast_to(mean->dtype, Value::copy_of(mean->name, own)), rest});
-    plan_.diagnostics.add(Code::aligned, "the last {} of {} keep the donor's values",
-                          count_of(total - shared, "row"), quote(mean->name));
+    rest.origin[*axis] = start;
+    rest.extent[*axis] = end - std::exchange(start, end);
+    ValuePtr value = missing_ == Missing::mean ? rows_up_to(end, *mean, own, *axis, rows) : nullptr;
+    if (!value) {
+      value = Value::cast_to(mean->dtype, Value::copy_of(mean->name, own));
+      plan_.diagnostics.add(Code::aligned, "{}{} of {} keep the donor's values",
+                            end == total ? "the last " : "", count_of(rest.extent[*axis], "row"),
+                            quote(mean->name));
+    }
+    join.blocks.push_back({rest, value, rest});
   }
   return Value::joined(mean->name, mean->dtype, own.shape(), std::move(join));
+}
+
+// The mean of the inputs that use at least `end` rows. Null if their weights sum to 0.
+ValuePtr Vocabularies::rows_up_to(uint64_t end, const Value& mean, const Tensor& own, size_t axis,
+                                  const std::vector<uint64_t>& rows) {
+  const Sum& sum = std::get<Sum>(mean.op);
+  std::vector<bool> present;
+  for (const uint64_t count : rows) present.push_back(count >= end);
+  const std::optional<Arithmetic> how = sum.how->among(present);
+  if (!how) return nullptr;
+  Shape shape = own.shape();
+  shape[axis] = end;
+  return Value::sum_of(mean.name, mean.dtype, shape,
+                       {sum.from, std::make_shared<Arithmetic>(*how)});
 }
 
 // Warns if an input other than the donor has rows that do not reach the output.
@@ -85,14 +109,11 @@ void Vocabularies::report_unshared_rows(const std::string& name,
   for (size_t i = 0; i < rows.size(); ++i) {
     if (i != donor_ && rows[i] > rows[largest]) largest = i;
   }
-  if (largest == fewest) return;
-  const std::string remedy =
+  if (largest == fewest || (missing_ == Missing::mean && rows[largest] <= rows[donor_])) return;
+  const std::string_view remedy =
       rows[largest] > rows[donor_]
           ? "If that is the fine-tune, make it the donor"
-          : fmt::format(
-                "The other rows are the donor's alone. To mix those too, first average the "
-                "inputs that have them, and then average the result with {}",
-                quote(inputs_[fewest]->path.native()));
+          : "The other rows are the donor's alone. To mix those too, add --missing mean";
   plan_.diagnostics.add(
       Code::partly_aligned, "only the first {} rows of {} are averaged, though {} has {}. {}",
       rows[fewest], quote(name), quote(inputs_[largest]->path.native()), rows[largest], remedy);

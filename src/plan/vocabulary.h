@@ -19,21 +19,30 @@ bool differ_in_vocabulary(const std::string& name, const Shape& a, const Shape& 
 class Vocabularies {
  public:
   /// `inputs` and `plan` must outlive this object.
-  Vocabularies(std::span<const CheckpointPtr> inputs, size_t donor, bool align, Plan& plan)
-      : inputs_(inputs), donor_(donor), align_(align), plan_(plan) {}
+  Vocabularies(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe::Tensors& options,
+               Plan& plan)
+      : inputs_(inputs),
+        donor_(donor),
+        align_(options.align),
+        missing_(options.missing),
+        plan_(plan) {}
 
   /// `mean` is the Sum of one tensor from each input, and `own` is the donor's. With --align, the
   /// result is that mean in the rows that stand for a token in every input, and `own` in the rest.
+  /// With --missing mean, each other row is the mean of the inputs that have a token there.
   /// Without --align the result is `mean`, with a warning if it mixes a token with a spare row.
   ValuePtr limit_to_shared_rows(const ValuePtr& mean, const Tensor& own);
 
  private:
   [[nodiscard]] std::vector<uint64_t> rows_in_use(const Sum& sum, size_t axis);
+  [[nodiscard]] static ValuePtr rows_up_to(uint64_t end, const Value& mean, const Tensor& own,
+                                           size_t axis, const std::vector<uint64_t>& rows);
   void report_unshared_rows(const std::string& name, const std::vector<uint64_t>& rows);
 
   std::span<const CheckpointPtr> inputs_;
   size_t donor_;
   bool align_;
+  Missing missing_;
   Plan& plan_;
   std::optional<std::vector<std::optional<uint64_t>>> token_counts_;  // Read at the first table.
 };

@@ -17,6 +17,7 @@ namespace ckavg {
 std::span<const OptionDeclaration> option_declarations() {
   using enum CombinationRule::Kind;
   static const OptionNames repeating = {"a ring", "a search"};
+  static const OptionNames subtracting = {"--weighting posthoc", "--weighting interval"};
   static const std::vector<OptionDeclaration> declarations = {
       // The commands that make many averages, and the flags of other tools.
       {"a ring", {}},
@@ -35,7 +36,8 @@ std::span<const OptionDeclaration> option_declarations() {
        {{refuses,
          {"a selection"},
          "It is for listed inputs. A selection's donor is its newest or its best"},
-        {refuses, repeating, ""}}},
+        {refuses, repeating, ""},
+        {ignored_by, {"--base"}, "The base is the donor"}}},
 
       // Weighing the inputs.
       {"--weights",
@@ -51,7 +53,8 @@ std::span<const OptionDeclaration> option_declarations() {
          {"--best", "--until best", "--min-gap", "--per-run"},
          "It chooses by --last, --since and --until alone"}}},
       {"--input-widths", {{needs, {"--weighting posthoc"}, ""}}},
-      {"--no-normalize", {{needs, {"--weights", "--weighting posthoc", "--inputs-from"}, ""}}},
+      {"--no-normalize",
+       {{needs, {"--weights", "--weights-for", "--weighting posthoc", "--inputs-from"}, ""}}},
       {"--accumulate", {}},
 
       // Choosing and matching the tensors.
@@ -62,12 +65,47 @@ std::span<const OptionDeclaration> option_declarations() {
       {"--rename", {}},
       {"--integers", {}},
       {"--lora exact", {}},
+      {"--missing mean",
+       {{needs, {"--align"}, ""},
+        {refuses, {"--base"}, "An input's change is zero where it lacks a tensor"},
+        {refuses, {"--method slerp", "--weights-for"}, ""},
+        {refuses, subtracting, ""}}},
+
+      // Merging.
+      {"--base",
+       {{refuses, subtracting, ""},
+        {refuses, {"--accumulate"}, "A merge is computed in float32"},
+        {refuses, {"--lora exact"}, "A merge into the base is exact already"},
+        {refuses, {"--running"}, "Keep the running average of the inputs, and merge that"},
+        {refuses, {"THUMT's flags"}, ""}}},
+      {"--method slerp",
+       {{refuses, subtracting, ""},
+        {refuses, {"--accumulate", "--lora exact", "--running", "THUMT's flags"}, ""},
+        {refuses, {"--no-normalize"}, "Its weights only place the result between the two inputs"}}},
+      {"--method model-stock",
+       {{needs, {"--base"}, ""},
+        {refuses,
+         {"--weights", "--weights-for", "--weighting", "--strategy mix"},
+         "Model Stock finds its own weights"}}},
+      {"--method ties", {{needs, {"--base"}, ""}}},
+      {"--method dare-linear", {{needs, {"--base"}, ""}}},
+      {"--method dare-ties", {{needs, {"--base"}, ""}}},
+      {"--density", {{needs, {"--method ties", "--method dare-linear", "--method dare-ties"}, ""}}},
+      {"--seed", {{needs, {"--method dare-linear", "--method dare-ties"}, ""}}},
+      {"--scale", {{needs, {"--base"}, ""}}},
+      {"--weights-for",
+       {{refuses, {"a selection", "a ring", "a search"}, "It is for listed inputs"},
+        {refuses, subtracting, ""},
+        {refuses,
+         {"--lora exact"},
+         "To weigh the modules of adapters apart, merge them with --base"}}},
 
       // The output.
       {"--format", {{refuses, {"THUMT's flags"}, ""}}},
       {"--dtype", {}},
       {"a --dtype of 16 bits or fewer", {}},
       {"--drop-optimizer", {}},
+      {"--for-inference", {}},
       {"--max-shard-size", {}},
       {"--overwrite", {}},
       {"--dry-run", {{refuses, repeating, ""}}},
@@ -90,7 +128,7 @@ std::span<const OptionDeclaration> option_declarations() {
       {"--send-weights", {}},
       {"--keep-optimizer",
        {{ignored_by,
-         {"--drop-optimizer", "--format", "--send-weights"},
+         {"--for-inference", "--drop-optimizer", "--format", "--base", "--send-weights"},
          "The candidates have no optimizer to keep"}}},
       {"--score-regex", {{ignored_by, {"--ask"}, "Each answer is read as one number"}}},
       {"--score-key", {{ignored_by, {"--ask"}, "Each answer is read as one number"}}},

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,6 +13,7 @@
 #include "base/pattern.h"
 #include "ckavg/options.h"
 #include "model/dtype.h"
+#include "model/mixing.h"
 #include "recipe/combinations.h"
 #include "recipe/weighting.h"
 
@@ -23,6 +26,30 @@ struct Rename {
 
   /// From "REGEX=TEXT". Anything else is a usage error.
   static Rename parse(const std::string& rule);
+};
+
+/// One rule of --weights-for.
+struct WeightsFor {
+  Pattern pattern;
+  std::vector<double> weights;
+
+  /// From "REGEX=A,B". Anything else is a usage error.
+  static WeightsFor parse(const std::string& rule);
+};
+
+/// What a mergekit file can say, and the command's options cannot.
+struct MergeScript {
+  std::string digest;  ///< Of the file's text.
+
+  /// For each input, the adapter to merge into it first. Empty for none.
+  std::vector<std::filesystem::path> adapters;
+  std::filesystem::path bases_adapter;
+
+  /// The method applies to the inputs themselves, and the base gives only the layout.
+  bool ignores_base = false;
+
+  /// `depth` is the place of the tensor's layer: 0 for the first layer, and 1 for the last.
+  std::function<Mixing(const std::string& name, double depth)> mixing_of;
 };
 
 /// The dtype that --dtype names.
@@ -57,6 +84,7 @@ struct Recipe {
     std::vector<Rename> renames;
     std::optional<Integers> integers;  ///< Empty for the format's default.
     Lora lora = Lora::factors;
+    Missing missing = Missing::donor;
 
     /// An EMA keeps the donor's values even where the framework's loader prefers it, as it does
     /// under fairseq's script.
@@ -76,12 +104,29 @@ struct Recipe {
     }
   };
 
+  /// How the inputs are combined, if not by one weighted sum.
+  struct Merging {
+    std::filesystem::path base;
+    Method method = Method::mean;
+    std::optional<double> density;
+    std::optional<double> scale;
+    std::optional<int64_t> seed;
+    std::vector<WeightsFor> weights_for;
+    std::shared_ptr<const MergeScript> script;  ///< If set, it replaces the weights and densities.
+
+    /// A ring or a search starts with one checkpoint, which every method then leaves as it is.
+    bool allows_one_input = false;
+
+    [[nodiscard]] bool is_one_sum() const { return method == Method::mean && weights_for.empty(); }
+  };
+
   /// The form of the output.
   struct Output {
     OutputFormat format = OutputFormat::same;
     std::optional<Cast> cast;
     bool drop_optimizer = false;
     std::optional<uint64_t> max_shard_size;  ///< Empty unless it differs from the default.
+    bool for_inference = false;              ///< It implies `drop_optimizer`, which is set too.
   };
 
   /// How the work is carried out. Nothing here changes a byte of the output.
@@ -95,6 +140,7 @@ struct Recipe {
   Inputs inputs;
   Weighing weighing;
   Tensors tensors;
+  Merging merging;
   Output output;
   Execution execution;
   Diagnostics warnings;  ///< About options that have no effect beside others.

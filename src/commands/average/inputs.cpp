@@ -8,6 +8,7 @@
 #include "engine/engine.h"
 #include "formats/open.h"
 #include "os/parallel.h"
+#include "plan/adapter.h"
 #include "plan/identities.h"
 #include "select/listed.h"
 #include "select/names.h"
@@ -43,6 +44,25 @@ fs::path own_folder_of(const fs::path& file) {
 // A part reads only its share of each input, so it opens data files when it first needs them.
 CheckpointPtr open_for(const Recipe& recipe, const fs::path& path, Scope scope) {
   return open_checkpoint(path, scope, recipe.execution.part ? Opening::lazy : Opening::eager);
+}
+
+void open_base(const Recipe& recipe, OpenInputs& inputs) {
+  const auto open = [&](const fs::path& path, Scope scope) -> CheckpointPtr {
+    if (path.empty()) return nullptr;
+    const CheckpointPtr opened = open_for(recipe, as_input(path), scope);
+    inputs.diagnostics.add(opened->diagnostics);
+    return opened;
+  };
+  const MergeScript* script = recipe.merging.script.get();
+  inputs.base = {open(recipe.merging.base, Scope::whole),
+                 script != nullptr ? open(script->bases_adapter, Scope::weights) : nullptr};
+  for (size_t i = 0; i < inputs.checkpoints.size(); ++i) {
+    const CheckpointPtr& own = inputs.checkpoints[i];
+    const CheckpointPtr adapter =
+        script != nullptr ? open(script->adapters[i], Scope::weights) : nullptr;
+    inputs.ingredients.push_back(!adapter && is_adapter(*own) ? Ingredient{nullptr, own}
+                                                              : Ingredient{own, adapter});
+  }
 }
 
 // Warns of doubts about the inputs' order, where the order matters, and of inputs that the user has
@@ -103,7 +123,8 @@ OpenInputs open_inputs(const Choice& choice, const Recipe& recipe) {
                     .donor = recipe.inputs.donor == Donor::last ? count - 1 : 0};
   const auto open = [&](uint64_t i, unsigned /*thread*/ = 0) {
     // Only the donor's optimizer matters, unless a --key leads into the optimizers.
-    const bool is_whole = i == inputs.donor || !recipe.tensors.keys.empty();
+    const bool is_whole =
+        (i == inputs.donor && recipe.merging.base.empty()) || !recipe.tensors.keys.empty();
     const fs::path& path = choice.inputs[i].path;
     inputs.checkpoints[i] = open_for(recipe, path, is_whole ? Scope::whole : Scope::weights);
     const Facts& facts = inputs.facts[i] = read_facts(path, inputs.checkpoints[i]->metadata);
@@ -120,7 +141,11 @@ OpenInputs open_inputs(const Choice& choice, const Recipe& recipe) {
     if (!chosen[i].step) chosen[i].step = step_of(chosen[i].path, inputs.facts[i]);
     inputs.diagnostics.add(inputs.checkpoints[i]->diagnostics);
   }
-  inputs.diagnostics.add(check_identities(inputs.checkpoints));
+  // A mergekit file may list one model several times, each with another adapter.
+  const MergeScript* script = recipe.merging.script.get();
+  if (script == nullptr) inputs.diagnostics.add(check_identities(inputs.checkpoints));
+  if (!recipe.merging.base.empty()) open_base(recipe, inputs);
+  if (script != nullptr) return inputs;
   if (!recipe.inputs.donor && inputs.checkpoints[inputs.donor]->format.donor_is_newest) {
     const auto newest = std::ranges::max_element(
         chosen, {}, [](const Choice::Input& input) { return std::pair(input.step, input.rank); });

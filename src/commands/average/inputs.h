@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "frameworks/facts.h"
+#include "merge/merge_plan.h"
 #include "model/checkpoint.h"
 #include "recipe/recipe.h"
 #include "select/selection.h"
@@ -24,6 +25,11 @@ struct OpenInputs {
   std::vector<Facts> facts;
   Choice choice;  ///< With the steps that the checkpoints store filled in.
   size_t donor = 0;
+
+  /// With --base: the base, which is then the donor, and what each input is made of.
+  Ingredient base;
+  std::vector<Ingredient> ingredients;
+
   Diagnostics diagnostics;
 };
 

@@ -1,6 +1,7 @@
 #include "commands/average/job.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "base/fail.h"
 #include "base/text.h"
@@ -9,6 +10,7 @@
 #include "commands/average/weighing.h"
 #include "plan/masters.h"
 #include "publish/folder_record.h"
+#include "publish/inventory.h"
 #include "select/sparing.h"
 #include "store/files.h"
 
@@ -33,6 +35,25 @@ std::vector<AveragedInput> describe_inputs(const Choice& choice, const InputWeig
   return described;
 }
 
+// Adds the base and the method to the record of the inputs, unless the output is a plain average.
+std::string with_merging(const std::string& provenance, const fs::path& base,
+                         const Recipe::Merging& merging) {
+  if (base.empty() && merging.is_one_sum()) return provenance;
+  OrderedJson record = OrderedJson::parse(provenance);
+  record["base"] = base.empty() ? OrderedJson() : OrderedJson(base_name(base));
+  record["method"] = name_of(merging.method);
+  if (merging.density) record["density"] = *merging.density;
+  if (merging.scale) record["scale"] = *merging.scale;
+  if (drops_at_random(merging.method)) record["seed"] = merging.seed.value_or(0);
+  for (const auto& [pattern, weights] : merging.weights_for)
+    record["weights_for"].push_back({{"pattern", pattern.expression()}, {"weights", weights}});
+  return to_text(record);
+}
+
+Mixing usual_mixing(const InputWeights& weights) {
+  return {.weights = weights.unscaled, .normalize = weights.normalize};
+}
+
 }  // namespace
 
 void check_named(const fs::path& output) {
@@ -50,29 +71,46 @@ Job::Job(const Choice& choice, Recipe recipe, const fs::path& output,
     fail(ErrorKind::usage, "--weights gives {} for {}", count_of(listed, "weight"),
          count_of(choice.inputs.size(), "input"));
   }
-  inputs_ = open_inputs(asks_for_folder(output) && !own_writer ? with_whole_trees(choice) : choice,
+  inputs_ = open_inputs(asks_for_folder(output) && !own_writer && recipe_.merging.base.empty()
+                            ? with_whole_trees(choice)
+                            : choice,
                         recipe_);
   report(inputs_.diagnostics);
 
   const InputWeights weights = weigh_inputs(inputs_, recipe_);
   report(weights.diagnostics);
 
-  writer_ = own_writer ? own_writer(donor())
-                       : choose_writer(donor(), recipe_.output.format,
-                                       recipe_.output.max_shard_size, output);
-  const AveragedSets sets = !writer_.keeps_the_rest      ? AveragedSets::weights_alone
-                            : recipe_.tensors.leaves_ema ? AveragedSets::model
-                                                         : AveragedSets::all;
-  if (sets == AveragedSets::all && keeps_masters(donor(), recipe_)) {
-    reopen_with_optimizers(inputs_, recipe_);
+  // No server loads a file for each rank.
+  const bool is_served =
+      recipe_.output.for_inference || (inputs_.base.model && donor().format.loads_only_whole);
+  const bool is_gathered =
+      is_served && donor().format.is_sharded && recipe_.output.format == OutputFormat::same;
+  writer_ =
+      own_writer
+          ? own_writer(donor())
+          : choose_writer(donor(), is_gathered ? OutputFormat::safetensors : recipe_.output.format,
+                          recipe_.output.max_shard_size, output);
+  if (inputs_.base.model) {
+    plan_merge_into_base(weights, output);
+  } else {
+    plan_average(weights, output);
   }
-  plan_ = make_plan(inputs_.checkpoints, inputs_.donor, recipe_, weights.arithmetic, sets,
-                    order_within_run(inputs_));
   report(plan_.diagnostics);
-  if (!plan_.texts.empty() && !is_folder(donor().path))
-    writer_ = adapter_folder_writer(donor(), output);
 
+  result_.base = inputs_.base.model ? donor().path : fs::path();
+  result_.method = recipe_.merging.method;
+  result_.mixes = plan_.mixes;
   result_.inputs = describe_inputs(inputs_.choice, weights, plan_);
+  // A mergekit file weighs each tensor apart. Its usual weights are those of the most tensors.
+  if (recipe_.merging.script && !plan_.mixes.empty()) {
+    const TensorMix& usual = *std::ranges::max_element(
+        plan_.mixes, {}, [](const TensorMix& mix) { return mix.names.size(); });
+    const double divisor = Mixing{.weights = usual.weights, .normalize = usual.normalize}.divisor();
+    for (size_t i = 0; i < usual.weights.size(); ++i) {
+      result_.inputs[i].unscaled_weight = usual.weights[i];
+      result_.inputs[i].weight = usual.weights[i] / divisor;
+    }
+  }
   result_.donor = inputs_.donor;
   result_.framework = inputs_.facts[inputs_.donor].profile->name;
   result_.weighting = weights.origin;
@@ -82,6 +120,46 @@ Job::Job(const Choice& choice, Recipe recipe, const fs::path& output,
   for (const Choice::Input& input : inputs_.choice.inputs) {
     if (input.score) result_.scores.push_back(*input.score);
   }
+}
+
+void Job::plan_average(const InputWeights& weights, const fs::path& output) {
+  const AveragedSets sets = !writer_.keeps_the_rest      ? AveragedSets::weights_alone
+                            : recipe_.tensors.leaves_ema ? AveragedSets::model
+                                                         : AveragedSets::all;
+  Mixer mixer(recipe_, usual_mixing(weights));
+  if (sets == AveragedSets::all && keeps_masters(donor(), recipe_)) {
+    reopen_with_optimizers(inputs_, recipe_);
+  }
+  plan_ = make_plan(inputs_.checkpoints, inputs_.donor, recipe_, weights.arithmetic, sets,
+                    order_within_run(inputs_));
+  if (!recipe_.merging.is_one_sum())
+    apply_mixings(inputs_.checkpoints, recipe_, *weights.arithmetic, std::move(mixer), plan_);
+  if (!plan_.texts.empty() && !is_folder(donor().path))
+    writer_ = adapter_folder_writer(donor(), output);
+}
+
+void Job::plan_merge_into_base(const InputWeights& weights, const fs::path& output) {
+  plan_ =
+      plan_merge(inputs_.base, inputs_.ingredients, recipe_, Mixer(recipe_, usual_mixing(weights)));
+  // The base's optimizer is of another training. TensorFlow, Keras and NumPy cannot leave it out.
+  const Format& format = donor().format;
+  plan_.outdates_optimizer = !format.keeps_integers && !format.loads_only_whole;
+  if (writer_.keeps_the_rest && !plan_.grown_model.empty())
+    writer_ = grown_model_writer(donor(), recipe_.output.max_shard_size, output,
+                                 plan_.grown_model.back().name);
+}
+
+std::string Job::describe_base() const {
+  if (!inputs_.base.model) return "";
+  std::vector<CheckpointPtr> all = {inputs_.base.model, inputs_.base.adapter};
+  for (const auto& [model, adapter] : inputs_.ingredients) all.push_back(model ? adapter : nullptr);
+  std::erase(all, nullptr);
+  std::string text = " base";
+  for (const CheckpointPtr& checkpoint : all) {
+    const Inventory files(checkpoint->path);
+    text += fmt::format(" {}@{}", files.bytes(), files.modified());
+  }
+  return text;
 }
 
 AverageResult Job::publish(const fs::path& output) {
@@ -99,8 +177,10 @@ AverageResult Job::publish(const fs::path& output) {
 }
 
 Layout Job::lay_out(const fs::path& output) {
-  PlannedOutput planned = lay_out_output(
-      donor(), plan_, writer_, recipe_, make_provenance(result_.inputs, inputs_.choice.is_per_run));
+  PlannedOutput planned =
+      lay_out_output(donor(), plan_, writer_, recipe_,
+                     with_merging(make_provenance(result_.inputs, inputs_.choice.is_per_run),
+                                  result_.base, recipe_.merging));
   report(planned.layout.diagnostics);
   result_.output = output;
   result_.output_bytes = planned.bytes;
@@ -112,7 +192,11 @@ Destination Job::check_destination(const Layout& layout, Publication publication
   const Recipe::Execution& execution = recipe_.execution;
   publication.names = layout.names();
   publication.overwrite = execution.overwrite;
-  for (const CheckpointPtr& input : inputs_.checkpoints) {
+  std::vector<CheckpointPtr> read = inputs_.checkpoints;
+  read.insert(read.end(), {inputs_.base.model, inputs_.base.adapter});
+  for (const Ingredient& ingredient : inputs_.ingredients) read.push_back(ingredient.adapter);
+  std::erase(read, nullptr);
+  for (const CheckpointPtr& input : read) {
     publication.inputs.push_back(input->path);
     std::ranges::copy(input->files, std::back_inserter(publication.inputs));
   }
@@ -150,7 +234,8 @@ void Job::write(Layout& layout, const OpenSink& open_sink) {
 void Job::report(const Diagnostics& found) { report_in(result_, found, recipe_.execution.run); }
 
 std::vector<NamedValue> Job::weights_alone() const {
-  return named_values(donor(), plan_.weights, plan_.values);
+  return plan_.grown_model.empty() ? named_values(donor(), plan_.weights, plan_.values)
+                                   : plan_.grown_model;
 }
 
 }  // namespace ckavg

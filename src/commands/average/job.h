@@ -6,6 +6,7 @@
 
 #include "ckavg/average.h"
 #include "commands/average/inputs.h"
+#include "commands/average/weighing.h"
 #include "engine/engine.h"
 #include "formats/writer.h"
 #include "model/provenance.h"
@@ -56,13 +57,21 @@ class Job {
   /// The model's tensors, averaged or kept, without the rest of the donor.
   [[nodiscard]] std::vector<NamedValue> weights_alone() const;
 
+  /// Text that changes when the base's files do, for a digest. Empty if there is no base.
+  [[nodiscard]] std::string describe_base() const;
+
   [[nodiscard]] const Recipe& recipe() const { return recipe_; }
-  [[nodiscard]] const Checkpoint& donor() const { return *inputs_.checkpoints[inputs_.donor]; }
+  [[nodiscard]] const Checkpoint& donor() const {
+    return inputs_.base.model ? *inputs_.base.model : *inputs_.checkpoints[inputs_.donor];
+  }
   [[nodiscard]] const Plan& plan() const { return plan_; }
   [[nodiscard]] const Writer& writer() const { return writer_; }
   [[nodiscard]] const AverageResult& result() const { return result_; }
 
  private:
+  void plan_average(const InputWeights& weights, const std::filesystem::path& output);
+  void plan_merge_into_base(const InputWeights& weights, const std::filesystem::path& output);
+
   Recipe recipe_;
   OpenInputs inputs_;
   Writer writer_;

@@ -4,6 +4,8 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "formats/huggingface/model_folder.h"
+#include "formats/huggingface/serving.h"
 #include "model/provenance.h"
 #include "publish/folder_record.h"
 #include "store/files.h"
@@ -30,14 +32,38 @@ TensorCounts count_tensors(const Checkpoint& donor, const Plan& plan, const Writ
     counts.dropped = donor.entries.size() - plan.weights.items.size();
   }
   counts.kept = donor.entries.size() - counts.averaged - counts.dropped;
+  if (!plan.grown_model.empty())
+    counts.averaged += plan.grown_model.size() - plan.weights.items.size();
   return counts;
+}
+
+Layout lay_out_files(const Writer& writer, const Plan& plan, const Changes& changes,
+                     const Recipe& recipe) try {
+  return writer.lay_out(plan.weights, changes);
+} catch (const Error& error) {
+  if (!recipe.output.for_inference || !contains(error.what(), "--drop-optimizer")) throw;
+  fail(error.kind(), "{}\n  --for-inference implies --drop-optimizer", error.what());
+}
+
+void edit_folder(Layout& layout, const Checkpoint& donor, const Plan& plan, const Recipe& recipe) {
+  for (const auto& [name, text] : plan.texts) {
+    auto file = std::ranges::find(layout.files, name, &OutputFile::name);
+    if (file == layout.files.end()) file = layout.files.emplace(file);
+    *file = OutputFile::of_bytes(name, text);
+  }
+  if (!recipe.merging.base.empty()) huggingface::remove_past_of_base(layout);
+  if (!plan.tokenizer_folder.empty()) huggingface::replace_tokenizer(layout, plan.tokenizer_folder);
+  // In the folder of any other format, there is no telling which files the loader needs.
+  if (recipe.output.for_inference && donor.format.name == huggingface::kFormat.name)
+    huggingface::keep_only_for_inference(layout);
 }
 
 }  // namespace
 
 PlannedOutput lay_out_output(const Checkpoint& donor, const Plan& plan, const Writer& writer,
                              const Recipe& recipe, const std::string& provenance) {
-  if (plan.outdates_optimizer && writer.keeps_the_rest && !donor.allows_new_shapes()) {
+  const bool has_base = !recipe.merging.base.empty();
+  if (plan.outdates_optimizer && !has_base && writer.keeps_the_rest && !donor.allows_new_shapes()) {
     fail(
         ErrorKind::unsupported,
         "--lora exact changes the factors' shapes, which the format of {} does not allow. Save the "
@@ -51,21 +77,19 @@ PlannedOutput lay_out_output(const Checkpoint& donor, const Plan& plan, const Wr
                         .is_cast_implied = recipe.tensors.accumulates && !recipe.output.cast,
                         .provenance = provenance,
                         .accumulates = recipe.tensors.accumulates,
-                        .optimizer_keys = plan.optimizer_keys};
-  PlannedOutput output{.layout = writer.lay_out(plan.weights, changes),
+                        .optimizer_keys = plan.optimizer_keys,
+                        .grown_model = plan.grown_model};
+  PlannedOutput output{.layout = lay_out_files(writer, plan, changes, recipe),
                        .tensors = count_tensors(donor, plan, writer, changes)};
   Layout& layout = output.layout;
-  for (const auto& [name, text] : plan.texts) {
-    auto file = std::ranges::find(layout.files, name, &OutputFile::name);
-    if (file == layout.files.end()) file = layout.files.emplace(file);
-    *file = OutputFile::of_bytes(name, text);
-  }
+  if (layout.is_folder()) edit_folder(layout, donor, plan, recipe);
   if (recipe.output.max_shard_size && !writer.makes_shards) {
-    layout.diagnostics.add(Code::no_effect, "--max-shard-size has no effect, because the output {}",
-                           is_folder(donor.path)
-                               ? "is not split anew. For that, add --format safetensors, and give "
-                                 "the output a name with no suffix"
-                               : "has shards only if the inputs are folders");
+    layout.diagnostics.add(
+        Code::no_effect, "--max-shard-size has no effect, because the output {}",
+        is_folder(donor.path) && writer.keeps_the_rest
+            ? "is not split anew. For that, add --format safetensors, and give "
+              "the output a name with no suffix"
+            : "has shards only if it is a folder of safetensors that is no adapter");
   }
   output.bytes = layout.size();
   if (!layout.is_folder()) return output;

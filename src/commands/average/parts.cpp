@@ -109,7 +109,7 @@ std::string plan_digest(const Job& job, const Layout& layout, const fs::path& ou
     plan += fmt::format(" {}@{}", files.bytes(), files.modified());
   }
   for (const std::string& key : job.plan().further_keys()) plan += " +" + key;
-  plan += job.plan().describe_corrections();
+  plan += job.plan().describe_corrections() + job.describe_base();
   for (const OutputFile& file : layout.files) plan += fmt::format(" {}={}", file.name, file.size);
   return digest_of(plan);
 }
@@ -312,6 +312,7 @@ AverageResult commit(const fs::path& output, const RunOptions& options) {
   }
   std::vector<fs::path> inputs;
   for (const AveragedInput& input : result.inputs) inputs.push_back(input.path);
+  if (!result.base.empty()) inputs.push_back(result.base);
   store_of(output).recover(output);
   Destination destination(output,
                           {.names = names,

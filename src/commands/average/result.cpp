@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "model/mixing.h"
 
 namespace ckavg {
 namespace {
@@ -93,6 +94,14 @@ OrderedJson to_json(const AverageResult& result) {
     scores.push_back(
         {{"path", path.native()}, {"metric", metric}, {"value", value}, {"source", source}});
   }
+  OrderedJson mixes = OrderedJson::array();
+  for (const auto& [names, weights, densities, scale, normalize] : result.mixes) {
+    mixes.push_back({{"names", names},
+                     {"weights", weights},
+                     {"densities", densities},
+                     {"scale", scale},
+                     {"normalize", normalize}});
+  }
   OrderedJson inputs = OrderedJson::array();
   std::vector<size_t> ranks;
   double total = 0;
@@ -120,7 +129,10 @@ OrderedJson to_json(const AverageResult& result) {
           {"framework", result.framework.empty() ? OrderedJson() : OrderedJson(result.framework)},
           {"weighting", describe_weighting(result)},
           {"sets", to_json(result.sets)},
-          {"scores", scores}};
+          {"scores", scores},
+          {"base", result.base.empty() ? OrderedJson() : OrderedJson(result.base.native())},
+          {"method", name_of(result.method)},
+          {"mixes", mixes}};
 }
 
 AverageResult result_from_json(const Json& fields) try {
@@ -146,7 +158,7 @@ AverageResult result_from_json(const Json& fields) try {
   }
   if (result.inputs.empty()) fail(ErrorKind::corrupt, "it lists no inputs");
   read_weighting(at_path(fields, "weighting"), result);
-  // Earlier releases wrote neither of these lists.
+  // Earlier releases wrote none of the fields below.
   for (const Json& set : at_path(fields, "sets")) {
     result.sets.push_back(
         {set.at("key"), set.at("role"), set.at("reason"), set.at("tensors"), set.at("averaged")});
@@ -154,6 +166,12 @@ AverageResult result_from_json(const Json& fields) try {
   for (const Json& score : at_path(fields, "scores")) {
     result.scores.push_back({score.at("path").get<std::string>(), score.at("metric"),
                              score.at("value"), score.at("source")});
+  }
+  result.base = text_at(fields, "base").value_or("");
+  result.method = method_named(text_at(fields, "method").value_or("")).value_or(Method::mean);
+  for (const Json& mix : at_path(fields, "mixes")) {
+    result.mixes.push_back({mix.at("names"), mix.at("weights"), mix.at("densities"),
+                            mix.at("scale"), mix.at("normalize")});
   }
   return result;
 } catch (const Json::exception&) {

@@ -228,8 +228,11 @@ InputWeights weigh_inputs(const OpenInputs& inputs, const Recipe& recipe) {
   } else if (weighing.listed.empty()) {
     weights.unscaled = by_rule(inputs, recipe, weights.diagnostics);
     weights.origin = "uniform";
+    // --no-normalize may have been meant for --weights-for alone.
+    normalize = normalize || !weighing.rule.subtracts();
   }
   if (!weighing.rule.text.empty()) weights.origin = weighing.rule.text;
+  weights.normalize = normalize || weighing.normalize;
   Arithmetic arithmetic = Arithmetic::weighted(weights.unscaled, normalize);
   arithmetic.sum_in_float64 = weighing.sum_in_float64 || weighing.rule.subtracts();
   weights.arithmetic = std::make_shared<Arithmetic>(std::move(arithmetic));

@@ -13,7 +13,8 @@ namespace ckavg {
 struct InputWeights {
   std::vector<double> unscaled;  ///< One for each input, before they are scaled to sum to 1.
   std::shared_ptr<const Arithmetic> arithmetic;
-  std::string origin;  ///< For AverageResult::weighting.
+  bool normalize = true;  ///< False if the user asked for the weights to be used as they are.
+  std::string origin;     ///< For AverageResult::weighting.
   Diagnostics diagnostics;
 };
 

@@ -77,7 +77,7 @@ class Search {
     job.publish(output_);
     // The first release averaged only the model, so its scores do not hold for more than that.
     for (const std::string& key : job.plan().further_keys()) digest_ += " +" + shell_word(key);
-    digest_ += job.plan().describe_corrections();
+    digest_ += job.plan().describe_corrections() + job.describe_base();
 
     if (options_.keep_optimizer || job.donor().format.loads_only_whole) return;
     rehearsal.output.drop_optimizer = true;

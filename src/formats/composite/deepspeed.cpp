@@ -30,7 +30,8 @@ namespace {
 using Stored = PartedFolder::Stored;
 using Share = PartedFolder::Share;
 
-constexpr Format kDeepSpeedFormat = {.name = "deepspeed", .loads_only_whole = true};
+constexpr Format kDeepSpeedFormat = {
+    .name = "deepspeed", .loads_only_whole = true, .is_sharded = true};
 
 struct Parameter {
   std::string name;

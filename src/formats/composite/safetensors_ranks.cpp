@@ -20,7 +20,7 @@ namespace {
 
 using Share = PartedFolder::Share;
 
-constexpr Format kSafetensorsRanksFormat = {.name = "safetensors-ranks"};
+constexpr Format kSafetensorsRanksFormat = {.name = "safetensors-ranks", .is_sharded = true};
 
 const Pattern& rank_files() {
   static const Pattern pattern(R"(shard-(\d+)-model-\d+-of-\d+\.safetensors)");

@@ -23,7 +23,8 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-constexpr Format kTrainerFolderFormat = {.name = "trainer-folder", .loads_only_whole = true};
+constexpr Format kTrainerFolderFormat = {
+    .name = "trainer-folder", .loads_only_whole = true, .is_sharded = true};
 
 bool is_fsdp(const std::string& name) { return name.starts_with("pytorch_model_fsdp"); }
 

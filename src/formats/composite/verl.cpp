@@ -24,7 +24,7 @@ namespace {
 using Share = PartedFolder::Share;
 using Shardings = std::map<size_t, pytorch::Sharding>;  // By entry.
 
-constexpr Format kVerlFormat = {.name = "verl"};
+constexpr Format kVerlFormat = {.name = "verl", .is_sharded = true};
 
 const Pattern& verl_model_files() {
   static const Pattern pattern(R"(model_world_size_(\d+)_rank_(\d+)\.pt)");

@@ -25,7 +25,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kMetadataFile = ".metadata";
 
-constexpr Format kFormat = {.name = "distributed"};
+constexpr Format kFormat = {.name = "distributed", .is_sharded = true};
 
 // It throws for an unfinished save.
 Metadata read_metadata(const fs::path& folder) {

@@ -21,6 +21,12 @@ bool is_about_the_model(Keys keys) {
   });
 }
 
+std::string with_member(std::string config, std::string_view key, std::string_view value) {
+  const size_t start = config.find('{') + 1;
+  const bool is_empty = config[config.find_first_not_of(" \t\r\n", start)] == '}';
+  return config.insert(start, fmt::format("\n  \"{}\": {}{}", key, value, is_empty ? "" : ","));
+}
+
 }  // namespace
 
 std::string with_dtype(std::string_view config, DType dtype) {
@@ -41,11 +47,19 @@ std::string with_untied_head(std::string_view config) {
     is_stated = is_stated || keys.size() == 1;
     return "false";
   });
-  if (is_stated) return edited;
   // A config leaves the key out where it has the default, which for many models is to tie.
-  const size_t start = edited.find('{') + 1;
-  const bool is_empty = edited[edited.find_first_not_of(" \t\r\n", start)] == '}';
-  return edited.insert(start, fmt::format("\n  \"{}\": false{}", kKey, is_empty ? "" : ","));
+  return is_stated ? edited : with_member(edited, kKey, "false");
+}
+
+std::string with_vocabulary_size(std::string_view config, uint64_t before, uint64_t after) {
+  constexpr std::string_view kKey = "vocab_size";
+  bool is_stated = false;
+  const std::string edited = edit_json(config, [&](Keys keys, std::string_view value) -> NewValue {
+    if (keys.back() != kKey || !is_about_the_model(keys)) return std::nullopt;
+    is_stated = is_stated || keys.size() == 1 || value == std::to_string(before);
+    return value == std::to_string(before) ? NewValue(std::to_string(after)) : std::nullopt;
+  });
+  return is_stated ? edited : with_member(edited, kKey, std::to_string(after));
 }
 
 std::string with_total_size(std::string_view index, uint64_t bytes) {

@@ -17,6 +17,9 @@ std::string with_dtype(std::string_view config, DType dtype);
 /// Stops transformers from overwriting the head with the embedding when it loads them.
 std::string with_untied_head(std::string_view config);
 
+/// Changes each "vocab_size" of the model that is `before`.
+std::string with_vocabulary_size(std::string_view config, uint64_t before, uint64_t after);
+
 std::string with_total_size(std::string_view index, uint64_t bytes);
 
 }  // namespace ckavg::huggingface

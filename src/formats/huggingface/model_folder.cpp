@@ -14,7 +14,6 @@
 #include "formats/huggingface/config_edits.h"
 #include "formats/huggingface/folder_survey.h"
 #include "formats/open.h"
-#include "formats/safetensors/safetensors_file.h"
 #include "formats/side_files.h"
 #include "model/provenance.h"
 #include "model/weight_keys.h"
@@ -83,6 +82,7 @@ class ModelFolder final : public Checkpoint {
       for (const std::string& name : *names) files.push_back(folder / name);
     }
     metadata = read_metadata(folder);
+    config_folder = folder;
     check_in_place();
   }
 
@@ -239,7 +239,7 @@ class ModelFolder final : public Checkpoint {
   }
 
   [[nodiscard]] OutputFile lay_out_index(const WeightSet& set, const Changes& changes) const {
-    if (!changes.cast) return copy_side_file(path, set.index);
+    bool is_resized = changes.cast.has_value();
     uint64_t total = 0;
     std::unordered_set<std::string> counted;
     for (const Shard& shard : shards_) {
@@ -250,8 +250,10 @@ class ModelFolder final : public Checkpoint {
           continue;
         }
         total += value ? value->bytes() : entry.bytes();
+        is_resized = is_resized || (value && value->bytes() != entry.bytes());
       }
     }
+    if (!is_resized) return copy_side_file(path, set.index);
     return OutputFile::of_bytes(set.index,
                                 with_total_size(read_small_file(path / set.index), total));
   }
@@ -308,56 +310,6 @@ const Driver kDriver = {
 
 CheckpointPtr open_without(const fs::path& folder, const std::vector<std::string>& claimed) {
   return std::make_shared<ModelFolder>(folder, claimed);
-}
-
-std::vector<OutputFile> copy_description(const fs::path& folder, std::optional<DType> cast) {
-  static const Pattern describing(
-      R"((?!(trainer_state|ckavg|fsdp_config)\.json|zero_to_|.*\.index\.).*\.(json|txt|model|jinja|tiktoken|py))");
-  std::vector<OutputFile> copies;
-  if (!is_file(folder / "config.json") && !is_file(folder / "adapter_config.json")) return copies;
-  for (const std::string& name : list_folder(folder)) {
-    if (!describing.match(name) || !is_file(folder / name)) continue;
-    if (name == "config.json" && cast) {
-      read_json_object(folder / name);  // Text that is not JSON cannot be edited safely.
-      copies.push_back(
-          OutputFile::of_bytes(name, with_dtype(read_small_file(folder / name), *cast)));
-    } else {
-      copies.push_back(copy_side_file(folder, name));
-    }
-  }
-  return copies;
-}
-
-Layout lay_out_weights(std::span<const NamedValue> weights, uint64_t max_shard_size,
-                       const std::string& provenance) {
-  std::vector<std::vector<NamedValue>> shards(1);
-  uint64_t filled = 0;
-  uint64_t total = 0;
-  for (const NamedValue& weight : weights) {
-    if (filled > 0 && filled + weight.value->bytes() > max_shard_size) {
-      shards.emplace_back();
-      filled = 0;
-    }
-    shards.back().push_back(weight);
-    filled += weight.value->bytes();
-    total += weight.value->bytes();
-  }
-
-  Layout layout;
-  WeightMap map;
-  for (const std::vector<NamedValue>& shard : shards) {
-    OutputFile& file = layout.files.emplace_back(safetensors::lay_out_weights(shard, provenance));
-    file.name = shards.size() == 1 ? "model.safetensors"
-                                   : fmt::format("model-{:05}-of-{:05}.safetensors",
-                                                 layout.files.size(), shards.size());
-    for (const NamedValue& weight : shard) map[weight.name] = file.name;
-  }
-  if (shards.size() > 1) {
-    const Json index = {{"metadata", {{"total_size", total}}}, {"weight_map", map}};
-    layout.files.push_back(
-        OutputFile::of_bytes("model.safetensors.index.json", index.dump(2) + '\n'));
-  }
-  return layout;
 }
 
 }  // namespace ckavg::huggingface

@@ -108,32 +108,10 @@ CheckpointPtr open(const Probe& probe, Scope scope) {
   return open_file(probe.file, probe.head, scope, {});
 }
 
-}  // namespace
-
-const Driver kDriver = {.recognises = recognises, .open = open};
-
-CheckpointPtr open_rank_file(const SourcePtr& file, Scope scope, const Look& look) {
-  return open_file(file, file->read(0, std::min<uint64_t>(file->size(), 64)), scope, look);
-}
-
-CheckpointPtr open_zip_within(const SourcePtr& file, uint64_t start, uint64_t size, Scope scope) {
-  return in_file(file->label(), [&] {
-    return std::make_shared<TorchFile>(*file, read_zip(file, start, size), scope);
-  });
-}
-
-OutputFile lay_out_weights(std::span<const NamedValue> weights, Loader loader,
-                           const std::string& provenance,
-                           const std::vector<std::string>& counters) {
-  pickle::Graph graph;
-  graph.root = graph.add_object(pickle::Kind::dict);
-  for (const std::string& counter : counters) {
-    graph.set_item(graph.root, counter, graph.add_integer(0));
-  }
-  const pickle::Id model =
-      loader == Loader::python ? graph.add_ordered_dict() : graph.add_object(pickle::Kind::dict);
-  graph.set_item(graph.root, "model", model);
-
+// Puts the weights into the mapping `model` of the graph, and lays out a zip of the whole graph.
+OutputFile fill_state_dict(pickle::Graph& graph, pickle::Id model,
+                           std::span<const NamedValue> weights, Loader loader,
+                           const std::string& provenance) {
   std::vector<OutputStorage> storages;
   std::unordered_map<const Value*, pickle::Id> nodes;
   for (const auto& [name, value] : weights) {
@@ -149,6 +127,41 @@ OutputFile lay_out_weights(std::span<const NamedValue> weights, Loader loader,
   }
   const RecordPtr pickle = whole_record(source_from_bytes("the output", pickle::write(graph)));
   return lay_out_zip({}, pickle, storages, provenance);
+}
+
+}  // namespace
+
+const Driver kDriver = {.recognises = recognises, .open = open};
+
+CheckpointPtr open_rank_file(const SourcePtr& file, Scope scope, const Look& look) {
+  return open_file(file, file->read(0, std::min<uint64_t>(file->size(), 64)), scope, look);
+}
+
+CheckpointPtr open_zip_within(const SourcePtr& file, uint64_t start, uint64_t size, Scope scope) {
+  return in_file(file->label(), [&] {
+    return std::make_shared<TorchFile>(*file, read_zip(file, start, size), scope);
+  });
+}
+
+OutputFile lay_out_state_dict(std::span<const NamedValue> weights, const std::string& provenance) {
+  pickle::Graph graph;
+  graph.root = graph.add_ordered_dict();
+  return fill_state_dict(graph, graph.root, weights, Loader::python, provenance);
+}
+
+OutputFile lay_out_weights(std::span<const NamedValue> weights, Loader loader,
+                           const std::string& provenance,
+                           const std::vector<std::string>& counters) {
+  pickle::Graph graph;
+  graph.root = graph.add_object(pickle::Kind::dict);
+  for (const std::string& counter : counters) {
+    graph.set_item(graph.root, counter, graph.add_integer(0));
+  }
+  const pickle::Id model =
+      loader == Loader::python ? graph.add_ordered_dict() : graph.add_object(pickle::Kind::dict);
+  graph.set_item(graph.root, "model", model);
+
+  return fill_state_dict(graph, model, weights, loader, provenance);
 }
 
 }  // namespace ckavg::pytorch

@@ -30,6 +30,9 @@ enum class Loader : uint8_t {
   libtorch_raw,
 };
 
+/// A zip that holds the weights as one state dict, and nothing around it.
+OutputFile lay_out_state_dict(std::span<const NamedValue> weights, const std::string& provenance);
+
 /// A zip that holds {"model": the weights} and nothing else, but for `counters`, which are 0.
 OutputFile lay_out_weights(std::span<const NamedValue> weights, Loader loader,
                            const std::string& provenance,

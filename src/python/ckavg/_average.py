@@ -62,6 +62,15 @@ class InputScore:
 
 
 @dataclass(frozen=True)
+class TensorMix:
+    names: list[str]
+    weights: list[float]
+    densities: list[float]
+    scale: float
+    normalize: bool
+
+
+@dataclass(frozen=True)
 class Result:
     """The command's JSON result, field for field."""
 
@@ -81,6 +90,9 @@ class Result:
     weighting: Weighting | None = field(default=None, compare=False)
     sets: list[TensorSet] = field(default_factory=list, compare=False)
     scores: list[InputScore] = field(default_factory=list, compare=False)
+    base: str | None = None
+    method: str = "mean"
+    mixes: list[TensorMix] = field(default_factory=list, compare=False)
 
 
 def to_result(fields: dict[str, Any]) -> Result:
@@ -96,6 +108,7 @@ def to_result(fields: dict[str, Any]) -> Result:
     own["weighting"] = Weighting(**fields["weighting"])
     own["sets"] = [TensorSet(**item) for item in fields["sets"]]
     own["scores"] = [InputScore(**item) for item in fields["scores"]]
+    own["mixes"] = [TensorMix(**item) for item in fields["mixes"]]
     return Result(**own)
 
 

@@ -38,12 +38,20 @@ class SharedOptions(TypedDict, total=False):
     align: bool
     rename: Texts
     lora: Optional[Literal["factors", "exact"]]
+    missing: Optional[Literal["donor", "mean"]]
     integers: Optional[Literal["mean", "keep"]]
     accumulate: Optional[Literal["float64"]]
+    # Merging.
+    base: Optional[PathLike]
+    method: Optional[Literal["mean", "slerp", "model-stock", "ties", "dare-linear", "dare-ties"]]
+    density: Optional[float]
+    scale: Optional[float]
+    seed: Optional[int]
     # The output.
     dtype: Optional[str]
     drop_optimizer: bool
-    format: Optional[Literal["same", "torch", "libtorch", "safetensors"]]
+    for_inference: bool
+    format: Optional[Literal["same", "torch", "libtorch", "safetensors", "state-dict"]]
     max_shard_size: Size
     overwrite: bool
     # How the command runs.
@@ -60,6 +68,7 @@ class SharedOptions(TypedDict, total=False):
 
 class AverageOptions(SharedOptions, total=False):
     weights: Numbers
+    weights_for: Texts
     normalize: bool
     no_normalize: bool
     metadata_from: Optional[Literal["first", "last"]]

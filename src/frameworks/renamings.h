@@ -1,0 +1,36 @@
+// How the names of a model in memory differ from those in its files. transformers renames many
+// tensors as it loads them, and an adapter has the names that the model had in memory.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace ckavg {
+
+/// One spelling for all the known spellings of a name. For example,
+/// "language_model.model.layers.0.block_sparse_moe.gate.weight" and
+/// "model.language_model.layers.0.mlp.gate.weight" both give "layers.0.mlp.gate.weight".
+std::string canonical_name(std::string_view name);
+
+/// Whether the first part of a name says which of a model's towers the tensor is in, and so cannot
+/// be a mere wrapper such as "bert".
+bool names_tower(std::string_view part);
+
+/// Whether the tensor is the matrix that turns tokens into vectors.
+bool is_token_embedding(std::string_view name);
+
+/// Whether the tensor is the matrix that gives each token its score.
+bool is_token_head(std::string_view name);
+
+/// Whether the tensor is in a head for a task, such as a classifier, which a base model may lack.
+bool is_in_task_head(std::string_view name);
+
+/// Whether the tensor is in the last layer of such a head, which has a row for each label.
+bool is_for_labels(std::string_view name);
+
+/// Whether GPT-2's kin would keep this module's weight as [in, out]. Other models use these names
+/// for ordinary linear layers.
+bool is_named_as_conv1d(std::string_view module);
+bool has_conv1d_layers(std::string_view model_type);
+
+}  // namespace ckavg

@@ -1,0 +1,276 @@
+#include "merge/adapter_variant.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "frameworks/renamings.h"
+#include "merge/adapter_file.h"
+#include "merge/experts.h"
+
+namespace ckavg::merging {
+namespace {
+
+// `table` with the row of each token replaced by a row of `rows`, in the order of `tokens`.
+ValuePtr with_rows(const ValuePtr& table, const ValuePtr& rows,
+                   const std::vector<uint64_t>& tokens) {
+  const ValuePtr wide_table = Value::cast_to(DType::float32, table);
+  const ValuePtr wide_rows = Value::cast_to(DType::float32, rows);
+  const auto band = [&](uint64_t start, uint64_t count) {
+    return Box{{start, 0}, {count, table->shape[1]}};
+  };
+  std::map<uint64_t, uint64_t> by_token;
+  for (uint64_t row = 0; row < tokens.size(); ++row) by_token[tokens[row]] = row;
+  by_token[table->shape[0]] = 0;  // So that the rows after the last token are added too.
+  Join join;
+  for (uint64_t next = 0; const auto& [token, row] : by_token) {
+    if (token > next)
+      join.blocks.push_back({band(next, token - next), wide_table, band(next, token - next)});
+    next = token + 1;
+    if (token == table->shape[0]) break;
+    Join::Block* last = join.blocks.empty() ? nullptr : &join.blocks.back();
+    if (last != nullptr && last->value == wide_rows &&
+        last->box.origin[0] + last->box.extent[0] == row) {
+      last->place.extent[0] = ++last->box.extent[0];
+    } else {
+      join.blocks.push_back({band(token, 1), wide_rows, band(row, 1)});
+    }
+  }
+  return Value::joined(table->name, DType::float32, table->shape, std::move(join));
+}
+
+class Applier {
+ public:
+  Applier(const Source& source, BaseModel& base, Variant start)
+      : adapter_(source), base_(base), variant_(std::move(start)) {}
+
+  AppliedAdapter run() && {
+    replace_whole_tensors();
+    replace_trained_tokens();
+    const ExpertUpdates experts = find_expert_updates(adapter_, base_);
+    std::set<const Module*> on_experts;
+    for (const PlacedUpdate& placed : experts.updates) {
+      on_experts.insert(placed.module);
+      add_update(placed, 0);
+    }
+    std::vector<Target> targets;
+    std::vector<std::string> unplaced;
+    for (const Module& module : adapter_.modules) {
+      if (on_experts.contains(&module)) continue;
+      const auto matrix = experts.matrices.find(&module);
+      if (const std::optional<Target> target =
+              find_target(module, matrix != experts.matrices.end() ? matrix->second : "")) {
+        targets.push_back(*target);
+      } else {
+        unplaced.push_back(module.a->name);
+      }
+    }
+    if (!unplaced.empty()) fail_as_unplaced(adapter_.source, unplaced, base_);
+    for (const Target& target : targets) add_module(target, is_transposed(target, targets));
+    return {std::move(variant_), std::move(adapter_.config)};
+  }
+
+ private:
+  // A module and the weight that it changes.
+  struct Target {
+    const Module* module;
+    size_t place;
+    std::string name;                   // What the config's patterns are matched against.
+    std::optional<bool> is_transposed;  // Empty if the weight is square.
+  };
+
+  [[nodiscard]] ValuePtr value_at(size_t place) const { return base_.value_in(variant_, place); }
+
+  [[nodiscard]] std::optional<size_t> other_end_of(size_t place) const {
+    if (!base_.tie || (place != base_.tie->embedding && place != base_.tie->head))
+      return std::nullopt;
+    return place == base_.tie->head ? base_.tie->embedding : base_.tie->head;
+  }
+
+  void replace_whole_tensors() {
+    Variant own;
+    const std::vector<std::string> unplaced =
+        place_whole_tensors(adapter_.source, adapter_.whole_tensors, base_, own);
+    if (!unplaced.empty()) fail_as_unplaced(adapter_.source, unplaced, base_);
+    // An embedding that PEFT saved because it was resized or adapted is still the head's matrix
+    // too. One that it saved as a module is a copy, and only that copy was trained.
+    for (const Weights::Item& item : adapter_.whole_tensors) {
+      const std::optional<size_t> place = base_.find(item.name);
+      const std::optional<size_t> other = place ? other_end_of(*place) : std::nullopt;
+      if (!place || !other) continue;
+      has_own_end_ = has_own_end_ || adapter_.has_own_copy_of(item.name);
+      if (!adapter_.has_own_copy_of(item.name)) own.try_emplace(*other, own.at(*place));
+    }
+    for (auto& [place, value] : own) variant_[place] = std::move(value);
+  }
+
+  // A list is for the input embedding. A mapping has a list for each module that it names.
+  [[nodiscard]] std::vector<uint64_t> tokens_of(const Weights::Item& item,
+                                                uint64_t table_size) const {
+    const Json& all = at_path(adapter_.config, "trainable_token_indices");
+    const Json* list = all.is_object() && all.size() == 1 ? &all.front() : &all;
+    for (const auto& [module, indexes] : all.items()) {
+      if (all.is_object() && item.name.ends_with(module)) list = &indexes;
+    }
+    std::vector<uint64_t> tokens;
+    for (const Json& token : *list) {
+      if (list->is_array() && token.is_number_unsigned() && token < table_size)
+        tokens.push_back(token);
+    }
+    if (tokens.size() == list->size() &&
+        std::set(tokens.begin(), tokens.end()).size() == tokens.size())
+      return tokens;
+    fail(ErrorKind::mismatch,
+         "the trainable_token_indices for {} of {} are not distinct rows of a table of {}. If the "
+         "vocabulary grew, save the adapter with save_embedding_layers=True",
+         quote(adapter_.source.checkpoint.entries[item.entry].name), adapter_.source.label(),
+         table_size);
+  }
+
+  void replace_trained_tokens() {
+    Variant own;
+    for (const Weights::Item& item : adapter_.trained_tokens) {
+      const Entry& entry = adapter_.source.checkpoint.entries[item.entry];
+      const std::optional<size_t> place = base_.find(item.name + ".weight");
+      if (!place || !value_at(*place) || value_at(*place)->shape.size() != 2 ||
+          own.contains(*place))
+        fail_as_unplaced(adapter_.source, {entry.name}, base_);
+      const ValuePtr table = value_at(*place);
+      const std::vector<uint64_t> tokens = tokens_of(item, table->shape[0]);
+      if (entry.tensor() == nullptr || family_of(entry.tensor()->dtype()) != Family::real ||
+          entry.tensor()->shape() != Shape{tokens.size(), table->shape[1]}) {
+        fail(ErrorKind::mismatch,
+             "{} of {} does not have a row of the embedding for each of the config's {}",
+             quote(entry.name), adapter_.source.label(), count_of(tokens.size(), "token"));
+      }
+      own[*place] = with_rows(table, Value::copy_of(entry.name, *entry.tensor()), tokens);
+    }
+    // Trained tokens act on both ends of a tie.
+    for (const auto& [place, value] : own) {
+      const std::optional<size_t> other = other_end_of(place);
+      if (other && !has_own_end_ && !own.contains(*other)) variant_[*other] = value;
+      variant_[place] = value;
+    }
+  }
+
+  // `parameter` is the weight's name if the config gives that, and otherwise empty.
+  std::optional<Target> find_target(const Module& module, const std::string& parameter) {
+    const std::string path = module.plain_path();
+    std::optional<size_t> place = base_.find_flattened(path);
+    if (!place) place = base_.find(parameter.empty() ? path + ".weight" : parameter);
+    if (!place) place = base_.find(path + ".in_proj_weight");  // MultiheadAttention's.
+    if (!place || !value_at(*place)) return std::nullopt;
+
+    // The projection within a MultiheadAttention has the settings of the whole module.
+    Target target{
+        &module, *place,
+        parameter.empty() ? module.path.substr(0, module.path.find(".base_layer")) : parameter};
+    const Shape& shape = value_at(*place)->shape;
+    const Shape& a = module.a->tensor()->shape();
+    // A convolution with a kernel of one element may be stored as a linear layer, or the reverse.
+    const bool has_same_kernel =
+        shape.size() >= 2 && (module.is_of_mlx ? shape.size() == 2 : shape[1] == a[1]);
+    const bool is_straight = has_same_kernel && !module.is_embedding &&
+                             shape[0] == module.outputs() &&
+                             volume(shape) == module.outputs() * module.inputs();
+    const bool is_turned = a.size() == 2 && shape == Shape{module.inputs(), module.outputs()};
+    if (!is_straight && !is_turned) {
+      fail(ErrorKind::mismatch,
+           "{} of {} makes an update of {}, which does not fit {}, of {} in the base\n  Was it "
+           "trained from this "
+           "base? A grouped convolution cannot be merged",
+           quote(module.a->name), adapter_.source.label(),
+           to_string({module.outputs(), module.inputs()}), quote(base_.places[*place].name),
+           to_string(shape));
+    }
+    if (is_straight != is_turned) target.is_transposed = is_turned;
+    return target;
+  }
+
+  // The config's one flag is that of the last layer that PEFT adapted, so it is the last resort.
+  [[nodiscard]] bool is_transposed(const Target& target, const std::vector<Target>& all) const {
+    if (target.is_transposed) return *target.is_transposed;
+    const Module& module = *target.module;
+    if (module.is_of_mlx) return is_token_embedding(module.path + ".weight");
+    const bool is_conv1d = is_named_as_conv1d(module.path);
+    for (const char* key : {"model_type", "decoder/model_type"}) {
+      if (has_conv1d_layers(text_at(base_.config, key).value_or(""))) return is_conv1d;
+    }
+    std::set<bool> seen;
+    for (const Target& other : all) {
+      if (other.is_transposed && !other.module->is_embedding &&
+          is_named_as_conv1d(other.module->path) == is_conv1d)
+        seen.insert(*other.is_transposed);
+    }
+    return seen.size() == 1 ? *seen.begin() : at_path(adapter_.config, "fan_in_fan_out") == true;
+  }
+
+  void add_module(const Target& target, bool is_turned) {
+    const Module& module = *target.module;
+    Update update = {module.output_side(), module.input_side(), module.rank(),
+                     adapter_.scale_of(module, target.name, module.rank())};
+    if (is_turned) std::swap(update.left, update.right);
+    const double scale = update.scale;
+    // Before 0.22, PEFT added this update of a MultiheadAttention twice, in training as in merging.
+    if (module.path.ends_with(".base_layer.out_proj") && adapter_.is_older_than(22))
+      update.scale *= 2;
+    // mlx-lm gives an embedding a magnitude for each token, where PEFT gives it one for each
+    // column.
+    add_update({target.place, update, &module}, is_turned && !module.is_of_mlx ? 1 : 0);
+    if (module.bias != nullptr) add_bias(module, target.place, scale);
+  }
+
+  void add_update(const PlacedUpdate& placed, size_t magnitude_axis) {
+    const auto& [place, update, module, has_experts] = placed;
+    const ValuePtr before = value_at(place);
+    const std::string& name = base_.places[place].name;
+    if (const auto [other, is_new] = updated_.emplace(place, module); !is_new) {
+      fail(ErrorKind::mismatch, "{} and {} of {} would both change {}",
+           quote(other->second->a->name), quote(module->a->name), adapter_.source.label(),
+           quote(name));
+    }
+    if (family_of(before->dtype) != Family::real) {
+      fail(ErrorKind::unsupported,
+           "{} is {} in the base, so the update from {} cannot be added to it. Name an unquantised "
+           "base",
+           quote(name), name_of(before->dtype), quote(module->a->name));
+    }
+    const Tensor* magnitudes =
+        module->magnitudes != nullptr ? module->magnitudes->tensor() : nullptr;
+    if (magnitudes != nullptr && volume(magnitudes->shape()) != before->shape[magnitude_axis]) {
+      fail(ErrorKind::mismatch, "{} of {} is {}, which does not fit {}, of {} in the base",
+           quote(module->magnitudes->name), adapter_.source.label(), to_string(magnitudes->shape()),
+           quote(name), to_string(before->shape));
+    }
+    variant_[place] =
+        Value::updated(name, {before, {update}, has_experts, magnitudes, magnitude_axis});
+  }
+
+  void add_bias(const Module& module, size_t weight, double scale) {
+    const std::string& name = base_.places[weight].name;
+    const std::optional<size_t> place = base_.find(name.substr(0, name.rfind("weight")) + "bias");
+    const ValuePtr before = place ? value_at(*place) : nullptr;
+    const Copy* copy = before ? std::get_if<Copy>(&before->op) : nullptr;
+    if (!place || copy == nullptr || before->shape != module.bias->tensor()->shape() ||
+        family_of(before->dtype) != Family::real)
+      fail_as_unplaced(adapter_.source, {module.bias->name}, base_);
+    variant_[*place] =
+        Value::sum_of(before->name, DType::float32, before->shape,
+                      {{copy->from, module.bias->tensor()},
+                       std::make_shared<Arithmetic>(Arithmetic::multipliers({1, scale}))});
+  }
+
+  AdapterFile adapter_;
+  BaseModel& base_;
+  Variant variant_;
+  std::map<size_t, const Module*> updated_;  // By place.
+  bool has_own_end_ = false;                 // The adapter trained a copy of one end of the tie.
+};
+
+}  // namespace
+
+AppliedAdapter apply_adapter(const Source& source, BaseModel& base, Variant start) {
+  return Applier(source, base, std::move(start)).run();
+}
+
+}  // namespace ckavg::merging

@@ -1,0 +1,222 @@
+#include "merge/base_model.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/pattern.h"
+#include "base/text.h"
+#include "engine/comparison.h"
+#include "frameworks/meaning.h"
+#include "frameworks/quantisation.h"
+#include "frameworks/renamings.h"
+#include "frameworks/spellings.h"
+#include "frameworks/tensor_names.h"
+#include "frameworks/weights.h"
+#include "store/files.h"
+
+namespace ckavg::merging {
+namespace {
+
+std::string first_part(const std::string& name) { return name.substr(0, name.find('.')); }
+
+// Whether the part of a pipeline that a name starts with is the one that kohya calls `part`.
+bool is_part_of_pipeline(const std::string& prefix, const std::string& part) {
+  static const Pattern unet(R"((.*\.)?(unet|transformer|diffusion_model)\.)");
+  static const Pattern first(
+      R"((text_encoder|cond_stage_model\.transformer|.*embedders\.0\.transformer)\.)");
+  static const Pattern second(R"((text_encoder_2|.*embedders\.1\.transformer)\.)");
+  const Pattern& pattern = part == "unet" ? unet : (part == "te2" ? second : first);
+  return prefix.empty() || pattern.match(prefix);
+}
+
+}  // namespace
+
+Weights weights_to_merge(const Checkpoint& checkpoint, const std::vector<std::string>& keys) {
+  Weights weights = in_file(checkpoint.path.native(), [&] {
+    return keys.empty() ? find_loaded_weights(checkpoint) : find_weights(checkpoint, keys);
+  });
+  std::erase_if(weights.items, [&](const Weights::Item& item) {
+    const Entry& entry = checkpoint.entries[item.entry];
+    return entry.role == Role::optimizer || entry.role == Role::attribute;
+  });
+  if (!checkpoint.has_whole_tensors)
+    named_values(checkpoint, weights);  // It throws the right error.
+  return weights;
+}
+
+BaseModel::BaseModel(const Checkpoint& base, Weights own)
+    : checkpoint(base), weights(std::move(own)) {
+  config_file =
+      (checkpoint.config_folder.empty() ? folder_of(checkpoint) : checkpoint.config_folder) /
+      "config.json";
+  if (is_file(config_file)) config = read_json_object(config_file);
+  // A folder may hold an adapter beside its model. The base is the model alone.
+  std::erase_if(weights.items, [&](const Weights::Item& item) {
+    return checkpoint.knows_its_model() && config.is_object() &&
+           item.name.starts_with("base_model.model.");
+  });
+  if (weights.items.empty() ||
+      std::ranges::any_of(weights.items, is_lora_factor, &Weights::Item::name)) {
+    fail(ErrorKind::mismatch,
+         "{} holds an adapter, and --base takes a whole model. List the adapter as an input",
+         quote(checkpoint.path.native()));
+  }
+  if (!at_path(config, "quantization_config").is_null() ||
+      !at_path(config, "quantization").is_null() || !find_quantised(checkpoint, weights).empty()) {
+    fail(ErrorKind::unsupported,
+         "the base {} is quantised, and a change cannot be added to its codes\n  Name the 16-bit "
+         "model that it was made from. An adapter from QLoRA fits that model too",
+         quote(checkpoint.path.native()));
+  }
+  for (const auto& [name, index] : weights.items) {
+    const Tensor* tensor = checkpoint.entries[index].tensor();
+    by_name_.emplace(modern_name(name), places.size());
+    places.push_back({name, index, tensor != nullptr ? copy_of(name, *tensor) : nullptr});
+  }
+  find_tie();
+}
+
+void BaseModel::find_tie() {
+  const auto find_matrix = [&](bool (*is_named)(std::string_view)) {
+    return std::ranges::find_if(places, [&](const Place& place) {
+      return place.value && place.value->shape.size() == 2 && is_named(place.name);
+    });
+  };
+  const auto embedding = find_matrix(is_token_embedding);
+  const auto head = find_matrix(is_token_head);
+  if (embedding == places.end()) return;
+  const Json& inner = at_path(config, "text_config/tie_word_embeddings");
+  const Json& stated = at_path(config, "tie_word_embeddings");
+  const bool may_tie =
+      config.is_object() && (inner == true || (stated.is_null() ? inner : stated) != false);
+  const auto number = [&](auto place) { return static_cast<size_t>(place - places.begin()); };
+  if (head == places.end()) {
+    if (!may_tie) return;
+    tie = {number(embedding), places.size()};
+    places.push_back({.value = embedding->value});
+  } else if (head->value == embedding->value ||
+             (may_tie && same_contents(checkpoint.entries[head->entry.value_or(0)],
+                                       checkpoint.entries[embedding->entry.value_or(0)]))) {
+    tie = {number(embedding), number(head)};
+    head->value = embedding->value;
+  }
+}
+
+ValuePtr BaseModel::copy_of(const std::string& name, const Tensor& tensor) {
+  ValuePtr& copy = copies_[tensor.identity()];
+  if (!copy) copy = Value::copy_of(name, tensor);
+  return copy;
+}
+
+ValuePtr BaseModel::value_in(const Variant& variant, size_t place) const {
+  const auto own = variant.find(place);
+  return own != variant.end() ? own->second : places[place].value;
+}
+
+std::optional<size_t> BaseModel::only_one(const Index& index, const std::string& key,
+                                          const std::string& name) const {
+  std::vector<std::string> names;
+  const auto [first, end] = index.equal_range(key);
+  for (auto found = first; found != end; ++found) {
+    if (places[found->second].name == name) return found->second;
+    names.push_back(places[found->second].name);
+  }
+  if (names.empty()) return std::nullopt;
+  if (names.size() == 1) return first->second;
+  std::ranges::sort(names);
+  fail(ErrorKind::mismatch, "{} could be any of {} in the base {}. Say which with --rename",
+       quote(name), quote_some(names), quote(checkpoint.path.native()));
+}
+
+void BaseModel::index_canonical_names() {
+  if (!by_canonical_name_.empty()) return;
+  for (size_t i = 0; i < places.size(); ++i) {
+    if (!places[i].entry) continue;
+    const std::string name = canonical_name(places[i].name);
+    by_canonical_name_.emplace(name, i);
+    ++first_parts_[first_part(name)];
+  }
+}
+
+// A model with a head wraps the bare model under one word, such as "bert". That word may be missing
+// on either side.
+std::optional<size_t> BaseModel::find_respelled(const std::string& name) {
+  index_canonical_names();
+  const std::string key = canonical_name(name);
+  if (const std::optional<size_t> place = only_one(by_canonical_name_, key, name)) return place;
+  const std::string first = first_part(key);
+  if (first_parts_.contains(first) || first == key) return std::nullopt;
+  const auto [wrapper, count] =
+      *std::ranges::max_element(first_parts_, {}, [](const auto& part) { return part.second; });
+  if (2 * count >= weights.items.size() && !names_tower(wrapper)) {
+    if (const auto place = only_one(by_canonical_name_, wrapper + '.' + key, name)) return place;
+  }
+  if (names_tower(first)) return std::nullopt;
+  return only_one(by_canonical_name_, canonical_name(key.substr(first.size() + 1)), name);
+}
+
+std::optional<size_t> BaseModel::find(const std::string& name) {
+  std::optional<size_t> place = only_one(by_name_, modern_name(name), name);
+  if (!place) place = find_respelled(name);
+  if (place) note_prefix(name, *place);
+  if (place || !tie || places[tie->head].entry || !is_token_head(name)) return place;
+  if (places[tie->head].name.empty()) places[tie->head].name = name;
+  return tie->head;
+}
+
+void BaseModel::note_prefix(const std::string& name, size_t place) {
+  if (!places[place].entry || is_in_task_head(name) || is_token_head(name)) return;
+  const std::string given = modern_name(name);
+  const std::string own = modern_name(places[place].name);
+  if (given.ends_with('.' + own)) {
+    prefixes_.insert(given.substr(0, given.size() - own.size()));
+  } else if (given != own &&
+             canonical_name(given) == first_part(given) + '.' + canonical_name(own)) {
+    prefixes_.insert(first_part(given) + '.');  // The names differ further on too, as ViT's do.
+  } else {
+    prefixes_.emplace();
+  }
+}
+
+std::string BaseModel::missing_prefix() const {
+  return prefixes_.size() == 1 ? *prefixes_.begin() : "";
+}
+
+size_t BaseModel::add(const std::string& name) {
+  if (const std::optional<size_t> known = find(name)) {
+    places[*known].value = nullptr;
+    return *known;
+  }
+  by_name_.emplace(modern_name(name), places.size());
+  places.push_back({.name = name});
+  return places.size() - 1;
+}
+
+std::optional<size_t> BaseModel::find_flattened(const std::string& module) {
+  static const Pattern spelling(R"(lora_(unet|te|te1|te2)_(.*))");
+  constexpr int kDeepestPart = 4;
+  const std::optional<Pattern::Groups> groups = spelling.match(module);
+  if (!groups) return std::nullopt;
+  // The key of each place is every way to split its name into a part of a pipeline and a flat path.
+  for (size_t i = 0, count = by_flat_name_.empty() ? places.size() : 0; i < count; ++i) {
+    const std::string& name = places[i].name;
+    for (size_t start = 0, depth = 0; depth <= kDeepestPart && (depth == 0 || start > 0); ++depth) {
+      std::string flat = name.substr(start);
+      std::ranges::replace(flat, '.', '_');
+      for (const char* part : {"unet", "te1", "te2"}) {
+        if (is_part_of_pipeline(name.substr(0, start), part))
+          by_flat_name_.emplace(fmt::format("{} {}", part, flat), i);
+      }
+      start = name.find('.', start) + 1;
+    }
+  }
+  const std::string part = groups->front() == "te" ? "te1 " : groups->front() + ' ';
+  const std::string path = groups->back() + "_weight";
+  const std::optional<size_t> place = only_one(by_flat_name_, part + path, module);
+  // Since transformers 5, a text encoder's names need not start with "text_model".
+  constexpr std::string_view kWrapper = "text_model_";
+  if (place || !path.starts_with(kWrapper)) return place;
+  return only_one(by_flat_name_, part + path.substr(kWrapper.size()), module);
+}
+
+}  // namespace ckavg::merging

@@ -1,0 +1,21 @@
+// Checks that the inputs of a merge belong with their base and with each other.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "merge/base_model.h"
+#include "merge/merge_plan.h"
+
+namespace ckavg::merging {
+
+/// Warns of configs and vocabularies that differ, of a model that was not trained from the base,
+/// and of weights that the merge leaves out. Returns each input's distance from the others, which
+/// is empty for an adapter. `variants` has one for each input.
+std::vector<std::optional<double>> check_kinship(const BaseModel& base,
+                                                 std::span<const Ingredient> inputs,
+                                                 std::span<const Variant> variants,
+                                                 const Recipe& recipe, Diagnostics& found);
+
+}  // namespace ckavg::merging
