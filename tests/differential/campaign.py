@@ -17,6 +17,8 @@ class Campaign:
 
     def run(self, draw):
         """Returns the draw's outcome. The files of a wrong draw stay, for inspection."""
+        if draw.get("--base"):
+            draw.base = self._cache.base(draw.family, draw.variant)
         execution = Execution(draw, self._cache.runs(draw.family, draw.variant))
         folder = self._folder / f"seed-{draw.seed}"
         folder.mkdir()

@@ -108,10 +108,10 @@ def _compare_surroundings(draw, expected, found):
     if not expected.is_weights_only and found.container == donor.container:
         assert found.scalars == donor.scalars, f"the output records {found.scalars}"
     if expected.is_weights_only and found.container == "zip":
-        wanted = OrderedDict if draw.get("--format") == "torch" else dict
-        assert type(found.sets["model"]) is wanted and not found.scalars
+        wanted = dict if draw.get("--format") == "libtorch" else OrderedDict
+        assert [type(tensors) for tensors in found.sets.values()] == [wanted] and not found.scalars
 
-    if found.container in ("hf", "peft") and not expected.is_weights_only:
+    if found.container in ("hf", "peft") and donor.config:
         assert found.vocabulary == donor.vocabulary, "the tokenizer is not the donor's"
         config = dict(donor.config)
         if "dtype" in config and (draw.get("--dtype") or draw.running):

@@ -206,6 +206,8 @@ def _json_in(file):
 
 def _read_torch(path, container):
     state = _load(path)
+    if all(map(torch.is_tensor, state.values())):
+        return Checkpoint(container, {"": state})
     sets = {key: state.pop(key) for key in WEIGHT_KEYS if key in state}
     return Checkpoint(container, sets, _moment_in(state.pop("optimizer", None)), state)
 

@@ -3,9 +3,11 @@
 import itertools
 import random
 from dataclasses import dataclass, field
+from typing import Optional
 
+from containers import Checkpoint
 from families import FAMILIES, RUN_LENGTHS, Family
-from options import ALWAYS_REFUSED, BY_FLAG, OPTIONS
+from options import ALWAYS_REFUSED, BY_FLAG, NEED_BASE, OPTIONS
 
 # Each route's command, and how often the route is drawn. `average` has the most options and
 # costs the least.
@@ -47,6 +49,7 @@ class Draw:
     parts: int = 0
     lists_adapter_files: bool = False  # Names the file in a PEFT folder rather than the folder.
     has_obstacle: bool = False  # Something that ckavg did not write has the output's name.
+    base: Optional[Checkpoint] = None  # What --base names, once the inputs are written.
 
     @property
     def command(self):
@@ -61,6 +64,8 @@ class Draw:
         for flag, argument in [*self.overridden.items(), *self.options.items()]:
             if argument is True:
                 words.append(flag)
+            elif flag == "--base":
+                words.append(f"--base={self.base.path}")
             elif flag not in ("--output", "--inputs-from"):
                 repeats = argument if isinstance(argument, list) else [argument]
                 words += [f"{flag}={each}" for each in repeats]
@@ -106,6 +111,8 @@ def draw_for(seed):
     _choose_inputs(rng, draw, may_clash)
     for flag in flags:
         draw.options[flag] = BY_FLAG[flag].argument(rng, draw)
+    if draw.get("--base") and draw.get("--key"):
+        del draw.options["--key"][1:]  # The base has one set of weights.
     if not may_clash:
         _suit_arguments(rng, draw)
     if rng.random() < 0.05:
@@ -119,6 +126,7 @@ def _choose_flags(rng, draw):
         option.flag
         for option in OPTIONS
         if draw.command in option.commands
+        and (draw.family.base or option.flag not in NEED_BASE)
         and rng.random() < (0.75 if option.flag in draw.family.favours else option.chance)
     ]
     rng.shuffle(flags)
@@ -136,8 +144,17 @@ def _remove_clashes(rng, draw, flags):
     flags[:] = kept[1:]
     if "--input-widths" in flags and "--weighting" not in flags:
         flags.append("--weighting")
-    if "--no-normalize" in flags and not {"--weights", "--input-widths"} & set(flags):
+    if "--no-normalize" in flags and not {"--weights", "--weights-for", "--input-widths"} & set(
+        flags
+    ):
         flags.remove("--no-normalize")
+    for needing, needed in (
+        ({"--density", "--seed"}, "--method"),
+        (NEED_BASE, "--base"),
+        ({"--missing"}, "--align"),
+    ):
+        if set(needing) & set(flags) and needed not in flags:
+            flags.append(needed)
 
 
 def _choose_inputs(rng, draw, may_clash):
@@ -150,7 +167,9 @@ def _choose_inputs(rng, draw, may_clash):
     if draw.route == "parts":
         draw.parts = rng.randint(1, 3)
 
-    needs_list = {"--weights", "--metadata-from"} & set(draw.options) and not may_clash
+    needs_list = {"--weights", "--weights-for", "--metadata-from"} & set(
+        draw.options
+    ) and not may_clash
     may_list = draw.route in ("average", "parts", "mix search") and not is_per_run
     if may_list and (needs_list or rng.random() < 0.5):
         runs = rng.choice(["a", "ab", "ab"])
@@ -162,9 +181,14 @@ def _choose_inputs(rng, draw, may_clash):
 
 def _suit_arguments(rng, draw):
     """Redraws arguments that the route or the inputs are sure to refuse."""
-    if draw.running and draw.get("--lora"):
+    is_merge = {"--base", "--method", "--weights-for"} & set(draw.options)
+    if draw.get("--method") == "slerp" and rng.random() < 0.9:
+        draw.last, draw.listed = (1 if draw.get("--per-run") else 2), draw.listed[:2]
+        for flag in {"--weights", "--weights-for"} & set(draw.options):
+            draw.options[flag] = BY_FLAG[flag].argument(random.Random(draw.seed), draw)
+    if (draw.running or is_merge) and draw.get("--lora"):
         draw.options["--lora"] = "factors"
-    if draw.get("--weighting") == "interval" and draw.listed:
+    if draw.get("--weighting") == "interval" and draw.listed and not is_merge:
         draw.listed = tuple(("a", index) for index in rng.sample(range(RUN_LENGTHS["a"]), 2))
     needs_same = draw.get("--lora") == "exact" and draw.family.is_folder
     if draw.get("--format") and (needs_same or draw.get("--output") or draw.route == "parts"):

@@ -13,7 +13,7 @@ import random
 import zlib
 from dataclasses import dataclass
 from functools import partial
-from typing import Callable
+from typing import Callable, Optional
 
 import torch
 
@@ -328,6 +328,26 @@ def _kohya(place, spell=str, container="safetensors"):
     return _pack(place, container, tensors)
 
 
+def _plain_base(*containers):
+    """A base for the models of `_plain`."""
+
+    def build(place):
+        container = place.shared("base's container").choice(containers)
+        config = {"model_type": "toy", "dtype": "float32"} if container == "hf" else None
+        return _pack(place, container, _mixed_tensors(place, container), config=config)
+
+    return build
+
+
+def _llama_base(place):
+    """A base for the adapters of `_peft`."""
+    dtype = place.shared("base's dtype").choice([torch.float32, torch.bfloat16, torch.float16])
+    tensors = {name: place.weights(f"base {name}", shape, dtype) for name, shape in LLAMA.items()}
+    config = {**LLAMA_CONFIG, "vocab_size": 7, "tie_word_embeddings": False}
+    config["dtype"] = str(dtype).removeprefix("torch.")
+    return _pack(place, "hf", tensors, config=config, vocabulary=7)
+
+
 def _respelt_adapter(build):
     return lambda place: build(place, _respell if place.is_foreign else str)
 
@@ -355,6 +375,7 @@ class Family:
     patterns: tuple = MODEL_PATTERNS
     is_folder: bool = False
     file_name: str = ""  # A template for the checkpoints' names, if the container's will not do.
+    base: Optional[Callable[[Place], Checkpoint]] = None  # Without one, --base is not drawn.
 
 
 def _adapter_family(name, build, frequency, *favours, **more):
@@ -363,12 +384,13 @@ def _adapter_family(name, build, frequency, *favours, **more):
 
 WITH_EMA = {"keys": ("model", "ema"), "is_nested": True}
 WITH_MODEL = {"keys": ("model",), "is_nested": True}
+FILE_BASE, FOLDER_BASE = _plain_base("zip", "zip", "safetensors"), _plain_base("hf")
 FAMILIES = [
-    Family("torch", _plain("zip", "zip", "legacy"), 3, ("--key",), **WITH_EMA),
-    Family("files", _plain("safetensors", "safetensors", "zip")),
+    Family("torch", _plain("zip", "zip", "legacy"), 3, ("--key",), base=FILE_BASE, **WITH_EMA),
+    Family("files", _plain("safetensors", "safetensors", "zip"), base=FILE_BASE),
     Family("npz", _plain("npz")),
-    Family("folders", _plain("hf"), is_folder=True),
-    Family("dcp", _plain("dcp"), 0.7, ("--key",), is_folder=True, **WITH_MODEL),
+    Family("folders", _plain("hf"), 1.5, is_folder=True, base=FOLDER_BASE),
+    Family("dcp", _plain("dcp"), 0.7, ("--key",), is_folder=True, base=FOLDER_BASE, **WITH_MODEL),
     Family("zero2", _plain("zero2"), is_folder=True),
     Family("zero3", _plain("zero3"), 0.7, is_folder=True),
     Family(
@@ -390,11 +412,11 @@ FAMILIES = [
     ),
     Family("llama", _llama, 1.5, ("--align",), is_folder=True),
     Family("fine-tune", _fine_tune, 1.5, ("--align",)),
-    Family("respelt", _respelt_model(_plain("zip")), 1, ("--rename",), **WITH_EMA),
+    Family("respelt", _respelt_model(_plain("zip")), 1, ("--rename",), base=FILE_BASE, **WITH_EMA),
     Family("respelt fine-tune", _respelt_model(_fine_tune), 0.7, ("--rename", "--align")),
     Family("quantised", _quantised, 0.5, ("--align",)),
     Family("quantised base", partial(_quantised, kinds=["foreign"]), 0.3, ("--align",)),
-    _adapter_family("peft", _peft, 3, is_folder=True),
+    _adapter_family("peft", _peft, 3, is_folder=True, base=_llama_base),
     _adapter_family("respelt peft", _respelt_adapter(_peft), 1, "--rename", is_folder=True),
     _adapter_family("integer peft", partial(_peft, dtypes=[torch.int8]), 0.3, is_folder=True),
     _adapter_family("kohya", _kohya, 1.5),
@@ -421,6 +443,7 @@ class RunCache:
     def __init__(self, folder):
         self._folder = folder
         self._runs = {}
+        self._bases = {}
 
     def runs(self, family, variant):
         """The checkpoints of each run, oldest first, by the run's name."""
@@ -428,6 +451,15 @@ class RunCache:
         if label not in self._runs:
             self._runs[label] = {run: self._write_run(family, label, run) for run in RUN_LENGTHS}
         return self._runs[label]
+
+    def base(self, family, variant):
+        """The model that the family's runs were trained from."""
+        label = f"{family.name.replace(' ', '-')}-{variant}"
+        if label not in self._bases:
+            self._bases[label] = base = family.base(Place(label, "a", 2, 0))
+            base.path = self._folder / label / FILE_NAMES[base.container].replace("{step}", "base")
+            write(base)
+        return self._bases[label]
 
     def _write_run(self, family, label, run):
         rng, checkpoints, previous = random.Random(f"{label} {run}"), [], 0

@@ -70,7 +70,31 @@ def _dtype(rng, draw):
 
 
 def _format(rng, draw):
-    return rng.choice(["same", "torch", "libtorch", "safetensors", "safetensors"])
+    return rng.choice(["same", "torch", "libtorch", "state-dict", "safetensors", "safetensors"])
+
+
+def _method(rng, draw):
+    if "--seed" in draw.options:
+        return rng.choice(["dare-linear", "dare-ties"])
+    sparse = ["ties", "ties", "dare-linear", "dare-ties"]
+    if "--density" in draw.options or "--no-normalize" in draw.options:
+        return rng.choice(sparse)
+    if "--base" not in draw.options:
+        return "slerp"
+    is_weighed = {"--weights", "--weights-for", "--weighting"} & set(draw.options)
+    is_weighed = (
+        is_weighed
+        or draw.route == "mix search"
+        or (draw.command == "search" and "--per-run" in draw.options)
+    )
+    return rng.choice(["slerp", *sparse, *["model-stock"] * (0 if is_weighed else 6)])
+
+
+def _weights_for(rng, draw):
+    patterns = rng.sample(
+        ["q_proj", "_proj", "embed|lm_head", "norm", "counts", "typo"], rng.choice([1, 2])
+    )
+    return [f"{pattern}={_weights(rng, draw)}" for pattern in patterns]
 
 
 OPTIONS = [
@@ -87,13 +111,22 @@ OPTIONS = [
     Option("--align", chance=0.15),
     Option("--rename", _one_of([RESPELLING], [RESPELLING, "typo=other"]), 0.1),
     Option("--lora", _lora, 0.1),
+    Option("--missing", _one_of("mean"), 0.05),
     Option("--integers", _one_of("mean", "keep")),
     Option("--accumulate", _one_of("float64")),
     Option("--metadata-from", _one_of("first", "last", "last"), 0.3, ("average",)),
+    # Merging. The routes put the path of the family's base in place of "base".
+    Option("--base", _one_of("base"), 0.2),
+    Option("--method", _method, 0.12),
+    Option("--density", _one_of("0", "0.3", "0.5", "0.8", "1"), 0.1),
+    Option("--scale", _one_of("-1", "0.5", "2"), 0.08),
+    Option("--seed", _one_of("1", "-7"), 0.05),
+    Option("--weights-for", _weights_for, 0.12, ("average",)),
     # Output. Without --output in the draw, the output is named "out".
     Option("--output", _one_of("out.safetensors"), 0.15, ("average", "search")),
     Option("--dtype", _dtype, 0.3),
     Option("--drop-optimizer"),
+    Option("--for-inference", chance=0.12),
     Option("--format", _format, 0.3),
     Option("--max-shard-size", _one_of("100", "300", "100000")),
     Option("--overwrite"),
@@ -114,6 +147,7 @@ OTHER_SECTIONS = {"Selection", "Run", "Ring", "Search", "fairseq's", "OpenNMT-tf
 _RINGS = ("ring", "running ring", "watch", "running watch")
 _SEARCHES = ("window search", "greedy search", "mix search")
 _GIVEN_WEIGHTS = ("--weights", "a zero weight", "a negative weight")
+NEED_BASE = ("--base", "--density", "--scale", "--seed")
 ALWAYS_REFUSED = {
     frozenset((first, second))
     for firsts, seconds in [
@@ -127,6 +161,19 @@ ALWAYS_REFUSED = {
         (("running ring",), ("--min-gap",)),
         (("mix search",), ("--weighting",)),
         (("parts",), ("--output",)),
+        (
+            (*NEED_BASE, "--method"),
+            (
+                "--accumulate",
+                "--input-widths",
+                "--lora exact",
+                "--missing",
+                "running ring",
+                "running watch",
+            ),
+        ),
+        (("--weights-for",), ("--per-run", "--input-widths", "--lora exact", "--missing")),
+        (("--missing",), ("--input-widths",)),
     ]
     for first in firsts
     for second in seconds

@@ -21,12 +21,15 @@ from reference_adapters import (
     partners_of,
 )
 from reference_arithmetic import Value, floating_sum, integer_sum, kept
+from reference_merges import arc_weights, check_count, check_merge_options, merged_set, weights_of
 from reference_names import counterparts, has_row_for_each_token, is_selected, renamed
 from reference_weights import check_weighting_options, has_decimal_weights, scheme_of
 from refusals import Causes, Refusal, refusal
 
 # ckavg reports the error of averaged LoRA factors under one of two codes, by its size.
 LORA_MEASURE = "lora-factors or lora-error"
+TORCH_FORMATS = ("torch", "libtorch", "state-dict")
+SHARDED_FAMILIES = ("dcp", "zero2", "zero3")
 
 
 @dataclass
@@ -54,7 +57,8 @@ def check_options(draw):
     """Raises a `Refusal` for options that clash whatever the inputs hold."""
     causes = Causes()
     causes.attempt(check_weighting_options, draw)
-    if draw.get("--output") and draw.get("--format") in ("torch", "libtorch"):
+    causes.attempt(check_merge_options, draw)
+    if draw.get("--output") and draw.get("--format") in TORCH_FORMATS:
         causes.add("usage", "--format", draw.get("--output"))
     if draw.running and draw.get("--lora") == "exact":
         causes.add("usage", "--lora")
@@ -70,12 +74,22 @@ def _dtype_option(draw):
 
 
 def is_weights_only(draw):
-    return draw.get("--format", "same") != "same" or bool(draw.get("--output"))
+    is_gathered = (
+        draw.get("--for-inference") and draw.family.name in SHARDED_FAMILIES and not draw.base
+    )
+    return draw.get("--format", "same") != "same" or bool(draw.get("--output") or is_gathered)
+
+
+def drops_optimizer(draw):
+    return any(map(draw.get, ("--drop-optimizer", "--for-inference", "--base")))
 
 
 def output_container(draw, donor):
-    if draw.get("--format") in ("torch", "libtorch"):
+    donor = draw.base or donor
+    if draw.get("--format") in TORCH_FORMATS:
         return "zip"
+    if is_weights_only(draw) and donor.container == "peft" and not draw.get("--output"):
+        return "peft"
     if is_weights_only(draw):
         return "hf" if donor.container in FOLDERS and not draw.get("--output") else "safetensors"
     return "peft" if draw.get("--lora") == "exact" and _is_peft(donor) else donor.container
@@ -120,22 +134,27 @@ def averaged_keys(draw, checkpoint):
 
 def expected_output(draw, inputs, weights, is_candidate=False):
     """`inputs` has the donor first. A candidate is what `search` shows to its scorer."""
-    donor, causes = inputs[0], Causes()
+    donor, causes = draw.base or inputs[0], Causes()
+    if donor.container in ("hf", "peft") and (draw.base or draw.get("--for-inference")):
+        donor = replace(donor, scalars={})  # trainer_state.json is left out.
     expected = Expected(donor, output_container(draw, donor), is_weights_only(draw))
     causes.attempt(check_output, draw, donor)
-    averaged = causes.attempt(_average_sets, draw, inputs, weights, expected)
+    causes.attempt(check_count, draw, weights)
+    averaged = causes.attempt(
+        _merge_sets if draw.base else _average_sets, draw, inputs, weights, expected
+    )
     if averaged is None:
         causes.raise_if_any()
 
-    drops_optimizer = draw.get("--drop-optimizer") or bool(expected.updates)
+    is_dropped = drops_optimizer(draw) or bool(expected.updates)
     if is_candidate and not draw.get("--keep-optimizer") and expected.container not in ZERO:
-        drops_optimizer = True
+        is_dropped = True
     if expected.is_weights_only:
         values = _joined(averaged)
-        expected.sets = {"model" if expected.container == "zip" else "": values}
+        expected.sets = {"model" if draw.get("--format") in ("torch", "libtorch") else "": values}
     else:
         expected.sets = {key: _kept_set(tensors) for key, tensors in donor.sets.items()} | averaged
-        expected.optimizer = None if drops_optimizer else donor.optimizer
+        expected.optimizer = None if is_dropped else donor.optimizer
     if expected.container == "zero2":
         _add_half_copies(expected)
     if expected.container not in TORCH_FILES:
@@ -182,17 +201,23 @@ def _add_half_copies(expected):
 
 
 def _warn_of_options(draw, inputs, expected):
-    lacks_optimizer = draw.get("--drop-optimizer") or draw.get("--format", "same") != "same"
+    lacks_optimizer = drops_optimizer(draw) or draw.get("--format", "same") != "same"
     is_sharded_anew = expected.is_weights_only and expected.container == "hf"
     if (
         draw.overridden
         or (draw.get("--min-gap") and len(inputs) > 1)  # The window has earlier calls' checkpoints.
         or (draw.get("--max-shard-size") and not is_sharded_anew)
         or (draw.get("--keep-optimizer") and lacks_optimizer)
+        or (draw.get("--metadata-from") and draw.base)
     ):
         expected.warnings.add("no-effect")
     if expected.container == "npz" and draw.get("--dtype") == "bfloat16":
         expected.warnings.add("foreign-dtype")
+
+
+def _merge_sets(draw, inputs, weights, expected):
+    (key,) = draw.base.sets
+    return {key: merged_set(draw, inputs, weights, expected)}
 
 
 def _average_sets(draw, inputs, weights, expected):
@@ -234,12 +259,16 @@ def _average_ema(draw, inputs, weights, expected):
     """--align and --rename are for the model. A further set that does not match stays as it is."""
     options = {flag: x for flag, x in draw.options.items() if flag not in ("--align", "--rename")}
     plain, sets = replace(draw, options=options), [each.sets.get("ema", {}) for each in inputs]
+    own = replace(expected, warnings=set())
     try:
-        average = _SetAverage(plain, inputs, sets, weights, expected, partial(is_selected, draw))
-        return {"ema": average.values(sets[0])}
+        values = _SetAverage(plain, inputs, sets, weights, own, partial(is_selected, draw)).values(
+            sets[0]
+        )
     except Refusal:
         expected.warnings.add("weights-not-averaged")
         return {}
+    expected.warnings |= own.warnings
+    return {"ema": values}
 
 
 def _warn_of_unmatched_patterns(draw, sets, expected):
@@ -250,6 +279,12 @@ def _warn_of_unmatched_patterns(draw, sets, expected):
         patterns += [rule.split("=")[0] for rule in draw.get("--rename", [])]
     if any(not any(re.search(pattern, name) for name in names) for pattern in patterns):
         expected.warnings.add("unmatched-pattern")
+
+
+def _among(weights, is_present):
+    """The weights of the inputs that are present, scaled to sum to 1. None if they sum to 0."""
+    own = [weight for weight, is_there in zip(weights, is_present) if is_there]
+    return [weight / sum(own) for weight in own] if sum(own) else None
 
 
 class _SetAverage:
@@ -276,6 +311,10 @@ class _SetAverage:
         draw, sources = self.draw, self.sources
         checkpoints = [source.checkpoint for source in sources]
         self.causes.attempt(check_trained_tokens, draw, checkpoints, donors)
+        if (draw.get("--method") or draw.get("--weights-for")) and any(map(is_factor, donors)):
+            # ckavg first plans the plain mean, and may find another fault there.
+            self.causes.add("unsupported selection mismatch", "--base", "nothing", "lora", "tokens")
+            self.causes.raise_if_any()
         joined = set()
         if self.is_exact:
             arguments = (draw, sources, self.weights, _dtype_option(draw))
@@ -300,8 +339,13 @@ class _SetAverage:
         if self._is_quantised(name):
             self._require_equal_codes(tensors)
             return None
+        weights = weights_of(self.draw, [name], self.weights)
         if len(tensors) < len(self.sources):
-            if len(tensors) > 1:
+            if len(tensors) > 1 and self.draw.get("--missing"):
+                own = _among(weights, [name in source.names for source in self.sources])
+                if own and donor.is_floating_point():
+                    return self._floating_average(donor, tensors, None, own)
+            elif len(tensors) > 1:
                 self.expected.warnings.add("partly-aligned")
             return None
         if donor.dtype == torch.bool and not self.weights[0]:
@@ -313,10 +357,10 @@ class _SetAverage:
             return None
         rows = self._shared_rows(name, tensors)
         if donor.is_floating_point():
-            return self._floating_average(donor, tensors, rows)
+            return self._floating_average(donor, tensors, rows, weights)
         if self.draw.get("--integers", self._default_for_integers()) == "keep":
             return None
-        return integer_sum(tensors, self.weights, has_decimal_weights(self.draw))
+        return integer_sum(tensors, weights, has_decimal_weights(self.draw))
 
     def _default_for_integers(self):
         is_numpy = self.sources[0].checkpoint.container == "npz"
@@ -336,7 +380,7 @@ class _SetAverage:
             raise refusal("unsupported", "quantis")
 
     def _shared_rows(self, name, tensors):
-        """How many leading rows are averaged, or None for all. Refuses shapes that do not fit."""
+        """How many rows each input uses, or None if all use all. Refuses shapes that do not fit."""
         if not (self.draw.get("--align") and has_row_for_each_token(name)):
             if any(tensor.shape != tensors[0].shape for tensor in tensors):
                 raise refusal("mismatch", name)
@@ -346,20 +390,35 @@ class _SetAverage:
         counts = [n if 0 < n < max(tokens) else len(t) for n, t in zip(tokens, tensors)]
         if len(set(counts)) == 1:
             return None
-        if counts[0] < max(counts) or counts.count(max(counts)) > 1:
+        has_unused_rows = counts.count(max(counts)) > 1 and not self.draw.get("--missing")
+        if counts[0] < max(counts) or has_unused_rows:
             self.expected.warnings.add("partly-aligned")
-        return min(counts)
+        return counts
 
-    def _floating_average(self, donor, tensors, rows):
+    def _floating_average(self, donor, tensors, rows, weights):
         draw = self.draw
         dtype = _dtype_option(draw) or donor.dtype
         if draw.running and dtype.itemsize < 4:
             dtype = torch.float32
         in_float64 = bool(draw.get("--accumulate")) or scheme_of(draw) == "interval"
-        parts = tensors if rows is None else [tensor[:rows] for tensor in tensors]
-        value = floating_sum(parts, self.weights, dtype, in_float64)
-        if rows is not None:
-            value.numbers = torch.cat([value.numbers, donor[rows:].double()])
+        parts = tensors if rows is None else [tensor[: min(rows)] for tensor in tensors]
+        is_arc = draw.get("--method") == "slerp" and len(parts) == 2
+        factors = arc_weights(*parts, float(weights[1])) if is_arc else weights
+        value = floating_sum(parts, factors, dtype, in_float64)
+        if is_arc:  # The factors are rounded to float32.
+            value.error = (
+                2 * floating_sum([part.float() for part in parts], factors, dtype, False).error
+            )
+        for row in range(min(rows), len(donor)) if rows else ():
+            own = draw.get("--missing") and _among(weights, [count > row for count in rows])
+            present = [tensor[row : row + 1] for tensor, count in zip(tensors, rows) if count > row]
+            more = floating_sum(
+                *((present, own) if own else ([donor[row : row + 1]], [1])), dtype, in_float64
+            )
+            value.numbers, value.error = (
+                torch.cat([value.numbers, more.numbers]),
+                max(value.error, more.error),
+            )
         value.origin = ("sum", *map(id, tensors))
 
         largest = torch.finfo(dtype).max

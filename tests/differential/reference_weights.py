@@ -25,7 +25,8 @@ def check_weighting_options(draw):
     for flag in ("--weights", "--metadata-from"):
         if draw.get(flag) and not draw.listed:
             causes.add("usage", flag)
-    if draw.get("--no-normalize") and not draw.get("--weights") and scheme != "posthoc":
+    is_listed = draw.get("--weights") or draw.get("--weights-for")
+    if draw.get("--no-normalize") and not is_listed and scheme != "posthoc":
         causes.add("usage", "--no-normalize")
     if bool(draw.get("--input-widths")) != (scheme == "posthoc"):
         causes.add("usage", "--input-widths")
@@ -43,7 +44,7 @@ def check_weighting_options(draw):
 def weights_for(draw, inputs):
     """One weight for each input. The inputs come in the order of the sum."""
     if draw.get("--weights"):
-        return _given_weights(draw)
+        return listed_weights(draw, draw.get("--weights"))
     if not draw.get("--per-run"):
         return _weights_in_run(draw, inputs)
     runs, weight_at = sorted({each.run for each in inputs}), {}
@@ -67,16 +68,16 @@ def running_weights(draw, count):
     return [newest, 1 - newest]
 
 
-def _given_weights(draw):
-    weights = [Fraction(text) for text in draw.get("--weights").split(",")]
+def listed_weights(draw, text):
+    weights = [Fraction(number) for number in text.split(",")]
     if not any(weights) or (sum(weights) == 0 and not draw.get("--no-normalize")):
         raise refusal("usage", "weights")
     return _normalised(draw, weights)
 
 
-def _normalised(draw, weights):
+def _normalised(draw, weights, always=False):
     weights = [Fraction(weight) for weight in weights]
-    total = 1 if draw.get("--no-normalize") else sum(weights)
+    total = 1 if draw.get("--no-normalize") and not always else sum(weights)
     return [weight / total for weight in weights]
 
 
@@ -109,7 +110,7 @@ def _weights_in_run(draw, inputs):
     else:
         power = _exponent(float(parameter)) + 1
         weights = [(t / max(steps)) ** power - (s / max(steps)) ** power for s, t in spans]
-    weight_at = dict(zip(oldest_first, _normalised(draw, weights)))
+    weight_at = dict(zip(oldest_first, _normalised(draw, weights, always=True)))
     return [weight_at[step] for step in steps]
 
 

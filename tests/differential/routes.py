@@ -101,6 +101,7 @@ class Execution:
                 # ckavg may find a clash only after it has found a fault in the inputs.
                 weights = [Fraction(1, len(inputs))] * len(inputs)
         weights = weights or causes.attempt(weights_for, self.draw, inputs)
+        donor = 0 if self.draw.base else donor
         order = [donor, *(index for index in range(len(inputs)) if index != donor)]
         inputs = [inputs[index] for index in order]
         if weights is None:
@@ -269,7 +270,7 @@ class Execution:
             words += ["--max-evals=6", f"--range={rng.choice(['0,1', '0,1', '-0.5,1.5'])}"]
         result = self._ckavg("search", *words, score=score)
         if "error" in result:
-            for members in _possible_candidates(strategy, inputs):
+            for members in [inputs, *_possible_candidates(strategy, inputs)]:
                 self._predict(causes, members)
             self._settle_untouched(result, causes, before)
 

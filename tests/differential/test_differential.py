@@ -41,6 +41,9 @@ CORNERS = [
     ("llama", "--align", "--weights"),
     ("zero2", "running ring", "--drop-optimizer"),
     ("torch", "ring", "--weighting"),
+    ("peft", "--base", "--density"),
+    ("peft", "--base", "--weights"),
+    ("llama", "--missing"),
     ("torch", "--per-run", "--input-widths", "--no-normalize"),
 ]
 DRAWS_FOR_A_CORNER = 4
