@@ -26,7 +26,14 @@ os.environ.update(
 )
 
 pytest.register_assert_rewrite(
-    "command", "checkpoints", "contract", "conformance", "layouts", "manual", "objects"
+    "command",
+    "checkpoints",
+    "contract",
+    "conformance",
+    "peft_merges",
+    "layouts",
+    "manual",
+    "objects",
 )
 
 

@@ -37,6 +37,7 @@ run_selected_python_tests() {
       environment=${1##*/test_}
       environment=${environment%%[_.]*}
       conda_environment "$environment" "$environment"
+      [[ $environment != trainers ]] || overlay trainers transformers4
       python=$deps/$environment/bin/python
       launcher=(env "PATH=$deps/$environment/bin:$PATH")
       targets+=(print_state_dict)

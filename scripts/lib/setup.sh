@@ -77,6 +77,17 @@ conda_environment() {
   echo "$stamp" >"$prefix/.specs"
 }
 
+# Installs the packages of NAME.pypi into the plain folder .deps/NAME, with the Python of an
+# environment: overlay ENVIRONMENT NAME
+overlay() {
+  local python=$deps/$1/bin/python folder=$deps/$2 list=$root/scripts/environments/$2.pypi
+  ! cmp -s "$list" "$folder/.specs" || return 0
+  say "installing $2 with pip into $folder"
+  rm -rf "$folder"
+  quietly "$python" -m pip install --no-deps --no-compile --target "$folder" --requirement "$list"
+  cp "$list" "$folder/.specs"
+}
+
 system_packages() {
   local missing=() package sudo=()
   if ! type -P apt-get >/dev/null; then

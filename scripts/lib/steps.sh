@@ -30,6 +30,7 @@ install_frameworks() {
   for name in "${frameworks[@]}"; do
     conda_environment "$name" "$name"
   done
+  overlay trainers transformers4
 }
 
 # Each file gets a process of its own, since trainers keep global state.
@@ -62,7 +63,7 @@ test_asan() {
   sanitized_run asan run_in_shards "$build/asan/bin/unit_tests"
   sanitized_run asan without_network "$dev/bin/python" "${parallel_pytest[@]}" -m "not heavy" \
     -k "not (test_buckets.py and aws)" tests/remote/test_{buckets,s3,aws_keys,habits,gcs,hub,web}.py \
-    tests/e2e/test_{values,structure,torch_files,pickles,conformance,ring,watch,search,selection,version_1,reading,alignment,adapters,weighting,scores,tensor_sets,run_layouts}.py
+    tests/e2e/test_{values,structure,torch_files,pickles,conformance,ring,watch,search,selection,version_1,reading,alignment,adapters,weighting,scores,tensor_sets,run_layouts,merging,mergekit_files}.py
 }
 
 test_tsan() {
@@ -72,5 +73,5 @@ test_tsan() {
   sanitized_run tsan run_in_shards "$build/tsan/bin/unit_tests" --gtest_filter='-*Sweep*'
   sanitized_run tsan without_network "$dev/bin/python" "${parallel_pytest[@]}" -m "not heavy" \
     -k "($conformance) and ($faults)" \
-    tests/remote/test_faults.py tests/e2e/test_{values,ring,watch,search,selection,reading,conformance}.py
+    tests/remote/test_faults.py tests/e2e/test_{values,ring,watch,search,selection,reading,conformance,merging}.py
 }

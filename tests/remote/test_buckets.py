@@ -399,3 +399,22 @@ def test_watch_on_folders_gives_the_local_bytes(bucket, form):
         for folder in ("out", bucket.download("out"))
     )
     assert remote == local and len(local) == 2
+
+
+@each_service
+@pytest.mark.parametrize("method", ["mean", "slerp", "dare-ties"])
+def test_a_merge_gives_the_local_bytes(bucket, proxy, method):
+    base = {"layers.0.fc.weight": torch.randn(900, 700), "norm.weight": torch.ones(700)}
+    FORMATS["shards"][0](base, "base")
+    save(
+        "tuned.pt", {name: tensor + 0.1 * torch.randn_like(tensor) for name, tensor in base.items()}
+    )
+    factors = {"down.weight": torch.randn(4, 700), "up.weight": torch.randn(900, 4)}
+    save("lora.pt", {f"lora_unet_layers_0_fc.lora_{name}": t for name, t in factors.items()})
+    options = ["--method", method, *(["--density", 0.5] if "dare" in method else [])]
+    ckavg("tuned.pt", "lora.pt", "--base", "base", *options, "-o", "out")
+    *inputs, remote_base = map(bucket.upload, ("tuned.pt", "lora.pt", "base"))
+    proxy.requests.clear()
+    ckavg(*inputs, "--base", remote_base, *options, "-o", bucket.url("out"))
+    assert len(proxy.requests) < 100
+    assert snapshot(bucket.download("out")) == snapshot("out")
