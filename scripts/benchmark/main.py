@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import far_away
+import merges
 from harness import (
     TOOLS,
     Contender,
@@ -106,6 +107,7 @@ FAR_AWAY = {
         "distant",
     ),
 }
+MERGING = Workload("merge_workload.py", "22", 3, environment="trainers")
 BALANCE = Workload("distributed_workload.py", "30:20:65536", 10)
 
 
@@ -221,7 +223,14 @@ def main() -> None:
     parser.add_argument(
         "workloads",
         nargs="*",
-        choices=[*WORKLOADS, *SERIES, *FAR_AWAY, "balance", "watch"],
+        choices=[
+            *WORKLOADS,
+            *SERIES,
+            *FAR_AWAY,
+            *(f"merge-{name}" for name in merges.MERGES),
+            "balance",
+            "watch",
+        ],
         help="default: fairseq",
     )
     parser.add_argument("--runs", type=int, default=5, help="from the page cache (default: 5)")
@@ -254,6 +263,16 @@ def main() -> None:
         elif name in FAR_AWAY:
             run, workload, folder = FAR_AWAY[name]
             run(workload.make(options.folder / folder), options.runs, options.threads)
+        elif name.startswith("merge-"):
+            data = MERGING.make(options.folder / "merges")[0].parent
+            merges.run_merge(
+                name.removeprefix("merge-"),
+                data,
+                MERGING.command,
+                options.runs,
+                options.threads,
+                not options.no_peers,
+            )
         elif name == "watch":
             run_watch(options)
         else:
