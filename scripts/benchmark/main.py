@@ -272,6 +272,7 @@ def main() -> None:
                 options.runs,
                 options.threads,
                 not options.no_peers,
+                options.touch,
             )
         elif name == "watch":
             run_watch(options)

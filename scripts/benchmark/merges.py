@@ -17,6 +17,7 @@ from harness import (
     race,
     remove,
     run_once,
+    touch_memory,
     warm,
     write_limit_plan,
 )
@@ -78,7 +79,7 @@ def peer_for(name: str, folder: Path, script: Script) -> Contender:
 
 
 def run_merge(
-    name: str, folder: Path, script: Script, runs: int, threads: int, has_peer: bool
+    name: str, folder: Path, script: Script, runs: int, threads: int, has_peer: bool, touch: int
 ) -> None:
     merge = MERGES[name]
     base = [] if name == "slerp" else ["base"]
@@ -89,6 +90,7 @@ def run_merge(
 
     def prepare() -> None:
         warm([folder / model for model in (*base, *merge.inputs)])
+        touch_memory(touch)
 
     figures = race([limit_for(folder, models, threads), ours], runs, prepare)
     if has_peer:  # A peer may take minutes, so it runs once.

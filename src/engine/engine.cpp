@@ -24,8 +24,9 @@ BoxCutter cut_elements(const Elements& elements, uint64_t chunk_bytes) {
   // because their accumulators are much wider than their elements.
   const bool integers =
       !std::holds_alternative<Copy>(value.op) && family_of(value.dtype) == Family::integer;
-  // A merge holds each of its inputs as float32.
-  const uint64_t least = std::holds_alternative<Merge>(value.op) ? sizeof(float) : 2;
+  // So are those of a merge, which holds one operand or several as float32.
+  uint64_t least = std::holds_alternative<LowRank>(value.op) ? sizeof(float) : 2;
+  if (std::holds_alternative<Merge>(value.op)) least = 2 * sizeof(float);
   const uint64_t width = integers ? sizeof(Int128) : std::max(size_of(value.dtype), least);
   return {elements.box, elements.order, chunk_bytes / width};
 }

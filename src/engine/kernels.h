@@ -56,10 +56,16 @@ struct MergeKernels {
   void (*add_product)(float* out, size_t row_stride, const Product& product, size_t first,
                       size_t count);
 
+  /// Widens the elements and, unless `base` is null, subtracts it as `subtract` does.
+  void (*from_bfloat16)(float* out, const char* in, const float* base, size_t count);
+
+  /// Rounds to nearest even. False if an element is NaN or too large, and `out` is then of no use.
+  bool (*to_bfloat16)(char* out, const float* in, size_t count);
+
   /// x -= base. Equal elements give 0, even if they are infinite.
   void (*subtract)(float* x, const float* base, size_t count);
 
-  /// These two sum in float64.
+  /// These two sum a few terms at a time in float32, and those sums in float64.
   double (*dot)(const float* a, const float* b, size_t count);
   double (*sum_of_sizes)(const float* x, size_t count);
 

@@ -18,7 +18,7 @@ namespace ckavg {
 namespace {
 
 // Changing this would change the order of the sums, and so the last bits of some outputs.
-constexpr uint64_t kMeasuredElements = uint64_t{32} << 10U;
+constexpr uint64_t kMeasuredElements = uint64_t{16} << 10U;
 
 Measurement* measurement_of(const Value& value) {
   if (const auto* low_rank = std::get_if<LowRank>(&value.op)) return low_rank->measured.get();

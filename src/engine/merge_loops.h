@@ -93,7 +93,9 @@ void add_rows(float* out, size_t row_stride, const Product& product, size_t row,
     size_t row = 0;
     for (; row + kBlock <= product.rows; row += kBlock)
       add_rows<kBlock>(tile, row_stride, product, row, start, end);
-    for (; row < product.rows; ++row) add_rows<1>(tile, row_stride, product, row, start, end);
+    if (product.rows - row == 3) add_rows<3>(tile, row_stride, product, row, start, end);
+    if (product.rows - row == 2) add_rows<2>(tile, row_stride, product, row, start, end);
+    if (product.rows - row == 1) add_rows<1>(tile, row_stride, product, row, start, end);
     start = end;
   }
 }
@@ -104,28 +106,72 @@ void add_rows(float* out, size_t row_stride, const Product& product, size_t row,
   });
 }
 
-// Element i goes to sum i % 16 whatever the width of a vector, so the bits do not depend on the
-// instruction set. at::vec has no widening load, but the compiler vectorises this loop.
+// at::vec's conversions of bfloat16 spend most of their time on shuffles and on NaN. The compiler
+// vectorises these plain loops better.
+inline float widened(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16U); }
+
+[[gnu::flatten]] inline void from_bfloat16(float* __restrict out, const char* in,
+                                           const float* __restrict base, size_t count) {
+  const auto* __restrict bits = reinterpret_cast<const uint16_t*>(in);
+  if (base == nullptr) {
+    for (size_t i = 0; i < count; ++i) out[i] = widened(bits[i]);
+    return;
+  }
+  for (size_t i = 0; i < count; ++i) {
+    const float x = widened(bits[i]);
+    const uint32_t mask = x == base[i] ? 0U : ~0U;
+    out[i] = std::bit_cast<float>(std::bit_cast<uint32_t>(x - base[i]) & mask);
+  }
+}
+
+[[gnu::flatten]] inline bool to_bfloat16(char* out, const float* __restrict in, size_t count) {
+  constexpr uint32_t kLargest = 0x7f7f0000;
+  auto* __restrict halves = reinterpret_cast<uint16_t*>(out);
+  uint32_t largest = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const auto bits = std::bit_cast<uint32_t>(in[i]);
+    largest = std::max(largest, bits & 0x7fffffffU);
+    halves[i] = static_cast<uint16_t>((bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U);
+  }
+  return largest <= kLargest;
+}
+
+// Element i goes to sum i % 32 whatever the width of a vector, so the bits do not depend on the
+// instruction set. Each of those sums takes eight terms in float32, and is then added in float64.
 template <typename TermAt>
 double sum_in_lanes(size_t count, const TermAt& term_at) {
-  constexpr size_t kSums = 16;
+  constexpr size_t kSums = 32;
+  constexpr size_t kTerms = 8;
   std::array<double, kSums> sums{};
   size_t i = 0;
-  for (; i + kSums <= count; i += kSums) {
-    for (size_t lane = 0; lane < kSums; ++lane) sums[lane] += term_at(i + lane);
+  for (; i + (kSums * kTerms) <= count; i += kSums * kTerms) {
+    std::array<float, kSums>
+        block;  // NOLINT(cppcoreguidelines-pro-type-member-init): it is filled next.
+    for (size_t lane = 0; lane < kSums; lane += kLanes) {
+      Floats sum(0);
+      for (size_t term = 0; term < kTerms; ++term) {
+        const size_t at = i + (term * kSums) + lane;
+        sum = sum + term_at([at](const float* from) { return Floats::loadu(from + at); });
+      }
+      sum.store(&block[lane]);
+    }
+    for (size_t lane = 0; lane < kSums; ++lane) sums[lane] += block[lane];
   }
   double total = 0;
   for (const double sum : sums) total += sum;
-  for (; i < count; ++i) total += term_at(i);
+  for (; i < count; ++i) total += term_at([i](const float* from) { return double{from[i]}; });
   return total;
 }
 
 [[gnu::flatten]] inline double dot(const float* a, const float* b, size_t count) {
-  return sum_in_lanes(count, [&](size_t i) { return double{a[i]} * double{b[i]}; });
+  return sum_in_lanes(count, [&](const auto& load) { return load(a) * load(b); });
 }
 
+inline double size_of_each(double x) { return std::abs(x); }
+inline Floats size_of_each(const Floats& x) { return x.abs(); }
+
 [[gnu::flatten]] inline double sum_of_sizes(const float* x, size_t count) {
-  return sum_in_lanes(count, [&](size_t i) { return double{std::abs(x[i])}; });
+  return sum_in_lanes(count, [&](const auto& load) { return size_of_each(load(x)); });
 }
 
 inline Words as_words(uint32_t bits) { return {static_cast<int32_t>(bits)}; }
@@ -182,8 +228,8 @@ inline uint32_t scrambled(uint32_t word) {
   });
 }
 
-constexpr MergeKernels kTable = {kPanelWidth,  add_product, subtract,       dot,
-                                 sum_of_sizes, keep_from,   keep_at_random, elect};
+constexpr MergeKernels kTable = {kPanelWidth, add_product,  from_bfloat16, to_bfloat16,    subtract,
+                                 dot,         sum_of_sizes, keep_from,     keep_at_random, elect};
 
 }  // namespace
 }  // namespace ckavg::merge_loops

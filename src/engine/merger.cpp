@@ -85,7 +85,10 @@ std::string_view Merger::compute(const Elements& chunk) {
     findings_.add(Findings::Kind::negative, value);
 
   const std::span<char> out = out_.take(numbers.size() * size_of(value.dtype));
-  if (!adder_.divide(numbers, 1, value.dtype, out.data())) {
+  const bool fits = value.dtype == DType::bfloat16
+                        ? kernels_.to_bfloat16(out.data(), numbers.data(), numbers.size())
+                        : adder_.divide(numbers, 1, value.dtype, out.data());
+  if (!fits) {
     repair(chunk, numbers);
     encode(value.dtype, std::span<const float>(numbers), out.data());
   }
@@ -135,15 +138,20 @@ void Merger::add(std::span<float> total, std::span<const float> term, double fac
   adder_.add(total, std::array{term_of(term, factor)}, DType::float32, is_first);
 }
 
-void Merger::fill(const ValuePtr& value, const Box& box, std::span<float> out) {
+void Merger::fill(const ValuePtr& value, const Box& box, std::span<float> out, const float* less) {
   const bool is_own =
       std::holds_alternative<LowRank>(value->op) || std::holds_alternative<Merge>(value->op);
   if (is_own && value->dtype == DType::float32) {
     fill_computed(*value, box, out);
-    return;
+  } else {
+    const std::string_view bytes = evaluate_({value, box, row_major(box.extent.size())});
+    if (value->dtype == DType::bfloat16) {
+      kernels_.from_bfloat16(out.data(), bytes.data(), less, out.size());
+      return;
+    }
+    adder_.add(out, std::array{Term<float>{bytes.data(), 1}}, value->dtype, true);
   }
-  const std::string_view bytes = evaluate_({value, box, row_major(box.extent.size())});
-  adder_.add(out, std::array{Term<float>{bytes.data(), 1}}, value->dtype, true);
+  if (less != nullptr) kernels_.subtract(out.data(), less, out.size());
 }
 
 void Merger::fill_computed(const Value& value, const Box& box, std::span<float> out) {
@@ -220,8 +228,7 @@ void Merger::fill_weighted(const Merge& merge, const Box& box, std::span<float> 
 void Merger::fill_change(const Merge& merge, size_t i, const Box& box, std::span<const float> base,
                          std::span<float> out) {
   factors_.make_room_for(merge.inputs.size() + 1);
-  fill(merge.inputs[i], box, out);
-  kernels_.subtract(out.data(), base.data(), out.size());
+  fill(merge.inputs[i], box, out, base.data());
 }
 
 void Merger::thin_out(const Value& value, size_t i, const Box& box, float factor,

@@ -33,8 +33,9 @@ class Merger {
 
   // The steps of `compute`, which measuring needs too. `out` has room for the elements of `box`.
 
-  /// The elements of any floating value.
-  void fill(const ValuePtr& value, const Box& box, std::span<float> out);
+  /// The elements of any floating value, each minus its counterpart in `less` if that is not null.
+  void fill(const ValuePtr& value, const Box& box, std::span<float> out,
+            const float* less = nullptr);
 
   /// The base plus the updates, before DoRA's scaling.
   void fill_updated(const LowRank& low_rank, const Box& box, std::span<float> out);
