@@ -77,8 +77,8 @@ def merge_with_peft(output: Path, inputs: list[Path]) -> None:
 
 
 def compare(ours: Path, theirs: Path) -> None:
-    """Compares the two changes from the base. mergekit computes in bfloat16, and draws other masks for
-    DARE, so the changes need only be alike in size and in direction."""
+    """mergekit computes in bfloat16, and draws other masks for DARE. So the two changes from the
+    base need only be alike in size and in direction."""
     name = "model.layers.3.mlp.up_proj.weight"
     base, first, second = (
         next(t[name] for t in map(load_file, folder.glob("*.safetensors")) if name in t)

@@ -24,9 +24,10 @@ BoxCutter cut_elements(const Elements& elements, uint64_t chunk_bytes) {
   // because their accumulators are much wider than their elements.
   const bool integers =
       !std::holds_alternative<Copy>(value.op) && family_of(value.dtype) == Family::integer;
-  // So are those of a merge, which holds one operand or several as float32.
-  uint64_t least = std::holds_alternative<LowRank>(value.op) ? sizeof(float) : 2;
-  if (std::holds_alternative<Merge>(value.op)) least = 2 * sizeof(float);
+  // So are those of a merge, which holds its operands as float32.
+  const bool is_merge =
+      std::holds_alternative<LowRank>(value.op) || std::holds_alternative<Merge>(value.op);
+  const uint64_t least = is_merge ? sizeof(float) : 2;
   const uint64_t width = integers ? sizeof(Int128) : std::max(size_of(value.dtype), least);
   return {elements.box, elements.order, chunk_bytes / width};
 }

@@ -19,12 +19,14 @@ std::string_view Evaluator::evaluate(const LowRank& /*low_rank*/, const Elements
   return merger_.compute(chunk);
 }
 
-// Once it is measured, the SLERP of two plain tensors is a Sum, for which the kernels are quicker.
+// A Sum's kernels are quicker, so they take a merge that has become a sum of plain tensors.
 std::string_view Evaluator::evaluate(const Merge& merge, const Elements& chunk) {
-  if (merge.method != Method::slerp) return merger_.compute(chunk);
-  Sum sum{.how = merge.measured->arc};
-  for (const ValuePtr& input : merge.inputs) {
-    const auto* copy = std::get_if<Copy>(&input->op);
+  if (!merge.measured || !merge.measured->as_sum) return merger_.compute(chunk);
+  std::vector<ValuePtr> operands = merge.inputs;
+  if (merge.base) operands.insert(operands.begin(), merge.base);
+  Sum sum{.how = merge.measured->as_sum};
+  for (const ValuePtr& operand : operands) {
+    const auto* copy = std::get_if<Copy>(&operand->op);
     if (copy == nullptr) return merger_.compute(chunk);
     sum.from.push_back(copy->from);
   }

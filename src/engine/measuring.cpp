@@ -18,7 +18,7 @@ namespace ckavg {
 namespace {
 
 // Changing this would change the order of the sums, and so the last bits of some outputs.
-constexpr uint64_t kMeasuredElements = uint64_t{16} << 10U;
+constexpr uint64_t kMeasuredElements = uint64_t{32} << 10U;
 
 Measurement* measurement_of(const Value& value) {
   if (const auto* low_rank = std::get_if<LowRank>(&value.op)) return low_rank->measured.get();
@@ -207,7 +207,7 @@ class Measurer {
       yy += dot(y.data(), y.data(), x.size());
     });
     const double t = merge.mixing.weights[1] / merge.mixing.divisor();
-    measured.arc = std::make_shared<Arithmetic>(arc_between(xx, xy, yy, t));
+    measured.as_sum = std::make_shared<Arithmetic>(arc_between(xx, xy, yy, t));
   }
 
   void measure_angles(const ValuePtr& value, Measurement& measured) {
@@ -233,6 +233,11 @@ class Measurer {
     for (uint64_t row = 0; row < rows; ++row)
       measured.multipliers.push_back(
           share_of_mean(std::span(products).subspan(row * count * count), count));
+    const double share = merge.mixing.scale * measured.multipliers.front();
+    if (rows > 1 || !(std::abs(share) < 1e9)) return;
+    std::vector<double> factors(count + 1, share / static_cast<double>(count));
+    factors.front() = 1 - share;
+    measured.as_sum = std::make_shared<Arithmetic>(Arithmetic::weighted(factors, false));
   }
 
   void measure_cutoffs(const ValuePtr& value, Measurement& measured) {

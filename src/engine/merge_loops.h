@@ -197,11 +197,12 @@ inline uint32_t scrambled(uint32_t word) {
                                             float factor) {
   const auto low = static_cast<uint32_t>(dice.key);
   const auto high = static_cast<uint32_t>(dice.key >> 32U);
-  const auto [key, first, odds] = dice;
-  for (size_t i = 0; i < count; ++i) {
-    const uint32_t roll = scrambled(scrambled((first + static_cast<uint32_t>(i)) ^ low) + high);
-    const uint32_t mask = (roll >> 8U) < odds ? ~0U : 0U;
-    x[i] = std::bit_cast<float>(std::bit_cast<uint32_t>(x[i] * factor) & mask);
+  const auto odds = static_cast<int32_t>(dice.odds);
+  uint32_t index = dice.first;
+  for (float& number : std::span(x, count)) {
+    const auto roll = static_cast<int32_t>(scrambled(scrambled(index++ ^ low) + high) >> 8U);
+    const auto mask = static_cast<uint32_t>((roll - odds) >> 31);  // All ones if it is kept.
+    number = std::bit_cast<float>(std::bit_cast<uint32_t>(number * factor) & mask);
   }
 }
 

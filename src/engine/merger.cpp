@@ -219,7 +219,7 @@ void Merger::fill_weighted(const Merge& merge, const Box& box, std::span<float> 
     if (!merge.reads(i)) continue;
     fill(merge.inputs[i], box, input);
     add(out, input,
-        merge.measured ? merge.measured->arc->share(i)
+        merge.measured ? merge.measured->as_sum->share(i)
                        : merge.mixing.weights[i] / merge.mixing.divisor(),
         false);
   }

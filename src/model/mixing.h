@@ -65,9 +65,12 @@ struct Measurement {
   std::mutex mutex;
   bool is_done = false;
 
-  std::shared_ptr<const Arithmetic> arc;  ///< The two factors of SLERP.
-  std::vector<Cutoff> cutoffs;            ///< For each input of TIES.
-  std::vector<float> rescales;            ///< For each input of TIES or DARE.
+  /// Once measured, SLERP and Model Stock are weighted sums: of any base, and then of the inputs.
+  /// Null for Model Stock by row.
+  std::shared_ptr<const Arithmetic> as_sum;
+
+  std::vector<Cutoff> cutoffs;  ///< For each input of TIES.
+  std::vector<float> rescales;  ///< For each input of TIES or DARE.
 
   /// The multiplier of each slice under DoRA. Under Model Stock, that of the whole or of each row.
   std::vector<float> multipliers;

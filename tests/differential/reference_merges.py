@@ -138,7 +138,7 @@ def _stock_share(changes):
 
 
 def _merged_change(draw, name, base, tensors, weights, is_normalised):
-    """The merged change of one flat tensor, and by how much the method magnifies each rounding error."""
+    """The merged change of a flat tensor, and by how much the method magnifies rounding errors."""
     method, weights = draw.get("--method", "mean"), [float(weight) for weight in weights]
     if method == "slerp" and len(tensors) == 2:
         factors = arc_weights(*tensors, weights[1])

@@ -87,7 +87,7 @@ BASE = "base_model: base\n"
 SLICE = (
     "slices: [{sources: [{model: a, layer_range: [0, 4]}, {model: b, layer_range: [0, 4]}]%s}]\n"
 )
-FILTERS = "{t: [{filter: self_attn, value: [0, 0.6, 0.2, 1]}, {filter: mlp, value: [1, 0.1]}, {value: 4e-1}]}"
+FILTERS = "{t: [{filter: attn, value: [0, 0.6, 1]}, {filter: mlp, value: [1, 0]}, {value: 4e-1}]}"
 FILES = {
     "linear": ("linear", PLAIN),
     "linear, unscaled": ("linear", PLAIN + "parameters: {normalize: false}"),
@@ -181,8 +181,10 @@ def test_dare_agrees_statistically(method):
         (
             "a b --weights 1,3 --weights-for mlp=1,0 --weights-for proj=2,1",
             "linear\nmodels:\n"
-            "- {model: a, parameters: {weight: [{filter: mlp, value: 1}, {filter: proj, value: 2}, {value: 1}]}}\n"
-            "- {model: b, parameters: {weight: [{filter: mlp, value: 0}, {filter: proj, value: 1}, {value: 3}]}}",
+            "- {model: a, parameters: {weight: "
+            "[{filter: mlp, value: 1}, {filter: proj, value: 2}, {value: 1}]}}\n"
+            "- {model: b, parameters: {weight: "
+            "[{filter: mlp, value: 0}, {filter: proj, value: 1}, {value: 3}]}}",
         ),
     ],
 )

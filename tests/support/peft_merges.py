@@ -87,7 +87,7 @@ def bert():
 
 
 def save_base(build, kind=None, **options):
-    """Gives the model as from_pretrained reads it back, with the names that it then has in memory."""
+    """Gives the model as from_pretrained reads it back, with its names in memory."""
     torch.manual_seed(0)
     model = build()
     for parameter in model.parameters():
