@@ -53,9 +53,9 @@ bool is_token_head(std::string_view name) {
 }
 
 bool is_in_task_head(std::string_view name) {
-  static const Pattern names(
-      R"([^.]+\.[^.]+|(\D+\.)?(\w*classifier|score|\w*head|pooler|qa_outputs)\..*)");
-  return names.match(name) && !is_token_head(name) && !is_token_embedding(name);
+  static const Pattern names(R"((\D+\.)?(\w*classifier|score|\w*head|pooler|qa_outputs)\..*)");
+  return (names.match(name) || is_for_labels(name)) && !is_token_head(name) &&
+         !is_token_embedding(name);
 }
 
 bool is_for_labels(std::string_view name) {

@@ -88,9 +88,16 @@ class Applier {
   }
 
   void replace_whole_tensors() {
+    // A saved module deeper in the model is more likely to be one of the base's under an unknown
+    // name.
+    const auto is_saved_at_top = [&](const std::string& name) {
+      const std::string top = name.substr(0, name.find('.'));
+      return !is_token_embedding(name) &&
+             std::ranges::count(at_path(adapter_.config, "modules_to_save"), Json(top)) > 0;
+    };
     Variant own;
     const std::vector<std::string> unplaced =
-        place_whole_tensors(adapter_.source, adapter_.whole_tensors, base_, own);
+        place_whole_tensors(adapter_.source, adapter_.whole_tensors, is_saved_at_top, base_, own);
     if (!unplaced.empty()) fail_as_unplaced(adapter_.source, unplaced, base_);
     // An embedding that PEFT saved because it was resized or adapted is still the head's matrix
     // too. One that it saved as a module is a copy, and only that copy was trained.

@@ -114,7 +114,6 @@ class MergePlanner {
     const bool has_head = !head.name.empty() || std::ranges::any_of(tasks_, [&](const Json& task) {
       return has_token_head(base_, task);
     });
-    const bool is_wanted_whole = is_wanted(base_.places[tie.embedding].name);
     const auto settle = [&](Variant& variant) {
       const ValuePtr embedding = base_.value_in(variant, tie.embedding);
       if (!has_head || same_elements(embedding, base_.value_in(variant, tie.head))) {
@@ -125,8 +124,9 @@ class MergePlanner {
     };
     settle(start_);
     std::ranges::for_each(variants_, settle);
-    const bool is_head_wanted = is_wanted(head.name.empty() ? "lm_head.weight" : head.name);
-    changes_.unties_head = changes_.unties_head && (is_wanted_whole || is_head_wanted);
+    changes_.unties_head =
+        changes_.unties_head && (is_wanted(base_.places[tie.embedding].name) ||
+                                 is_wanted(head.name.empty() ? "lm_head.weight" : head.name));
     if (changes_.unties_head) head.name = name_for_untied_head(base_, tie);
   }
 
@@ -361,7 +361,8 @@ class MergePlanner {
     const size_t chosen = most > 0 && takes_new_tokens ? most : 1;
     if ((chosen == most || has_grown || inputs_.front().adapter) && is_folder(all[chosen]->path))
       plan_.tokenizer_folder = all[chosen]->path;
-    if (has_grown && huggingface::has_tokenizer(folder_of(base_.checkpoint)) &&
+    if (has_grown && is_folder(base_.checkpoint.path) &&
+        huggingface::has_tokenizer(base_.checkpoint.path) &&
         (plan_.tokenizer_folder.empty() || !huggingface::has_tokenizer(plan_.tokenizer_folder))) {
       plan_.diagnostics.add(Code::vocabulary,
                             "the vocabulary has grown, but {} has no tokenizer, so the output has "

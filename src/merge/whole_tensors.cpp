@@ -78,12 +78,13 @@ void fail_as_unplaced(const Source& source, const std::vector<std::string>& name
 
 std::vector<std::string> place_whole_tensors(const Source& source,
                                              const std::vector<Weights::Item>& items,
-                                             BaseModel& base, Variant& variant) {
+                                             const NameTest& is_new, BaseModel& base,
+                                             Variant& variant) {
   std::vector<const Weights::Item*> strays;
   std::map<size_t, std::string> claims;
   const auto put = [&](size_t place, const std::string& name, const Tensor& tensor) {
-    const auto [claim, is_new] = claims.emplace(place, name);
-    const auto* before = is_new ? nullptr : std::get_if<Copy>(&variant.at(place)->op);
+    const auto [claim, is_first] = claims.emplace(place, name);
+    const auto* before = is_first ? nullptr : std::get_if<Copy>(&variant.at(place)->op);
     if (before != nullptr && !same_contents(*before->from, tensor)) {
       fail(ErrorKind::mismatch, "{} and {} of {} differ, and both stand for the base's {}",
            quote(claim->second), quote(name), source.label(), quote(base.places[place].name));
@@ -113,7 +114,7 @@ std::vector<std::string> place_whole_tensors(const Source& source,
     const std::string& name = item->name;
     const Tensor& tensor = *source.checkpoint.entries[item->entry].tensor();
     if (vocabulary_axis(name) && equal_table(tensor, base, variant, false)) continue;
-    if (is_in_task_head(name) || is_token_head(name)) {
+    if (is_in_task_head(name) || is_token_head(name) || is_new(name)) {
       put(base.add(name), name, tensor);
     } else if (!is_optional_tensor(name)) {
       unplaced.push_back(name);
@@ -123,8 +124,7 @@ std::vector<std::string> place_whole_tensors(const Source& source,
 }
 
 Variant variant_of_model(const Source& source, BaseModel& base, const Recipe::Tensors& options,
-                         const std::function<bool(const std::string&)>& is_wanted,
-                         Diagnostics& found) {
+                         const NameTest& is_wanted, Diagnostics& found) {
   const auto quantised = find_quantised(source.checkpoint, {.items = source.items});
   if (!quantised.empty()) {
     fail(ErrorKind::unsupported,
@@ -137,7 +137,12 @@ Variant variant_of_model(const Source& source, BaseModel& base, const Recipe::Te
     return is_wanted(place ? base.places[*place].name : item.name);
   });
   Variant variant;
-  const std::vector<std::string> unplaced = place_whole_tensors(source, items, base, variant);
+  // A layer at the top of the model, such as "projection.weight", is a head by any name.
+  const auto is_at_top = [](const std::string& name) {
+    return std::ranges::count(name, '.') == 1 && !is_token_embedding(name);
+  };
+  const std::vector<std::string> unplaced =
+      place_whole_tensors(source, items, is_at_top, base, variant);
   const auto has_entry = [&](const auto& item) {
     return base.places[item.first].entry.has_value();
   };

@@ -18,18 +18,20 @@ struct Source {
   [[nodiscard]] std::string label() const;
 };
 
-/// Puts each of `items` into `variant`. Returns the names of those that have no place in the base,
-/// and are neither a new head nor a second name of a tensor that has a place. Throws if a tensor
-/// does not fit its place.
+using NameTest = std::function<bool(const std::string&)>;
+
+/// Puts each of `items` into `variant`. One that has no place in the base gets a new place if it is
+/// in a head, or if `is_new` accepts its name. Returns the names of the others that have no place,
+/// unless they only repeat a tensor that has one. Throws if a tensor does not fit its place.
 std::vector<std::string> place_whole_tensors(const Source& source,
                                              const std::vector<Weights::Item>& items,
-                                             BaseModel& base, Variant& variant);
+                                             const NameTest& is_new, BaseModel& base,
+                                             Variant& variant);
 
 /// A fine-tuned model as a variant of the base. Without --align, it is an error if either has a
 /// weight that the other lacks, other than a head.
 Variant variant_of_model(const Source& source, BaseModel& base, const Recipe::Tensors& options,
-                         const std::function<bool(const std::string&)>& is_wanted,
-                         Diagnostics& found);
+                         const NameTest& is_wanted, Diagnostics& found);
 
 /// Throws the error for tensors that have no place.
 [[noreturn]] void fail_as_unplaced(const Source& source, const std::vector<std::string>& names,

@@ -265,6 +265,24 @@ def test_new_rows_are_the_mean_of_the_inputs_that_have_them():
     assert tensors_in("mean")["embed_tokens.weight"][:, 0].tolist() == [4, 4, 6, 8]
 
 
+def test_a_saved_module_that_the_base_lacks_is_added():
+    write_model("base", SMALL)
+    added = {"extra.inner.weight": normal(2, 3, 3)}
+    write_adapter("lora", {**PAIR, **added}, modules_to_save=["extra"])
+    assert_close(merged("lora"), {**SMALL, WEIGHT: SMALL[WEIGHT] + update_of(PAIR), **added})
+
+
+def test_an_untied_head_needs_a_config():
+    write_model("base", {**SMALL, "wte.weight": normal(2, 6, 5)}, tie_word_embeddings=True)
+    write_adapter("lora", factors(1, "lm_head"))
+    words = ["lora", "--base", "base/model.safetensors", "-o"]
+    assert codes(ckavg(*words, "out.safetensors")) == ["configs-differ"]
+    assert codes(ckavg(*words, "out/")) == []
+    assert json.loads(Path("out/config.json").read_text())["tie_word_embeddings"] is False
+    assert_close(tensors_in("out")["lm_head.weight"], normal(2, 6, 5) + update_of(factors(1)))
+    merged(write_adapter("other", PAIR), "--exclude", "lm_head", warnings=["unmatched-pattern"])
+
+
 def test_kohyas_spelling_into_a_pipeline():
     unet = {
         "down.0.attn1.to_q.weight": normal(0, 6, 5),
@@ -341,6 +359,7 @@ UNMERGEABLE = {
     "another rank": (PAIR, {"r": 4}, "rank"),
     "integers": ({name: t.int() for name, t in PAIR.items()}, {}, A_NAME),
     "a stray": ({**PAIR, "layers.0.gate.weight": normal(2, 3)}, {}, "layers.0.gate.weight"),
+    "a stray at the top": ({**PAIR, "gate.weight": normal(2, 3)}, {}, "gate.weight"),
     "a third factor": (
         {**PAIR, "layers.0.q_proj.lora_mid.weight": normal(2, 2, 2)},
         {},

@@ -82,7 +82,14 @@ PlannedOutput lay_out_output(const Checkpoint& donor, const Plan& plan, const Wr
   PlannedOutput output{.layout = lay_out_files(writer, plan, changes, recipe),
                        .tensors = count_tensors(donor, plan, writer, changes)};
   Layout& layout = output.layout;
-  if (layout.is_folder()) edit_folder(layout, donor, plan, recipe);
+  if (layout.is_folder()) {
+    edit_folder(layout, donor, plan, recipe);
+  } else if (has_base && !plan.texts.empty()) {
+    layout.diagnostics.add(Code::configs_differ,
+                           "the merge changes the head or the vocabulary, so the base's config "
+                           "does not fit the output, which is one "
+                           "file. To get a config that does, end the output's name with a slash");
+  }
   if (recipe.output.max_shard_size && !writer.makes_shards) {
     layout.diagnostics.add(
         Code::no_effect, "--max-shard-size has no effect, because the output {}",
