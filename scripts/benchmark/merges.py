@@ -84,7 +84,7 @@ def run_merge(
     merge = MERGES[name]
     base = [] if name == "slerp" else ["base"]
     words: list[str | Path] = [folder / model for model in merge.inputs]
-    words += [*merge.flags.split(), *(["--base", folder / "base"] if base else [])]
+    words += [*merge.flags.split(), *(f"--base={folder / name}" for name in base)]
     ours = ckavg("ckavg --no-fsync", words, folder / "out-ckavg", threads)
     models = base if merge.adapter else base + merge.inputs
 
