@@ -137,7 +137,18 @@ class MergePlanner {
     return operands;
   }
 
-  // Places with the same operands are tied, and get one value. They are merged if any is wanted.
+  // Tied names are one tensor, so a pattern that matches any of them applies to all.
+  bool is_wanted_together(const std::vector<std::string>& names) {
+    const auto is_excluded = [&](const std::string& name) {
+      return std::ranges::any_of(recipe_.tensors.exclude,
+                                 [&](const Pattern& pattern) { return pattern.occurs_in(name); });
+    };
+    return std::ranges::count_if(names, [&](const std::string& name) { return is_wanted(name); }) >
+               0 &&
+           std::ranges::none_of(names, is_excluded);
+  }
+
+  // Places with the same operands are tied, and get one value.
   void merge_places() {
     std::map<std::pair<ValuePtr, std::vector<ValuePtr>>, size_t> numbers;
     std::vector<std::vector<size_t>> groups;
@@ -157,11 +168,8 @@ class MergePlanner {
     for (const std::vector<size_t>& group : groups) {
       std::vector<std::string> names;
       for (const size_t place : group) names.push_back(base_.places[place].name);
-      const auto passing =
-          std::ranges::count_if(names, [&](const std::string& name) { return is_wanted(name); });
       Operands operands = operands_at(group.front());
-      const bool is_merged =
-          passing == std::ssize(names) || (passing > 0 && recipe_.tensors.exclude.empty());
+      const bool is_merged = is_wanted_together(names);
       const bool is_changed =
           std::ranges::count(operands.inputs, operands.base) < std::ssize(variants_);
       is_any_wanted = is_any_wanted || (is_merged && is_changed);

@@ -343,6 +343,8 @@ class _SetAverage:
         if len(tensors) < len(self.sources):
             if len(tensors) > 1 and self.draw.get("--missing"):
                 own = _among(weights, [name in source.names for source in self.sources])
+                if donor.is_floating_point() and any(t.shape != donor.shape for t in tensors):
+                    raise refusal("mismatch", name)
                 if own and donor.is_floating_point():
                     return self._floating_average(donor, tensors, None, own)
             elif len(tensors) > 1:

@@ -198,7 +198,9 @@ def _fine_tuned(draw, base, tensors):
     strays = [name for name in unpaired if name in own]
     if unpaired and (not draw.get("--align") or len(placed) < len(strays)):
         raise refusal("mismatch", *unpaired)
-    return {**base, **{name: own[name] for name in placed}}
+    # A name that is left out goes with one that the base ties it to.
+    twins = {name: own[twin] for twin in placed for name in base if base[name] is base[twin]}
+    return {**base, **twins, **{name: own[name] for name in placed}}
 
 
 def merged_set(draw, inputs, weights, expected):
@@ -222,7 +224,9 @@ def merged_set(draw, inputs, weights, expected):
     for name, own in base.items():
         names = [other for other in base if origin_of(other) == origin_of(name)]
         tensors = [model[name] for model in models]
-        if not is_selected(draw, name) or all(tensor is own for tensor in tensors):
+        is_excluded = any(re.search(p, other) for p in draw.get("--exclude", []) for other in names)
+        is_wanted = not is_excluded and any(is_selected(draw, other) for other in names)
+        if not is_wanted or all(tensor is own for tensor in tensors):
             tensors = []
         is_any_merged |= bool(tensors)
         own_weights = weights_of(draw, names, weights)

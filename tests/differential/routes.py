@@ -129,7 +129,10 @@ class Execution:
             # The interval starts at the checkpoint K before the newest, which must exist.
             back = min(draw.last, len(runs[0]) - 1)
             return [*words[:-1], f"--last={back}"], [runs[0][-1], runs[0][-1 - back]]
-        return words, [each for run in runs for each in run[::-1][: draw.last]]
+        newest = [run[::-1][: draw.last] for run in runs]
+        # In an average the runs take turns, which DARE's choices depend on.
+        groups = zip(*newest) if draw.command == "average" and draw.get("--method") else newest
+        return words, [each for group in groups for each in group]
 
     def _place_obstacle(self, causes, donor):
         """Puts a stranger's file or folder at the output. Only a folder needs --overwrite."""
