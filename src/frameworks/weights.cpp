@@ -37,7 +37,7 @@ bool is_one_module(const Checkpoint& checkpoint) {
 
 // The keys of all that could be the model.
 Keys candidate_keys(const Checkpoint& checkpoint) {
-  const Keys keys = keys_where(checkpoint.entries, [](const Entry& entry) {
+  Keys keys = keys_where(checkpoint.entries, [](const Entry& entry) {
     return looks_like_weight(entry) && !entry.is_in_side_file();
   });
   if (!keys.empty()) return keys;

@@ -38,8 +38,8 @@ struct Module {
 class AdapterFile {
  public:
   /// Throws for a kind of adapter that cannot be merged, and for factors that do not make a pair.
-  /// `source` must outlive this object.
-  explicit AdapterFile(const Source& source);
+  /// `adapter` must outlive this object.
+  explicit AdapterFile(const Source& adapter);
 
   /// What the product of a module's factors is multiplied by. `name` is what the config's patterns
   /// are matched against. Throws if `rank` is not the one that the config gives.

@@ -35,8 +35,9 @@ Weights weights_to_merge(const Checkpoint& checkpoint, const std::vector<std::st
 
 class BaseModel {
  public:
-  /// Throws if the checkpoint is quantised, or is an adapter. It must outlive this object.
-  BaseModel(const Checkpoint& checkpoint, Weights weights);
+  /// `own` are the tensors of `base` to merge into. Throws if `base` is quantised, or is an
+  /// adapter. `base` must outlive this object.
+  BaseModel(const Checkpoint& base, Weights own);
 
   /// The place that a name stands for, if any. Throws if the name could stand for several.
   std::optional<size_t> find(const std::string& name);

@@ -209,7 +209,7 @@ class MergePlanner {
                        merging.seed.value_or(0)};
     if (family_of((any ? any : operands.base)->dtype) != Family::real)
       return merge_integers(operands, rule.mixing);
-    const ValuePtr value = combine(operands, rule, dtype_for(operands.base));
+    ValuePtr value = combine(operands, rule, dtype_for(operands.base));
     if (value == operands.base) return value;
     Value named = *value;
     named.name = operands.name;

@@ -61,7 +61,7 @@ fs::path location_of(const std::string& name) {
 }
 
 Model read_model(const Json& written, const std::string& where) {
-  if (!written.is_string() || written == "")
+  if (!written.is_string() || written.get<std::string>().empty())
     fail(ErrorKind::corrupt, "{} must be a folder, or a name on the Hub", where);
   const auto text = written.get<std::string>();
   const size_t plus = !is_url(text) && is_taken(text) ? std::string::npos : text.find('+');
