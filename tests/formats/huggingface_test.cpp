@@ -51,10 +51,10 @@ TEST_F(HuggingFaceFormat, ACastChangesOneValueInTheConfigAndOneInTheIndex) {
 TEST_F(HuggingFaceFormat, WritesAnIndexForNewShards) {
   average({"run/1", "run/2"}, "average",
           {.format = OutputFormat::safetensors, .max_shard_size = 12});
-  EXPECT_EQ(
-      files_in("average"),
-      (Names{"ckavg.json", "model-00001-of-00003.safetensors", "model-00002-of-00003.safetensors",
-             "model-00003-of-00003.safetensors", "model.safetensors.index.json"}));
+  EXPECT_EQ(files_in("average"),
+            (Names{"ckavg.json", "config.json", "model-00001-of-00003.safetensors",
+                   "model-00002-of-00003.safetensors", "model-00003-of-00003.safetensors",
+                   "model.safetensors.index.json"}));
   EXPECT_EQ(weights_in("average"), model_at(1.5));
 }
 
