@@ -119,6 +119,15 @@ ValuePtr combine_whole(const Operands& operands, const Shape& shape, const Rule&
   return merge_changes(name, shape, std::move(merge));
 }
 
+// A copy is written unseen, so an input's tensor becomes a sum of one term, which reports any NaN.
+ValuePtr combine_into(DType dtype, const Operands& operands, const Shape& shape, const Rule& rule) {
+  const ValuePtr value = combine_whole(operands, shape, rule);
+  const std::optional<Sum> sum =
+      value == operands.base ? std::nullopt : as_sum({value}, Arithmetic::uniform(1));
+  return sum ? Value::sum_of(operands.name, dtype, value->shape, *sum)
+             : Value::cast_to(dtype, value);
+}
+
 // The size of each operand along the axis in which they differ, which is a vocabulary's.
 std::set<uint64_t> sizes_along(const Operands& operands, size_t axis, Shape& largest) {
   std::set<uint64_t> sizes;
@@ -150,7 +159,7 @@ ValuePtr combine(const Operands& operands, const Rule& rule, DType dtype) {
                                             [](const ValuePtr& input) { return input != nullptr; });
   const auto is_alike = [&](const ValuePtr& input) { return !input || input->shape == any->shape; };
   if (std::ranges::all_of(operands.inputs, is_alike))
-    return Value::cast_to(dtype, combine_whole(operands, any->shape, rule));
+    return combine_into(dtype, operands, any->shape, rule);
 
   const size_t axis = vocabulary_axis(operands.name).value_or(0);
   const auto lacks_axis = [&](const ValuePtr& input) {
@@ -172,7 +181,7 @@ ValuePtr combine(const Operands& operands, const Rule& rule, DType dtype) {
     Box box = Box::whole(shape);
     box.origin[axis] = start;
     box.extent[axis] = end - std::exchange(start, end);
-    join.blocks.push_back({box, Value::cast_to(dtype, combine_whole(band, shape, rule)), box});
+    join.blocks.push_back({box, combine_into(dtype, band, shape, rule), box});
   }
   return Value::joined(operands.name, dtype, whole, std::move(join));
 }
