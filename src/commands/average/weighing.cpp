@@ -232,7 +232,11 @@ InputWeights weigh_inputs(const OpenInputs& inputs, const Recipe& recipe) {
     normalize = normalize || !weighing.rule.subtracts();
   }
   if (!weighing.rule.text.empty()) weights.origin = weighing.rule.text;
-  weights.normalize = normalize || weighing.normalize;
+  // Beside a plan, --no-normalize may again be meant for --weights-for alone.
+  const bool is_for_rules =
+      weighing.listed.empty() && !recipe.merging.weights_for.empty() &&
+      std::abs(std::reduce(weights.unscaled.begin(), weights.unscaled.end()) - 1) < 1e-12;
+  weights.normalize = normalize || weighing.normalize || is_for_rules;
   Arithmetic arithmetic = Arithmetic::weighted(weights.unscaled, normalize);
   arithmetic.sum_in_float64 = weighing.sum_in_float64 || weighing.rule.subtracts();
   weights.arithmetic = std::make_shared<Arithmetic>(std::move(arithmetic));
