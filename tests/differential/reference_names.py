@@ -51,6 +51,11 @@ def counterparts(draw, ours, theirs, has_tied_head, is_wanted):
         if HEAD in ours and HEAD not in found and has_tied_head and is_wanted(EMBEDDING):
             found[HEAD] = EMBEDDING
         return found
+    # A wrapper's prefix needs no --align, if it is the only difference in the names.
+    bare = {name.removeprefix("module."): name for name in ours}
+    others = {name.removeprefix("module."): own for name, own in spelt.items()}
+    if set(bare) == set(others):
+        return {bare[name]: others[name] for name in bare}
     unpaired = [name for name in set(ours) ^ set(spelt) if is_wanted(name)]
     if unpaired:
         raise refusal("mismatch", *unpaired, *(spelt.get(name, name) for name in unpaired))

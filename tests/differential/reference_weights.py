@@ -20,6 +20,8 @@ def scheme_of(draw):
 def check_weighting_options(draw):
     """Raises a `Refusal` for options that clash whatever the inputs hold."""
     causes, scheme = Causes(), scheme_of(draw)
+    if draw.get("--weights"):
+        causes.attempt(listed_weights, draw, draw.get("--weights"))
     if draw.get("--weights") and draw.get("--weighting"):
         causes.add("usage", "--weights")
     for flag in ("--weights", "--metadata-from"):

@@ -228,7 +228,9 @@ class Execution:
         result = self._ckavg("watch", checkpoints[0].path.parent, *timing, *self._ring_options())
         sets = [tensors for each in checkpoints for tensors in each.sets.values()]
         if not any(each.is_floating_point() for tensors in sets for each in tensors.values()):
-            self._settle(result)
+            causes = Causes()
+            causes.attempt(check_options, self.draw)
+            self._settle(result, causes)
             assert result["averages"] == [], "watch averaged what it should take for data"
             assert "no-average" in {each["code"] for each in result["diagnostics"]}
             return
