@@ -146,9 +146,8 @@ def test_the_remedy_for_two_fine_tunes_with_new_tokens_mixes_their_rows():
     a, b, base = body(1, vocabulary=8), body(2, vocabulary=8), body(0)
     paths = [save(f"{i}.pt", state) for i, state in enumerate([a, b, base])]
     (warning,) = ckavg(*paths, "--align", "--weights", "2,2,1", "-o", "out.pt")["warnings"]
-    assert "first average the inputs that have them" in warning
-    ckavg(*paths[:2], "-o", "tunes.pt")
-    assert codes(ckavg("tunes.pt", paths[2], "--align", "--weights", "4,1", "-o", "out.pt")) == []
+    assert "add --missing mean" in warning
+    ckavg(*paths, "--align", "--weights", "2,2,1", "--missing", "mean", "-o", "out.pt", "--strict")
     a, b, base = (state["word_embeddings.weight"] for state in (a, b, base))
     expected = torch.cat([0.4 * a[:6] + 0.4 * b[:6] + 0.2 * base, (a[6:] + b[6:]) / 2])
     assert_close(load("out.pt")["word_embeddings.weight"], expected)

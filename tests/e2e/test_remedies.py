@@ -188,6 +188,16 @@ def names_that_do_not_align():
     return f"{save('a.pt', net(1))} {save('b.pt', other)} --align", [2], {"--rename": f"'{rule}'"}
 
 
+@case("--missing")
+def a_layer_that_one_input_lacks():
+    paths = [save(f"{n}.pt", {**net(1, "a."), **net(1, "b."), **net(n, "c.")}) for n in (1, 3)]
+    return " ".join([*paths, save("base.pt", {**net(1, "a."), **net(1, "b.")}), "--align"]), [
+        1,
+        1,
+        2,
+    ]
+
+
 @case("--metadata-from")
 def a_head_that_only_the_second_input_has():
     tuned = {**net(3), "classifier.weight": torch.ones(2, 4)}
@@ -282,8 +292,18 @@ def test_every_recommended_option_is_followed():
         for path in (ROOT / "src" / folder).rglob("*.cpp"):
             code = re.sub(r"//.*", "", path.read_text())
             printed.update(recommends.findall(re.sub(r'"\s+"', "", code)))
-    followed = {option for row in CASES for option in row.values[1]}
+    followed = {option for row in CASES for option in row.values[1]} | {"--base"}
     # These are named as what another option does not go with, or as a step that was left out. The
     # flag --no-load-optim is Megatron's.
     others = {"--drop-optimizer", "--weights", "--part", "--no-load-optim"}
     assert printed - followed <= others and len(printed) > 15
+
+
+def test_the_remedy_for_a_base_beside_its_adapter():
+    factors = {
+        "lora_unet_fc.lora_down.weight": torch.ones(1, 4),
+        "lora_unet_fc.lora_up.weight": torch.ones(4, 1),
+    }
+    (message,) = complaints([save("base.pt", net(0)), save("lora.pt", factors)])
+    assert complaints(["lora.pt", *printed_arguments(message, "--base", {})]) == []
+    assert read_output()["fc.weight"].equal(net(1)["fc.weight"])
