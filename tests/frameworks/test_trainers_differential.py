@@ -29,6 +29,8 @@ def outputs(family, wanted, count, folder, monkeypatch):
         (folder / str(draw.seed)).mkdir(parents=True)
         monkeypatch.chdir(folder / str(draw.seed))
         print(f"seed {draw.seed}")
+        if draw.get("--base"):
+            draw.base = cache.base(draw.family, draw.variant)
         execution = Execution(draw, cache.runs(draw.family, draw.variant))
         if execution.run() == "compared":
             yield execution
@@ -46,7 +48,16 @@ def assert_near(found, expected, dtype):
 
 
 def test_transformers_loads_the_expected_weights(tmp_path, monkeypatch):
-    for execution in outputs("llama", lambda draw: True, 20, tmp_path, monkeypatch):
+    for execution in itertools.chain(
+        outputs("llama", lambda draw: True, 20, tmp_path / "llama", monkeypatch),
+        outputs(
+            "peft",
+            lambda draw: draw.get("--base") and not draw.get("--method"),
+            8,
+            tmp_path / "merged",
+            monkeypatch,
+        ),
+    ):
         model, report = transformers.LlamaForCausalLM.from_pretrained(
             execution.output, output_loading_info=True
         )
@@ -70,7 +81,7 @@ def test_peft_applies_the_expected_updates(tmp_path, monkeypatch):
         return is_exact(draw) and bool(draw.get("--exclude"))
 
     def averages_factors(draw):
-        return not is_exact(draw)
+        return not is_exact(draw) and not draw.get("--base")
 
     samples = [(is_exact, 25), (leaves_a_module_out, 8), (averages_factors, 5)]
     for execution in itertools.chain.from_iterable(
