@@ -91,7 +91,7 @@ std::vector<std::string> reproducing_command(const SearchResult& result,
     for (const Option& option : group.options) {
       // It goes by age, and the list is not in that order.
       if (option.name == "weighting") continue;
-      // These methods take several inputs. In a search they leave a lone one as it is.
+      // A search lets SLERP and Model Stock have one input, but `average` would refuse that.
       const Method method = result.average.method;
       if (option.name == "method" && result.average.inputs.size() == 1 &&
           (method == Method::slerp || method == Method::model_stock))

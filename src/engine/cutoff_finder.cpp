@@ -46,7 +46,7 @@ void CutoffFinder::count_low_bits(std::span<const float> numbers) {
 Cutoff CutoffFinder::finish(const std::function<Chunk(uint64_t)>& read) {
   const uint32_t low_bits = take_bin();
   const uint32_t bits = high_bits_ | low_bits;
-  // It makes no difference which zeros are kept.
+  // If the last size is 0, keeping more elements of that size changes nothing.
   if (counts_[low_bits] == left_to_keep_ || bits == 0)
     return {bits, std::numeric_limits<uint64_t>::max()};
   for (uint64_t chunk = 0; chunk < round_sizes_.size(); ++chunk) {

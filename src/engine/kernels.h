@@ -65,11 +65,12 @@ struct MergeKernels {
   /// x -= base. Equal elements give 0, even if they are infinite.
   void (*subtract)(float* x, const float* base, size_t count);
 
-  /// These two sum a few terms at a time in float32, and those sums in float64.
+  /// `dot` and `sum_of_sizes` sum a few terms at a time in float32, and those sums in float64.
   double (*dot)(const float* a, const float* b, size_t count);
   double (*sum_of_sizes)(const float* x, size_t count);
 
-  /// These two multiply the elements that they keep by `factor`, and set the others to 0.
+  /// The two `keep` loops multiply the elements that they keep by `factor`, and set the others to
+  /// 0.
   void (*keep_from)(float* x, size_t count, uint32_t least_bits, float factor);
   void (*keep_at_random)(float* x, size_t count, const Dice& dice, float factor);
 

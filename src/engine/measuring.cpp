@@ -88,7 +88,7 @@ float share_of_mean(std::span<const double> products, size_t count) {
   return std::abs(divisor) < kTiny ? 0 : static_cast<float>(n * cosine / divisor);
 }
 
-// One thread uses a Measurer. What it reads is verified later, when the value is written.
+// A Measurer is for one thread. The bytes that it reads are verified when the value is written.
 class Measurer {
  public:
   explicit Measurer(uint64_t buffer)

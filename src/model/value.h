@@ -108,7 +108,8 @@ struct Value {
   static ValuePtr sum_of(std::string name, DType dtype, Shape shape, Sum sum);
   static ValuePtr joined(std::string name, DType dtype, Shape shape, Join join);
 
-  /// These two are in float32, and give the operation a `measured` if it needs one.
+  /// `updated` and `merged` make values in float32, and give the operation a `measured` if it needs
+  /// one.
   static ValuePtr updated(std::string name, LowRank low_rank);
   static ValuePtr merged(std::string name, Shape shape, Merge merge);
 
