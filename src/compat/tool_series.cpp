@@ -102,9 +102,10 @@ Run scan_scored(const std::vector<fs::path>& inputs) {
 }
 
 // The script takes as many of the best as there are, so a shortfall is only a warning.
-Choice choose_scored(const std::vector<fs::path>& inputs, Selection selection, Examiner& examiner) {
+Choice choose_scored(const std::vector<fs::path>& inputs, Selection selection,
+                     CheckpointCache& cache) {
   const bool expected = std::exchange(selection.allow_fewer, true);
-  Choice choice = choose_from(scan_scored(inputs), selection, examiner);
+  Choice choice = choose_from(scan_scored(inputs), selection, cache);
   if (!expected && std::ssize(choice.inputs) < selection.best) {
     choice.diagnostics.add(Code::too_few, "--num-best-checkpoints asks for {}, and gets only {}",
                            *selection.best, choice.inputs.size());
@@ -113,9 +114,9 @@ Choice choose_scored(const std::vector<fs::path>& inputs, Selection selection, E
 }
 
 // Checkpoint.save lists only its latest, which says nothing against the others.
-Run scan_listed(const fs::path& folder, Examiner& examiner) {
+Run scan_listed(const fs::path& folder, CheckpointCache& cache) {
   if (!is_folder(folder)) fail(ErrorKind::io, "{} is not a folder", quote(folder.native()));
-  Run run = scan_run({folder}, {}, examiner);
+  Run run = scan_run({folder}, {}, cache);
   const std::vector<std::string> listed = tensorflow::read_state(folder).all;
   const auto is_unlisted = [&](const Member& member) {
     return std::ranges::count(listed, base_name(member.path)) == 0;
@@ -137,15 +138,14 @@ Choice choose_in_series(const std::vector<fs::path>& inputs, const Selection& se
   if (!selection.pattern.empty()) {
     fail(ErrorKind::usage, "--pattern goes with --last or --best, not with another tool's flags");
   }
-  Examiner examiner;
+  CheckpointCache cache;
   if (series == Series::tensorflow_state) {
-    return choose_from(scan_listed(inputs.front(), examiner), selection, examiner);
+    return choose_from(scan_listed(inputs.front(), cache), selection, cache);
   }
   const bool by_epoch = series == Series::fairseq_epochs;
-  Choice choice =
-      series == Series::fairseq_best
-          ? choose_scored(inputs, selection, examiner)
-          : choose_from(scan_numbered(inputs, selection, by_epoch), selection, examiner);
+  Choice choice = series == Series::fairseq_best
+                      ? choose_scored(inputs, selection, cache)
+                      : choose_from(scan_numbered(inputs, selection, by_epoch), selection, cache);
   for (Choice::Input& input : choice.inputs) input.step.reset();  // These were epochs, or unknown.
   return choice;
 }

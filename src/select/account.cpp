@@ -22,8 +22,8 @@ std::optional<int64_t> find_parting(const Facts& a, const Facts& b) {
 class Accountant {
  public:
   Accountant(const Run& run, const MemberPointers& chosen, const std::optional<Ranking>& ranking,
-             Examiner& examiner)
-      : run_(run), chosen_(chosen), ranking_(ranking), examiner_(examiner) {}
+             CheckpointCache& cache)
+      : run_(run), chosen_(chosen), ranking_(ranking), cache_(cache) {}
 
   void check_neighbours(const Member& older, const Member& newer) {
     if (older.folder != newer.folder || older.problem || newer.problem) return;
@@ -44,7 +44,7 @@ class Accountant {
       warn(fmt::format("their logs differ at step {}", *step));
     } else if (older.is_written_late && older.facts.settings != newer.facts.settings) {
       warn("the first was written last, and with other settings");
-    } else if (older.is_written_late && examiner_.compare(older, newer) >= Likeness::unrelated) {
+    } else if (older.is_written_late && cache_.compare(older, newer) >= Likeness::unrelated) {
       warn("the first was written last, and their weights have nothing in common");
     }
   }
@@ -121,13 +121,13 @@ class Accountant {
   // With no step of its own and unrelated weights, it is not of this training.
   [[nodiscard]] bool is_foreign(const Member& stray) const {
     const bool has_step = stray.name.step || stray.epoch() || stray.facts.step;
-    return !has_step && examiner_.compare(*chosen_.front(), stray) == Likeness::unrelated;
+    return !has_step && cache_.compare(*chosen_.front(), stray) == Likeness::unrelated;
   }
 
   const Run& run_;
   const MemberPointers& chosen_;  // The newest or the best first.
   const std::optional<Ranking>& ranking_;
-  Examiner& examiner_;
+  CheckpointCache& cache_;
   std::vector<std::string> passed_over_;
   std::vector<std::string> doubtful_;
 };
@@ -136,8 +136,8 @@ class Accountant {
 
 Diagnostics account_for_run(const Run& run, const MemberPointers& chosen,
                             const Selection& selection, const std::optional<Ranking>& ranking,
-                            Examiner& examiner) {
-  Accountant accountant(run, chosen, ranking, examiner);
+                            CheckpointCache& cache) {
+  Accountant accountant(run, chosen, ranking, cache);
   if (!ranking) accountant.found.add(run.doubts);
   for (size_t i = 1; i < run.members.size(); ++i) {
     if (selection.until && run.members[i].step > selection.until) break;

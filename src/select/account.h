@@ -13,7 +13,7 @@ namespace ckavg {
 /// `ranking` is set for a choice of the best, and empty for one of the newest.
 Diagnostics account_for_run(const Run& run, const std::vector<const Member*>& chosen,
                             const Selection& selection, const std::optional<Ranking>& ranking,
-                            Examiner& examiner);
+                            CheckpointCache& cache);
 
 /// Warns if the trainer had not finished saving the checkpoint.
 void check_complete(const std::filesystem::path& checkpoint, const Profile& profile,

@@ -49,7 +49,7 @@ std::vector<fs::path> without_second_ways(const std::vector<fs::path>& paths) {
 
 class Finder {
  public:
-  explicit Finder(Examiner& examiner) : examiner_(examiner) {}
+  explicit Finder(CheckpointCache& cache) : cache_(cache) {}
 
   Run in_folder(const fs::path& folder, const std::string& pattern) && {
     Walked walked = pattern.empty() ? Walked() : list_entries(folder);
@@ -57,13 +57,13 @@ class Finder {
     const auto is_match = [&](const Member& member) {
       return own_scheme.match(member.text).has_value();
     };
-    if (std::ranges::none_of(walked.members, is_match)) walked = walk_run(folder, examiner_);
+    if (std::ranges::none_of(walked.members, is_match)) walked = walk_run(folder, cache_);
     run_.label = quote(walked.folder.native());
     run_.folder = walked.folder;
     run_.root = folder;
     run_.members = std::move(walked.members);
     // A folder that is being watched may be waiting for its file.
-    if (!examiner_.is_ready && pattern.empty()) run_.outsiders = std::move(walked.hollow);
+    if (!cache_.is_ready && pattern.empty()) run_.outsiders = std::move(walked.hollow);
     assign_names(run_.members, {});
     name_like_members(run_.outsiders);
     sort_out(pattern);
@@ -129,7 +129,7 @@ class Finder {
       if (group.front()->name.kind > Kind::unnumbered || !are_checkpoints(group)) continue;
       for (const Member* member : group | std::views::take(2)) {
         Member opened = *member;
-        examiner_.open(opened);
+        cache_.open(opened);
         if (opened.problem || !opened.facts.profile->is_known()) continue;
         run_.profile = opened.facts.profile;
         return;
@@ -193,9 +193,9 @@ class Finder {
     for (const Member& stray : strays) {
       if (stray.is_numbered() || kept.empty()) run_.pass_over(stray, "what is not a checkpoint");
     }
-    if (examiner_.is_ready) {
-      std::erase_if(
-          kept, [&](const Member& member) { return !examiner_.is_ready(member, *run_.profile); });
+    if (cache_.is_ready) {
+      std::erase_if(kept,
+                    [&](const Member& member) { return !cache_.is_ready(member, *run_.profile); });
     }
     run_.members = std::move(kept);
   }
@@ -223,7 +223,7 @@ class Finder {
         quote(latest.text), quote_some(later, 5));
   }
 
-  Examiner& examiner_;
+  CheckpointCache& cache_;
   Run run_;
 };
 
@@ -246,20 +246,20 @@ bool is_one_checkpoint(const fs::path& folder) {
 }  // namespace
 
 Run find_candidates(const std::vector<fs::path>& inputs, const std::string& pattern,
-                    Examiner& examiner) {
+                    CheckpointCache& cache) {
   if (inputs.size() == 1) {
-    std::optional<Run> run = Finder(examiner).on_branches(without_secrets(inputs.front()), pattern);
+    std::optional<Run> run = Finder(cache).on_branches(without_secrets(inputs.front()), pattern);
     if (run) return std::move(*run);
   }
   std::vector<fs::path> paths;
   std::ranges::transform(inputs, std::back_inserter(paths), as_input);
   // A folder that is being watched is a run, however little it holds so far.
-  const bool may_be_one = pattern.empty() && !examiner.is_ready;
+  const bool may_be_one = pattern.empty() && !cache.is_ready;
   if (paths.size() > 1 || !is_folder(paths.front()) ||
       (may_be_one && is_one_checkpoint(paths.front()))) {
-    return Finder(examiner).among(paths, pattern);
+    return Finder(cache).among(paths, pattern);
   }
-  return Finder(examiner).in_folder(paths.front(), pattern);
+  return Finder(cache).in_folder(paths.front(), pattern);
 }
 
 std::vector<Member> name_listed(const std::vector<fs::path>& paths) {

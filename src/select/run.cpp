@@ -20,11 +20,11 @@ namespace fs = std::filesystem;
 
 class Scanner {
  public:
-  Scanner(Run run, const Selection& selection, Examiner& examiner)
-      : run_(std::move(run)), selection_(selection), examiner_(examiner) {}
+  Scanner(Run run, const Selection& selection, CheckpointCache& cache)
+      : run_(std::move(run)), selection_(selection), cache_(cache) {}
 
   Run scan() && {
-    keep_one_series(run_, selection_, examiner_);
+    keep_one_series(run_, selection_, cache_);
     std::vector<Member> unnumbered;
     std::vector<Chain> chains = take_chains(unnumbered);
     const auto lacks_step = [](const Member& m) {
@@ -36,13 +36,13 @@ class Scanner {
       std::vector<Member*> others;
       for (std::vector<Member>* list : {&unnumbered, &run_.outsiders}) {
         for (Member& member : *list) {
-          examiner_.open(member);
+          cache_.open(member);
           others.push_back(&member);
         }
       }
       find_counter(chains, others);
     }
-    put_in_order(std::move(chains), std::move(unnumbered), run_, examiner_);
+    put_in_order(std::move(chains), std::move(unnumbered), run_, cache_);
     for (std::vector<Member>* list : {&run_.unplaced, &run_.outsiders}) {
       std::vector<Member> left;
       for (Member& member : *list) {
@@ -52,7 +52,7 @@ class Scanner {
     }
     run_.unopened = unopened_.size();
     // The steps of a watched run name its averages, so they must not change as the run grows.
-    if (!run_.profile->is_known() && !examiner_.is_ready && selection_.pattern.empty())
+    if (!run_.profile->is_known() && !cache_.is_ready && selection_.pattern.empty())
       follow_unit_of_bounds(run_, selection_);
     if (uses_metric(selection_) || !selection_.last) add_metrics_of_run();
     if (uses_metric(selection_)) add_scores(run_, selection_);
@@ -85,7 +85,7 @@ class Scanner {
   bool may_bound_stored_steps(Member& newest) {
     if ((!selection_.until && !selection_.since) || newest.name.step || run_.profile->is_known())
       return false;
-    examiner_.open(newest);
+    cache_.open(newest);
     const bool is_named_by_step =
         newest.facts.step && newest.name.count && *newest.facts.step - 1 <= newest.name.count;
     return !is_named_by_step && !newest.facts.numbers.empty();
@@ -112,7 +112,7 @@ class Scanner {
       const bool is_new_step = newer == nullptr || newer->name.order != member.name.order;
       // Telling which stored number is the step takes a few more: see counter.h.
       if (is_new_step && steps > *selection_.last && (!needs_counter_ || steps >= 6)) return;
-      examiner_.open(member);
+      cache_.open(member);
       if (member.facts.is_average) continue;
       steps += is_new_step ? 1 : 0;
       newer = &member;
@@ -130,8 +130,8 @@ class Scanner {
     size_t end = last_written;
     while (times[end + 1] == times[last_written]) ++end;
     chain[end].is_written_late = true;
-    examiner_.open(chain[end]);
-    examiner_.open(chain[end + 1]);
+    cache_.open(chain[end]);
+    cache_.open(chain[end + 1]);
   }
 
   void open_what_matters(Chain& chain) {
@@ -148,11 +148,11 @@ class Scanner {
       // Where a number is a slot that is used in turn, the first holds a later step than the last.
       const Facts& newest = chain.back().facts;
       if (chain.front().name.count && (newest.step || newest.epoch || newest.counter))
-        examiner_.open(chain.front());
+        cache_.open(chain.front());
     }
     if (const Chain some = opened();
         !names_can_choose(chain) || find_contradiction(some) != some.end()) {
-      examiner_.open_all(chain);
+      cache_.open_all(chain);
     }
     for (const Member& member : chain) {
       if (member.facts.is_average) run_.pass_over(member, "earlier averages");
@@ -184,7 +184,7 @@ class Scanner {
 
   // Whether it is an average, another model or a copy, and so can never matter.
   bool is_accounted_for(Member& stray, std::vector<Member>& other_strays) {
-    examiner_.open(stray);
+    cache_.open(stray);
     if (stray.facts.is_average) run_.pass_over(stray, "earlier averages");
     if (stray.facts.is_average || stray.problem) return stray.facts.is_average;
     std::vector<Member*> originals = likely_originals(stray);
@@ -192,7 +192,7 @@ class Scanner {
     for (Member& other : other_strays | std::views::take(8)) originals.push_back(&other);
     for (size_t i = 0; i < originals.size(); ++i) {
       if (originals[i]->folder != stray.folder) continue;
-      const Likeness likeness = examiner_.compare(*originals[i], stray);
+      const Likeness likeness = cache_.compare(*originals[i], stray);
       if (likeness == Likeness::other_model && i == 0 && members > 0) {
         run_.pass_over(stray, "another model");
         return true;
@@ -229,7 +229,7 @@ class Scanner {
 
   Run run_;
   const Selection& selection_;
-  Examiner& examiner_;
+  CheckpointCache& cache_;
   std::vector<Member> unopened_;
   bool needs_counter_ = false;
 };
@@ -244,8 +244,9 @@ Diagnostics Run::findings() const {
   return found;
 }
 
-Run scan_run(const std::vector<fs::path>& inputs, const Selection& selection, Examiner& examiner) {
-  return Scanner(find_candidates(inputs, selection.pattern, examiner), selection, examiner).scan();
+Run scan_run(const std::vector<fs::path>& inputs, const Selection& selection,
+             CheckpointCache& cache) {
+  return Scanner(find_candidates(inputs, selection.pattern, cache), selection, cache).scan();
 }
 
 }  // namespace ckavg

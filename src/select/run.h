@@ -17,7 +17,7 @@
 #include "base/diagnostics.h"
 #include "ckavg/options.h"
 #include "frameworks/profile.h"
-#include "select/examiner.h"
+#include "select/checkpoint_cache.h"
 
 namespace ckavg {
 
@@ -58,7 +58,7 @@ struct Run {
 /// `inputs` is one folder, or the checkpoints themselves. With an empty selection it opens them
 /// all.
 Run scan_run(const std::vector<std::filesystem::path>& inputs, const Selection& selection,
-             Examiner& examiner);
+             CheckpointCache& cache);
 
 /// Whether the selection goes by a metric, and so needs every checkpoint's.
 inline bool uses_metric(const Selection& selection) {

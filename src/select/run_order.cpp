@@ -54,7 +54,7 @@ bool is_confirmed(const Chain& chain) {
 
 class Sorter {
  public:
-  Sorter(Run& run, Examiner& examiner) : run_(run), examiner_(examiner) {}
+  Sorter(Run& run, CheckpointCache& cache) : run_(run), cache_(cache) {}
 
   void add(Chain chain) {
     if (sorted_.empty()) {
@@ -132,7 +132,7 @@ class Sorter {
       }
       // An epoch in a name may be one more than the stored one, so a copy can be off by a place.
       const bool may_be_copy = is_tie || !other.is_numbered() || !member.is_numbered();
-      if (may_be_copy && examiner_.compare(other, member) == Likeness::same) {
+      if (may_be_copy && cache_.compare(other, member) == Likeness::same) {
         keep_the_numbered_one(other, member);
         return true;
       }
@@ -155,7 +155,7 @@ class Sorter {
   }
 
   Run& run_;
-  Examiner& examiner_;
+  CheckpointCache& cache_;
   std::list<Member> sorted_;
 };
 
@@ -234,8 +234,8 @@ Chain::const_iterator find_contradiction(const Chain& chain) {
 }
 
 void put_in_order(std::vector<Chain> chains, std::vector<Member> unnumbered, Run& run,
-                  Examiner& examiner) {
-  Sorter sorter(run, examiner);
+                  CheckpointCache& cache) {
+  Sorter sorter(run, cache);
   for (Chain& chain : chains) {
     if (chain.empty()) continue;
     settle_contradiction(chain, run);

@@ -15,6 +15,6 @@ Chain::const_iterator find_contradiction(const Chain& chain);
 /// Makes the run's members of open `chains` and `unnumbered` files: oldest first, each with its
 /// step, and with every copy counted once. What cannot be placed goes to the run's `unplaced`.
 void put_in_order(std::vector<Chain> chains, std::vector<Member> unnumbered, Run& run,
-                  Examiner& examiner);
+                  CheckpointCache& cache);
 
 }  // namespace ckavg

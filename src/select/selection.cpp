@@ -200,8 +200,8 @@ Choice choose(const std::vector<fs::path>& inputs, const Selection& selection,
   if (inputs.empty()) fail(ErrorKind::usage, "no inputs are named");
   if (!selects(selection)) return Choice::listed(inputs);
   if (selection.per_run) return choose_per_run(inputs, selection, fallback);
-  Examiner examiner;
-  return choose_from(scan_run(inputs, selection, examiner), selection, examiner, fallback);
+  CheckpointCache cache;
+  return choose_from(scan_run(inputs, selection, cache), selection, cache, fallback);
 }
 
 Choice choose_per_run(const std::vector<fs::path>& runs, const Selection& selection,
@@ -209,9 +209,9 @@ Choice choose_per_run(const std::vector<fs::path>& runs, const Selection& select
   Choice all{.is_per_run = true};
   std::vector<size_t> places;  // Of each input, within its run's choice.
   for (size_t run = 0; run < runs.size(); ++run) {
-    Examiner examiner;
-    const Run found = scan_run({runs[run]}, selection, examiner);
-    const Choice own = choose_from(found, selection, examiner, fallback);
+    CheckpointCache cache;
+    const Run found = scan_run({runs[run]}, selection, cache);
+    const Choice own = choose_from(found, selection, cache, fallback);
     const size_t older = all.inputs.size();
     for (Choice::Input input : own.inputs) {
       input.rank += older;
@@ -235,7 +235,7 @@ Choice choose_per_run(const std::vector<fs::path>& runs, const Selection& select
   return all;
 }
 
-Choice choose_from(const Run& run, const Selection& selection, Examiner& examiner,
+Choice choose_from(const Run& run, const Selection& selection, CheckpointCache& cache,
                    std::optional<Direction> fallback) {
   Choice choice{.diagnostics = run.findings(), .doubts = run.doubts, .run = run.folder};
   const MemberPointers newest_first = within_reach(run, selection);
@@ -260,7 +260,7 @@ Choice choose_from(const Run& run, const Selection& selection, Examiner& examine
       take_spaced(preferred, selection.last ? selection.last : selection.best, selection.min_gap);
   if (!chosen.empty()) {
     choice.diagnostics.add(
-        account_for_run(run, chosen, selection, selection.best ? ranking : std::nullopt, examiner));
+        account_for_run(run, chosen, selection, selection.best ? ranking : std::nullopt, cache));
   }
   check_enough(run, selection, chosen.size(), choice);
 

@@ -60,7 +60,7 @@ Choice choose(const std::vector<std::filesystem::path>& inputs, const Selection&
 Choice choose_per_run(const std::vector<std::filesystem::path>& runs, const Selection& selection,
                       std::optional<Direction> fallback = {});
 
-Choice choose_from(const Run& run, const Selection& selection, Examiner& examiner,
+Choice choose_from(const Run& run, const Selection& selection, CheckpointCache& cache,
                    std::optional<Direction> fallback = {});
 
 }  // namespace ckavg

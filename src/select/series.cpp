@@ -54,8 +54,8 @@ std::string pattern_for(const std::vector<std::string>& names) {
 // Works on the candidates of one folder.
 class Chooser {
  public:
-  Chooser(Run& run, const Selection& selection, Examiner& examiner)
-      : run_(run), selection_(selection), examiner_(examiner) {}
+  Chooser(Run& run, const Selection& selection, CheckpointCache& cache)
+      : run_(run), selection_(selection), cache_(cache) {}
 
   Members choose(Members candidates) && {
     pass_over_data(candidates);
@@ -80,7 +80,7 @@ class Chooser {
       return is_data_suffix(member.name.suffix) && !member.text.ends_with(".weights.h5");
     };
     const auto is_model = [&](const Member& member) {
-      return !is_data(member) && member.is_numbered() && examiner_.holds_weights(member);
+      return !is_data(member) && member.is_numbered() && cache_.holds_weights(member);
     };
     if (std::ranges::none_of(candidates, is_data) || std::ranges::none_of(candidates, is_model))
       return;
@@ -116,7 +116,7 @@ class Chooser {
           x.name.count || y.name.count || x.name.step.has_value() == y.name.step.has_value();
       return a.first < b.first && a.second.size() > 1 && b.second.size() > 1 && count_alike &&
              x.name.order == y.name.order && a.second[1].name.order == b.second[1].name.order &&
-             examiner_.compare(x, y) != Likeness::same;
+             cache_.compare(x, y) != Likeness::same;
     };
     const bool are_several =
         !run_.profile->is_known() && by_scheme.size() < 10 &&
@@ -149,14 +149,14 @@ class Chooser {
                               (std::ranges::includes(start.name.words, end.name.words) ||
                                std::ranges::includes(end.name.words, start.name.words));
     if (!is_resume && !is_respelled) return false;
-    examiner_.open(end);
-    examiner_.open(start);
+    cache_.open(end);
+    cache_.open(start);
     const std::partial_ordering order = end.name.count && start.name.count
                                             ? end.name.count <=> start.name.count
                                             : compare_progress(end, start);
     return order < 0 && !(compare_stored(end, start) > 0) &&
            end.facts.settings == start.facts.settings &&
-           examiner_.compare(end, start) == Likeness::related;
+           cache_.compare(end, start) == Likeness::related;
   }
 
   void join_those_that_follow_each_other() {
@@ -199,7 +199,7 @@ class Chooser {
 
   void drop_what_is_no_model() {
     const auto has_no_weights = [&](const Members& series) {
-      return !examiner_.holds_weights(series.front()) && !examiner_.holds_weights(series.back());
+      return !cache_.holds_weights(series.front()) && !cache_.holds_weights(series.back());
     };
     pass_over_if(has_no_weights, "what holds no weights, or does not open");
     pass_over_if([](const Members& series) { return is_named_as_state(series.front()); },
@@ -214,7 +214,7 @@ class Chooser {
   void keep_the_one_with_the_metric() {
     const auto lacks_it = [&](Members& series) {
       return std::ranges::none_of(series, [&](Member& member) {
-        examiner_.open(member);
+        cache_.open(member);
         return member.problem || has_metric(member, selection_.metric);
       });
     };
@@ -234,11 +234,11 @@ class Chooser {
     if (a.front().name.identity != b.front().name.identity) return false;
     constexpr size_t kNewest = 50;
     for (Member& second : b | std::views::take(kNewest)) {
-      examiner_.open(second);
+      cache_.open(second);
       for (Member& first : a | std::views::take(kNewest)) {
-        examiner_.open(first);
+        cache_.open(first);
         if (compare_progress(first, second) == 0)
-          return examiner_.compare(first, second) == Likeness::same;
+          return cache_.compare(first, second) == Likeness::same;
       }
     }
     return false;
@@ -255,7 +255,7 @@ class Chooser {
   bool can_be_ordered_by_content() {
     const auto is_chance = [&](Members& series) {
       Member& member = series.front();
-      examiner_.open(member);
+      cache_.open(member);
       return series.size() == 1 && member.name.count && member.name.identity.empty() &&
              (member.facts.step || member.facts.epoch);
     };
@@ -319,7 +319,7 @@ class Chooser {
   // the numbered checkpoints have too means nothing: "bert_base_final.pt" is no base model beside
   // "bert_base_epoch3.pt".
   bool could_be_a_step(Member& member, const Members& numbered, bool is_alone) {
-    examiner_.open(member);
+    cache_.open(member);
     Member own{.name = {.words = member.name.words}};
     if (!numbered.empty()) {
       std::erase_if(own.name.words, [&](const std::string& word) {
@@ -336,12 +336,12 @@ class Chooser {
     }
     // Runs often keep an archive of their code, which is no damaged checkpoint.
     if (member.name.suffix == ".zip" && !numbered.empty() && numbered.front().name.suffix != ".zip")
-      return examiner_.holds_weights(member);
+      return cache_.holds_weights(member);
     if (member.problem) return true;
     // A file such as optimizer.pt needs no mention.
     if (is_named_as_state(own)) return false;
-    member.problem = examiner_.damage_of(member);
-    return member.problem || examiner_.holds_weights(member);
+    member.problem = cache_.damage_of(member);
+    return member.problem || cache_.holds_weights(member);
   }
 
   void add_unnumbered(Members& kept) {
@@ -366,19 +366,19 @@ class Chooser {
 
   Run& run_;
   const Selection& selection_;
-  Examiner& examiner_;
+  CheckpointCache& cache_;
   std::vector<Members> series_;  // The largest first.
   Members unnumbered_;
 };
 
 }  // namespace
 
-void keep_one_series(Run& run, const Selection& selection, Examiner& examiner) {
+void keep_one_series(Run& run, const Selection& selection, CheckpointCache& cache) {
   std::map<std::string, Members> by_folder;
   for (Member& member : run.members) by_folder[member.folder].push_back(std::move(member));
   run.members.clear();
   for (auto& [folder, candidates] : by_folder) {
-    std::ranges::move(Chooser(run, selection, examiner).choose(std::move(candidates)),
+    std::ranges::move(Chooser(run, selection, cache).choose(std::move(candidates)),
                       std::back_inserter(run.members));
   }
   if (by_folder.size() < 2) return;

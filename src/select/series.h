@@ -8,6 +8,6 @@ namespace ckavg {
 
 /// Leaves the members of the one series that is meant, with the unnumbered files that belong to it,
 /// such as "last.pt". It is an error if there is no telling which that is.
-void keep_one_series(Run& run, const Selection& selection, Examiner& examiner);
+void keep_one_series(Run& run, const Selection& selection, CheckpointCache& cache);
 
 }  // namespace ckavg

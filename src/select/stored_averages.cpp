@@ -22,8 +22,8 @@ bool is_within_steps(std::optional<int64_t> step, const Selection& selection) {
 }  // namespace
 
 Choice choose_interval(const std::vector<fs::path>& inputs, const Selection& selection) {
-  Examiner examiner;
-  const Run run = scan_run(inputs, {.pattern = selection.pattern}, examiner);
+  CheckpointCache cache;
+  const Run run = scan_run(inputs, {.pattern = selection.pattern}, cache);
   // A run may also have saves from within its epochs.
   const auto ends_an_epoch = [](const Member& member) { return member.name.epoch.has_value(); };
   const bool by_epoch = std::ranges::any_of(run.members, ends_an_epoch);

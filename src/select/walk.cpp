@@ -41,7 +41,7 @@ std::string shape_of_path(const fs::path& relative) {
 
 class RunWalker {
  public:
-  explicit RunWalker(Examiner& examiner) : examiner_(examiner) {}
+  explicit RunWalker(CheckpointCache& cache) : cache_(cache) {}
 
   Walked walk(const fs::path& folder, int depth) {
     Walked own = list_entries(folder);
@@ -124,11 +124,11 @@ class RunWalker {
     if (member.name.kind > Name::Kind::unnumbered ||
         (!member.is_tree() && !looks_like_checkpoint(member.path)))
       return false;
-    examiner_.open(member);
+    cache_.open(member);
     if (member.problem) return is_checkpoint_suffix(member.name.suffix) || is_folder(member.path);
     // Plain arrays with no number in their name are more often data than weights.
     const bool is_data = is_data_suffix(member.name.suffix) && !member.is_numbered();
-    return !member.facts.is_average && !is_data && examiner_.holds_weights(member);
+    return !member.facts.is_average && !is_data && cache_.holds_weights(member);
   }
 
   bool holds_checkpoints(Walked& walked) {
@@ -156,8 +156,8 @@ class RunWalker {
       if (is_ordinary_file(name) || seen.size() == kMostEntries || ++seen[shape] > 2) continue;
       const Member inner{.path = folder / name, .text = name};
       if (looks_like_checkpoint(inner.path)) {
-        const bool has_weights = !is_optimizer_file(name) && examiner_.holds_weights(inner);
-        if (!has_weights && !examiner_.damage_of(inner)) plan.without_weights.insert(shape);
+        const bool has_weights = !is_optimizer_file(name) && cache_.holds_weights(inner);
+        if (!has_weights && !cache_.damage_of(inner)) plan.without_weights.insert(shape);
         if (!has_weights) continue;
         plan.with_weights.insert(shape);
         plan.example = relative / name;
@@ -250,7 +250,7 @@ class RunWalker {
     forget_words_for_an_average(walked.members);
   }
 
-  Examiner& examiner_;
+  CheckpointCache& cache_;
   int64_t folders_left_ = 300;
 };
 
@@ -264,8 +264,8 @@ Walked list_entries(const fs::path& folder) {
   return walked;
 }
 
-Walked walk_run(const fs::path& folder, Examiner& examiner) {
-  return RunWalker(examiner).walk(folder, 0);
+Walked walk_run(const fs::path& folder, CheckpointCache& cache) {
+  return RunWalker(cache).walk(folder, 0);
 }
 
 }  // namespace ckavg

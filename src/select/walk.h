@@ -10,7 +10,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "select/examiner.h"
+#include "select/checkpoint_cache.h"
 
 namespace ckavg {
 
@@ -26,6 +26,6 @@ struct Walked {
 Walked list_entries(const std::filesystem::path& folder);
 
 /// Throws if several subfolders hold checkpoints, and nothing says which is meant.
-Walked walk_run(const std::filesystem::path& folder, Examiner& examiner);
+Walked walk_run(const std::filesystem::path& folder, CheckpointCache& cache);
 
 }  // namespace ckavg

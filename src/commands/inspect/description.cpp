@@ -102,8 +102,8 @@ OrderedJson describe_checkpoint(const fs::path& path, const CheckpointPtr& check
 }
 
 OrderedJson describe_run(const fs::path& path, const Selection& selection) {
-  Examiner examiner;
-  Run run = scan_run({path}, {.pattern = selection.pattern}, examiner);
+  CheckpointCache cache;
+  Run run = scan_run({path}, {.pattern = selection.pattern}, cache);
   add_all_scores(run, selection.metrics_from);
   OrderedJson checkpoints = OrderedJson::array();
   for (const Member& member : run.members) {

@@ -2,7 +2,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "select/examiner.h"
+#include "select/checkpoint_cache.h"
 #include "select/names.h"
 #include "store/files.h"
 
@@ -38,7 +38,7 @@ bool continues_abandoned(const RingState& state, const Location& arrival, Positi
 
 }  // namespace
 
-void check_one_model(const RingState& state, Sighting& arrival, Position position,
+void check_one_model(const RingState& state, CheckpointOnDisk& arrival, Position position,
                      const Recipe& recipe) {
   if (state.checkpoints.empty() || !state.checkpoints.back().is_live()) return;
   const Tracked& newest = state.checkpoints.back();
@@ -48,7 +48,7 @@ void check_one_model(const RingState& state, Sighting& arrival, Position positio
   const bool is_named_apart = are_named_apart(path, newest.path) && names_tell(state);
   if (newest.is_at(path) || (goes_on && is_beside && !is_named_apart)) return;
   if (arrival.has_weights_of(newest) ||
-      !Sighting(newest.path, recipe.execution.run).has_weights_of(newest)) {
+      !CheckpointOnDisk(newest.path, recipe.execution.run).has_weights_of(newest)) {
     return;
   }
 
@@ -59,7 +59,7 @@ void check_one_model(const RingState& state, Sighting& arrival, Position positio
          "--save-dir of its own, or delete {} to start afresh",
          quote(path.native()), quote(newest.path.native()), evidence, RingState::kFileName);
   };
-  const Likeness likeness = Examiner().compare({.path = newest.path}, {.path = path});
+  const Likeness likeness = CheckpointCache().compare({.path = newest.path}, {.path = path});
   // What is left out of the average need not match.
   const bool must_match = !recipe.tensors.are_chosen();
   refuse_if(likeness == Likeness::other_model && must_match, "they have different tensors");

@@ -4,7 +4,7 @@
 #include <ranges>
 
 #include "base/text.h"
-#include "commands/ring/sighting.h"
+#include "commands/ring/checkpoint_on_disk.h"
 #include "formats/open.h"
 #include "store/files.h"
 
@@ -93,7 +93,7 @@ Pruning prune(const RingState& state, const RunOptions& options, bool is_rehears
     if (!is_rehearsal && recovered.insert(item.path.parent_path()).second)
       store_of(item.path).recover(item.path);
     if (!links) links.emplace(state);
-    const Sighting found(item.path, options);
+    const CheckpointOnDisk found(item.path, options);
     if (const Location link = links->leading_into(found.files()); !link.empty()) {
       done.diagnostics.add(Code::link_target_kept, "{} is kept for as long as {} leads to it",
                            quote(base_name(item.path)), quote(base_name(link)));

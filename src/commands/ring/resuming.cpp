@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/text.h"
-#include "select/examiner.h"
+#include "select/checkpoint_cache.h"
 #include "store/files.h"
 
 namespace ckavg {
@@ -20,18 +20,18 @@ std::vector<Tracked> live_from(const std::vector<Tracked>& list, Position positi
 }
 
 // A new training may save for the first time after the old one did, so its weights are asked too.
-bool begins_again(const RingState& state, const Sighting& arrival, Position position,
+bool begins_again(const RingState& state, const CheckpointOnDisk& arrival, Position position,
                   const RunOptions& options) {
   const Tracked* before = newest_before(state, position);
   if (before == nullptr) return true;
-  return Sighting(before->path, options).has_weights_of(*before) &&
-         Examiner().compare({.path = before->path}, {.path = arrival.path()}) >=
+  return CheckpointOnDisk(before->path, options).has_weights_of(*before) &&
+         CheckpointCache().compare({.path = before->path}, {.path = arrival.path()}) >=
              Likeness::unrelated;
 }
 
 }  // namespace
 
-std::optional<Resumption> find_resumption(const RingState& state, Sighting& arrival,
+std::optional<Resumption> find_resumption(const RingState& state, CheckpointOnDisk& arrival,
                                           Position position, const RunOptions& options,
                                           const std::vector<Location>& companions) {
   std::vector<Tracked> later = live_from(state.checkpoints, position);

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "base/diagnostics.h"
+#include "commands/ring/checkpoint_on_disk.h"
 #include "commands/ring/ring_state.h"
-#include "commands/ring/sighting.h"
 
 namespace ckavg {
 
@@ -26,7 +26,7 @@ struct Resumption {
 
 /// Empty unless `arrival` has new weights at a position that the ring has had or has passed.
 /// `companions` are the earlier checkpoints that were named with it.
-std::optional<Resumption> find_resumption(const RingState& state, Sighting& arrival,
+std::optional<Resumption> find_resumption(const RingState& state, CheckpointOnDisk& arrival,
                                           Position position, const RunOptions& options,
                                           const std::vector<Location>& companions = {});
 

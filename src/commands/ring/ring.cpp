@@ -35,7 +35,7 @@ class Call {
   AverageResult run(const std::vector<Location>& named) {
     enter_checkpoints(named);
     while (true) {
-      std::deque<Sighting> window = take_window();
+      std::deque<CheckpointOnDisk> window = take_window();
       try {
         return folder_.save_average(make_step(window));
       } catch (const Error& error) {
@@ -51,7 +51,7 @@ class Call {
   void enter_checkpoints(const std::vector<Location>& named) {
     // A link such as "last" leads elsewhere tomorrow, so it counts as its target.
     for (const Location& path : named) given_.push_back(resolved(path));
-    Sighting newest(given_.back(), run_options());
+    CheckpointOnDisk newest(given_.back(), run_options());
     check_one_model(state(), newest, position_, folder_.recipe());
     const std::vector<Location> companions(given_.begin(), given_.end() - 1);
     if (const auto resumption =
@@ -62,7 +62,7 @@ class Call {
       folder_.file().apply([resumption](RingState& state) { resumption->apply_to(state); });
     }
     for (size_t i = 0; i < companions.size(); ++i) {
-      Sighting companion(companions[i], run_options());
+      CheckpointOnDisk companion(companions[i], run_options());
       enter_checkpoint(companion, named[i]);
     }
     if (const Tracked* original = find_original(newest)) {
@@ -73,22 +73,22 @@ class Call {
   }
 
   // The checkpoint at this position of which `copy` is one, as "best.pt" may be.
-  const Tracked* find_original(Sighting& copy) const {
+  const Tracked* find_original(CheckpointOnDisk& copy) const {
     for (const Tracked& item : state().checkpoints) {
       if (given_.size() == 1 && item.is_live() && item.position == position_ &&
           !item.is_at(copy.path()) && copy.has_weights_of(item) &&
-          Sighting(item.path, run_options()).has_weights_of(item)) {
+          CheckpointOnDisk(item.path, run_options()).has_weights_of(item)) {
         return &item;
       }
     }
     return nullptr;
   }
 
-  void enter_checkpoint(Sighting& sighting, const Location& named) {
-    const auto known = std::ranges::find(state().checkpoints, sighting.path(), &Tracked::path);
-    const bool is_known = known != state().checkpoints.end() && sighting.has_weights_of(*known);
-    const bool is_untouched = is_known && known->versions == sighting.files().versions();
-    Tracked item = is_untouched ? *known : sighting.describe();
+  void enter_checkpoint(CheckpointOnDisk& on_disk, const Location& named) {
+    const auto known = std::ranges::find(state().checkpoints, on_disk.path(), &Tracked::path);
+    const bool is_known = known != state().checkpoints.end() && on_disk.has_weights_of(*known);
+    const bool is_untouched = is_known && known->versions == on_disk.files().versions();
+    Tracked item = is_untouched ? *known : on_disk.describe();
     item.position = position_;
     item.status = Tracked::Status::current;
     item.number = is_known && known->is_live() ? known->number : next_number(state(), position_);
@@ -98,7 +98,7 @@ class Call {
     if (weighs_by_step()) record_steps(item);
     // Only this shows, once the run has been copied, that a checkpoint is unchanged and may go.
     if (options_.prune_inputs && item.contents.empty()) {
-      item.contents = sighting.files().read_contents(run_options());
+      item.contents = on_disk.files().read_contents(run_options());
     }
     folder_.file().apply([item](RingState& state) { enter(state.checkpoints, item); });
   }
@@ -109,7 +109,8 @@ class Call {
 
   // The recorded step or else, if the checkpoint is still there, the step that it stores.
   [[nodiscard]] std::optional<int64_t> step_of_entry(const Tracked& item) const {
-    if (item.step || !Sighting(item.path, run_options()).has_weights_of(item)) return item.step;
+    if (item.step || !CheckpointOnDisk(item.path, run_options()).has_weights_of(item))
+      return item.step;
     return step_of(item.path, read_facts(item.path, read_metadata(item.path)));
   }
 
@@ -163,13 +164,13 @@ class Call {
   }
 
   // The newest checkpoints up to the position that still have their weights, oldest first.
-  std::deque<Sighting> take_window() {
+  std::deque<CheckpointOnDisk> take_window() {
     std::vector<Tracked> newest;
     for (const Tracked& item : std::views::reverse(state().checkpoints)) {
       if (std::ssize(newest) == options_.window) break;
       if (item.is_live() && item.position <= position_) newest.push_back(item);
     }
-    std::deque<Sighting> window;
+    std::deque<CheckpointOnDisk> window;
     for (const Tracked& item : std::views::reverse(newest)) {
       if (window.emplace_back(as_shown(item.path), run_options()).has_weights_of(item)) continue;
       window.pop_back();
@@ -184,10 +185,10 @@ class Call {
     return window;
   }
 
-  Step make_step(const std::deque<Sighting>& window) {
+  Step make_step(const std::deque<CheckpointOnDisk>& window) {
     Step step{.position = position_};
     std::vector<Location> paths;
-    for (const Sighting& input : window) {
+    for (const CheckpointOnDisk& input : window) {
       step.inputs.push_back(&input);
       paths.push_back(input.path());
     }
@@ -209,9 +210,9 @@ class Call {
   }
 
   // One damaged file must not stop every step for as long as it is in the window.
-  bool abandon_damaged(const std::deque<Sighting>& window) {
+  bool abandon_damaged(const std::deque<CheckpointOnDisk>& window) {
     bool is_any = false;
-    for (const Sighting& input : window) {
+    for (const CheckpointOnDisk& input : window) {
       const Location place = place_of(input.path());
       if (std::ranges::count(given_, place) > 0) continue;
       if (const std::optional<std::string> damage = input.find_damage()) {

@@ -5,7 +5,7 @@
 #include "base/checksum.h"
 #include "base/fail.h"
 #include "base/text.h"
-#include "commands/ring/sighting.h"
+#include "commands/ring/checkpoint_on_disk.h"
 #include "store/files.h"
 
 namespace ckavg {
@@ -64,7 +64,7 @@ RunningStep continue_running(const RingState& state, Position position, const st
   if (step.done) return step;
 
   const auto intact = std::find_if(earlier.rbegin(), earlier.rend(), [&](const Tracked* average) {
-    return Sighting(average->path, recipe.execution.run).is_unchanged_since(*average);
+    return CheckpointOnDisk(average->path, recipe.execution.run).is_unchanged_since(*average);
   });
   if (intact != earlier.rend()) {
     const Tracked* before = *intact;

@@ -70,7 +70,7 @@ AverageResult SaveFolder::save_average(const Step& step) {
   spare(running.to_spare);
   Job job(choice, std::move(recipe), {});
   // Once the inputs are open, the engine notices any change. This covers the time before.
-  for (const Sighting* input : step.inputs) {
+  for (const CheckpointOnDisk* input : step.inputs) {
     if (input->is_still_current()) continue;
     fail(ErrorKind::io, "{} changed while it was being read", quote(input->path().native()));
   }
@@ -166,7 +166,7 @@ bool SaveFolder::is_expendable(const Location& average) const {
   const bool is_on_record = known != state().averages.rend();
   if (is_on_record && known->status == Tracked::Status::spared) return false;
   if (is_folder(average)) return true;  // Its own record tells what in it has changed.
-  const Sighting found(average, options_.average.run);
+  const CheckpointOnDisk found(average, options_.average.run);
   const auto matches = [&](const Tracked& item) {
     return is_known(item) && found.is_unchanged_since(item);
   };

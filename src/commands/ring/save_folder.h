@@ -7,8 +7,8 @@
 
 #include "ckavg/ring.h"
 #include "commands/average/job.h"
+#include "commands/ring/checkpoint_on_disk.h"
 #include "commands/ring/pruning.h"
-#include "commands/ring/sighting.h"
 #include "commands/ring/state_file.h"
 
 namespace ckavg {
@@ -19,7 +19,7 @@ Recipe resolve(const RingOptions& options);
 /// One average that the ring is to save.
 struct Step {
   Choice choice;
-  std::vector<const Sighting*> inputs;  ///< As they were when they were chosen.
+  std::vector<const CheckpointOnDisk*> inputs;  ///< As they were when they were chosen.
   Position position;
   std::string stem;  ///< Its name, but for the format's suffix.
 

@@ -4,7 +4,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "commands/ring/sighting.h"
+#include "commands/ring/checkpoint_on_disk.h"
 #include "formats/open.h"
 #include "store/files.h"
 
@@ -43,7 +43,7 @@ void relocate(RingState& state, const Location& folder, const RunOptions& option
       const bool came_along =
           is_inside || (&store_of(item.path) == &store_of(state.folder) &&
                         place_of(follow(item.path)) != item.path &&
-                        Sighting(follow(item.path), options).has_weights_of(item));
+                        CheckpointOnDisk(follow(item.path), options).has_weights_of(item));
       if (!came_along) {
         item.is_borrowed = item.is_borrowed || is_copy;
         continue;
@@ -68,7 +68,7 @@ void finish_killed_steps(RingState& state, const RunOptions& options) {
       const bool is_built_on = item.is_live() && !item.running.empty();
       return !is_built_on && !is_taken(item.path);
     }
-    const Sighting found(item.path, options);
+    const CheckpointOnDisk found(item.path, options);
     if (is_undescribed && is_own_output(item.path))
       item.contents = found.files().read_contents(options);
     item.status =

@@ -195,7 +195,7 @@ class Watcher {
                .scores_are_elsewhere = run_.scores_are_elsewhere};
     for (const size_t i : candidates_) so_far.members.push_back(run_.members[i]);
 
-    Step step{.choice = choose_from(so_far, selection_, watched_.examiner()),
+    Step step{.choice = choose_from(so_far, selection_, watched_.cache()),
               .position = position_of(newest),
               .stem = fmt::format(
                   "averaged_checkpoint{}_{}", newest.epoch().value_or(0),
@@ -229,16 +229,16 @@ class Watcher {
   Tracked enter_checkpoint(size_t index, Diagnostics& found) {
     const Member& member = run_.members[index];
     if (const Tracked* record = record_of(member)) return *record;
-    Sighting& sighting = watched_.sighting_of(member);
+    CheckpointOnDisk& on_disk = watched_.sighting_of(member);
     const Position position = position_of(member);
     std::optional<Resumption> resumption =
-        find_resumption(folder_.state(), sighting, position, ring_.average.run);
+        find_resumption(folder_.state(), on_disk, position, ring_.average.run);
     if (resumption) {
       add_unseen_leftovers(index, *resumption);
       found.add(resumption->warning(member.path));
       folder_.file().apply([resumption](RingState& state) { resumption->apply_to(state); });
     }
-    Tracked item = sighting.describe();
+    Tracked item = on_disk.describe();
     item.position = position;
     item.number =
         std::max(next_number(folder_.state(), position), resumption ? resumption->number : 0);
@@ -253,9 +253,9 @@ class Watcher {
   void add_unseen_leftovers(size_t resumed, Resumption& resumption) {
     const int64_t resumed_at = watched_.sighting_of(run_.members[resumed]).modified();
     for (const Member& later : run_.members | std::views::drop(resumed + 1)) {
-      Sighting& sighting = watched_.sighting_of(later);
-      if (sighting.modified() >= resumed_at || record_of(later) != nullptr) continue;
-      Tracked& item = resumption.checkpoints.emplace_back(sighting.describe());
+      CheckpointOnDisk& on_disk = watched_.sighting_of(later);
+      if (on_disk.modified() >= resumed_at || record_of(later) != nullptr) continue;
+      Tracked& item = resumption.checkpoints.emplace_back(on_disk.describe());
       item.position = position_of(later);
       folder_.file().apply([item](RingState& state) { enter(state.checkpoints, item); });
     }

@@ -49,7 +49,7 @@ bool shows_that_it_is_whole(const Location& path, const Profile& profile) {
 
 WatchedRun::WatchedRun(Location folder, const AverageOptions& options)
     : folder_(std::move(folder)), options_(options) {
-  examiner_.is_ready = [this](const Member& member, const Profile& profile) {
+  cache_.is_ready = [this](const Member& member, const Profile& profile) {
     return is_ready(member, profile);
   };
 }
@@ -66,16 +66,16 @@ Run WatchedRun::poll() {
   whole.last.reset();
   const std::vector<std::string> names = list_folder(folder_);
   try {
-    Run run = scan_run({folder_}, whole, examiner_);
+    Run run = scan_run({folder_}, whole, cache_);
     std::erase_if(files_, [&](const auto& item) {
-      if (item.second.last_poll != polls_) examiner_.forget(item.first);
+      if (item.second.last_poll != polls_) cache_.forget(item.first);
       return item.second.last_poll != polls_;
     });
     return run;
   } catch (const Error& error) {
     // What the trainer deletes or rewrites during the scan is seen again at the next poll.
     const auto has_changed = [](const auto& item) {
-      return !item.second.sighting->is_still_current();
+      return !item.second.on_disk->is_still_current();
     };
     if (error.kind() != ErrorKind::io || is_no_fault_of_the_file(error)) throw;
     refresh_stores();
@@ -92,12 +92,12 @@ Run WatchedRun::poll() {
 bool WatchedRun::is_ready(const Member& member, const Profile& profile) {
   auto known = files_.find(member.path);
   if (known == files_.end() || !known->second.is_complete ||
-      !known->second.sighting->is_still_current()) {
-    Sighting now(member.path, options_.run);
+      !known->second.on_disk->is_still_current()) {
+    CheckpointOnDisk now(member.path, options_.run);
     known = files_.try_emplace(member.path).first;
     File& file = known->second;
-    if (!file.sighting || file.sighting->files().versions() != now.files().versions()) {
-      const bool is_new = !file.sighting;
+    if (!file.on_disk || file.on_disk->files().versions() != now.files().versions()) {
+      const bool is_new = !file.on_disk;
       take_in_change(file, std::move(now));
       // Waiting a poll could cost the window its oldest checkpoint, if the trainer keeps no more.
       // One that is being overwritten has to wait, since what shows it to be whole may be the old
@@ -120,17 +120,16 @@ bool WatchedRun::is_ready(const Member& member, const Profile& profile) {
 }
 
 // A checkpoint stays ready while only its side files change, as when results are added to it.
-void WatchedRun::take_in_change(File& file, Sighting now) {
+void WatchedRun::take_in_change(File& file, CheckpointOnDisk now) {
   bool has_same_weights = false;
   try {
-    has_same_weights =
-        file.is_complete && now.weight_versions() == file.sighting->weight_versions();
+    has_same_weights = file.is_complete && now.weight_versions() == file.on_disk->weight_versions();
   } catch (const Error& error) {
     if (is_no_fault_of_the_file(error)) throw;
     has_same_weights = false;
   }
-  examiner_.forget(now.path());
-  file = {.sighting = std::move(now),
+  cache_.forget(now.path());
+  file = {.on_disk = std::move(now),
           .is_complete = has_same_weights,
           .is_done = has_same_weights && file.is_done,
           .unready_polls = file.is_complete ? 0 : file.unready_polls};
@@ -142,11 +141,11 @@ void WatchedRun::try_to_open(const Member& member, const Profile& profile, File&
   try {
     read_facts(path, open_checkpoint(path)->metadata);
     if (profile.missing_part != nullptr && !profile.missing_part(path).empty()) return;
-    file.sighting->weight_versions();
+    file.on_disk->weight_versions();
     file.problem.clear();
     if (is_uploaded_folder(path) && is_being_uploaded(member, file)) return;
     // A trainer may keep its data in numbered files of the same format.
-    file.is_complete = examiner_.holds_weights(member);
+    file.is_complete = cache_.holds_weights(member);
     file.is_given_up = !file.is_complete;
   } catch (const Error& error) {
     if (is_no_fault_of_the_file(error)) throw;
@@ -180,13 +179,13 @@ std::vector<std::string> WatchedRun::files_lacking_from(const Member& member,
     if (before == nullptr || compare_progress(other.member, before->member) > 0) before = &other;
   }
   std::vector<std::string> lacking;
-  if (before == nullptr || !before->sighting) return lacking;
+  if (before == nullptr || !before->on_disk) return lacking;
   std::set<std::string> kinds;
-  for (const auto& [name, version] : file.sighting.value().files().snapshot()) {
+  for (const auto& [name, version] : file.on_disk.value().files().snapshot()) {
     kinds.insert(without_digits(name));
   }
   // Other files, such as the results of an evaluation, may have been added to the earlier one.
-  for (const auto& [name, version] : before->sighting->files().snapshot()) {
+  for (const auto& [name, version] : before->on_disk->files().snapshot()) {
     const std::string suffix = Location(name).extension();
     const bool holds_tensors = is_checkpoint_suffix(suffix) || suffix == ".bin";
     if (holds_tensors && !kinds.contains(without_digits(name))) lacking.push_back(name);
@@ -226,8 +225,8 @@ std::vector<std::string> WatchedRun::problems(int64_t older_than) const {
     const auto known = files_.find(path);
     if (known == files_.end()) continue;
     const File& file = known->second;
-    if (file.problem.empty() || file.sighting->files().modified() >= older_than) continue;
-    if (file.sighting->is_still_current()) found.push_back(file.problem);
+    if (file.problem.empty() || file.on_disk->files().modified() >= older_than) continue;
+    if (file.on_disk->is_still_current()) found.push_back(file.problem);
   }
   return found;
 }

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "commands/ring/sighting.h"
+#include "commands/ring/checkpoint_on_disk.h"
 #include "select/run.h"
 
 namespace ckavg {
@@ -40,18 +40,18 @@ class WatchedRun {
     return files_.at(member.path).lacking;
   }
 
-  Sighting& sighting_of(const Member& member) { return *files_.at(member.path).sighting; }
+  CheckpointOnDisk& sighting_of(const Member& member) { return *files_.at(member.path).on_disk; }
   bool& is_done(const Member& member) { return files_.at(member.path).is_done; }
   void leave_out(const Member& member, const std::string& damage);
 
   /// What is wrong with the checkpoints that do not open, and were written before this time.
   [[nodiscard]] std::vector<std::string> problems(int64_t older_than) const;
 
-  Examiner& examiner() { return examiner_; }
+  CheckpointCache& cache() { return cache_; }
 
  private:
   struct File {
-    std::optional<Sighting> sighting;
+    std::optional<CheckpointOnDisk> on_disk;
     bool is_complete = false;
     bool is_done = false;
     int unready_polls = 0;
@@ -66,7 +66,7 @@ class WatchedRun {
   };
 
   bool is_ready(const Member& member, const Profile& profile);
-  void take_in_change(File& file, Sighting now);
+  void take_in_change(File& file, CheckpointOnDisk now);
   void try_to_open(const Member& member, const Profile& profile, File& file);
   bool is_being_uploaded(const Member& member, File& file);
   [[nodiscard]] std::vector<std::string> files_lacking_from(const Member& member,
@@ -74,7 +74,7 @@ class WatchedRun {
 
   Location folder_;
   const AverageOptions& options_;
-  Examiner examiner_;
+  CheckpointCache cache_;
   std::map<Location, File> files_;
   std::vector<Member> being_written_;
   std::vector<Location> unready_;

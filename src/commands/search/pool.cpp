@@ -28,8 +28,8 @@ Choice choose_pool(const std::vector<fs::path>& run, const SearchOptions& option
     if (options.strategy == Strategy::mix) std::ranges::reverse(choice.inputs);
     return choice;
   }
-  Examiner examiner;
-  return choose_from(scan_run(run, selection, examiner), selection, examiner, options.direction);
+  CheckpointCache cache;
+  return choose_from(scan_run(run, selection, cache), selection, cache, options.direction);
 }
 
 std::string version_of(const fs::path& checkpoint) {

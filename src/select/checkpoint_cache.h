@@ -19,7 +19,7 @@ enum class Likeness : uint8_t {
 
 /// Looks into a run's checkpoints, and remembers what it saw. A caller that scans a run again and
 /// again keeps one, and tells it what has changed.
-class Examiner {
+class CheckpointCache {
  public:
   /// If set, a checkpoint for which it is false is left out of the run, as one still being written.
   std::function<bool(const Member&, const Profile&)> is_ready;

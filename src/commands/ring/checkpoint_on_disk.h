@@ -11,10 +11,10 @@ namespace ckavg {
 
 /// A checkpoint or an average as it is now, to hold against what the ring recorded. Each question
 /// reads no more than it must, and only once.
-class Sighting {
+class CheckpointOnDisk {
  public:
   /// `options` must outlive it.
-  Sighting(Location path, const RunOptions& options);
+  CheckpointOnDisk(Location path, const RunOptions& options);
 
   [[nodiscard]] const Location& path() const { return path_; }
   [[nodiscard]] const Inventory& files() const { return files_; }

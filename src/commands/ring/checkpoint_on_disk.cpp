@@ -1,4 +1,4 @@
-#include "commands/ring/sighting.h"
+#include "commands/ring/checkpoint_on_disk.h"
 
 #include <fmt/ranges.h>
 
@@ -52,10 +52,10 @@ std::string digest_weights(const Checkpoint& checkpoint, const RunOptions& optio
 
 }  // namespace
 
-Sighting::Sighting(Location path, const RunOptions& options)
+CheckpointOnDisk::CheckpointOnDisk(Location path, const RunOptions& options)
     : path_(std::move(path)), options_(&options), files_(path_), versions_(files_.versions()) {}
 
-void Sighting::look_at_weight_files() {
+void CheckpointOnDisk::look_at_weight_files() {
   if (!weight_versions_.empty()) return;
   const CheckpointPtr checkpoint = open_checkpoint(path_, Scope::weights);
   std::set<std::string> versions;
@@ -67,28 +67,28 @@ void Sighting::look_at_weight_files() {
   weight_versions_ = digest_of(fmt::format("{}", versions));
 }
 
-int64_t Sighting::modified() {
+int64_t CheckpointOnDisk::modified() {
   look_at_weight_files();
   return modified_;
 }
 
-const std::string& Sighting::weight_versions() {
+const std::string& CheckpointOnDisk::weight_versions() {
   look_at_weight_files();
   return weight_versions_;
 }
 
-const std::string& Sighting::weights() {
+const std::string& CheckpointOnDisk::weights() {
   if (weights_.empty())
     weights_ = digest_weights(*open_checkpoint(path_, Scope::weights), *options_);
   return weights_;
 }
 
-Tracked Sighting::describe() {
+Tracked CheckpointOnDisk::describe() {
   return {
       .path = place_of(path_), .versions = versions_, .weights = weights(), .modified = modified()};
 }
 
-bool Sighting::has_weights_of(const Tracked& recorded) {
+bool CheckpointOnDisk::has_weights_of(const Tracked& recorded) {
   if (files_.empty()) return false;
   if (versions_ == recorded.versions) return true;
   try {
@@ -105,7 +105,7 @@ bool Sighting::has_weights_of(const Tracked& recorded) {
   }
 }
 
-bool Sighting::is_unchanged_since(const Tracked& recorded) const {
+bool CheckpointOnDisk::is_unchanged_since(const Tracked& recorded) const {
   if (files_.empty()) return false;
   if (versions_ == recorded.versions) return true;
   if (!recorded.contents.empty()) return files_.read_contents(*options_) == recorded.contents;
@@ -113,7 +113,7 @@ bool Sighting::is_unchanged_since(const Tracked& recorded) const {
          files_.read_fingerprint() == recorded.fingerprint;
 }
 
-std::optional<std::string> Sighting::find_damage() const {
+std::optional<std::string> CheckpointOnDisk::find_damage() const {
   try {
     const CheckpointPtr opened = open_checkpoint(path_);
     Verifier verifier(true);

@@ -1,4 +1,4 @@
-#include "select/examiner.h"
+#include "select/checkpoint_cache.h"
 
 #include <algorithm>
 #include <ranges>
@@ -126,7 +126,7 @@ void add_named_scores(const Name& name, Facts& facts) {
 
 }  // namespace
 
-void Examiner::open(Member& member) {
+void CheckpointCache::open(Member& member) {
   if (member.is_open()) return;
   try {
     std::optional<Facts>& facts = seen_[member.path].facts;
@@ -141,7 +141,7 @@ void Examiner::open(Member& member) {
   add_named_scores(member.name, member.facts);
 }
 
-void Examiner::open_all(std::span<Member> members) {
+void CheckpointCache::open_all(std::span<Member> members) {
   // Each takes several requests, one after another, so on a server many are opened at once.
   if (!members.empty() && store_of(members.front().path).is_remote()) {
     std::vector<std::optional<Facts>*> known;
@@ -163,7 +163,7 @@ void Examiner::open_all(std::span<Member> members) {
   for (Member& member : members) open(member);
 }
 
-bool Examiner::holds_weights(const Member& member) {
+bool CheckpointCache::holds_weights(const Member& member) {
   try {
     std::optional<bool>& holds = seen_[member.path].holds_weights;
     if (!holds) {
@@ -183,11 +183,11 @@ bool Examiner::holds_weights(const Member& member) {
   }
 }
 
-std::optional<Error> Examiner::damage_of(const Member& member) {
+std::optional<Error> CheckpointCache::damage_of(const Member& member) {
   return holds_weights(member) ? std::nullopt : seen_[member.path].damage;
 }
 
-Likeness Examiner::compare(const Member& a, const Member& b) {
+Likeness CheckpointCache::compare(const Member& a, const Member& b) {
   const auto known = seen_[a.path].likeness.find(b.path);
   if (known != seen_[a.path].likeness.end()) return known->second;
   try {
@@ -202,7 +202,7 @@ Likeness Examiner::compare(const Member& a, const Member& b) {
   }
 }
 
-void Examiner::forget(const std::filesystem::path& path) {
+void CheckpointCache::forget(const std::filesystem::path& path) {
   const auto seen = seen_.extract(path);
   if (!seen) return;
   for (const auto& [other, likeness] : seen.mapped().likeness) seen_[other].likeness.erase(path);
