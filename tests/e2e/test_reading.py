@@ -17,15 +17,14 @@ from formats import FORMATS, read_distributed, write_shards
 WAITING = {**fault_env(""), "FAULT_WAIT": "1000"}
 
 
-def count_reads(*args, **options):
-    """The kernel adds a child's count to its parent's once it has ended."""
-
-    def so_far():
-        return int(Path("/proc/self/io").read_text().split("syscr:")[1].split()[0])
-
-    before = so_far()
-    ckavg(*args, "--no-fsync", **options)
-    return so_far() - before
+def count_reads(*args, env=None):
+    """Counts the command's own calls of pread. The kernel's count for this process would also have
+    the reads of the loader, of a sanitizer, and of any earlier child that is reaped meanwhile."""
+    tally = Path("tally")
+    tally.write_bytes(b"")
+    ckavg(*args, "--no-fsync", env={**fault_env(""), **(env or {}), "FAULT_TALLY": str(tally)})
+    assert tally.stat().st_size > 0
+    return tally.stat().st_size
 
 
 def many_tensors(count=600):

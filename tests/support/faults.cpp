@@ -9,6 +9,7 @@
 //   FAULT_NO_SWAP makes renameat2 refuse, as on a network filesystem
 //   FAULT_NO_LOCKS makes every flock succeed, as on a machine that does not see the others' locks
 //   FAULT_WAIT    makes every read wait that many microseconds, as on a network filesystem
+//   FAULT_TALLY   a file to which every pread appends one byte
 //   FAULT_SHARES  makes FICLONERANGE work as on XFS, by copying, and creates FAULT_MARK
 //   FAULT_NFS     makes statfs say that the filesystem is NFS
 
@@ -124,6 +125,11 @@ ssize_t pread(int descriptor, void* data, size_t size, off_t offset) {
   const auto wait =
       static_cast<useconds_t>(std::strtoul(setting("FAULT_WAIT").data(), nullptr, 10));
   if (wait > 0) ::usleep(wait);
+  if (!setting("FAULT_TALLY").empty()) {
+    const int tally = ::openat(AT_FDCWD, setting("FAULT_TALLY").data(), O_WRONLY | O_APPEND);
+    if (::syscall(SYS_write, tally, ".", 1) != 1) std::abort();
+    ::syscall(SYS_close, tally);
+  }
   return transfer("pread", descriptor, data, size, offset);
 }
 ssize_t pwrite(int descriptor, const void* data, size_t size, off_t offset) {
