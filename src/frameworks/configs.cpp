@@ -42,7 +42,8 @@ bool is_harmless(const std::string& key) {
   return key != kAdaptersBase && harmless.occurs_in(lowercase(key.substr(0, 200)));
 }
 
-// One model may be named by a path on one machine, and by its repository on another.
+// Returns a model's bare name, since one model may be named by a path on one machine and by its
+// repository on another.
 std::string model_named(const Json& name) {
   if (!name.is_string()) return "";
   static const Pattern last_name(
@@ -51,7 +52,8 @@ std::string model_named(const Json& name) {
   return groups ? join(*groups, "") : "";
 }
 
-// A key that only one config has is passed over, since a newer library writes more of its defaults.
+// Appends a description of each differing key to `found`. Ignores a key that only one config has,
+// since a newer library writes more of its defaults.
 void add_differences(const Json& a, const Json& b, const std::string& prefix,
                      std::vector<std::string>& found) {
   for (const auto& [key, value] : a.items()) {
@@ -73,8 +75,8 @@ void add_differences(const Json& a, const Json& b, const std::string& prefix,
   }
 }
 
-// A config of the whole training has many settings that change at a resume, so it gives only a
-// note.
+// Reports the differences between two configs: as a warning if `is_of_model`, and otherwise as a
+// note, since a config of the whole training has many settings that change at a resume.
 void compare_configs(const Json& a, const Json& b, bool is_of_model, const std::string& where,
                      const Checkpoint& donor, const Checkpoint& other, Diagnostics& found) {
   constexpr size_t kMostShown = 6;
@@ -88,9 +90,9 @@ void compare_configs(const Json& a, const Json& b, bool is_of_model, const std::
     keys.push_back(fmt::format("and {} more", more));
   }
   found.add(is_of_model ? Code::configs_differ : Code::settings_differ,
-            "{} and {} differ in {}: {}. The output has the donor's{}", quote(donor.path.native()),
-            quote(other.path.native()), quote(where), join(keys, ", "),
-            is_of_model ? ", which the other's weights were not trained for" : "");
+            "{} and {} differ in {}: {}. The output has the donor's settings{}",
+            quote(donor.path.native()), quote(other.path.native()), quote(where), join(keys, ", "),
+            is_of_model ? ", which the other input's weights were not trained for" : "");
 }
 
 Json read_config(const fs::path& file) {
@@ -123,8 +125,8 @@ Diagnostics compare_config_files(const fs::path& own, const fs::path& others,
 Diagnostics compare_stored_configs(const Checkpoint& donor, const Checkpoint& other) {
   Diagnostics found;
   const Json& own = *donor.metadata.state;
-  // A known framework's own settings change at a resume, and its profile compares those that
-  // matter.
+  // Skip known frameworks. Their settings change at a resume, and each profile puts the settings
+  // that matter into `Facts::settings`.
   if (!own.is_object() || recognise(donor.path, donor.metadata).is_known()) return found;
   for (const auto& [key, config] : own.items()) {
     if (!names_config(key)) continue;

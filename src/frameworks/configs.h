@@ -1,7 +1,7 @@
-// Weights of one shape can still belong to different models: a config may give another activation,
-// another base for the rotary embedding, or another model for an adapter to go with. The output has
-// only the donor's config, so whole configs are compared, less the keys that are known to be
-// harmless.
+// Warns if the inputs' configs differ. Weights of one shape can still belong to different models: a
+// config may set another activation, another base for the rotary embedding, or another base model
+// for an adapter. The output has only the config of the donor (the input that supplies all that is
+// not averaged), so whole configs are compared, except for keys known to be harmless.
 #pragma once
 
 #include <filesystem>
@@ -11,7 +11,8 @@
 
 namespace ckavg {
 
-/// Compares the config files that two folders both have. `donor` and `other` are for the messages.
+/// Compares the config files that exist in both the donor's folder `own` and the folder `others`.
+/// `donor` and `other` are used only in messages.
 Diagnostics compare_config_files(const std::filesystem::path& own,
                                  const std::filesystem::path& others, const Checkpoint& donor,
                                  const Checkpoint& other);

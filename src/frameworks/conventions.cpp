@@ -22,7 +22,8 @@ std::optional<int64_t> first_count(const Json& state,
   return std::nullopt;
 }
 
-// "best_acc" is the record so far, which is seldom this checkpoint's own.
+// Returns whether `key` names this checkpoint's own score. "best_acc" does not, since it is the
+// best value so far.
 bool is_own_metric(const std::string& key) {
   static const Pattern other(
       "(^|[^a-z])(best|min|max|lowest|highest|scale|weight|coef|factor|threshold|lambda|k|p)([^a-z]"
@@ -43,7 +44,7 @@ void add_metrics(const Json& table, const std::string& prefix, Facts& facts) {
 void add_numbers(const Json& table, const std::string& prefix, int depth,
                  std::map<std::string, double>& numbers) {
   constexpr size_t kMostNumbers = 200;
-  constexpr size_t kLargestTable = 100;  // A larger one is a vocabulary or a log.
+  constexpr size_t kLargestTable = 100;  // A larger mapping is a vocabulary or a log.
   if (!table.is_object() || (!prefix.empty() && table.size() > kLargestTable)) return;
   for (const auto& [key, value] : table.items()) {
     if (numbers.size() == kMostNumbers || value.is_structured()) continue;
@@ -78,7 +79,7 @@ void add_unconventional_facts(const Json& state, Facts& facts) {
     if (facts.step || !steps.match(name) || name.starts_with("total") ||
         !(value >= 0 && value < 0x1p53))
       continue;
-    if (!facts.counter && !names_record(key)) facts.counter = static_cast<int64_t>(value);
+    if (!facts.counter && !names_best_so_far(key)) facts.counter = static_cast<int64_t>(value);
   }
 }
 

@@ -1,4 +1,5 @@
-// What a checkpoint's content says of it: how far training was, and how good it was then.
+// Facts read from a checkpoint's content, as opposed to its name: how far training had got, and the
+// scores at that point.
 #pragma once
 
 #include <cstdint>
@@ -19,21 +20,21 @@ struct Facts {
   std::optional<int64_t> epoch;
   std::map<std::string, double> metrics;
 
-  /// From a framework that has no profile: every number that is stored outside a config, by a path
-  /// such as "stats/steps". Any of them may be the step or a score.
+  /// Only for a framework that has no profile: every number stored outside a config, by a path such
+  /// as "stats/steps". Any of these may be the step or a score.
   std::map<std::string, double> numbers;
 
-  /// One of `numbers` whose key says that it counts steps, if `step` is not under a usual key.
+  /// If `step` was not found under a usual key: an entry of `numbers` whose key names a step count.
   std::optional<int64_t> counter;
 
-  /// The step under which the framework logs this checkpoint's scores, if that is not `step`.
+  /// The step under which the framework logs this checkpoint's scores, which may differ from
+  /// `step`.
   std::optional<int64_t> logged_step;
 
-  /// The time of the save in seconds, from a framework that orders its checkpoints by that.
+  /// The time of the save in seconds, if the framework orders its checkpoints by time.
   std::optional<double> saved_at;
 
-  /// The metric by which the run itself ranks checkpoints. Several, where there is no telling
-  /// which.
+  /// The metric by which the trainer ranks checkpoints, or several candidates if that is ambiguous.
   std::set<std::string> monitored;
   std::map<std::string, Direction> directions;
 
@@ -41,15 +42,16 @@ struct Facts {
   /// step that both have.
   std::map<int64_t, uint32_t> history;
 
-  /// The seed, the learning rate and the like, as text that is equal when they are.
+  /// The seed, the learning rate and the like, as text that is only compared for equality.
   std::string settings;
 
   bool is_average = false;
 
-  /// How many steps the mean under its profile's `running_mean_key` is of.
+  /// The number of steps that the running mean under `Profile::running_mean_key` covers.
   std::optional<int64_t> steps_in_mean;
 
-  /// For a snapshot of one of several averages that a training keeps: which one, from 0.
+  /// If the file is a snapshot of one of several averages that the trainer keeps, the index of that
+  /// average, from 0.
   std::optional<int64_t> snapshot_of;
 
   /// Notes that the run ranks by `metric`, and this checkpoint's value if it has one.

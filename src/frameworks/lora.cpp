@@ -70,7 +70,8 @@ void check_mergeable(const Json& config, const std::filesystem::path& file) {
                 {"gaussian", "eva", "orthogonal", "mica", "nora", "true", "false"}))
     return;
   fail(ErrorKind::unsupported,
-       "{} has the init_lora_weights {}. PiSSA and its kin change the base before training, so the "
+       "{} has the init_lora_weights {}. PiSSA and similar methods change the base before "
+       "training, so the "
        "update does not fit the original base\n  {}",
        quote(file.native()), quote(start),
        lowercase(start) == "loftq"
@@ -82,7 +83,7 @@ void check_mergeable(const Json& config, const std::filesystem::path& file) {
 void check_method(const Json& config, const std::filesystem::path& file) {
   const auto refuse = [&](std::string_view method) {
     fail(ErrorKind::unsupported,
-         "{} is of {}, for which --lora exact has no form. Merge the adapters into their base with "
+         "{} is of {}, which --lora exact cannot combine. Merge the adapters into their base with "
          "--base",
          quote(file.native()), method);
   };
@@ -91,7 +92,8 @@ void check_method(const Json& config, const std::filesystem::path& file) {
   }
   if (const std::string type = text_at(config, "peft_type").value_or("LORA"); type != "LORA")
     refuse(quote(type));
-  // PiSSA and the like take the first factors out of the base, and do so again by rank on loading.
+  // PiSSA and similar methods subtract the initial factors from the base, and on loading repeat
+  // that with the config's rank.
   const std::string start = lowercase(text_at(config, "init_lora_weights").value_or("gaussian"));
   if (!is_one_of(start, {"gaussian", "eva", "orthogonal"}))
     refuse("LoRA that was initialised by " + quote(start));
@@ -113,7 +115,8 @@ OrderedJson parse_in_order(std::string_view text, KeysByField& keys) {
   return OrderedJson::parse(without_byte_order_mark(text), keep, false);
 }
 
-// Runs `match`, and blames the config and not the command line if one of its patterns is at fault.
+// Runs `match`. If a pattern is unusable, rethrows the error as a fault of the config `file`, and
+// not of the command line.
 template <typename Match>
 auto with_patterns_of(const std::filesystem::path& file, const Match& match) {
   try {
@@ -129,8 +132,9 @@ OrderedJson whole_if_possible(double number) {
   return is_whole ? OrderedJson(static_cast<int64_t>(number)) : OrderedJson(number);
 }
 
-// Keys under which each module finds its own settings. These are the plain names if possible, but a
-// dot in a key matches any character, so the key "a.b" would also claim the module "a_b".
+// Returns one pattern key for each module, such that each module's first match is its own key. The
+// keys are the plain names if possible. But a dot in a key matches any character, so the key "a.b"
+// would also match the module "a_b", and all keys must then be escaped.
 std::vector<std::string> keys_for(const std::vector<ModuleSettings>& modules) {
   std::vector<std::string> keys;
   for (const ModuleSettings& settings : modules) keys.push_back(settings.module);
@@ -205,7 +209,7 @@ double Config::scale_of(const std::string& module, uint64_t rank) const {
 
 std::string Config::describing(std::vector<ModuleSettings> modules) const {
   for (ModuleSettings& settings : modules) settings.module = without_wrapper(settings.module);
-  // A key also applies to any name that ends in it, so the longer names must come first.
+  // A key also matches any name that ends with the key, so longer names must come first.
   std::ranges::stable_sort(modules, [](const ModuleSettings& a, const ModuleSettings& b) {
     return a.module.size() != b.module.size() ? a.module.size() > b.module.size()
                                               : a.module < b.module;
@@ -237,7 +241,7 @@ std::string Config::describing(std::vector<ModuleSettings> modules) const {
 
 std::string trained_tokens(const std::filesystem::path& config_file) {
   const Json config = read_json_if_sound(config_file);
-  // The first is LoRA's field, and the second that of an adapter which trains nothing but tokens.
+  // The first field is LoRA's. The second is used by adapters that train only tokens.
   for (const char* field : {"trainable_token_indices", "token_indices"}) {
     if (const Json& tokens = at_path(config, field); !tokens.empty()) return to_text(tokens);
   }

@@ -21,11 +21,11 @@ struct Names {
   std::string a;
   std::string b;
   std::string middle;  ///< A convolution's Tucker form has a third factor between the two.
-  std::string bias;    ///< Is added to the weight's bias, times the scale.
+  std::string bias;    ///< Added to the layer's bias, after multiplying by the scale.
   std::string alpha;
 };
 
-/// The names in the module of which `name` is the factor A. Empty for any other tensor.
+/// If `name` is a factor A, returns the names of its module's tensors. Otherwise returns nullopt.
 std::optional<Names> names_beside(const std::string& name);
 
 /// What a config says of one module.
@@ -35,21 +35,23 @@ struct ModuleSettings {
   double alpha = 0;  ///< The scale is alpha / rank.
 };
 
-/// An adapter_config.json, as far as it gives the modules' scales.
+/// The part of an adapter_config.json that determines the modules' scales.
 class Config {
  public:
-  /// Joining adapters' factors needs an update that is just their product, which DoRA's is not.
-  /// Merging needs only that the update is a fixed change to the original base.
+  /// Joining (concatenating several adapters' factors) needs an update that is just the factors'
+  /// product, which DoRA's is not. Merging into a base model needs only an update that is a fixed
+  /// change to the original base.
   enum class Purpose : uint8_t { joining, merging };
 
   /// Throws for an adapter that does not suit the purpose.
   explicit Config(const std::filesystem::path& file, Purpose purpose = Purpose::joining);
 
-  /// Throws if the config gives the module another rank than its factors have.
+  /// Returns the module's scale. Throws if the config's rank for the module differs from `rank`,
+  /// the rank of its factors.
   [[nodiscard]] double scale_of(const std::string& module, uint64_t rank) const;
 
-  /// The text of this config, changed to describe exactly these modules. If a module is listed
-  /// twice, as when a folder holds two copies of the adapter, its first settings count.
+  /// Returns the text of this config, changed to describe exactly `modules`. If a module is listed
+  /// twice, as when a folder holds two copies of the adapter, its first settings are used.
   [[nodiscard]] std::string describing(std::vector<ModuleSettings> modules) const;
 
  private:
@@ -69,8 +71,8 @@ class Config {
   bool is_rank_stabilised_ = false;
 };
 
-/// The tokens whose rows of the embedding an adapter trains, as JSON text. The adapter stores those
-/// rows in this order. Empty if the config is absent or lists no tokens.
+/// Returns, as JSON text, the tokens whose embedding rows an adapter trains. The adapter stores the
+/// rows in this order. Returns "" if the config is absent or lists no tokens.
 std::string trained_tokens(const std::filesystem::path& config_file);
 
 }  // namespace ckavg::lora

@@ -23,8 +23,8 @@ constexpr auto kSentencePieceFiles =
 // What each row of a matrix stands for: a token or a class.
 using Rows = std::map<int64_t, std::string>;
 
-// From a list of names, a map of rows to names, or a map of names to rows. A SentencePiece model in
-// tokenizer.json is a list of [name, score].
+// Parses a list of names, a map of rows to names, or a map of names to rows. A SentencePiece model
+// in tokenizer.json is a list of [name, score].
 Rows rows_of(const Json& table) {
   Rows rows;
   if (!table.is_structured()) return rows;
@@ -72,7 +72,7 @@ std::optional<fs::path> find_vocabulary(const fs::path& folder) {
   return std::nullopt;
 }
 
-// The files in `folder` that give tokens their rows. Added tokens may be in a file of their own.
+// Returns the files in `folder` that map tokens to rows. Added tokens may be in a separate file.
 std::vector<fs::path> find_token_files(const fs::path& folder) {
   std::vector<fs::path> files;
   if (const std::optional<fs::path> vocabulary = find_vocabulary(folder))
@@ -158,7 +158,8 @@ class Comparer {
       };
       if (a.is_null() || b.is_null() || setting(a) == setting(b)) continue;
       found.add(Code::lora_scaling,
-                "{} is {} in {}, but {} in {}. The output has the donor's, so the other's update "
+                "{} is {} in {}, but {} in {}. The output has the donor's value, so the other "
+                "input's update "
                 "is scaled wrongly",
                 key, quote(to_text(at_path(a, key))), donor_, quote(to_text(at_path(b, key))),
                 other_);

@@ -1,5 +1,6 @@
-// Two tensors of one name and shape can still mean different things: row 7 may be another token, or
-// a LoRA factor may be scaled by another alpha. What says so is in the configs beside the weights.
+// Compares the configs and tokenizers beside the inputs' weights. Two tensors of one name and shape
+// can still mean different things: row 7 may be another token, or a LoRA factor may be scaled by
+// another alpha.
 #pragma once
 
 #include "base/diagnostics.h"
@@ -7,11 +8,12 @@
 
 namespace ckavg {
 
-/// The folder that holds a checkpoint's configs. A file such as model.safetensors has them beside
-/// it.
+/// Returns the folder that holds a checkpoint's configs: the checkpoint itself if it is a folder,
+/// and otherwise its parent.
 std::filesystem::path folder_of(const Checkpoint& checkpoint);
 
-/// Warns of each such setting that both checkpoints have, and in which they differ.
+/// Returns a warning for each vocabulary, list of labels, LoRA scale or config that both
+/// checkpoints have, and in which they differ.
 Diagnostics compare_meanings(const Checkpoint& donor, const Checkpoint& other);
 
 /// For each input, the number of tokens in the tokenizer beside its weights. A count is empty if

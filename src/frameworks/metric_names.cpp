@@ -28,7 +28,8 @@ bool is_higher_better(std::string_view word) {
                     "mrr"});
 }
 
-// Runs of letters. Digits part them, as in "bleu4", except in "f1", "top1" and "top5".
+// Splits a name into runs of letters. Digits end a word and are dropped, as in "bleu4", except in
+// "f1", "top1" and "top5".
 std::vector<std::string> words_of(std::string_view metric) {
   std::vector<std::string> words(1);
   for (const char c : lowercase(metric)) {
@@ -39,8 +40,9 @@ std::vector<std::string> words_of(std::string_view metric) {
   return words;
 }
 
-// The words and numbers of a name, with one spelling for the validation set. Writers mark a value
-// that is taken over a whole epoch in several ways, and users leave that out.
+// Returns the words and numbers of a name, with "valid", "eval" and the like normalised to "val".
+// Drops "epoch": loggers add that word in several ways to a value taken over a whole epoch, and
+// users leave it out.
 std::set<std::string> terms_of(std::string_view metric) {
   std::set<std::string> terms;
   std::string term;
@@ -65,10 +67,10 @@ bool names_metric(std::string_view name) {
     return is_one_of(word, {"scale", "weight", "coef", "threshold", "time"});
   };
   return std::ranges::any_of(words, is_metric_word) && std::ranges::none_of(words, is_setting) &&
-         !names_record(name);
+         !names_best_so_far(name);
 }
 
-bool names_record(std::string_view name) {
+bool names_best_so_far(std::string_view name) {
   return std::ranges::any_of(words_of(name), [](const std::string& word) {
     return word.starts_with("best") || is_one_of(word, {"min", "max", "lowest", "highest"});
   });

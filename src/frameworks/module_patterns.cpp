@@ -70,7 +70,7 @@ std::optional<size_t> ModulePatterns::find(std::string_view module) const {
     if (index > first) break;
     if (pattern.match(module)) return index;
   }
-  // If no key matches, PEFT takes one that equals the name, such as "a+b" for the module "a+b".
+  // If no key matches, PEFT takes a key that equals the name, such as "a+b" for the module "a+b".
   if (first == kNone) look_up(verbatim_, std::string(module));
   return first == kNone ? std::nullopt : std::optional(first);
 }

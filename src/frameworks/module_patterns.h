@@ -20,13 +20,13 @@ namespace ckavg::lora {
 /// looked up in a hash table, and only the other keys are tried one by one.
 class ModulePatterns {
  public:
-  /// A key that is no regular expression is a usage error.
+  /// Throws a usage error if a key is not a valid regular expression.
   explicit ModulePatterns(const std::vector<std::string>& keys);
 
-  /// The index of the first key that applies to the module.
+  /// Returns the index of the first key that applies to the module, if any.
   [[nodiscard]] std::optional<size_t> find(std::string_view module) const;
 
-  /// A key that applies to this module's name and to no other name.
+  /// Returns a key that applies to this module's name and to no other name.
   static std::string exact_key(std::string_view module);
 
  private:
@@ -35,7 +35,7 @@ class ModulePatterns {
 
   bool add_literal(std::string_view key, size_t index);
 
-  // Both are indexed by the key's text with each wildcard blanked out.
+  // Both maps lead from a key's text, with each wildcard blanked out, to the key's index.
   std::unordered_map<std::string, size_t> endings_;
   std::unordered_map<std::string, size_t> whole_names_;  // The keys that start with '^'.
 

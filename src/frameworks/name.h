@@ -1,4 +1,4 @@
-// What a checkpoint's name says of it.
+// The result of parsing a checkpoint's name: its series, its position in training, and any scores.
 #pragma once
 
 #include <cstdint>
@@ -13,8 +13,8 @@ namespace ckavg {
 
 struct Name {
   enum class Kind : uint8_t {
-    numbered,    ///< It says how far training was, as "epoch_3.pt" does.
-    unnumbered,  ///< Such as "last.pt". Only its content can place it in the run.
+    numbered,    ///< The name says how far training had got, as in "epoch_3.pt".
+    unnumbered,  ///< Such as "last.pt". Only the file's content can place it in the run.
     average,     ///< Another tool's output.
     temporary,   ///< A save that has yet to be given its proper name.
     ordinary,    ///< A framework's own file that is not one of its checkpoints.
@@ -24,33 +24,35 @@ struct Name {
 
   Kind kind = Kind::unnumbered;
 
-  // Checkpoints are of one series if these three are equal. For "gpt2_fold1_best_step30.pt" they
-  // are {"gpt", "gpt=2"}, {"fold=1"} and ".pt". Words that any series might use are left out.
+  // Checkpoints belong to one series if the next three fields are equal. For
+  // "gpt2_fold1_best_step30.pt" the fields are {"gpt", "gpt=2"}, {"fold=1"} and ".pt". Words that
+  // any series might use, such as "best", are left out.
   std::set<std::string> words;
   std::set<std::string> identity;
   std::string suffix;
 
-  /// A series can have several schemes, such as one by epoch and one by step. Within one, names
-  /// sort by `order`.
+  /// The naming scheme. A series can have several, such as one by epoch and one by step. Names of
+  /// the same scheme sort by `order`.
   std::string scheme;
   std::vector<double> order;
   std::string doubt;  ///< Why `order` may not be the order of training. Usually empty.
 
   std::optional<int64_t> step;  ///< Counted from the start of training.
   std::optional<int64_t> epoch;
-  int64_t offset = kEndOfEpoch;  ///< Within the epoch.
-  std::optional<int64_t>
-      count;  ///< A number that grows, of which the name does not say what it is.
+  int64_t offset = kEndOfEpoch;  ///< The position within the epoch.
+  /// An increasing number whose unit the name does not state, as in "model_500.pt".
+  std::optional<int64_t> count;
   std::map<std::string, double> metrics;
 
-  /// The one fraction in the name, if no word says what it is, as in "03-0.25.h5".
+  /// The name's only unlabelled fraction, as in "03-0.25.h5".
   std::optional<double> unlabelled_score;
 
-  /// The fractions that follow a word which is not known as a metric's, as in "rew_12.5".
+  /// The fractions whose labels are not known metrics, by label, as in "rew_12.5".
   std::map<std::string, double> other_fractions;
 
   bool says_best = false;
-  bool has_rank = false;  ///< It is numbered as one process's share of a model is.
+  /// The name has a rank's number, so the file may be one shard of a model.
+  bool has_rank = false;
 };
 
 }  // namespace ckavg

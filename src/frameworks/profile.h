@@ -14,11 +14,12 @@
 
 namespace ckavg {
 
-/// All that is known of a checkpoint before its framework is.
+/// What is known about a checkpoint before its framework is recognised.
 struct Evidence {
   const std::filesystem::path& path;
-  std::string name;   ///< Without its folder.
-  const Json& state;  ///< Its numbers and text. Every key at its top is there, if only as null.
+  std::string name;  ///< The last component of `path`.
+  /// The checkpoint's numbers and text. Every top-level key is present, if only as null.
+  const Json& state;
   std::string_view format;
 
   [[nodiscard]] bool has(std::string_view key) const;
@@ -29,11 +30,12 @@ struct NameRule {
   enum class Group : uint8_t { epoch, offset, step, metric, score, rank };
 
   Name::Kind kind;
-  const char* pattern;        ///< It must match the whole name.
+  const char* pattern;        ///< A regular expression that must match the whole name.
   std::vector<Group> groups;  ///< What each of the pattern's groups holds. A group may be absent.
 };
 
-/// By the epoch in a checkpoint's name or, if that has none, by the step.
+/// Metric values, indexed by the epoch in a checkpoint's name or, if the name has none, by the
+/// step.
 using MetricsByNumber = std::map<int64_t, std::map<std::string, double>>;
 
 /// One metric of a log.
@@ -42,54 +44,57 @@ struct LogColumn {
   std::string metric;
   bool is_event_file = false;
   bool is_table = false;
-  bool has_steps = false;  ///< Otherwise its rows have only epochs.
+  bool has_steps = false;  ///< If false, the log's rows have only epochs.
 };
 
-/// Only the first two fields are required. What is left out follows the common conventions.
+/// Only `name` and `recognises` are required. For the fields left unset, the defaults in
+/// conventions.h apply.
 struct Profile {
-  std::string_view name;  ///< As the JSON's "framework" gives it.
+  std::string_view name;  ///< The value of "framework" in JSON output.
   bool (*recognises)(const Evidence&);
 
-  /// Adds to the facts that the conventions found, or corrects them.
+  /// Adds to or corrects the facts that `conventional_facts` found.
   void (*read)(const Evidence&, Facts&) = nullptr;
 
-  /// The first that matches counts. Any other name is read by its words and numbers.
+  /// The first rule that matches a name is used. Other names are parsed by their words and numbers.
   std::vector<NameRule> names;
 
-  /// Where the weights are. The first of these that a checkpoint has is its model.
+  /// The keys that may hold the weights. The first key that a checkpoint has is its model.
   std::vector<std::string> model_keys;
 
-  /// A copy of the model, such as an EMA, that the trainer's loader reads whenever it is there. It
-  /// is averaged too.
+  /// The key of a copy of the model, such as an EMA, that the trainer's loader prefers whenever it
+  /// is present. That copy is averaged too.
   std::string preferred_key;
 
-  /// Where it keeps the mean of the weights over all of training so far.
+  /// The key under which the trainer keeps the mean of the weights over all of training so far.
   std::string running_mean_key;
 
-  /// Its `model_keys` are the starts of names in one flat mapping.
+  /// True if `model_keys` are prefixes of names in one flat mapping, and not nested mappings.
   bool is_flat = false;
 
-  /// Keys of floating tensors that are no weights, and stay the donor's without a warning.
+  /// Keys of floating-point tensors that are not weights. They are copied, without a warning, from
+  /// the donor (the input that supplies all that is not averaged).
   std::vector<std::string> bookkeeping_keys;
 
-  /// Where its state lists the names of the model's classes.
+  /// The paths in the checkpoint's state that list the model's class names.
   std::vector<std::string> label_paths;
 
-  /// How to resume without the optimizer's master weights, as in "with --finetune".
+  /// For messages: how to resume without the optimizer's master weights, such as "with --finetune".
   std::string_view without_masters = "without the optimizer's state";
 
-  /// What a checkpoint lacks because its save did not finish. Empty if it is complete.
+  /// Returns what a checkpoint lacks because its save did not finish, or "" if it is complete.
   std::string (*missing_part)(const std::filesystem::path& checkpoint) = nullptr;
 
   /// Throws if an open checkpoint is of a kind that cannot be averaged.
   void (*check)(const Checkpoint&) = nullptr;
 
-  // For a trainer that keeps these in the run's folder, beside its checkpoints.
+  // For a trainer that records its metrics, or the name of its latest checkpoint, in the run's
+  // folder.
   MetricsByNumber (*read_metrics)(const std::filesystem::path& run) = nullptr;
   std::string (*read_latest)(const std::filesystem::path& run) = nullptr;
 
-  /// The step of a checkpoint's row in a log or, if the log has no steps, the epoch. Empty for a
-  /// log that this trainer did not write.
+  /// Returns the step of a checkpoint's row in a log or, if the log has no steps, the epoch.
+  /// Returns nullopt for a log that this trainer did not write.
   std::optional<int64_t> (*row_in_log)(const LogColumn&, const Name&, const Facts&) = nullptr;
 
   /// Whether a checkpoint that is one file has master weights in other files beside it.
@@ -98,9 +103,10 @@ struct Profile {
   [[nodiscard]] bool is_known() const { return !name.empty(); }
 };
 
-/// The profile for a checkpoint of no framework that ckavg knows. It has no name.
+/// Returns the profile for checkpoints of no known framework. Its `name` is empty.
 const Profile& unknown_framework();
 
+/// Returns the first profile that recognises the checkpoint, or else `unknown_framework()`.
 const Profile& recognise(const std::filesystem::path& path, const Metadata& metadata);
 
 Facts read_facts(const std::filesystem::path& path, const Metadata& metadata);

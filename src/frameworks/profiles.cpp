@@ -15,8 +15,8 @@ extern const Profile kTranslate, kFairseq, kLightning, kTimm, kOpenNmt, kIcefall
 
 namespace {
 
-// The first that recognises a checkpoint counts, so a trainer comes before the one that it builds
-// on.
+// The first profile that recognises a checkpoint is used, so each trainer must come before any
+// trainer that it builds on.
 constexpr std::array kProfiles = {
     &kTranslate,   &kFairseq, &kLightning, &kTimm,       &kOpenNmt,   &kIcefall,
     &kEspnet,      &kYolo,    &kFunAsr,    &kSockeye,    &kBasicSr,   &kTrainer,

@@ -12,8 +12,10 @@
 namespace ckavg {
 namespace {
 
-// Where `stem + marker` is a tensor and `stem + codes` is one that is not an ordinary float, all
-// whose names start with `stem` and then one of `members` belong to one quantised weight.
+// How a quantisation library names its tensors. A scheme matches if, for some prefix `stem`, the
+// tensor `stem + marker` exists and the tensor `stem + codes` is not an ordinary float. Every
+// tensor whose name starts with `stem` plus one of `members` then belongs to the same quantised
+// weight.
 struct Scheme {
   std::string_view name;
   std::string_view marker;
@@ -55,8 +57,9 @@ bool declares_quantisation(const std::filesystem::path& folder) {
          !at_path(config, "quantization").is_null();
 }
 
-// Under a config that names a quantiser, any matrix of small or whole numbers is taken for codes,
-// whatever the scheme calls it, and the other tensors of its layer for its scales.
+// Handles schemes that are not in the table. If the config names a quantiser, any tensor of
+// one-byte or integer elements (except bool and int64) counts as codes, whatever its name. The
+// layer's other tensors, except the bias, count as scales.
 void add_declared(const Checkpoint& checkpoint, const IndexesByName& entries,
                   std::unordered_map<size_t, std::string_view>& found) {
   const std::filesystem::path folder = folder_of(checkpoint);

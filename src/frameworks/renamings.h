@@ -7,9 +7,9 @@
 
 namespace ckavg {
 
-/// One spelling for all the known spellings of a name. For example,
+/// Returns the same spelling for all the known spellings of a name. For example,
 /// "language_model.model.layers.0.block_sparse_moe.gate.weight" and
-/// "model.language_model.layers.0.mlp.gate.weight" both give "layers.0.mlp.gate.weight".
+/// "model.language_model.layers.0.mlp.gate.weight" both become "layers.0.mlp.gate.weight".
 std::string canonical_name(std::string_view name);
 
 /// Whether the first part of a name says which of a model's towers the tensor is in, and so cannot
@@ -25,11 +25,11 @@ bool is_token_head(std::string_view name);
 /// Whether the tensor is in a head for a task, such as a classifier, which a base model may lack.
 bool is_in_task_head(std::string_view name);
 
-/// Whether the tensor is in the last layer of such a head, which has a row for each label.
+/// Whether the tensor is in the last layer of a task head, which has a row for each label.
 bool is_for_labels(std::string_view name);
 
-/// Whether GPT-2's kin would keep this module's weight as [in, out]. Other models use these names
-/// for ordinary linear layers.
+/// Whether GPT-2 and related models would store this module's weight as [in, out]. Other models use
+/// the same names for ordinary linear layers.
 bool is_named_as_conv1d(std::string_view module);
 bool has_conv1d_layers(std::string_view model_type);
 

@@ -1,5 +1,5 @@
-// Tensors whose names show that they are not ordinary weights. A state dict may be saved bare, so
-// these hold whatever the framework.
+// Recognises, by name, tensors that are not ordinary weights. A state dict may be saved with no
+// sign of its framework, so these tests apply to every checkpoint.
 #pragma once
 
 #include <string_view>
@@ -14,8 +14,8 @@ inline bool is_uninitialised(std::string_view name) { return name.ends_with("_fl
 /// Transformer Engine pickles its state into a tensor of bytes.
 bool is_serialised_state(const Entry& entry);
 
-/// With mixed precision an optimizer has float32 copies of the weights, and each step overwrites
-/// the model with them.
+/// Whether the entry is a master weight. With mixed precision an optimizer keeps float32 copies of
+/// the weights, and each step overwrites the model with those copies.
 bool is_master_weight(const Entry& entry);
 
 /// Keras and TensorFlow keep the state of a dropout layer's generator among the model's variables.
@@ -25,14 +25,14 @@ bool is_random_state(std::string_view name);
 /// of PyTorch's.
 bool is_generator_state(std::string_view name, const Tensor& tensor);
 
-/// Batch norm divides by the square root of this.
+/// Whether the tensor is a batch norm's running variance, whose square root is used as a divisor.
 bool is_variance(std::string_view name);
 
 /// Whether the tensor is A, the first of a pair of LoRA's factors.
 bool is_lora_factor(std::string_view name);
 
-/// Whether an adapter multiplies the tensor by another of its own, as LoRA, AdaLoRA, LoHa, LoKr and
-/// OFT do. The mean of such tensors does not give the mean of the adapters' updates.
+/// Whether an adapter multiplies the tensor by another of the adapter's tensors, as LoRA, AdaLoRA,
+/// LoHa, LoKr and OFT do. Averaging such factors does not average the adapters' updates.
 bool is_adapter_factor(std::string_view name);
 
 /// Whether the tensor holds the rows of the embedding that an adapter trains for a few tokens.

@@ -13,12 +13,13 @@ namespace {
 
 using Keys = std::vector<std::string>;
 
-// Where scripts put the model, most telling first.
+// The keys under which scripts store the model, in order of preference.
 constexpr auto kUsualKeys = std::to_array<std::string_view>(
     {"model", "state_dict", "model_state_dict", "module", "model_state", "models", "net", "network",
      "model_weights", "weights", "params", "generator"});
 
-// A bare state dict whose names start with "model." has no container of that name.
+// Returns whether `key` is a container that holds weights. A bare state dict whose names start with
+// "model." has no container called "model".
 bool has_container(const Checkpoint& checkpoint, std::string_view key) {
   return std::ranges::any_of(checkpoint.entries, [&](const Entry& entry) {
     const auto is_container = [&](const Segment& segment) {
@@ -35,7 +36,7 @@ bool is_one_module(const Checkpoint& checkpoint) {
   return !path.empty() && path.front().kind == Segment::Kind::module;
 }
 
-// The keys of all that could be the model.
+// Returns the key of every set of tensors that could be the model.
 Keys candidate_keys(const Checkpoint& checkpoint) {
   Keys keys = keys_where(checkpoint.entries, [](const Entry& entry) {
     return looks_like_weight(entry) && !entry.is_in_side_file();
@@ -45,7 +46,8 @@ Keys candidate_keys(const Checkpoint& checkpoint) {
                     [](const Entry& entry) { return entry.role == Role::weight; });
 }
 
-// Empty if the checkpoint has no weights, or several sets of which none has a usual key.
+// Returns the model's keys. Returns none if the checkpoint has no weights, or has several sets and
+// no usual key singles one out.
 Keys evident_keys(const Checkpoint& checkpoint) {
   // A pickled module is one model, even if one of its children is called "model".
   if (is_one_module(checkpoint)) return {""};
@@ -73,9 +75,10 @@ Keys model_keys(const Checkpoint& checkpoint) {
   return keys;
 }
 
-// A sharded folder has the model's tensors under no key, although each of its files has them under
-// the framework's.
-Keys as_the_format_has_them(Keys keys, const Checkpoint& checkpoint) {
+// Returns `keys`, or no keys if the user gave the framework's model key but the format has removed
+// it. A sharded folder presents the model's tensors under no key, although each of its files stores
+// them under the framework's key.
+Keys without_implicit_model_key(Keys keys, const Checkpoint& checkpoint) {
   if (keys.size() != 1 || !checkpoint.knows_its_model()) return keys;
   const auto is_under_key = [&](const Entry& entry) { return entry.is_under(keys.front()); };
   const Keys& usual = recognise(checkpoint.path, checkpoint.metadata).model_keys;
@@ -100,7 +103,7 @@ Weights find_weights(const Checkpoint& checkpoint, const Keys& keys) {
   return in_file(checkpoint.path.native(), [&] {
     const bool must_guess = keys.empty() && !checkpoint.knows_its_model();
     return checkpoint.weights(must_guess ? model_keys(checkpoint)
-                                         : as_the_format_has_them(keys, checkpoint));
+                                         : without_implicit_model_key(keys, checkpoint));
   });
 }
 

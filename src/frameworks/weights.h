@@ -1,4 +1,4 @@
-// Tells which of a checkpoint's tensors are the model, and what the others are.
+// Identifies which of a checkpoint's tensors are the model, and which are bookkeeping.
 #pragma once
 
 #include <map>
@@ -10,22 +10,24 @@
 
 namespace ckavg {
 
-/// The tensors under `keys` or, with no keys, the model's. It is an error if there are none, or no
-/// telling which.
+/// Returns the tensors under `keys` or, if `keys` is empty, the model's tensors. Throws if there
+/// are none, or if several sets could be the model.
 Weights find_weights(const Checkpoint& checkpoint, const std::vector<std::string>& keys);
 
-/// The model, or no tensors where `find_weights` would throw for want of a key.
+/// Returns the model's tensors, or no tensors where `find_weights` would throw to ask for a key.
 Weights find_evident_model(const Checkpoint& checkpoint);
 
 /// Throws the error that asks which of these sets of weights is meant.
 [[noreturn]] void ask_for_key(const std::vector<std::string>& keys);
 
-/// What the framework's loader reads: the copy that it prefers if there is one, or else the model.
+/// Returns the weights that the framework's loader reads: the copy under `Profile::preferred_key`
+/// if present, or else the model.
 Weights find_loaded_weights(const Checkpoint& checkpoint);
 
 using EntriesByName = std::map<std::string, const Entry*>;
 
-/// The tensors that a loader reads or, if there is no telling which those are, all that could be.
+/// Returns the tensors that a loader reads or, if that is ambiguous, every tensor that could be a
+/// weight.
 EntriesByName weights_by_name(const Checkpoint& checkpoint);
 
 /// Whether a floating tensor outside the model is the state of a scheduler, a log of losses or the

@@ -10,8 +10,8 @@ namespace {
 
 using MemberPointers = std::vector<const Member*>;
 
-// The first step at which the two logged different things.
-std::optional<int64_t> find_parting(const Facts& a, const Facts& b) {
+// Returns the first step at which the two checkpoints' training logs differ, if there is one.
+std::optional<int64_t> first_divergent_step(const Facts& a, const Facts& b) {
   for (const auto& [step, logged] : a.history) {
     const auto other = b.history.find(step);
     if (other != b.history.end() && other->second != logged) return step;
@@ -19,12 +19,13 @@ std::optional<int64_t> find_parting(const Facts& a, const Facts& b) {
   return std::nullopt;
 }
 
-class Accountant {
+class RunAuditor {
  public:
-  Accountant(const Run& run, const MemberPointers& chosen, const std::optional<Ranking>& ranking,
+  RunAuditor(const Run& run, const MemberPointers& chosen, const std::optional<Ranking>& ranking,
              CheckpointCache& cache)
       : run_(run), chosen_(chosen), ranking_(ranking), cache_(cache) {}
 
+  // Warns if two adjacent checkpoints seem to come from different trainings.
   void check_neighbours(const Member& older, const Member& newer) {
     if (older.folder != newer.folder || older.problem || newer.problem) return;
     const auto warn = [&](const std::string& evidence) {
@@ -40,7 +41,7 @@ class Accountant {
           "{} and {} are at the same point of training, but have different weights. Are there two "
           "trainings in {}?",
           quote(older.text), quote(newer.text), run_.label);
-    } else if (const std::optional<int64_t> step = find_parting(older.facts, newer.facts)) {
+    } else if (const std::optional<int64_t> step = first_divergent_step(older.facts, newer.facts)) {
       warn(fmt::format("their logs differ at step {}", *step));
     } else if (older.is_written_late && older.facts.settings != newer.facts.settings) {
       warn("the first was written last, and with other settings");
@@ -49,16 +50,18 @@ class Accountant {
     }
   }
 
-  // One that is not among the members, and is no copy of one.
+  // Accounts for a stray: a checkpoint that is neither among the run's ordered members nor a copy
+  // of a member.
   void check_stray(const Member& stray) {
     if (std::ranges::count(chosen_, &stray) > 0) return;
     if (stray.problem) {
-      // Anything else is some other program's file.
+      // Any other kind of error means that the file belongs to some other program.
       const bool is_damaged =
           stray.problem->kind() == ErrorKind::corrupt || stray.problem->kind() == ErrorKind::io;
       if (is_damaged && !is_older(stray)) {
-        // Its other files show that it is one of the run's, and complete but for the weights.
-        if (stray.facts.profile != nullptr && split_name(stray.text).is_singled_out)
+        // If the framework was recognised from the stray's other files, and the name has a word
+        // such as "best", the stray is surely one of the run's checkpoints, with damaged weights.
+        if (stray.facts.profile != nullptr && split_name(stray.text).has_marker_word)
           throw Error(*stray.problem);
         found.add(Code::input_left_out, "passed over what might have been chosen: {}",
                   stray.problem->what());
@@ -72,8 +75,9 @@ class Accountant {
     }
   }
 
-  // A script may keep only its newest few checkpoints, and "best.pt" from long before them.
-  void check_reach() {
+  // Warns if the oldest chosen checkpoint is named "best" and is far older than the others. A
+  // script may keep only its newest few checkpoints, plus a "best.pt" from long before.
+  void warn_if_best_is_stale() {
     const Member& oldest = *chosen_.back();
     const auto has_step = [](const Member* member) { return member->step.has_value(); };
     if (chosen_.size() < 2 || !oldest.name.says_best || !std::ranges::all_of(chosen_, has_step))
@@ -118,7 +122,8 @@ class Accountant {
     return ranking_->merit(stray) <= ranking_->merit(*chosen_.back());
   }
 
-  // With no step of its own and unrelated weights, it is not of this training.
+  // Returns whether `stray` is from another training: it has no step or epoch, and its weights are
+  // unrelated to those of the first chosen checkpoint.
   [[nodiscard]] bool is_foreign(const Member& stray) const {
     const bool has_step = stray.name.step || stray.epoch() || stray.facts.step;
     return !has_step && cache_.compare(*chosen_.front(), stray) == Likeness::unrelated;
@@ -137,19 +142,19 @@ class Accountant {
 Diagnostics account_for_run(const Run& run, const MemberPointers& chosen,
                             const Selection& selection, const std::optional<Ranking>& ranking,
                             CheckpointCache& cache) {
-  Accountant accountant(run, chosen, ranking, cache);
-  if (!ranking) accountant.found.add(run.doubts);
+  RunAuditor auditor(run, chosen, ranking, cache);
+  if (!ranking) auditor.found.add(run.doubts);
   for (size_t i = 1; i < run.members.size(); ++i) {
     if (selection.until && run.members[i].step > selection.until) break;
-    accountant.check_neighbours(run.members[i - 1], run.members[i]);
+    auditor.check_neighbours(run.members[i - 1], run.members[i]);
   }
-  for (const Member* member : chosen) check_complete(member->path, *run.profile, accountant.found);
+  for (const Member* member : chosen) check_complete(member->path, *run.profile, auditor.found);
   for (const std::vector<Member>* list : {&run.unplaced, &run.outsiders}) {
-    for (const Member& stray : *list) accountant.check_stray(stray);
+    for (const Member& stray : *list) auditor.check_stray(stray);
   }
-  if (selection.last && !selection.until_best) accountant.check_reach();
-  accountant.finish();
-  return accountant.found;
+  if (selection.last && !selection.until_best) auditor.warn_if_best_is_stale();
+  auditor.finish();
+  return auditor.found;
 }
 
 void check_complete(const std::filesystem::path& checkpoint, const Profile& profile,

@@ -1,5 +1,6 @@
-// Every checkpoint of a run is chosen, or is passed over for a reason that the evidence shows. This
-// warns of any other that could have changed the choice.
+// Checks a selection against the whole run. Every checkpoint must be chosen, or be passed over for
+// a reason that the evidence shows. Any other checkpoint that could have changed the choice gets a
+// warning.
 #pragma once
 
 #include <optional>
@@ -10,7 +11,8 @@
 
 namespace ckavg {
 
-/// `ranking` is set for a choice of the best, and empty for one of the newest.
+/// Returns the warnings and notes about `chosen`, which is ordered newest first or best first.
+/// `ranking` is set if the best were chosen, and empty if the newest were.
 Diagnostics account_for_run(const Run& run, const std::vector<const Member*>& chosen,
                             const Selection& selection, const std::optional<Ranking>& ranking,
                             CheckpointCache& cache);

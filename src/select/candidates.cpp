@@ -31,10 +31,10 @@ std::optional<Pattern::Groups> match_member(const Pattern& pattern, const Member
   return std::nullopt;
 }
 
-// A shell's glob also matches the paths through a link such as "last". Of several paths to one
-// checkpoint, this keeps the one with no link in it. A link beside its target is left for
+// Removes the paths that reach a listed checkpoint through a linked folder such as "last", since a
+// shell's glob matches both the direct and the linked path. A link beside its target is left for
 // run_order.cpp, which counts copies once.
-std::vector<fs::path> without_second_ways(const std::vector<fs::path>& paths) {
+std::vector<fs::path> without_linked_duplicates(const std::vector<fs::path>& paths) {
   std::set<fs::path> direct;
   for (const fs::path& path : paths) direct.insert(absolute_normal(path));
   std::vector<fs::path> kept;
@@ -47,12 +47,13 @@ std::vector<fs::path> without_second_ways(const std::vector<fs::path>& paths) {
   return kept;
 }
 
-class Finder {
+// Builds a run's candidates from a folder, from a repository's branches, or from a list of paths.
+class CandidateFinder {
  public:
-  explicit Finder(CheckpointCache& cache) : cache_(cache) {}
+  explicit CandidateFinder(CheckpointCache& cache) : cache_(cache) {}
 
   Run in_folder(const fs::path& folder, const std::string& pattern) && {
-    Walked walked = pattern.empty() ? Walked() : list_entries(folder);
+    WalkResult walked = pattern.empty() ? WalkResult() : list_entries(folder);
     const Pattern own_scheme(pattern);
     const auto is_match = [&](const Member& member) {
       return own_scheme.match(member.text).has_value();
@@ -62,17 +63,19 @@ class Finder {
     run_.folder = walked.folder;
     run_.root = folder;
     run_.members = std::move(walked.members);
-    // A folder that is being watched may be waiting for its file.
-    if (!cache_.is_ready && pattern.empty()) run_.outsiders = std::move(walked.hollow);
+    // `is_ready` is set while the run is watched. An incomplete folder may then still be waiting
+    // for its checkpoint file, so it is not reported.
+    if (!cache_.is_ready && pattern.empty()) run_.outsiders = std::move(walked.incomplete_folders);
     assign_names(run_.members, {});
     name_like_members(run_.outsiders);
-    sort_out(pattern);
+    filter_candidates(pattern);
     pass_over_what_is_after_the_latest();
     return std::move(run_);
   }
 
-  // Some repositories keep each checkpoint on a branch of its own. Empty if no branch names a step:
-  // "fp16" and "v2" have numbers too, but are no run.
+  // Treats a repository's branches as the run, since some repositories keep each checkpoint on its
+  // own branch. Returns nullopt if no branch names a step or an epoch: "fp16" and "v2" contain
+  // numbers too, but are not a run.
   std::optional<Run> on_branches(const fs::path& repository, const std::string& pattern) && {
     run_.label = quote(repository.native());
     run_.folder = repository;
@@ -92,19 +95,19 @@ class Finder {
     }
     if (run_.members.empty()) return std::nullopt;
     assign_names(run_.members, {});
-    sort_out(pattern);
+    filter_candidates(pattern);
     return std::move(run_);
   }
 
   Run among(const std::vector<fs::path>& paths, const std::string& pattern) && {
     run_.label = "the inputs";
-    run_.members = name_listed(without_second_ways(paths));
-    sort_out(pattern);
+    run_.members = name_listed(without_linked_duplicates(paths));
+    filter_candidates(pattern);
     return std::move(run_);
   }
 
  private:
-  // Reads the names of `others` among those of the members, so that the two can be compared.
+  // Parses the names of `others` together with the members' names, so that the two can be compared.
   void name_like_members(Members& others) const {
     if (others.empty()) return;
     Members all = others;
@@ -113,19 +116,21 @@ class Finder {
     for (size_t i = 0; i < others.size(); ++i) others[i].name = all[i].name;
   }
 
-  // An empty file is a checkpoint whose save was cut short if it is named as checkpoints are, or
-  // has the suffix of the run's own.
+  // Returns whether a file that was not recognised, such as an empty file, is a checkpoint whose
+  // save was cut short. It is if it has a checkpoint's suffix, or has both the extension of the
+  // `kept` checkpoints and a word such as "best" or "last".
   [[nodiscard]] static bool is_cut_short(const Member& member, const Members& kept) {
     if (is_checkpoint_suffix(member.name.suffix)) return is_file(member.path);
     return !kept.empty() && member.path.has_extension() &&
            member.path.extension() == kept.front().path.extension() &&
-           split_name(member.text).is_singled_out && is_file(member.path);
+           split_name(member.text).has_marker_word && is_file(member.path);
   }
 
-  // From the largest groups, since a stray may be another framework's.
+  // Sets the run's profile. Tries the largest groups first, since a stray file may come from
+  // another framework.
   void recognise_framework() {
     size_t tried = 0;
-    for (const Peers& group : group_by_scheme(run_.members)) {
+    for (const SchemeGroup& group : group_by_scheme(run_.members)) {
       if (group.front()->name.kind > Kind::unnumbered || !are_checkpoints(group)) continue;
       for (const Member* member : group | std::views::take(2)) {
         Member opened = *member;
@@ -134,7 +139,7 @@ class Finder {
         run_.profile = opened.facts.profile;
         return;
       }
-      // A lone file is not asked once a series has given no answer.
+      // If a whole series is of no known framework, a lone file must not decide for the run.
       if (group.size() > 1 || ++tried == 3) return;
     }
   }
@@ -161,20 +166,23 @@ class Finder {
     }
   }
 
-  void sort_out(const std::string& pattern) {
+  // Recognises the framework, and removes the members that are not checkpoints, are unfinished, or
+  // are earlier averages.
+  void filter_candidates(const std::string& pattern) {
     if (!pattern.empty()) apply_pattern(Pattern(pattern));
     recognise_framework();
     if (pattern.empty()) assign_names(run_.members, *run_.profile);
-    if (pattern.empty()) forget_words_for_an_average(run_.members);
+    if (pattern.empty()) reclassify_false_averages(run_.members);
 
     Members kept;
     Members strays;
     std::optional<Error> refusal;
-    for (const Peers& group : group_by_scheme(run_.members)) {
+    for (const SchemeGroup& group : group_by_scheme(run_.members)) {
       const Name name = group.front()->name;
       const bool counts = !pattern.empty() || name.kind == Kind::temporary ||
                           are_checkpoints(group) || is_cut_short(*group.front(), kept) ||
-                          // A listed input opens as a tree, or else the error says what is wrong.
+                          // An input that the user listed must open, perhaps as a tree of files.
+                          // Otherwise opening throws an error that says why.
                           (run_.folder.empty() && open_checkpoint(group.front()->path));
       if (!counts && !refusal) refusal = find_unsupported(group.back()->path);
       if (refusal && name.kind == Kind::numbered && kept.empty() && !counts) throw Error(*refusal);
@@ -189,7 +197,7 @@ class Finder {
       }
     }
     if (kept.empty() && refusal) throw Error(*refusal);
-    // A config or a log could not be taken for a checkpoint, unless there are none.
+    // Unnumbered files, such as configs and logs, are mentioned only if no checkpoint was found.
     for (const Member& stray : strays) {
       if (stray.is_numbered() || kept.empty()) run_.pass_over(stray, "what is not a checkpoint");
     }
@@ -200,7 +208,8 @@ class Finder {
     run_.members = std::move(kept);
   }
 
-  // Where the trainer records its latest save, a later one is unfinished or from before a restart.
+  // Removes the checkpoints that are newer than the save which the trainer records as its latest.
+  // They are unfinished, or were left from before a restart.
   void pass_over_what_is_after_the_latest() {
     if (run_.profile->read_latest == nullptr) return;
     const auto found =
@@ -227,8 +236,8 @@ class Finder {
   Run run_;
 };
 
-// Whether a folder that was given as a run is one checkpoint, such as "step-100", whose files are
-// its shards. Choosing among those files would give a piece of a model.
+// Returns whether a folder that was given as a run is really one checkpoint, such as "step-100",
+// whose files are shards. Choosing among the shards would yield only part of a model.
 bool is_one_checkpoint(const fs::path& folder) {
   if (read_names({base_name(folder)}).front().kind != Kind::numbered ||
       !looks_like_checkpoint(folder))
@@ -248,18 +257,19 @@ bool is_one_checkpoint(const fs::path& folder) {
 Run find_candidates(const std::vector<fs::path>& inputs, const std::string& pattern,
                     CheckpointCache& cache) {
   if (inputs.size() == 1) {
-    std::optional<Run> run = Finder(cache).on_branches(without_secrets(inputs.front()), pattern);
+    std::optional<Run> run =
+        CandidateFinder(cache).on_branches(without_secrets(inputs.front()), pattern);
     if (run) return std::move(*run);
   }
   std::vector<fs::path> paths;
   std::ranges::transform(inputs, std::back_inserter(paths), as_input);
-  // A folder that is being watched is a run, however little it holds so far.
+  // A watched folder (`is_ready` is set) is always a run, however few files it holds so far.
   const bool may_be_one = pattern.empty() && !cache.is_ready;
   if (paths.size() > 1 || !is_folder(paths.front()) ||
       (may_be_one && is_one_checkpoint(paths.front()))) {
-    return Finder(cache).among(paths, pattern);
+    return CandidateFinder(cache).among(paths, pattern);
   }
-  return Finder(cache).in_folder(paths.front(), pattern);
+  return CandidateFinder(cache).in_folder(paths.front(), pattern);
 }
 
 std::vector<Member> name_listed(const std::vector<fs::path>& paths) {

@@ -1,4 +1,5 @@
-// Tells the checkpoints in a folder from its other files, with a look at only a few of each kind.
+// Separates the checkpoints in a folder from the other files, opening only a few of each group of
+// similarly named entries.
 #pragma once
 
 #include <filesystem>
@@ -9,12 +10,13 @@
 
 namespace ckavg {
 
-/// A run whose members are all that may be checkpoints, named but in no order. Most are not open
-/// yet. `pattern`, if not empty, picks the names that count, and its group is the step.
+/// Returns a run whose members are all the entries that may be checkpoints. Their names are parsed,
+/// but they are unsorted and most are not opened yet. If `pattern` is not empty, only matching
+/// names count, and its capture group is the step.
 Run find_candidates(const std::vector<std::filesystem::path>& inputs, const std::string& pattern,
                     CheckpointCache& cache);
 
-/// Listed checkpoints with their names read, and nothing else.
+/// Returns a member for each path that the user listed, with the name parsed. Opens no file.
 std::vector<Member> name_listed(const std::vector<std::filesystem::path>& paths);
 
 }  // namespace ckavg

@@ -16,7 +16,8 @@
 namespace ckavg {
 namespace {
 
-// A copy of a checksummed file is known by its checksums, without reading it.
+// Returns whether two tensors have equal stored checksums and layouts, which identifies a copy
+// without reading the data.
 bool have_same_checksums(const Tensor& a, const Tensor& b) {
   const auto are_same = [](const Piece& x, const Piece& y) {
     return x.record->crc != Crc::none && x.record->crc == y.record->crc &&
@@ -26,13 +27,14 @@ bool have_same_checksums(const Tensor& a, const Tensor& b) {
   return a.dtype() == b.dtype() && std::ranges::equal(a.pieces(), b.pieces(), are_same);
 }
 
-// Compares each tensor of `a` with the one in `b` that has its name after `prefix`.
+// Compares each tensor of `a` with the tensor of `b` that is named `prefix` plus the same name.
+// Unless `is_one_set`, distances are measured separately for the set of tensors under each key.
 Likeness compare_under(const EntriesByName& a, const EntriesByName& b, const std::string& prefix,
                        bool is_one_set) {
   const bool has_matrix = std::ranges::any_of(a, [](const auto& item) {
     return item.second->tensor() != nullptr && item.second->tensor()->shape().size() > 1;
   });
-  std::map<std::string, std::vector<Counterparts>> pairs;  // By the key of their set.
+  std::map<std::string, std::vector<Counterparts>> pairs;  // Indexed by the set's key.
   bool are_same = true;
   for (const auto& [name, entry] : a) {
     const auto other = b.find(prefix + name);
@@ -40,7 +42,7 @@ Likeness compare_under(const EntriesByName& a, const EntriesByName& b, const std
     const Tensor* x = entry->tensor();
     const Tensor* y = other->second->tensor();
     const bool are_plain = x != nullptr && y != nullptr;
-    // A vector beside the model may be a log, which grows.
+    // A vector stored beside the model may be a log, whose length grows during training.
     if (are_plain && has_matrix && x->shape().size() == 1 && y->shape().size() == 1 &&
         x->shape() != y->shape()) {
       are_same = false;
@@ -54,7 +56,8 @@ Likeness compare_under(const EntriesByName& a, const EntriesByName& b, const std
                             same_contents(*entry, *other->second));
   }
   if (are_same) return Likeness::same;
-  // One set that has changed little is enough, since another may be an optimizer's moments.
+  // A single set that has changed little shows that the checkpoints are related. The other sets may
+  // be an optimizer's moments, which change a lot.
   constexpr size_t kMostSets = 200;
   bool is_any_unrelated = false;
   for (const auto& [key, tensors] : pairs | std::views::take(kMostSets)) {
@@ -65,8 +68,9 @@ Likeness compare_under(const EntriesByName& a, const EntriesByName& b, const std
   return is_any_unrelated ? Likeness::unrelated : Likeness::related;
 }
 
-// What looks like the model may be a frozen backbone or teacher, while another set is trained. A
-// known framework's model is the trained one.
+// Returns whether the checkpoints differ in a weight matrix outside the model. What looks like the
+// model may be a frozen backbone or teacher, while another set is trained. Returns false for a
+// known framework, whose model is always the trained set.
 bool differ_beside_model(const Checkpoint& a, const Checkpoint& b) {
   if (recognise(a.path, a.metadata).is_known()) return false;
   std::vector<bool> is_model(a.entries.size());
@@ -86,8 +90,9 @@ bool differ_beside_model(const Checkpoint& a, const Checkpoint& b) {
   return false;
 }
 
-// One checkpoint may have a wrapper's prefix in its names. And where no key says which set is the
-// model, all sets are compared, although a final export may hold only one of them.
+// Compares two checkpoints' weights, allowing for two differences. One checkpoint's names may have
+// a wrapper's prefix. And if no key identifies the model, all sets of tensors are compared, but a
+// final export may hold only one of those sets.
 Likeness compare_weights(const Checkpoint& first, const Checkpoint& second) {
   EntriesByName a = weights_by_name(first);
   EntriesByName b = weights_by_name(second);
@@ -113,7 +118,8 @@ Likeness compare_weights(const Checkpoint& first, const Checkpoint& second) {
                                                                          : closest;
 }
 
-// A name's score is rounded, and may be under a shorter name: "acc" for a stored "val_acc".
+// Adds the scores in a checkpoint's name to `facts`, except for those that repeat a stored metric.
+// A score in a name is rounded, and its label may be shortened: "acc" for a stored "val_acc".
 void add_named_scores(const Name& name, Facts& facts) {
   for (const auto& [metric, value] : name.metrics) {
     const auto is_stored = [&](const auto& stored) {
@@ -136,13 +142,14 @@ void CheckpointCache::open(Member& member) {
     if (is_no_fault_of_the_file(error)) throw;
     member.problem = error;
   }
-  // A number that is called a step or an epoch in the name is better evidence than an unusual key.
+  // A number that the name labels as a step or an epoch is better evidence than a counter stored
+  // under an unusual key.
   if (!member.name.step && !member.name.epoch) member.counter = member.facts.counter;
   add_named_scores(member.name, member.facts);
 }
 
 void CheckpointCache::open_all(std::span<Member> members) {
-  // Each takes several requests, one after another, so on a server many are opened at once.
+  // Opening a remote checkpoint takes several sequential requests, so open many in parallel.
   if (!members.empty() && store_of(members.front().path).is_remote()) {
     std::vector<std::optional<Facts>*> known;
     for (const Member& member : members) known.push_back(&seen_[member.path].facts);
@@ -152,7 +159,7 @@ void CheckpointCache::open_all(std::span<Member> members) {
       try {
         found[i] = read_facts(members[i].path, read_metadata(members[i].path));
       } catch (const Error& error) {
-        // Any other failure is met again below, and becomes that member's problem.
+        // Any other error recurs in the loop below, which records it in `Member::problem`.
         if (is_no_fault_of_the_file(error)) throw;
       }
     });

@@ -10,33 +10,37 @@
 
 namespace ckavg {
 
+/// How the weights of two checkpoints compare, from most to least alike.
 enum class Likeness : uint8_t {
-  same,         ///< They have the very same weights.
-  related,      ///< Nothing speaks against their being of one training.
+  same,         ///< The weights are identical.
+  related,      ///< The weights may come from one training: nothing shows otherwise.
   unrelated,    ///< The same architecture from another initialisation.
-  other_model,  ///< They have other tensors, or one has no weights.
+  other_model,  ///< The tensors differ in name, shape or type, or one side has no weights.
 };
 
-/// Looks into a run's checkpoints, and remembers what it saw. A caller that scans a run again and
-/// again keeps one, and tells it what has changed.
+/// Opens and compares a run's checkpoints, and caches the results by path. A caller that scans a
+/// run repeatedly keeps one cache, and calls `forget` for each path that has changed.
 class CheckpointCache {
  public:
-  /// If set, a checkpoint for which it is false is left out of the run, as one still being written.
+  /// Optional callback, set when a run is watched. If it returns false, the checkpoint counts as
+  /// still being written, and is left out of the run.
   std::function<bool(const Member&, const Profile&)> is_ready;
 
-  /// Fills in its facts or its problem.
+  /// Fills in `member.facts` or, if the checkpoint cannot be read, `member.problem`.
   void open(Member& member);
   void open_all(std::span<Member> members);
 
-  /// False also for one that does not open.
+  /// Returns whether the checkpoint has floating-point weights. Returns false if it does not open.
   bool holds_weights(const Member& member);
 
-  /// Why its tensors cannot be listed, although its step and its metrics may have been read.
+  /// Returns the error if corruption keeps the checkpoint's tensors from being listed. Its step and
+  /// metrics may be readable even so.
   std::optional<Error> damage_of(const Member& member);
 
-  /// One that does not open counts as related.
+  /// Compares the weights of two checkpoints. Returns `related` if either does not open.
   Likeness compare(const Member& a, const Member& b);
 
+  /// Drops all cached results that involve `path`.
   void forget(const std::filesystem::path& path);
 
  private:
@@ -44,7 +48,7 @@ class CheckpointCache {
     std::optional<Facts> facts;
     std::optional<bool> holds_weights;
     std::optional<Error> damage;
-    std::map<std::filesystem::path, Likeness> likeness;  // Both sides have it.
+    std::map<std::filesystem::path, Likeness> likeness;  // Cached under both paths of each pair.
   };
 
   std::map<std::filesystem::path, Seen> seen_;

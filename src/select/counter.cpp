@@ -12,7 +12,7 @@
 namespace ckavg {
 namespace {
 
-// Each is a number in a name, and the number that is stored under some key.
+// One pair for each checkpoint: the number in its name, and the number stored under some key.
 using Points = std::vector<std::pair<double, double>>;
 
 std::optional<int64_t> number_in_name(const Member& member) {
@@ -29,7 +29,8 @@ std::optional<int64_t> whole_number_at(const Member& member, const std::string& 
   return is_count ? std::optional(static_cast<int64_t>(value)) : std::nullopt;
 }
 
-// Empty unless every checkpoint has the key, and the value rises wherever the name does.
+// Returns the points for `key`. Returns none unless every readable checkpoint has the key, and the
+// value rises whenever the name's number rises.
 Points rising_points(const Chain& chain, const std::string& key) {
   Points points;
   const Member* before = nullptr;
@@ -47,7 +48,8 @@ Points rising_points(const Chain& chain, const std::string& key) {
 bool lie_on_a_line(const Points& points) {
   const auto [x, y] = points[0];
   const auto [run, rise] = std::pair(points[1].first - x, points[1].second - y);
-  // Two points always do, so they must also be in proportion to their names, counted from 0 or 1.
+  // Two points always lie on a line, so the stored numbers must also be proportional to the names'
+  // numbers, counted from 0 or from 1.
   const auto is_in_proportion = [&](double shift) {
     return std::abs((y * run) - ((x + shift) * rise)) <= run;
   };
@@ -65,7 +67,7 @@ void add_notes(const std::vector<Member*>& members) {
   }
 }
 
-// Gives the files that have no number the one that their names would have had.
+// Assigns each unnumbered file the number that its name would have had, from its value of `key`.
 void number_like_the_names(const Member& numbered, const std::string& key,
                            const std::vector<Member*>& others) {
   const int64_t offset =
@@ -94,13 +96,13 @@ void find_counter(std::vector<Chain>& chains, const std::vector<Member*>& others
   const auto says_nothing = [](const Member* member) { return member->facts.numbers.empty(); };
   if (std::ranges::any_of(others, says_nothing) && all.size() < 100) add_notes(all);
 
-  // Any number may rise a few times by chance, but hardly five times running.
+  // Any stored number may rise a few times by chance, but hardly five times in a row.
   constexpr size_t kBeyondChance = 6;
   std::string best;
   std::tuple<bool, double> best_merit;
   for (const auto& [key, value] : sound->facts.numbers) {
     const Points points = rising_points(chain, key);
-    if (points.size() < 2 || names_record(key)) continue;
+    if (points.size() < 2 || names_best_so_far(key)) continue;
     const bool is_linear = lie_on_a_line(points);
     if (!is_linear && !names_progress(key) && points.size() < kBeyondChance) continue;
     const double rise = points.back().second - points.front().second;
@@ -108,7 +110,7 @@ void find_counter(std::vector<Chain>& chains, const std::vector<Member*>& others
         std::abs(points.front().first - points.front().second) <= 1) {
       number_like_the_names(*sound, key, others);
     }
-    // The finest count tells the most checkpoints apart.
+    // Prefer the counter that rises fastest, since it distinguishes the most checkpoints.
     const std::tuple merit(is_linear || names_progress(key), rise);
     if (merit <= best_merit) continue;
     best = key;
@@ -119,7 +121,7 @@ void find_counter(std::vector<Chain>& chains, const std::vector<Member*>& others
   }
 }
 
-void follow_unit_of_bounds(Run& run, const Selection& selection) {
+void resolve_unit_of_bounds(Run& run, const Selection& selection) {
   const auto stored = [](const Member& m) { return m.facts.step ? m.facts.step : m.counter; };
   const auto is_named_by_step = [](const Member& m) { return m.is_numbered() && m.name.step; };
   const auto goes_back = [&](const Member& a, const Member& b) { return stored(a) >= stored(b); };

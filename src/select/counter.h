@@ -1,5 +1,6 @@
-// A script may store its step under any key. The step is the stored number that rises with the
-// numbers in the checkpoints' names, and it then places the files that have no number.
+// Finds the step of checkpoints from an unknown framework, whose script may store it under any key.
+// The step is the stored number that rises with the numbers in the checkpoints' names. That number,
+// the counter, then orders the files whose names have no number.
 #pragma once
 
 #include <vector>
@@ -8,13 +9,14 @@
 
 namespace ckavg {
 
-/// Sets `Member::counter` in the open `chains` and in `others`, if some stored number qualifies.
-/// The first chain is the evidence, and is oldest first.
+/// Sets `Member::counter` in `chains` and in `others`, if some stored number qualifies. The members
+/// must be open. The key is chosen from the first chain alone, which must be sorted oldest first.
 void find_counter(std::vector<Chain>& chains, const std::vector<Member*>& others);
 
-/// Names may count saves or epochs where the checkpoints store steps. If --since, --until or
-/// --min-gap is beyond every number in the names, it can only mean the stored steps, and this
-/// function makes those the members' steps. It warns if the bound could mean either.
-void follow_unit_of_bounds(Run& run, const Selection& selection);
+/// Decides whether --since, --until and --min-gap count stored steps or the numbers in the names,
+/// which may count saves or epochs. A bound above every number in the names can only mean stored
+/// steps, so each `Member::step` becomes the stored step. If a bound could mean either and the
+/// checkpoints have a `Facts::step`, uses the stored steps and warns.
+void resolve_unit_of_bounds(Run& run, const Selection& selection);
 
 }  // namespace ckavg

@@ -12,22 +12,22 @@ namespace {
 
 using Numbering = std::optional<int64_t> (*)(const Member&);
 
-// One way to join: a column of the log, one of the checkpoints' numbers, and an offset between
-// them.
+// One candidate match between rows and checkpoints: an axis of the log (step or epoch), one kind of
+// checkpoint number, and the offset from a checkpoint's number to its row's.
 struct Fit {
   const LogAxis* axis = nullptr;
   std::string_view unit;
   int64_t offset = 0;
   std::map<const Member*, int64_t> rows;  // The number of each checkpoint's row, if it has one.
   size_t numbered = 0;                    // How many checkpoints have a number of this kind.
-  int64_t lowest = 0;                     // Of those numbers.
+  int64_t lowest = 0;                     // The range of the checkpoints' numbers.
   int64_t highest = 0;
 
   [[nodiscard]] bool is_complete() const { return !rows.empty() && rows.size() == numbered; }
 };
 
-// Where several checkpoints share a number, as the saves within one epoch do, the row belongs to
-// the last. `members` are oldest first.
+// Matches `members`, which are oldest first, to the rows of `axis` at `offset`. If several
+// checkpoints share a number, as the saves within one epoch do, the row belongs to the newest.
 template <typename Number>
 Fit fit_numbers(const LogAxis& axis, std::string_view unit, std::span<Member* const> members,
                 const Number& number_of, int64_t offset) {
@@ -46,7 +46,8 @@ Fit fit_numbers(const LogAxis& axis, std::string_view unit, std::span<Member* co
   return fit;
 }
 
-// Logs and names count from 0 or from 1, and that leaves only some offsets possible.
+// Returns whether the fit has rows and a plausible offset. Logs and names count from 0 or from 1,
+// so a log that starts at 1, for example, cannot be one behind the names.
 bool is_possible(const Fit& fit) {
   return !fit.rows.empty() && !(fit.offset < 0 && (fit.axis->first == 1 || fit.lowest == 0)) &&
          !(fit.offset > 0 && fit.axis->first == 0);
@@ -57,8 +58,9 @@ JoinedScores scores_of(const Fit& fit, std::string doubt = "") {
   for (const auto& [member, number] : fit.rows)
     joined.scores[member] = {fit.axis->cells.at(number), fmt::format("{} {}", fit.unit, number)};
   if (fit.axis->starts_twice && joined.doubt.empty()) {
-    joined.doubt = fmt::format("it has several values at {} {}, and the last of each {} is taken",
-                               fit.unit, fit.axis->first.value_or(0), fit.unit);
+    joined.doubt =
+        fmt::format("the log has several values at {} {}, and the last of each {} is taken",
+                    fit.unit, fit.axis->first.value_or(0), fit.unit);
   }
   return joined;
 }
@@ -100,7 +102,7 @@ class Joiner {
     JoinedScores joined;
     for (const auto& [member, cell] : series_.by_name) joined.scores[member] = {cell};
     if (series_.repeats_a_name)
-      joined.doubt = "it gives one checkpoint several values, and the last is taken";
+      joined.doubt = "the log gives one checkpoint several values, and the last is taken";
     return joined;
   }
 
@@ -119,8 +121,10 @@ class Joiner {
                             : fit_numbers(series_.by_epoch, "epoch", members_, number_of, 0);
   }
 
-  // The fits of the first kind of pairing that gives a row to every checkpoint or, failing that, to
-  // any. Steps are paired with steps and epochs with epochs before anything else is tried.
+  // Tries each pairing of a log axis with a kind of checkpoint number, at each of `offsets`.
+  // Returns the fits of the first pairing that has a row for every checkpoint or, failing that, of
+  // the pairing with the most rows. Steps are paired with steps, and epochs with epochs, before any
+  // guess.
   [[nodiscard]] std::vector<Fit> fits(std::initializer_list<int64_t> offsets) const {
     const Numbering named_step = [](const Member& m) {
       return m.name.step ? m.name.step : m.facts.step;
@@ -133,7 +137,7 @@ class Joiner {
       const LogAxis& axis;
       std::string_view unit;
       Numbering number_of;
-      bool is_guess = false;  // Nothing says that the two count the same thing.
+      bool is_guess = false;  // The axis and the number may count different things.
     };
     const LogAxis& steps = series_.by_step;
     const LogAxis& epochs = series_.by_epoch;
@@ -146,7 +150,7 @@ class Joiner {
       std::vector<Fit> found;
       for (const int64_t offset : offsets) {
         Fit fit = fit_numbers(axis, unit, members_, number_of, offset);
-        // A log of every step has rows at 1, 2 and 3 too, but those are not the first three epochs.
+        // A log of every step has rows 1, 2 and 3 too, but those rows are not epochs 1 to 3.
         const bool goes_far_beyond = is_guess && !is_named_by_user_ && !fit.rows.empty() &&
                                      axis.last.value_or(0) / 3 > fit.highest &&
                                      axis.cells.contains(fit.highest + 1);
@@ -164,9 +168,9 @@ class Joiner {
     return std::ranges::max(some, {}, [](const Fit& fit) { return fit.rows.size(); }).rows.size();
   }
 
-  // Whether the checkpoints store the numbers that their names have. The log then most likely has
-  // that same variable.
-  [[nodiscard]] bool store_their_names() const {
+  // Returns whether each checkpoint stores the number that is in its name. If so, the log most
+  // likely records the same variable.
+  [[nodiscard]] bool stored_numbers_match_names() const {
     return std::ranges::all_of(members_, [](const Member* member) {
       const Name& name = member->name;
       const Facts& facts = member->facts;
@@ -177,7 +181,8 @@ class Joiner {
     });
   }
 
-  [[nodiscard]] bool store_one_less() const {
+  // Returns whether each checkpoint's stored epoch is one less than the number in its name.
+  [[nodiscard]] bool stored_epochs_are_one_less() const {
     return std::ranges::all_of(members_, [](const Member* member) {
       const std::optional<int64_t> named =
           member->name.epoch ? member->name.epoch : member->name.count;
@@ -193,18 +198,18 @@ class Joiner {
     std::erase_if(found, [&](const Fit& fit) { return fit.rows.size() < most; });
     const Fit& first = found.front();
     if (found.size() == 1) {
-      // Rows 0 to 4 for the checkpoints 1 to 5 may also be an evaluation before training, and none
-      // yet of the newest checkpoint.
-      const bool may_lack_newest =
-          first.offset < 0 && fits_as_it_is && !first.axis->is_trained_at_zero && !store_one_less();
-      return scores_of(first, may_lack_newest ? "its numbers are taken to be one below the "
+      // Rows 0 to 4 for checkpoints 1 to 5 have a second reading: row 0 is an evaluation before
+      // training, and the newest checkpoint has not been evaluated yet.
+      const bool may_lack_newest = first.offset < 0 && fits_as_it_is &&
+                                   !first.axis->is_trained_at_zero && !stored_epochs_are_one_less();
+      return scores_of(first, may_lack_newest ? "the log's numbers are taken to be one below the "
                                                 "checkpoints', which the rows only suggest"
                                               : "");
     }
     // With any other offset, the log would have gone on past the newest checkpoint.
     const bool ends_together = first.offset == 0 && first.axis->last == first.highest;
     const bool has_no_gap = first.highest - first.lowest + 1 == std::ssize(first.rows);
-    if (first.is_complete() && ends_together && (has_no_gap || store_their_names()))
+    if (first.is_complete() && ends_together && (has_no_gap || stored_numbers_match_names()))
       return scores_of(first);
     return ambiguous(first, found[1]);
   }

@@ -23,7 +23,7 @@ void check_order(const Members& members, Diagnostics& found) {
   found.add(
       Code::input_order,
       "{} is listed before {}, which is older. The weighting goes by the order of the list, so the "
-      "newest does not weigh as such. List them oldest first, or add --last {}",
+      "newest input does not get the weight meant for it. List them oldest first, or add --last {}",
       quote(newer->path.native()), quote(std::next(newer)->path.native()), members.size());
 }
 
@@ -34,10 +34,10 @@ void check_ranks(const Members& members, Diagnostics& found) {
   };
   const auto first = std::ranges::adjacent_find(members, are_ranks);
   if (first == members.end()) return;
-  found.add(
-      Code::ranks_averaged,
-      "{} and {} are named as two ranks' shares of one model. If they are, their mean is no model",
-      quote(first->path.native()), quote(std::next(first)->path.native()));
+  found.add(Code::ranks_averaged,
+            "{} and {} are named as two ranks' shares of one model. If they are, their mean is not "
+            "a usable model",
+            quote(first->path.native()), quote(std::next(first)->path.native()));
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ std::optional<int64_t> step_of(const std::filesystem::path& path, const Facts& f
   const std::string text = checkpoint_name(path);
   const Name name = read_name(text, *facts.profile);
   if (name.step || name.epoch) return name.step ? name.step : name.epoch;
-  // On its own, the number in "resnet_50.pt" is no step.
+  // An unlabelled number counts only in a name such as "ckpt_50.pt", and not in "resnet_50.pt".
   const bool counts = contains(lowercase(text), "checkpoint") || contains(lowercase(text), "ckpt");
   return counts ? name.count : std::nullopt;
 }

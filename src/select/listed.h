@@ -1,4 +1,5 @@
-// Inputs that the user lists are taken as they are. This only says where they look wrong.
+// Checks the inputs that the user listed explicitly. The list is used as given, so the checks only
+// warn.
 #pragma once
 
 #include <optional>
@@ -9,11 +10,12 @@
 
 namespace ckavg {
 
-/// The stored step, or else the one in the name.
+/// Returns the checkpoint's stored step, or else the step or epoch in its name.
 std::optional<int64_t> step_of(const std::filesystem::path& path, const Facts& facts);
 
-/// `inputs` and their `facts` are oldest first, by the user's word. `order_matters` if they are
-/// weighed by age.
+/// Returns warnings about unfinished saves, a wrong order, the shards of different ranks, and a run
+/// given as the only input. `inputs` and `facts` are in the user's order, which is assumed to be
+/// oldest first. `order_matters` is true if the inputs are weighted by age.
 Diagnostics check_listed(std::span<const CheckpointPtr> inputs, std::span<const Facts> facts,
                          bool order_matters);
 

@@ -17,9 +17,10 @@ namespace fs = std::filesystem;
 
 bool are_equal(double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); }
 
-class Gatherer {
+class LogGatherer {
  public:
-  Gatherer(std::span<Member* const> members, const std::function<bool(const std::string&)>& wanted)
+  LogGatherer(std::span<Member* const> members,
+              const std::function<bool(const std::string&)>& wanted)
       : wanted_(wanted) {
     for (const Member* member : members) {
       const Name& name = member->name;
@@ -71,12 +72,13 @@ class Gatherer {
   };
 
   struct Stream {
-    std::unordered_map<std::string, std::optional<size_t>> places;  // Of its series, by metric.
+    // By metric: the index in `result_.series`, or empty if the metric is not wanted.
+    std::unordered_map<std::string, std::optional<size_t>> places;
     std::vector<Restart> restarts;
   };
 
-  // A table may name a checkpoint by any ending of its path, with or without its suffix. A spelling
-  // that fits two checkpoints names neither.
+  // Registers the names by which a table may refer to `member`: any trailing part of its path, with
+  // or without the suffix. A spelling that fits two checkpoints refers to neither.
   void add_names_of(const Member& member) {
     const auto add = [&](const std::string& spelling) {
       const auto [known, is_new] = by_name_.emplace(lowercase(spelling), &member);
@@ -96,7 +98,8 @@ class Gatherer {
     for (const std::string& copy : member.copies) add(copy);
   }
 
-  // The run may have been moved since the table was made, so the longest ending that fits counts.
+  // Returns the member that a table's cell names, or null. The run may have been moved since the
+  // table was written, so the longest trailing part of the path that matches is used.
   [[nodiscard]] const Member* member_named(std::string name) const {
     std::ranges::replace(name, '\\', '/');
     name = lowercase(name);
@@ -184,7 +187,7 @@ class Gatherer {
 GatheredLogs gather_logs(std::span<const logs::LogFile> files, std::span<Member* const> members,
                          const std::function<bool(const std::string&)>& wanted,
                          bool is_named_by_user) {
-  Gatherer gatherer(members, wanted);
+  LogGatherer gatherer(members, wanted);
   for (const logs::LogFile& file : files) gatherer.read(file, is_named_by_user);
   return std::move(gatherer).finish();
 }

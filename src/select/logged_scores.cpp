@@ -27,9 +27,10 @@ fs::path folder_above(const fs::path& path) {
              : fs::path(".");
 }
 
-// The folders in which to look for the logs of the checkpoints in `home`, nearest first. A folder
-// outside the run is searched only if `home` is named as its subfolder for checkpoints.
-std::vector<fs::path> places_around(const fs::path& home, const Run& run, bool is_only_home) {
+// Returns the folders to search for the logs of the checkpoints in the folder `home`, nearest
+// first. The search leaves the run only for the parent of a `home` with a name such as
+// "checkpoints".
+std::vector<fs::path> log_search_folders(const fs::path& home, const Run& run, bool is_only_home) {
   std::vector<fs::path> places = {home};
   const auto is_below_root = [&](const fs::path& folder) {
     return !run.root.empty() && is_within(folder, run.root) && !same_file(folder, run.root);
@@ -79,8 +80,9 @@ class LogJoiner {
     return quote(candidate.series->file->path.native());
   }
 
-  // A run often logs one metric in several files. The one with the most scores counts, and the
-  // others must agree with it. A log for people is rounded, so it counts only if there is no other.
+  // Records one metric, which a run often logs in several files. The file with the most scores is
+  // used, and the other files must agree with it. A text log has rounded values, so it is used only
+  // if no other log has scores.
   void add_metric(const std::string& name, std::vector<Candidate> candidates) {
     std::ranges::stable_sort(candidates, std::greater(), [](const Candidate& candidate) {
       const size_t scores = candidate.joined.scores.size();
@@ -107,7 +109,8 @@ class LogJoiner {
       add_scores(name, candidate, best);
     }
     if (!best.joined.doubt.empty()) {
-      result.doubts[name].add(Code::doubtful_score, "the scores in {} may be others': {}. {}",
+      result.doubts[name].add(Code::doubtful_score,
+                              "the scores in {} may belong to other checkpoints: {}. {}",
                               file_of(best), best.joined.doubt, kGiveTable);
     }
   }
@@ -158,11 +161,11 @@ ScoresInLogs read_logged_scores(const Run& run, std::span<Member* const> members
     joiner.read(as_input(named), members, checkpoints);
     return std::move(joiner.result);
   }
-  // Where a resume has saved into a folder of its own, each folder's checkpoints take the rows of
-  // the log that is nearest to them.
+  // If a resumed training saved into a new folder, each folder's checkpoints take their scores from
+  // the log nearest to that folder.
   for (const auto& [home, own] : by_home) {
     std::set<fs::path> skipped = checkpoints;
-    for (const fs::path& place : places_around(home, run, by_home.size() == 1)) {
+    for (const fs::path& place : log_search_folders(home, run, by_home.size() == 1)) {
       if (!is_folder(place) || joiner.read(place, own, skipped)) break;
       skipped.insert(place);
     }

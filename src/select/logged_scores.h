@@ -1,4 +1,4 @@
-// Finds the logs of a run, and gives each checkpoint its score from them.
+// Finds a run's logs, and reads each checkpoint's scores from them.
 #pragma once
 
 #include <filesystem>
@@ -13,6 +13,8 @@ namespace ckavg {
 
 struct FoundScore {
   double value = 0;
+
+  /// Where the value was read, for display.
   std::string source;
 };
 
@@ -21,20 +23,24 @@ using FoundScores = std::map<const Member*, FoundScore>;
 
 struct ScoresInLogs {
   std::map<std::string, FoundScores> by_metric;
-  std::set<std::string> metrics;  ///< All that the logs have, for a message that lists them.
+  /// The logs' metric names, for a message that lists the choices.
+  std::set<std::string> metrics;
   Diagnostics diagnostics;
 
-  std::map<std::string, Diagnostics> doubts;  ///< By metric: warnings that apply if it is used.
+  /// By metric: warnings to report if that metric is used.
+  std::map<std::string, Diagnostics> doubts;
 
-  /// By metric: why its rows cannot be joined to the checkpoints, and what to do about that.
+  /// By metric: the error message if the metric's rows cannot be matched to the checkpoints.
   std::map<std::string, std::string> objections;
 };
 
-/// Whether two values may be one score, written once in float32 or with four decimals.
+/// Returns whether two values may be the same score, allowing for rounding to float32 or to four
+/// decimals.
 bool agree_as_scores(double a, double b);
 
-/// Reads `named` or, if that is empty, the logs in and around the checkpoints' folders. Keeps the
-/// metrics that `metric` could mean or, if that is empty, all that look like scores.
+/// Reads the log file or folder `named` or, if `named` is empty, the logs in and around the
+/// checkpoints' folders. Keeps the metrics that `metric` could mean or, if `metric` is empty, all
+/// metrics whose names look like scores.
 ScoresInLogs read_logged_scores(const Run& run, std::span<Member* const> members,
                                 const std::string& metric, const std::filesystem::path& named);
 

@@ -26,7 +26,8 @@ std::partial_ordering compare_stored(const Member& a, const Member& b) {
     const std::partial_ordering counters = compare(a.counter, b.counter);
     return epochs < 0 || epochs > 0 || !is_ordered(counters) ? epochs : counters;
   }
-  // A known framework counts steps from the start. A script's "step" may begin again at each epoch.
+  // A known framework counts steps from the start of training. An unknown script's "step" may
+  // restart at each epoch.
   const bool epoch_decides = !a.facts.profile->is_known() && (epochs < 0 || epochs > 0);
   return epoch_decides ? epochs : steps;
 }
@@ -41,12 +42,12 @@ std::partial_ordering compare_progress(const Member& a, const Member& b) {
   const auto step = [](const Member& m) { return m.name.step ? m.name.step : m.facts.step; };
   if (step(a) && step(b)) return compare(step(a), step(b));
 
-  // A name often counts epochs from 1 where the content counts from 0, so like is compared with
-  // like.
+  // A name often counts epochs from 1 where the stored epoch counts from 0, so compare the stored
+  // epochs if both members have one.
   const std::partial_ordering epochs =
       a.facts.epoch && b.facts.epoch ? compare_stored(a, b) : compare(a.epoch(), b.epoch());
   if (epochs != 0 || !a.is_numbered() || !b.is_numbered()) return epochs;
-  // Within an epoch, one that is named by the epoch alone is its end.
+  // A checkpoint that is named by the epoch alone is the last of that epoch.
   return a.name.step.value_or(a.name.offset) <=> b.name.step.value_or(b.name.offset);
 }
 

@@ -1,3 +1,5 @@
+// `Member` holds what selection knows about one checkpoint of a run. The functions below compare
+// how far into training two members are.
 #pragma once
 
 #include <compare>
@@ -16,15 +18,16 @@ namespace ckavg {
 /// One checkpoint of a run.
 struct Member {
   std::filesystem::path path;
-  std::string text;    ///< Its name within the run, which may have a slash in it.
+  std::string text;    ///< The name within the run, which may contain a slash.
   std::string folder;  ///< Listed inputs from different folders are different runs.
   Name name;
-  Facts
-      facts;  ///< With the metrics in its name, and those of its copies. Empty until it is opened.
+  /// Empty until the checkpoint is opened. The metrics include the scores in its name, and the
+  /// scores of its copies.
+  Facts facts;
 
   /// The numbered folder that holds only this checkpoint, such as "step_100" for
-  /// "step_100/model.pt". It equals `path` if that folder has several files of weights. Usually
-  /// empty.
+  /// "step_100/model.pt". Equals `path` if the folder has several files of weights, and so is
+  /// itself the checkpoint. Usually empty.
   std::filesystem::path tree;
 
   /// The stored number that counts progress, where the framework is unknown: see counter.h.
@@ -32,22 +35,23 @@ struct Member {
 
   std::vector<std::string> copies;  ///< The names of other files with the very same weights.
 
-  /// For the metrics that come from outside the checkpoint's own facts: where each was read.
+  /// Where each metric was read, for the metrics that came from outside the checkpoint.
   std::map<std::string, std::string> score_sources;
 
-  /// Why it cannot be read. It still takes its place, so that choosing it fails aloud.
+  /// The error, if the checkpoint cannot be read. The member keeps its position in the run, so that
+  /// choosing it fails instead of silently taking another checkpoint.
   std::optional<Error> problem;
 
-  /// The run's step or, where it does not count steps, its epoch. Empty if it has no place in the
-  /// run.
+  /// The checkpoint's step or, if the run does not count steps, its epoch. Empty if its position in
+  /// the run is unknown.
   std::optional<int64_t> step;
-  int64_t offset = Name::kEndOfEpoch;  ///< Tells apart those that have the same `step`.
+  int64_t offset = Name::kEndOfEpoch;  ///< Orders members that have the same `step`.
 
-  /// The member before it is at the same point of training, and has other weights.
+  /// True if the preceding member is at the same point of training, but has different weights.
   bool is_disputed = false;
 
-  /// It was written after the run's newest checkpoint. That may be by a second training, or by
-  /// `cp`.
+  /// True if the file was modified after the run's newest checkpoint, perhaps by a second training
+  /// or by `cp`.
   bool is_written_late = false;
 
   [[nodiscard]] bool is_open() const { return facts.profile != nullptr || problem; }
@@ -58,14 +62,14 @@ struct Member {
   }
 };
 
-/// Counts `copy`, which has the same weights, as another name for `kept`.
+/// Records `copy`, which has the same weights, as another name for `kept`, and merges its metrics.
 void absorb_copy(Member& kept, Member& copy);
 
-/// Which of the two is further into training, by the best evidence that both have. Unordered if
-/// they have none in common.
+/// Compares how far into training two members are, by the best evidence that both have in their
+/// names or contents. Returns `unordered` if they have no evidence in common.
 std::partial_ordering compare_progress(const Member& a, const Member& b);
 
-/// The same by what they store alone.
+/// Like `compare_progress`, but uses only stored values, and ignores the names.
 std::partial_ordering compare_stored(const Member& a, const Member& b);
 
 }  // namespace ckavg

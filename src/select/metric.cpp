@@ -14,7 +14,8 @@ namespace {
 using MemberPointers = std::vector<const Member*>;
 using MetricNames = std::set<std::string>;
 
-// "loss" also means the loss on held-out data, however the trainer spells that.
+// Returns whether the user's `wanted` may refer to `metric`. For example, "loss" also matches the
+// validation loss, whether that is spelled "val_loss", "eval/loss" or "loss-val".
 bool could_mean(const std::string& wanted, const std::string& metric) {
   const std::string name = lowercase(metric);
   const std::string ending = lowercase(wanted);
@@ -25,7 +26,8 @@ bool could_mean(const std::string& wanted, const std::string& metric) {
          is_one_of(name.substr(0, joint), {"eval", "val", "valid", "validation", "dev", "tune"});
 }
 
-// A checkpoint with no score of its own, such as "last", may have been saved by anything.
+// Returns the metrics that the trainer ranked by. Prefers metrics for which a checkpoint has a
+// score, since an unscored checkpoint such as "last" may have been saved by any callback.
 MetricNames monitored_by(const MemberPointers& members) {
   MetricNames scored;
   MetricNames all;

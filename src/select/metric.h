@@ -1,4 +1,5 @@
-// Settles which metric is meant and which way is better, and never guesses at either.
+// Decides which metric ranks the checkpoints, and whether higher or lower is better. If either is
+// ambiguous, throws instead of guessing.
 #pragma once
 
 #include <optional>
@@ -14,24 +15,27 @@ struct Ranking {
   std::string metric;
   Direction direction = Direction::minimize;
 
-  /// The direction comes only from the metric's name.
+  /// True if neither the user nor the checkpoints gave the direction, so that it was inferred from
+  /// the metric's name or is the caller's fallback.
   bool is_by_name = false;
 
-  /// Higher is better. Empty if the member has no finite value.
+  /// Returns the member's score, signed so that higher is better. Empty if it has no finite score.
   [[nodiscard]] std::optional<double> merit(const Member& member) const;
 };
 
-/// `fallback` is the direction where neither the selection, the run nor the metric's name gives
-/// one.
+/// Returns the metric and direction to rank `members` by. `fallback` is used if neither the
+/// selection, the checkpoints nor the metric's name determines the direction.
 Ranking find_ranking(const Run& run, const std::vector<const Member*>& members,
                      const Selection& selection, std::optional<Direction> fallback);
 
-/// The metric that the run ranks by. Empty if it names none, or several.
+/// Returns the metric that the trainer ranked `members` by. Empty if they name none, or several.
 std::string only_monitored(const std::vector<const Member*>& members);
 
+/// Throws an error that gives `reason`, and asks the user to pick one of `choices` with --metric.
 [[noreturn]] void ask_for_metric(const std::string& reason, const std::set<std::string>& choices);
 
-/// Whether it has a metric that `wanted` could mean or, if that is empty, any at all.
+/// Returns whether `member` has a metric that `wanted` could mean or, if `wanted` is empty, any
+/// metric.
 bool has_metric(const Member& member, const std::string& wanted);
 
 }  // namespace ckavg

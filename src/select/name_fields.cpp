@@ -46,11 +46,11 @@ Role role_of(std::string_view word) {
 
 bool is_progress(Role role) { return role == Role::epoch || role == Role::step; }
 
-bool singles_out(std::string_view word) {
+bool is_marker_word(std::string_view word) {
   return is_one_of(word, {"best", "last", "latest", "newest", "final", "current", "interrupted"});
 }
 
-bool says_nothing(std::string_view word) {
+bool is_generic_word(std::string_view word) {
   return is_one_of(word, {"checkpoint", "checkpoints", "ckpt", "chkpt", "ckp", "snapshot", "model",
                           "weights", "net", "state", "dict", "save", "saved", "global", "at", "t"});
 }
@@ -58,7 +58,7 @@ bool says_nothing(std::string_view word) {
 struct Token {
   std::string_view spelling;
   std::string word;            // In lower case. Empty for a number.
-  std::string_view separator;  // What stands before it.
+  std::string_view separator;  // The characters between the previous token and this token.
   double value = 0;
   bool is_whole = true;
   bool is_used = false;  // A word that names a metric, or labels the number before it.
@@ -115,13 +115,14 @@ Token read_word(std::string_view text, size_t start) {
   return {.spelling = spelling, .word = lowercase(spelling)};
 }
 
-// The "2nd" of "epoch_2nd_00007" names a stage of training, and is a word.
+// Returns whether `text` starts with an ordinal. The "2nd" of "epoch_2nd_00007" names a stage of
+// training, so it is read as a word.
 bool starts_with_ordinal(std::string_view text) {
   return text.size() >= 3 && is_one_of(text.substr(1, 2), {"st", "nd", "rd", "th"}) &&
          (text.size() == 3 || !is_letter(text[3]));
 }
 
-// In "f1=0.9" and "top5_0.93" the first number belongs to the metric's name.
+// Returns whether `digits` belongs to the metric's name, as in "f1=0.9" and "top5_0.93".
 bool extends_metric(const Token& word, const Token& digits, const Token& score) {
   if (word.is_number() || !digits.is_number() || !digits.separator.empty() || !score.is_number()) {
     return false;
@@ -202,7 +203,8 @@ class Splitter {
                                                                                 : nullptr;
   }
 
-  // A number is a score if a metric's name or an unknown "key=" stands before it.
+  // Records the number at token `i` as a score, and returns true, if a metric's name or an unknown
+  // "key=" precedes it.
   bool take_score(size_t i) {
     const Token* label = word_at(i - 1);
     if (label == nullptr) return false;
@@ -219,7 +221,8 @@ class Splitter {
     const auto is_part_of_name = [&](size_t before) {
       const Token* word = word_at(before);
       const std::string_view joint = tokens_[before + 1].separator;
-      if (word == nullptr || singles_out(word->word) || says_nothing(word->word)) return false;
+      if (word == nullptr || is_marker_word(word->word) || is_generic_word(word->word))
+        return false;
       return qualifies_metric(word->word) || is_metric_word(word->word) ||
              (has_key && joint != "-");
     };
@@ -236,12 +239,13 @@ class Splitter {
     const Token& number = tokens_[i];
     Field field{.value = number.value, .is_whole = number.is_whole};
     const Token* before = word_at(i - 1);
-    if (before != nullptr && !says_nothing(before->word) && !singles_out(before->word)) {
+    if (before != nullptr && !is_generic_word(before->word) && !is_marker_word(before->word)) {
       field.label = before->word;
       field.role = role_of(before->word);
       field.is_attached = number.separator.empty();
     }
-    // The label may follow, as in "3epoch" and "500_steps", unless it has a number of its own.
+    // The label may follow the number, as in "3epoch" and "500_steps", unless that word labels the
+    // next number.
     const Token* after = word_at(i + 1);
     if (field.role == Role::unknown && after != nullptr && after->word == "of")
       field.role = Role::rank;
@@ -262,8 +266,8 @@ class Splitter {
   void add_word(size_t i) {
     if (tokens_[i].is_used) return;
     const std::string& word = tokens_[i].word;
-    if (singles_out(word)) {
-      result_.is_singled_out = true;
+    if (is_marker_word(word)) {
+      result_.has_marker_word = true;
       result_.says_best = result_.says_best || word == "best";
       return;
     }
@@ -271,9 +275,10 @@ class Splitter {
     const bool labels_number = i + 1 < tokens_.size() && tokens_[i + 1].is_number();
     if (is_one_of(word, {"avg", "ave", "average", "averaged", "soup"})) result_.says_average = true;
     if (word == "tmp" || (word == "temp" && !labels_number)) result_.says_temporary = true;
-    // "best_val_loss.pt" and "best_epoch.pt" belong to whichever series they lie beside.
-    const bool is_common = says_nothing(word) || is_metric_word(word) || qualifies_metric(word) ||
-                           is_progress(role_of(word));
+    // Such words do not define a series: "best_val_loss.pt" and "best_epoch.pt" belong to whichever
+    // series is in their folder.
+    const bool is_common = is_generic_word(word) || is_metric_word(word) ||
+                           qualifies_metric(word) || is_progress(role_of(word));
     if (!is_common) result_.words.insert(word);
   }
 

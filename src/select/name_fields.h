@@ -1,4 +1,5 @@
-// Splits one name into words and numbers, and gives each number a role by the word next to it.
+// Splits one checkpoint's name into words and numbers, and assigns each number a role from the
+// adjacent word.
 #pragma once
 
 #include <cstdint>
@@ -16,19 +17,19 @@ struct Field {
     epoch,
     step,
     time,      ///< Part of a date or a time of day.
-    count,     ///< It grows with training, but nothing says what it counts.
+    count,     ///< Grows with training, but the name does not say what it counts.
     identity,  ///< A fold, a seed or a version: another value is another series.
-    rank,      ///< The same, for one process's share of a model.
+    rank,      ///< Like `identity`, but numbers one process's shard of a model.
     setting,   ///< Such as a learning rate, which may tell series apart or follow a schedule.
     unknown,
     ignored,
   };
 
   Role role = Role::unknown;
-  std::string label;  ///< The word before it, unless that is one such as "model" that says nothing.
+  std::string label;  ///< The preceding word, unless that is a generic word such as "model".
   double value = 0;
   bool is_whole = true;
-  bool is_attached = false;  ///< Nothing parts it from its label, as in "resnet50".
+  bool is_attached = false;  ///< True if no separator follows the label, as in "resnet50".
 };
 
 struct NameFields {
@@ -36,15 +37,15 @@ struct NameFields {
   std::string shape;
   std::vector<Field> fields;
   std::map<std::string, double> scores;
-  std::set<std::string> words;  ///< Those that could tell one series from another.
+  std::set<std::string> words;  ///< The words that could distinguish one series from another.
   std::string suffix;           ///< Such as ".pth.tar".
 
-  /// Scores that follow their metric directly, or after one dash. In a run that has "reward0.5",
-  /// the dash of "reward-0.5" is a minus sign.
+  /// The metrics whose score follows the label directly ("reward0.5"), and those whose score
+  /// follows one dash ("reward-0.5"). If a run has both forms, the dash is a minus sign.
   std::set<std::string> attached_scores;
   std::set<std::string> dashed_scores;
 
-  bool is_singled_out = false;  ///< By "best", "last", "final" or the like.
+  bool has_marker_word = false;  ///< The name has a word such as "best", "last" or "final".
   bool says_best = false;
   bool says_average = false;
   bool says_temporary = false;

@@ -21,7 +21,8 @@ int64_t whole(double value) {
   return std::isfinite(value) ? static_cast<int64_t>(std::clamp(value, -9e18, 9e18)) : 0;
 }
 
-// The names of one shape as a table, with a row for each name and a column for each of its numbers.
+// Infers the role of each number in names that have the same `NameFields::shape`. The table has a
+// row for each name, and a column for each number in the name.
 class Table {
  public:
   explicit Table(std::vector<const NameFields*> rows) : rows_(std::move(rows)) {
@@ -30,7 +31,7 @@ class Table {
     if (columns({Role::epoch, Role::step, Role::time}).empty()) {
       find_counts();
     } else {
-      judge_beside_labels();
+      classify_remaining_numbers();
     }
     // What is left is either the same in every name, as in "gpt2", or a score with no label.
     for (const size_t column : columns({Role::unknown, Role::setting})) {
@@ -78,7 +79,7 @@ class Table {
     return std::isnan(number) ? 0 : number;
   }
 
-  // Those with the first role come first, and so on.
+  // Returns the columns that have any of `roles`, in the order of `roles`.
   [[nodiscard]] Columns columns(std::initializer_list<Role> roles) const {
     Columns found;
     for (const Role role : roles) {
@@ -115,7 +116,7 @@ class Table {
     return found.begin()->front() >= least && found.rbegin()->front() <= most;
   }
 
-  // Ranks and folds count from 0 or 1 with no gap.
+  // Returns whether the column counts from 0 or 1 with no gap, as ranks and folds do.
   [[nodiscard]] bool has_no_gap(size_t column) const {
     const auto count = static_cast<double>(distinct({column}).size());
     return lies_within(column, 0, count - 1) || lies_within(column, 1, count);
@@ -130,7 +131,8 @@ class Table {
   }
   [[nodiscard]] Numbers progress(size_t row) const { return values(row, progress_columns()); }
 
-  // "2024-01-05" or "20240105", with the unlabelled numbers after it as the time of day.
+  // Marks dates such as "2024-01-05" or "20240105". Unlabelled numbers after a date are the time of
+  // day.
   void mark_dates() {
     for (size_t column = 0; column < roles_.size(); ++column) {
       const bool is_date = lies_within(column, 2000'01'01, 2099'12'31) ||
@@ -147,15 +149,17 @@ class Table {
     for (const size_t column : times) roles_[column] = Role::setting;
   }
 
-  // As in "epoch3_500" and "e3b500".
+  // Returns whether the column counts batches within the preceding epoch, as in "epoch3_500" and
+  // "e3b500".
   [[nodiscard]] bool is_batch_of_epoch(size_t column) const {
     return column > 0 && roles_[column - 1] == Role::epoch && columns({Role::step}).empty() &&
            is_one_of(field(column).label, {"", "b", "i"}) && is_whole(column) &&
            !has_no_gap(column);
   }
 
-  // Some numbers are labelled as progress, so the others are mostly something else.
-  void judge_beside_labels() {
+  // Assigns roles to the remaining numbers when some number is labelled as an epoch or a step, or
+  // is a date. The remaining numbers then seldom measure progress.
+  void classify_remaining_numbers() {
     for (const size_t column : columns({Role::unknown, Role::setting})) {
       if (!varies(column)) continue;
       Columns key = columns({Role::time, Role::epoch, Role::step, Role::identity, Role::rank});
@@ -179,7 +183,7 @@ class Table {
     }
   }
 
-  // No number is labelled as progress, so it must be among the unlabelled ones.
+  // Finds the progress among the unlabelled numbers, when no number is an epoch, a step or a date.
   void find_counts() {
     Columns candidates = columns({Role::unknown});
     std::erase_if(candidates, [&](size_t column) { return !is_whole(column); });
@@ -198,11 +202,11 @@ class Table {
     if (!varying.empty()) return;
 
     const Columns versions = columns({Role::identity});
-    const bool is_singled_out = rows_.front()->is_singled_out;
-    if (!candidates.empty() && !(is_singled_out && field(candidates.back()).is_attached)) {
+    const bool has_marker_word = rows_.front()->has_marker_word;
+    if (!candidates.empty() && !(has_marker_word && field(candidates.back()).is_attached)) {
       roles_[candidates.back()] = Role::count;
     } else if (versions.size() == 1 && field(versions.front()).label == "v" &&
-               varies(versions.front()) && !is_singled_out) {
+               varies(versions.front()) && !has_marker_word) {
       roles_[versions.front()] = Role::count;
       doubt_ = "they are numbered as versions, which may be separate trainings";
     }
@@ -216,8 +220,9 @@ class Table {
     return std::ranges::adjacent_find(sorted, falls) == sorted.end();
   }
 
-  // Steps count either from the start of training, or from the start of each epoch. Steps that go
-  // back at only some epochs, or as time goes on, are those of a restart.
+  // Sets `steps_restart_` if steps count from the start of each epoch, and not of training. Sets
+  // `doubt_` if steps go back at only some epochs, or while dates advance, which suggests a
+  // restart.
   void check_steps() {
     Columns key = columns({Role::identity, Role::rank});
     const auto series = static_cast<ptrdiff_t>(key.size());

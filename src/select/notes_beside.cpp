@@ -48,7 +48,7 @@ void add_notes_within(const fs::path& folder, int depth, std::vector<fs::path>& 
   }
 }
 
-// The notes of one folder, by the checkpoint's name that each has, or by its numbers.
+// Indexes the notes in one folder by file stem, and by the numbers in their names.
 class NoteIndex {
  public:
   explicit NoteIndex(const fs::path& folder) {

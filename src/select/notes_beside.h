@@ -1,5 +1,5 @@
-// Many trainers describe each checkpoint in a small JSON or YAML file: "meta_500.json" beside
-// "model_500.pt", or "state.json" within "step_500/".
+// Reads the "notes" in which many trainers describe each checkpoint: small JSON or YAML files, such
+// as "meta_500.json" beside "model_500.pt", or "state.json" within "step_500/".
 #pragma once
 
 #include <map>
@@ -10,7 +10,7 @@
 
 namespace ckavg {
 
-/// The numbers in those files, by their keys. A file that cannot be parsed has none.
+/// Returns the numbers in the members' notes, by key. Skips a file that cannot be parsed.
 std::map<std::string, FoundScores> read_notes_beside(std::span<Member* const> members);
 
 }  // namespace ckavg

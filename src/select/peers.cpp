@@ -28,39 +28,39 @@ void assign_names(Members& members, const Profile& profile) {
   for (size_t i = 0; i < members.size(); ++i) members[i].name = std::move(names[i]);
 }
 
-std::vector<Peers> group_by_scheme(Members& members) {
-  std::map<std::string, Peers> by_scheme;
+std::vector<SchemeGroup> group_by_scheme(Members& members) {
+  std::map<std::string, SchemeGroup> by_scheme;
   for (Member& member : members) {
     if (member.name.kind == Kind::ordinary) continue;
     by_scheme[member.is_numbered() ? member.name.scheme : '/' + member.text].push_back(&member);
   }
-  std::vector<Peers> groups;
+  std::vector<SchemeGroup> groups;
   for (auto& [scheme, group] : by_scheme) {
     std::ranges::stable_sort(group, std::greater(),
                              [](const Member* m) -> const auto& { return m->name.order; });
     groups.push_back(std::move(group));
   }
-  std::ranges::stable_sort(groups, std::greater(), [](const Peers& group) {
+  std::ranges::stable_sort(groups, std::greater(), [](const SchemeGroup& group) {
     return std::pair(group.front()->is_numbered(), group.size());
   });
   return groups;
 }
 
-bool are_checkpoints(const Peers& group) {
-  return any_of_a_few(group, [](const Member* member) {
+bool are_checkpoints(const SchemeGroup& group) {
+  return any_of_sample(group, [](const Member* member) {
     return member->is_tree() || looks_like_checkpoint(member->path);
   });
 }
 
-void forget_words_for_an_average(Members& members) {
-  const std::vector<Peers> groups = group_by_scheme(members);
-  const auto is_series = [](const Peers& group) {
+void reclassify_false_averages(Members& members) {
+  const std::vector<SchemeGroup> groups = group_by_scheme(members);
+  const auto is_series = [](const SchemeGroup& group) {
     return group.front()->is_numbered() && are_checkpoints(group);
   };
   const auto says_average = [](const Member& m) { return m.name.kind == Kind::average; };
   if (std::ranges::none_of(members, says_average) || std::ranges::any_of(groups, is_series)) return;
   const auto is_labelled = [](const Member& m) { return m.name.step || m.name.epoch; };
-  const bool has_others = std::ranges::any_of(groups, [](const Peers& group) {
+  const bool has_others = std::ranges::any_of(groups, [](const SchemeGroup& group) {
     return group.front()->name.kind == Kind::unnumbered && are_checkpoints(group);
   });
   std::map<std::set<std::string>, size_t> numbered;  // How many, by the words of their names.

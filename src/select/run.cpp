@@ -53,14 +53,15 @@ class Scanner {
     run_.unopened = unopened_.size();
     // The steps of a watched run name its averages, so they must not change as the run grows.
     if (!run_.profile->is_known() && !cache_.is_ready && selection_.pattern.empty())
-      follow_unit_of_bounds(run_, selection_);
+      resolve_unit_of_bounds(run_, selection_);
     if (uses_metric(selection_) || !selection_.last) add_metrics_of_run();
     if (uses_metric(selection_)) add_scores(run_, selection_);
     return std::move(run_);
   }
 
  private:
-  // The longest comes first.
+  // Moves the numbered members into chains, one for each folder and naming scheme, and returns the
+  // chains longest first. Moves the other members to `unnumbered`.
   std::vector<Chain> take_chains(std::vector<Member>& unnumbered) {
     std::map<std::pair<std::string, std::string>, Chain> by_scheme;
     for (Member& member : run_.members) {
@@ -70,7 +71,7 @@ class Scanner {
     }
     std::vector<Chain> chains;
     for (auto& [scheme, chain] : by_scheme) {
-      // Of two at one step the plainer name comes first, and stands for both if they are copies.
+      // At equal steps a name without "best" sorts first, and is kept if the two are copies.
       std::ranges::stable_sort(chain, [](const Member& a, const Member& b) {
         return a.name.order != b.name.order ? a.name.order < b.name.order
                                             : a.name.says_best < b.name.says_best;
@@ -91,6 +92,8 @@ class Scanner {
     return !is_named_by_step && !newest.facts.numbers.empty();
   }
 
+  // Returns whether the names alone determine the selection, so that most of the chain need not be
+  // opened.
   bool names_can_choose(Chain& chain) {
     const Name& name = chain.front().name;
     if (may_bound_stored_steps(chain.back())) return false;
@@ -103,14 +106,15 @@ class Scanner {
            (member.name.step ? member.name.step : member.name.count) > selection_.until;
   }
 
-  // The newest that the selection can take, and one more to check them against.
+  // Opens the newest checkpoints that the selection can take, and one more to check their order
+  // against.
   void open_newest(Chain& chain) {
     int64_t steps = 0;
     const Member* newer = nullptr;
     for (Member& member : std::views::reverse(chain)) {
       if (is_too_new(member)) continue;
       const bool is_new_step = newer == nullptr || newer->name.order != member.name.order;
-      // Telling which stored number is the step takes a few more: see counter.h.
+      // Identifying the stored number that is the step needs a few more checkpoints: see counter.h.
       if (is_new_step && steps > *selection_.last && (!needs_counter_ || steps >= 6)) return;
       cache_.open(member);
       if (member.facts.is_average) continue;
@@ -119,8 +123,9 @@ class Scanner {
     }
   }
 
-  // A shorter second training in the same folder ends at the file that was written last. File times
-  // prove nothing, since copying resets them, but they say where to look.
+  // Opens the most recently modified checkpoint and its successor, unless it is the chain's newest.
+  // A shorter second training in the same folder would end there. Modification times prove nothing,
+  // since copying resets them, but they show where to look.
   void open_where_another_training_would_end(Chain& chain) {
     std::vector<int64_t> times;
     for (const Member& member : chain) times.push_back(modified_time(member.path));
@@ -145,7 +150,8 @@ class Scanner {
     open_where_another_training_would_end(chain);
     if (names_can_choose(chain)) {
       open_newest(chain);
-      // Where a number is a slot that is used in turn, the first holds a later step than the last.
+      // The number in a name may be a slot that is reused in rotation. The first name then holds a
+      // later step than the last name, so open the first too.
       const Facts& newest = chain.back().facts;
       if (chain.front().name.count && (newest.step || newest.epoch || newest.counter))
         cache_.open(chain.front());
@@ -161,8 +167,8 @@ class Scanner {
     chain = opened();
   }
 
-  // Those that `stray` may be a copy of. In a long run, only the newest and those that were written
-  // at about the same time.
+  // Returns the members of which `stray` may be a copy. In a long run, returns only the newest few
+  // and the few whose modification times are closest to the stray's.
   std::vector<Member*> likely_originals(const Member& stray) {
     constexpr size_t kShortRun = 60;
     constexpr size_t kFew = 3;
@@ -182,7 +188,8 @@ class Scanner {
     return likely;
   }
 
-  // Whether it is an average, another model or a copy, and so can never matter.
+  // Returns whether `stray` is an average, another model or a copy, and so cannot affect the
+  // choice. Records the reason in the run.
   bool is_accounted_for(Member& stray, std::vector<Member>& other_strays) {
     cache_.open(stray);
     if (stray.facts.is_average) run_.pass_over(stray, "earlier averages");

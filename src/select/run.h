@@ -1,4 +1,4 @@
-// Finds the checkpoints of a run and puts them in order. It takes these steps, each with a file:
+// Finds the checkpoints of a run and puts them in order. Each stage has its own source file:
 //
 //   walk         which folder below the run holds the checkpoints
 //   candidates   what in the folder is a checkpoint, and which framework wrote it
@@ -26,41 +26,43 @@ struct Run {
   std::filesystem::path folder;  ///< Empty for listed inputs.
   const Profile* profile = &unknown_framework();
 
-  /// Oldest first. It lacks those that their names show to be too old for the selection.
+  /// Oldest first. Omits the checkpoints whose names show that the selection cannot take them.
   std::vector<Member> members;
+
+  /// How many checkpoints `members` omits for that reason.
   size_t unopened = 0;
 
-  std::vector<Member> unplaced;   ///< Of the series, but nothing says where in it they belong.
+  std::vector<Member> unplaced;   ///< Checkpoints of the series whose position in it is unknown.
   std::vector<Member> outsiders;  ///< Lone checkpoints that are not of the series.
 
   Diagnostics diagnostics;
-  Diagnostics doubts;  ///< About the order. They do not matter to a choice by metric.
+  Diagnostics doubts;  ///< Warnings about the order, which do not apply to a choice by metric.
 
   std::filesystem::path root;  ///< The folder that the user named, which `folder` may be below.
 
-  /// The scores come from logs or other files, which may lack the best checkpoint's.
+  /// True if the scores come from logs or other files, which may lack the best checkpoint's score.
   bool scores_are_elsewhere = false;
 
-  /// The metrics that were seen in such files, for a message that lists the choices.
+  /// The metric names seen outside `Facts::metrics`, for a message that lists the choices.
   std::set<std::string> other_metrics;
 
-  /// Names, by the reason for which they cannot matter.
+  /// The names of the skipped entries, indexed by the reason why they cannot affect the choice.
   std::map<std::string, std::vector<std::string>> passed_over;
 
   void pass_over(const Member& member, const std::string& reason) {
     passed_over[reason].push_back(member.text);
   }
 
-  /// The diagnostics, and a note for each reason to pass over.
+  /// Returns `diagnostics`, plus one note for each reason in `passed_over`.
   [[nodiscard]] Diagnostics findings() const;
 };
 
-/// `inputs` is one folder, or the checkpoints themselves. With an empty selection it opens them
-/// all.
+/// Finds, opens and orders the checkpoints that `selection` may need. An empty selection opens all
+/// of them. `inputs` is one folder, or a list of checkpoints.
 Run scan_run(const std::vector<std::filesystem::path>& inputs, const Selection& selection,
              CheckpointCache& cache);
 
-/// Whether the selection goes by a metric, and so needs every checkpoint's.
+/// Returns whether the selection ranks by a metric, and so needs every checkpoint's score.
 inline bool uses_metric(const Selection& selection) {
   return selection.best || selection.until_best;
 }

@@ -22,8 +22,10 @@ bool is_comparable(const Member& a, const Member& b) {
        earlier.facts.step.value_or(0));
 }
 
-// What a checkpoint stores is better evidence than its name. A bare number in a name may well be a
-// slot that is used in turn, but one that is called a step or an epoch should have been right.
+// If stored progress contradicts the names, discards the names' numbers, since stored values are
+// better evidence. An unlabelled number may be a slot that is reused in rotation, which needs no
+// warning. A number labelled as a step or an epoch should have been right, and gets a warning or an
+// error.
 void settle_contradiction(Chain& chain, Run& run) {
   const auto earlier = find_contradiction(chain);
   if (earlier == chain.end()) return;
@@ -34,7 +36,7 @@ void settle_contradiction(Chain& chain, Run& run) {
   if (!earlier->name.count || (!later.facts.step && !later.facts.epoch && !later.facts.saved_at)) {
     run.doubts.add(
         Code::uncertain_order,
-        "{} stores an earlier point of training than {}, against their names. They are put "
+        "{} stores an earlier point of training than {}, contrary to their names. They are put "
         "in order by what they store",
         quote(later.text), quote(earlier->text));
   }
@@ -43,7 +45,7 @@ void settle_contradiction(Chain& chain, Run& run) {
   }
 }
 
-// Whether what the members store rises just as their names do.
+// Returns whether the stored progress rises with the unlabelled numbers in the names.
 bool is_confirmed(const Chain& chain) {
   const auto is_unconfirmed = [](const Member& a, const Member& b) {
     return !a.facts.step || !(a.facts.step < b.facts.step || a.facts.epoch < b.facts.epoch);
@@ -61,7 +63,8 @@ class Sorter {
       std::ranges::move(chain, std::back_inserter(sorted_));
       return;
     }
-    // Each goes before the one after it, so the search goes on from there.
+    // Insert from newest to oldest. Each member belongs before the last one inserted, so the search
+    // resumes there.
     auto limit = sorted_.end();
     for (Member& member : std::views::reverse(chain)) {
       if (const auto place = find_place(member, limit)) {
@@ -84,7 +87,8 @@ class Sorter {
     }
   }
 
-  // A copy is next to what it repeats or, where the run counts only epochs, among that epoch's.
+  // Returns the sorted members, with copies merged. A copy is adjacent to its original or, if the
+  // run counts only epochs, somewhere among the same epoch's members.
   std::vector<Member> finish() && {
     std::vector<Member> merged;
     for (Member& member : sorted_) {
@@ -96,8 +100,9 @@ class Sorter {
  private:
   using Place = std::list<Member>::iterator;
 
-  // After the last that is not newer. One that does not open has no say, and stays on the newer
-  // side.
+  // Returns the position after the last member before `limit` that is not newer than `member`, or
+  // nullopt if `member` cannot be placed. A member that cannot be compared, as when it does not
+  // open, stays on the newer side.
   std::optional<Place> find_place(const Member& member, Place limit) {
     for (auto place = limit; place != sorted_.begin(); --place) {
       if (compare_progress(*std::prev(place), member) <= 0) return place;
@@ -127,7 +132,7 @@ class Sorter {
       if (!is_tie && !is_neighbour) break;
       if (other.folder != member.folder) continue;
       if (is_tie && (other.problem || member.problem)) {
-        keep_the_sound_one(other, member);
+        keep_the_readable_one(other, member);
         return true;
       }
       // An epoch in a name may be one more than the stored one, so a copy can be off by a place.
@@ -141,9 +146,10 @@ class Sorter {
     return false;
   }
 
-  void keep_the_sound_one(Member& kept, Member& other) {
+  void keep_the_readable_one(Member& kept, Member& other) {
     if (kept.problem && !other.problem) std::swap(kept, other);
-    run_.diagnostics.add(Code::input_left_out, "{} stands in for one at the same step: {}",
+    run_.diagnostics.add(Code::input_left_out,
+                         "{} stands in for an unreadable checkpoint at the same step: {}",
                          quote(kept.text), other.problem->what());
   }
 
@@ -175,7 +181,7 @@ bool fits(const std::vector<Member>& members, Scale scale) {
          std::ranges::adjacent_find(members, is_out_of_step) == members.end();
 }
 
-// What --until and --min-gap count, and what the result calls each input's step.
+// Sets each `Member::step`, which --until and --min-gap count, and which the result reports.
 void assign_steps(std::vector<Member>& members) {
   const Scale named = [](const Member& m) { return named_step(m) ? named_step(m) : m.facts.step; };
   const Scale stored = [](const Member& m) { return m.facts.step; };
@@ -195,14 +201,16 @@ void assign_steps(std::vector<Member>& members) {
     const std::optional<int64_t> number = by_epoch ? member.epoch() : named_step(member);
     member.step = last = number.value_or(member.name.epoch.value_or(last));
     member.offset = by_epoch ? named_step(member).value_or(member.name.offset) : member.name.offset;
-    // Nothing else tells apart the saves of one epoch. The bounds keep a false time in range.
+    // Only the time distinguishes the saves within one epoch. Clamping keeps a corrupt time from
+    // overflowing.
     if (const std::optional<double> time = member.facts.saved_at) {
       member.offset = static_cast<int64_t>(std::clamp(*time, 0.0, 1e12) * 1000);
     }
   }
 }
 
-// A script's stored steps may count within each epoch, but then they go back at every new one.
+// Warns or throws if the stored steps suggest a restart. A script may count steps within each
+// epoch, but they would then go back at every new epoch, and not just at some.
 void check_stored_steps(Run& run) {
   const Member* fell = nullptr;
   bool rose = false;

@@ -1,3 +1,4 @@
+// Merges a run's checkpoints into one order, even if they are named by several schemes.
 #pragma once
 
 #include <vector>
@@ -6,14 +7,16 @@
 
 namespace ckavg {
 
-/// The members that one scheme names in one folder, oldest first.
+/// The members in one folder that share a naming scheme, oldest first.
 using Chain = std::vector<Member>;
 
-/// The first of two neighbours whose stored progress goes back as their names go on, or the end.
+/// Returns the first of two adjacent members whose stored progress decreases while their names
+/// increase, or `chain.end()` if there are none.
 Chain::const_iterator find_contradiction(const Chain& chain);
 
-/// Makes the run's members of open `chains` and `unnumbered` files: oldest first, each with its
-/// step, and with every copy counted once. What cannot be placed goes to the run's `unplaced`.
+/// Fills `run.members` from `chains` and `unnumbered`, which must be open. The result is oldest
+/// first, has `Member::step` set, and counts identical copies once. Members whose position is
+/// unknown go to `run.unplaced`.
 void put_in_order(std::vector<Chain> chains, std::vector<Member> unnumbered, Run& run,
                   CheckpointCache& cache);
 

@@ -24,7 +24,8 @@ std::vector<Member*> members_of(Run& run) {
   return members;
 }
 
-void give(std::span<Member* const> members, const std::string& metric, const FoundScores& scores) {
+void assign_scores(std::span<Member* const> members, const std::string& metric,
+                   const FoundScores& scores) {
   for (Member* member : members) {
     const auto score = scores.find(member);
     if (score == scores.end()) continue;
@@ -44,7 +45,8 @@ ScoresByMetric stored_numbers(std::span<Member* const> members) {
   return found;
 }
 
-// A setting has one value throughout, and "best_loss" is the record so far.
+// Removes the numbers that cannot rank checkpoints, unless `wanted` names them exactly: settings,
+// which have one value throughout, and best-so-far values such as "best_loss".
 void keep_what_could_rank(ScoresByMetric& found, const std::string& wanted) {
   std::erase_if(found, [&](const auto& item) {
     const auto& [name, scores] = item;
@@ -52,8 +54,8 @@ void keep_what_could_rank(ScoresByMetric& found, const std::string& wanted) {
       return score.second.value != scores.begin()->second.value;
     };
     return scores.empty() ||
-           (name != wanted &&
-            (names_record(name) || (scores.size() > 1 && std::ranges::none_of(scores, differs))));
+           (name != wanted && (names_best_so_far(name) ||
+                               (scores.size() > 1 && std::ranges::none_of(scores, differs))));
   });
 }
 
@@ -77,14 +79,14 @@ class ScoreFinder {
     if (!take_unlabelled() || wanted_.empty()) return;
     run_.diagnostics.add(
         Code::doubtful_score,
-        "nothing is called {}, so the number that has no label in the checkpoints' "
+        "no metric is called {}, so the number that has no label in the checkpoints' "
         "names is taken for it",
         quote(wanted_));
   }
 
  private:
-  // The metric among `names` that is meant. Empty if there is none. It is an error if there are
-  // several, unless they are spellings of one, which then all count.
+  // Returns the elements of `names` that best match the wanted metric, or none if nothing matches.
+  // Throws if several match equally well, unless they are spellings of one metric.
   [[nodiscard]] std::vector<std::string> choose(const std::set<std::string>& names,
                                                 bool takes_any_name = false) const {
     std::map<int, std::vector<std::string>> by_closeness;
@@ -111,8 +113,8 @@ class ScoreFinder {
 
   void take(const std::string& name, const FoundScores& scores) {
     const std::string& metric = wanted_.empty() ? name : wanted_;
-    give(members_, metric, scores);
-    if (names_record(name)) {
+    assign_scores(members_, metric, scores);
+    if (names_best_so_far(name)) {
       run_.diagnostics.add(
           Code::doubtful_score,
           "{} is named as the record so far, which may be an earlier checkpoint's score",
@@ -179,8 +181,8 @@ class ScoreFinder {
          quote(place.native()), run_.label);
   }
 
-  // A trainer may store the score in only some checkpoints, such as those that it kept for their
-  // scores. The logs complete those scores, if they agree wherever both have one.
+  // Fills in missing scores from the logs, if the logged and stored scores agree wherever both
+  // exist. A trainer may store the score in only some checkpoints, such as the best few.
   void fill_in_from_logs() {
     std::set<std::string> stored;
     for (const Member* member : members_) {
@@ -200,7 +202,7 @@ class ScoreFinder {
       if (!agree_as_scores(own->second, score.value)) return;
       ++agreeing;
     }
-    if (agreeing > 0) give(members_, wanted_, logged.by_metric[wanted_]);
+    if (agreeing > 0) assign_scores(members_, wanted_, logged.by_metric[wanted_]);
   }
 
   Run& run_;
@@ -229,13 +231,13 @@ void add_all_scores(Run& run, const std::filesystem::path& metrics_from) {
         const auto is_known = [&](const Member* member) { return has_metric(*member, name); };
         if (names_metric(name) && !contains(name, "metrics/") &&
             std::ranges::none_of(members, is_known))
-          give(members, name, scores);
+          assign_scores(members, name, scores);
       }
     }
   }
   const ScoresInLogs logged = read_logged_scores(run, members, "", metrics_from);
   for (const auto& [name, scores] : logged.by_metric) {
-    if (!logged.objections.contains(name)) give(members, name, scores);
+    if (!logged.objections.contains(name)) assign_scores(members, name, scores);
   }
   for (const auto& [name, objection] : logged.objections)
     run.diagnostics.add(Code::passed_over, "{}", objection);

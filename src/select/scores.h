@@ -1,5 +1,5 @@
-// Gives a run's checkpoints their scores from wherever the run wrote them. The first of these that
-// has the metric counts:
+// Finds the scores of a run's checkpoints, wherever the run wrote them. The first of these sources
+// that has the metric is used:
 //
 //   1. the file or the folder that --metrics-from names
 //   2. what the checkpoint stores as a metric, and what its name says
@@ -17,7 +17,7 @@ namespace ckavg {
 /// if a source has the metric but cannot be used without a guess.
 void add_scores(Run& run, const Selection& selection);
 
-/// Adds every score that can be had without a guess, for `inspect`.
+/// Adds every score that can be found without a guess, for `inspect`.
 void add_all_scores(Run& run, const std::filesystem::path& metrics_from);
 
 }  // namespace ckavg

@@ -19,7 +19,8 @@ namespace fs = std::filesystem;
 
 using MemberPointers = std::vector<const Member*>;
 
-// Some trainers keep the highest scores, and so are given each loss with its sign changed.
+// Warns if a metric that is minimised because of its name is always negative. Some trainers keep
+// the highest scores, so their users log the negated loss.
 void check_sign(const MemberPointers& scored, const Ranking& ranking, Diagnostics& found) {
   const auto is_negative = [&](const Member* member) {
     return member->facts.metrics.at(ranking.metric) < 0;
@@ -56,9 +57,9 @@ void account_for_unscored(const Run& run, const MemberPointers& unscored, const 
   }
 }
 
-// Those of `newest_first` that have the metric, best first. Of equals, the newer comes first.
-MemberPointers by_merit(const Run& run, const MemberPointers& newest_first, const Ranking& ranking,
-                        Diagnostics& diagnostics) {
+// Returns the members that have a finite score, best first. Ties go to the newer member.
+MemberPointers sorted_best_first(const Run& run, const MemberPointers& newest_first,
+                                 const Ranking& ranking, Diagnostics& diagnostics) {
   MemberPointers scored;
   MemberPointers unscored;
   for (const Member* member : newest_first)
@@ -83,9 +84,9 @@ std::optional<InputScore> score_of(const Member& member, const std::optional<Ran
   return InputScore{member.path, metric, value, source};
 }
 
-// All that the selection may take, newest first. A choice by metric alone needs no place in the
-// run.
-MemberPointers within_reach(const Run& run, const Selection& selection) {
+// Returns the members that the selection may take, newest first. A choice by metric alone may also
+// take members whose position in the run is unknown.
+MemberPointers eligible_members(const Run& run, const Selection& selection) {
   MemberPointers window;
   for (const Member& member : std::views::reverse(run.members)) {
     const bool is_too_old = selection.since && member.step < selection.since;
@@ -207,7 +208,7 @@ Choice choose(const std::vector<fs::path>& inputs, const Selection& selection,
 Choice choose_per_run(const std::vector<fs::path>& runs, const Selection& selection,
                       std::optional<Direction> fallback) {
   Choice all{.is_per_run = true};
-  std::vector<size_t> places;  // Of each input, within its run's choice.
+  std::vector<size_t> places;  // Each input's index within its own run's choice.
   for (size_t run = 0; run < runs.size(); ++run) {
     CheckpointCache cache;
     const Run found = scan_run({runs[run]}, selection, cache);
@@ -238,7 +239,7 @@ Choice choose_per_run(const std::vector<fs::path>& runs, const Selection& select
 Choice choose_from(const Run& run, const Selection& selection, CheckpointCache& cache,
                    std::optional<Direction> fallback) {
   Choice choice{.diagnostics = run.findings(), .doubts = run.doubts, .run = run.folder};
-  const MemberPointers newest_first = within_reach(run, selection);
+  const MemberPointers newest_first = eligible_members(run, selection);
   std::map<const Member*, size_t> ages;
   for (const Member* member : newest_first) ages.emplace(member, ages.size());
 
@@ -246,11 +247,13 @@ Choice choose_from(const Run& run, const Selection& selection, CheckpointCache& 
   std::optional<Ranking> ranking;
   if (!newest_first.empty() && uses_metric(selection)) {
     for (const Member* member : newest_first) {
-      // It might have been the best, so passing over it could change the result unseen.
+      // An unreadable checkpoint might be the best, so skipping it could silently change the
+      // result.
       if (member->problem) throw Error(*member->problem);
     }
     ranking = find_ranking(run, newest_first, selection, fallback);
-    const MemberPointers ranked = by_merit(run, newest_first, *ranking, choice.diagnostics);
+    const MemberPointers ranked =
+        sorted_best_first(run, newest_first, *ranking, choice.diagnostics);
     if (selection.best) preferred = ranked;
     std::erase_if(preferred, [&](const Member* member) {
       return selection.until_best && (ranked.empty() || ages[member] < ages[ranked.front()]);

@@ -1,3 +1,5 @@
+// Applies a `Selection` (--last, --best, --until and the like) to a run, and returns the
+// checkpoints to average.
 #pragma once
 
 #include <filesystem>
@@ -15,10 +17,10 @@ struct Choice {
   struct Input {
     std::filesystem::path path;
     size_t rank;                  ///< By age: 0 for the oldest.
-    std::optional<int64_t> step;  ///< Empty to take it from the checkpoint.
-    size_t run = 0;  ///< Which of the runs it is from, if the selection is within each.
+    std::optional<int64_t> step;  ///< If empty, the step is read from the checkpoint.
+    size_t run = 0;               ///< The index of the input's run, with --per-run.
 
-    /// The step of the checkpoint before it in its run, chosen or not, if there is one.
+    /// The step of the preceding checkpoint in the run, if any, whether or not it was chosen.
     std::optional<int64_t> step_before;
 
     std::filesystem::path tree;       ///< As in Member.
@@ -27,22 +29,23 @@ struct Choice {
   std::vector<Input> inputs;
   Diagnostics diagnostics;
 
-  /// The user named the inputs, and no selection has looked into them.
+  /// True if the user listed the inputs, and no selection has examined them.
   bool is_listed = false;
 
-  /// Warnings that hold only if the inputs are weighed by their age.
+  /// Warnings that apply only if the inputs are weighted by age.
   Diagnostics doubts;
 
-  /// The folder that it was chosen from. Empty if the candidates were listed.
+  /// The folder that the inputs were chosen from. Empty if the candidates were listed.
   std::filesystem::path run;
 
-  /// It is from several runs, so the checkpoints' own names may not tell them apart.
+  /// True if the inputs are from several runs, so that their file names may not be unique.
   bool is_per_run = false;
 
-  /// The paths as they are, the first counting as the oldest.
+  /// Returns `paths` in the given order, with the first counted as the oldest.
   static Choice listed(const std::vector<std::filesystem::path>& paths);
 
-  /// The same, but summed from the last, which thereby is the donor.
+  /// Like `listed`, but reversed. The last path thus becomes the donor, the input that supplies
+  /// everything that is not averaged.
   static Choice newest_first(const std::vector<std::filesystem::path>& paths);
 };
 
@@ -52,14 +55,17 @@ bool selects(const Selection& selection);
 /// Throws if the options contradict themselves.
 void check_selection(const Selection& selection);
 
-/// A selection comes newest first or, for `best`, best first. `fallback` is the direction of a
-/// metric for which nothing else gives one.
+/// Applies `selection` to `inputs`. The result is ordered newest first or, for `best`, best first.
+/// If no option selects, the inputs are returned as listed. `fallback` is the metric's direction if
+/// nothing else determines it.
 Choice choose(const std::vector<std::filesystem::path>& inputs, const Selection& selection,
               std::optional<Direction> fallback = {});
-/// The selection within each of `runs`. Their first choices come first, and then their second.
+/// Applies `selection` to each of `runs` separately. The result has every run's first choice, then
+/// every run's second choice, and so on.
 Choice choose_per_run(const std::vector<std::filesystem::path>& runs, const Selection& selection,
                       std::optional<Direction> fallback = {});
 
+/// Like `choose`, for a run that has already been scanned.
 Choice choose_from(const Run& run, const Selection& selection, CheckpointCache& cache,
                    std::optional<Direction> fallback = {});
 

@@ -26,12 +26,13 @@ bool is_starting_point(const Member& member) {
                            "teacher", "original"});
 }
 
-// One of these could be in a flat format, where nothing else shows that it holds no weights.
+// Returns whether the name suggests training state, such as an optimizer's. In a flat format, only
+// the name shows that such a file holds no weights.
 bool is_named_as_state(const Member& member) {
   return has_word(member, {"optimizer", "optim", "scheduler", "rng", "scaler"});
 }
 
-// A --pattern that matches these names. Empty unless they differ in just one number.
+// Returns a --pattern that matches `names`, or "" unless they differ in exactly one number.
 std::string pattern_for(const std::vector<std::string>& names) {
   static const Pattern runs(R"((\d+|\D+))");
   static const Pattern special(R"([^\w/=-])");
@@ -51,10 +52,10 @@ std::string pattern_for(const std::vector<std::string>& names) {
   return pattern;
 }
 
-// Works on the candidates of one folder.
-class Chooser {
+// Chooses the series among the candidates of one folder.
+class SeriesChooser {
  public:
-  Chooser(Run& run, const Selection& selection, CheckpointCache& cache)
+  SeriesChooser(Run& run, const Selection& selection, CheckpointCache& cache)
       : run_(run), selection_(selection), cache_(cache) {}
 
   Members choose(Members candidates) && {
@@ -74,7 +75,8 @@ class Chooser {
   }
 
  private:
-  // Beside checkpoints in a format that is made for them, plain arrays are a run's results.
+  // Skips files of plain arrays, such as .npz, if there are numbered checkpoints in a dedicated
+  // format. The arrays are then the run's results, and not weights.
   void pass_over_data(Members& candidates) {
     const auto is_data = [](const Member& member) {
       return is_data_suffix(member.name.suffix) && !member.text.ends_with(".weights.h5");
@@ -99,13 +101,14 @@ class Chooser {
           member.is_numbered() ? by_key[{name.words, name.identity, name.suffix}] : unnumbered_;
       list.push_back(std::move(member));
     }
-    // Each is newest first, as the candidates were.
+    // Each series is newest first, as the candidates were.
     for (auto& [key, members] : by_key) add_series(std::move(members));
     std::ranges::stable_sort(series_, std::greater(), &Members::size);
   }
 
-  // Schemes with the same words are one series, such as one by epoch and one by step. But two that
-  // have different weights at the same numbers are two, as "swa_epoch_N" and "swa_model_N" are.
+  // Adds `members`, whose names have the same words, as one series, even if some are named by epoch
+  // and others by step. But if two schemes have different weights at the same numbers, as
+  // "swa_epoch_N" and "swa_model_N" do, each scheme becomes a series.
   void add_series(Members members) {
     std::map<std::string, Members> by_scheme;
     for (const Member& member : members) by_scheme[member.name.scheme].push_back(member);
@@ -132,8 +135,8 @@ class Chooser {
     for (auto& [scheme, own] : by_scheme) series_.push_back(std::move(own));
   }
 
-  // Whether `later` goes on where `earlier` ends. A second stage of training may add a word to the
-  // names, and a resume may save into a folder with the next version's number.
+  // Returns whether `later` continues the training where `earlier` ends. A second stage of training
+  // may add a word to the names, and a resume may save into a folder with the next version number.
   bool follows(Members& earlier, Members& later) {
     const auto is_version = [](const std::string& identity) {
       return identity.starts_with("version=");
@@ -221,7 +224,8 @@ class Chooser {
     pass_over_if(lacks_it, "a series that lacks the metric");
   }
 
-  // They are accounted for once the choice is made, since only then is it known if they matter.
+  // Moves series of a single file to `run_.outsiders`. account.cpp checks those files after the
+  // choice is made, since only then is it known whether they matter.
   void set_lone_files_aside() {
     while (series_.size() > 1 && series_.front().size() > 1 && series_.back().size() == 1) {
       run_.outsiders.push_back(std::move(series_.back().front()));
@@ -229,7 +233,8 @@ class Chooser {
     }
   }
 
-  // Two callbacks of one training save the same weights whenever both save at one step.
+  // Returns whether two series have identical weights at the same step. That shows that two
+  // callbacks of one training wrote them.
   bool share_a_checkpoint(Members& a, Members& b) {
     if (a.front().name.identity != b.front().name.identity) return false;
     constexpr size_t kNewest = 50;
@@ -251,7 +256,9 @@ class Chooser {
     }
   }
 
-  // Names such as hashes have numbers in them by chance, and each looks like a series of its own.
+  // Handles names such as hashes, which contain numbers by chance, so that each file looks like its
+  // own series. If every series is one such file and stores a step or an epoch, moves them all to
+  // `unnumbered_` and returns true.
   bool can_be_ordered_by_content() {
     const auto is_chance = [&](Members& series) {
       Member& member = series.front();
@@ -287,8 +294,9 @@ class Chooser {
              : "Choose one with --pattern, or list the checkpoints");
   }
 
-  // With no numbered series, the words of the run are those that most of its files have. If no two
-  // have the same, as in "alpha.pt" and "beta.pt", none tells a stray from the rest.
+  // Returns the typical name of a run that has no numbered series: the most common set of words. If
+  // no two files have the same words, as with "alpha.pt" and "beta.pt", returns all the words, so
+  // that no file counts as a stray.
   [[nodiscard]] Name usual_name() const {
     std::map<std::set<std::string>, size_t> counts;
     for (const Member& member : unnumbered_) ++counts[member.name.words];
@@ -302,7 +310,8 @@ class Chooser {
     return usual;
   }
 
-  // One file for each seed or fold can be ranked by a metric, but is no sequence of steps.
+  // Throws if the unnumbered files are of several seeds, folds or ranks, since such files are not a
+  // sequence of steps. --best may still rank seeds and folds by a metric.
   void check_one_identity() const {
     std::map<std::set<std::string>, Members> by_identity;
     for (const Member& member : unnumbered_) {
@@ -315,9 +324,9 @@ class Chooser {
     if (all.size() > 1) refuse(all);
   }
 
-  // False for one that cannot be a checkpoint of any run, which is then passed over. A word that
-  // the numbered checkpoints have too means nothing: "bert_base_final.pt" is no base model beside
-  // "bert_base_epoch3.pt".
+  // Returns false for an unnumbered file that cannot be a checkpoint of a run, such as an average,
+  // a base model or an optimizer's state. Words that the numbered checkpoints share are ignored:
+  // beside "bert_base_epoch3.pt", "bert_base_final.pt" is not a base model.
   bool could_be_a_step(Member& member, const Members& numbered, bool is_alone) {
     cache_.open(member);
     Member own{.name = {.words = member.name.words}};
@@ -334,7 +343,7 @@ class Chooser {
       run_.pass_over(member, "what training started from");
       return false;
     }
-    // Runs often keep an archive of their code, which is no damaged checkpoint.
+    // Runs often keep a zip of their code, which must not be reported as a damaged checkpoint.
     if (member.name.suffix == ".zip" && !numbered.empty() && numbered.front().name.suffix != ".zip")
       return cache_.holds_weights(member);
     if (member.problem) return true;
@@ -357,7 +366,8 @@ class Chooser {
     for (Member& member : unnumbered_) {
       const bool belongs = std::ranges::includes(usual.words, member.name.words) &&
                            std::ranges::includes(usual.identity, member.name.identity);
-      // A known framework's content shows that it is of the run, whatever the user's template was.
+      // A "best" file whose content is of the run's known framework belongs to the run, whatever
+      // template the user named it by.
       const bool is_frameworks = run_.profile->is_known() && member.facts.profile == run_.profile &&
                                  member.name.says_best && member.name.identity.empty();
       (belongs || is_frameworks ? kept : run_.outsiders).push_back(std::move(member));
@@ -378,7 +388,7 @@ void keep_one_series(Run& run, const Selection& selection, CheckpointCache& cach
   for (Member& member : run.members) by_folder[member.folder].push_back(std::move(member));
   run.members.clear();
   for (auto& [folder, candidates] : by_folder) {
-    std::ranges::move(Chooser(run, selection, cache).choose(std::move(candidates)),
+    std::ranges::move(SeriesChooser(run, selection, cache).choose(std::move(candidates)),
                       std::back_inserter(run.members));
   }
   if (by_folder.size() < 2) return;

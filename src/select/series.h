@@ -6,8 +6,8 @@
 
 namespace ckavg {
 
-/// Leaves the members of the one series that is meant, with the unnumbered files that belong to it,
-/// such as "last.pt". It is an error if there is no telling which that is.
+/// Reduces `run.members` to the one series that the user means, plus the unnumbered files that
+/// belong to that series, such as "last.pt". Throws if the choice of series is ambiguous.
 void keep_one_series(Run& run, const Selection& selection, CheckpointCache& cache);
 
 }  // namespace ckavg

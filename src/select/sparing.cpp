@@ -13,23 +13,24 @@
 namespace ckavg {
 namespace {
 
-// It says how far training was, or is numbered as its neighbours are, or is called "best" or
-// "last".
+// Returns whether `name` looks like one of the run's own checkpoints: it has a step or an epoch, is
+// numbered like another entry of `run`, or has no number but a word such as "best" or "last".
 bool is_named_as_member(const std::string& name, const std::vector<Listed>& run) {
   const NameFields own = split_name(name);
-  if (own.fields.empty() && own.scores.empty()) return own.is_singled_out;
+  if (own.fields.empty() && own.scores.empty()) return own.has_marker_word;
   const auto is_progress = [](const Field& field) {
     return field.role == Field::Role::epoch || field.role == Field::Role::step;
   };
   const auto is_named_alike = [&](const Listed& other) {
     const NameFields theirs = split_name(other.name);
     return other.name != name && theirs.shape == own.shape &&
-           theirs.is_singled_out == own.is_singled_out;
+           theirs.has_marker_word == own.has_marker_word;
   };
   return std::ranges::any_of(own.fields, is_progress) || std::ranges::any_of(run, is_named_alike);
 }
 
-// A file in a format with no room for the record may well be an earlier output.
+// For a checkpoint with no provenance record, returns whether that absence shows that ckavg did not
+// write it. A file in a format that cannot hold the record may well be an earlier output.
 bool is_surely_no_output(const Location& checkpoint) {
   try {
     return read_metadata(checkpoint).has_room_for_provenance;

@@ -22,14 +22,16 @@ std::string without_digits(std::string text) {
   return text;
 }
 
-// What a numbered folder holds, as one of its siblings shows. Paths are known by their shapes,
-// since the names within a folder may have its number too.
-struct FolderPlan {
+// What each numbered folder of a group is expected to hold, learned from a few of them. Paths are
+// compared by `shape_of_path`, which ignores numbers, since a file's name may repeat its folder's
+// number.
+struct FolderContents {
   std::set<std::string> with_weights;
   std::set<std::string> without_weights;
-  std::set<std::string> ways_down;           // The subfolders that lead to weights.
-  std::string example;                       // One path to weights.
-  std::map<fs::path, int> files_of_weights;  // How many each surveyed folder has.
+  std::set<std::string> ways_down;  // The subfolders that lead to weights.
+  std::string example;              // One path to weights.
+  // The number of weight files in each surveyed folder.
+  std::map<fs::path, int> files_of_weights;
   bool is_whole = false;  // The folder is one checkpoint, with several files of weights.
 };
 
@@ -43,20 +45,20 @@ class RunWalker {
  public:
   explicit RunWalker(CheckpointCache& cache) : cache_(cache) {}
 
-  Walked walk(const fs::path& folder, int depth) {
-    Walked own = list_entries(folder);
-    forget_words_for_an_average(own.members);
+  WalkResult walk(const fs::path& folder, int depth) {
+    WalkResult own = list_entries(folder);
+    reclassify_false_averages(own.members);
     unwrap_folders(own);
     const std::vector<std::string> subfolders = unnumbered_subfolders(own);
     if (subfolders.empty() || depth == kDeepest || has_series(own)) return own;
 
     const bool has_own = holds_checkpoints(own);
-    std::vector<Walked> below = walk_each(folder, subfolders, depth, true);
+    std::vector<WalkResult> below = walk_each(folder, subfolders, depth, true);
     if (below.empty() && !has_own) below = walk_each(folder, subfolders, depth, false);
     if (below.empty() || (has_own && (below.size() > 1 || !has_series(below.front())))) return own;
     if (below.size() > 1) return merge(folder, std::move(below));
     // A final or a best model may lie beside the folder of checkpoints.
-    Walked& inner = below.front();
+    WalkResult& inner = below.front();
     for (Member& member : own.members) {
       if (!has_own || !is_trained_checkpoint(member)) continue;
       member.text = member.path.lexically_relative(inner.folder);
@@ -70,7 +72,7 @@ class RunWalker {
 
   bool may_list() { return folders_left_-- > 0; }
 
-  std::vector<std::string> unnumbered_subfolders(const Walked& own) const {
+  std::vector<std::string> unnumbered_subfolders(const WalkResult& own) const {
     std::vector<std::string> names;
     for (const Member& member : own.members) {
       if (member.name.kind != Name::Kind::ordinary && !contains(member.text, "/") &&
@@ -81,26 +83,28 @@ class RunWalker {
     return names;
   }
 
-  // Subfolders with a name such as "checkpoints" are tried first.
-  std::vector<Walked> walk_each(const fs::path& folder, const std::vector<std::string>& names,
-                                int depth, bool are_usual) {
-    std::vector<Walked> found;
+  // Walks the subfolders in `names`, and returns the results that hold checkpoints. `are_usual`
+  // selects either the subfolders with a name such as "checkpoints", or all the others.
+  std::vector<WalkResult> walk_each(const fs::path& folder, const std::vector<std::string>& names,
+                                    int depth, bool are_usual) {
+    std::vector<WalkResult> found;
     for (const std::string& name : names) {
       if (is_checkpoints_folder(name) != are_usual || !may_list()) continue;
       if (!are_usual && is_own_output(folder / name)) continue;
-      Walked inner = walk(folder / name, depth + 1);
+      WalkResult inner = walk(folder / name, depth + 1);
       if (holds_checkpoints(inner) || (are_usual && has_series(inner)))
         found.push_back(std::move(inner));
     }
     return found;
   }
 
-  // Each start of a training may save into a folder of its own. Folders whose names differ in more
-  // than a number are different runs.
-  static Walked merge(const fs::path& folder, std::vector<Walked> below) {
+  // Combines several subfolders into one run, since each restart of a training may save into a new
+  // folder. Throws if the folders' names differ in more than digits, as they are then different
+  // runs.
+  static WalkResult merge(const fs::path& folder, std::vector<WalkResult> below) {
     std::vector<std::string> names;
     std::set<std::string> shapes;
-    for (const Walked& inner : below) {
+    for (const WalkResult& inner : below) {
       names.push_back(inner.folder);
       shapes.insert(without_digits(inner.folder));
     }
@@ -109,10 +113,10 @@ class RunWalker {
            "there are checkpoints in {} folders below {}: {}\n  Name one of them", below.size(),
            quote(folder.native()), quote_some(names, 5));
     }
-    Walked all{.folder = folder};
-    for (Walked& inner : below) {
+    WalkResult all{.folder = folder};
+    for (WalkResult& inner : below) {
       std::ranges::move(inner.members, std::back_inserter(all.members));
-      std::ranges::move(inner.hollow, std::back_inserter(all.hollow));
+      std::ranges::move(inner.incomplete_folders, std::back_inserter(all.incomplete_folders));
     }
     std::erase_if(all.members, [](const Member& m) { return m.name.kind == Name::Kind::ordinary; });
     for (Member& member : all.members) member.text = member.path.lexically_relative(folder);
@@ -131,22 +135,23 @@ class RunWalker {
     return !member.facts.is_average && !is_data && cache_.holds_weights(member);
   }
 
-  bool holds_checkpoints(Walked& walked) {
+  bool holds_checkpoints(WalkResult& walked) {
     constexpr size_t kMostGroups = 200;
     return std::ranges::any_of(
-        group_by_scheme(walked.members) | std::views::take(kMostGroups), [&](const Peers& group) {
-          return any_of_a_few(group, [&](const Member* m) { return is_trained_checkpoint(*m); });
+        group_by_scheme(walked.members) | std::views::take(kMostGroups),
+        [&](const SchemeGroup& group) {
+          return any_of_sample(group, [&](const Member* m) { return is_trained_checkpoint(*m); });
         });
   }
 
-  static bool has_series(Walked& walked) {
-    return std::ranges::any_of(group_by_scheme(walked.members), [](const Peers& group) {
+  static bool has_series(WalkResult& walked) {
+    return std::ranges::any_of(group_by_scheme(walked.members), [](const SchemeGroup& group) {
       return group.front()->is_numbered() &&
              (are_checkpoints(group) || find_unsupported(group.back()->path));
     });
   }
 
-  void survey(const fs::path& root, const fs::path& relative, FolderPlan& plan) {
+  void survey(const fs::path& root, const fs::path& relative, FolderContents& plan) {
     constexpr size_t kMostEntries = 100;
     const fs::path folder = relative.empty() ? root : root / relative;
     std::map<std::string, int> seen;
@@ -171,19 +176,20 @@ class RunWalker {
     }
   }
 
-  FolderPlan plan_of(const Peers& group) {
-    FolderPlan plan;
-    // The newest folder may be half written, so the one before it has a say too.
+  FolderContents survey_group(const SchemeGroup& group) {
+    FolderContents plan;
+    // The newest folder may be half written, so survey a second folder too.
     int sound = 0;
-    any_of_a_few(group, [&](const Member* member) {
+    any_of_sample(group, [&](const Member* member) {
       if (is_folder(member->path)) survey(member->path, "", plan);
       return !plan.with_weights.empty() && ++sound == 2;
     });
     return plan;
   }
 
-  // A metric with a slash in its name makes folders by accident: "epoch=3-val/loss=0.2.ckpt".
-  static void collect(const Member& folder, const fs::path& relative, const FolderPlan& plan,
+  // Appends the checkpoints inside `folder` to `found`. A metric with a slash in its name can
+  // create such folders by accident: "epoch=3-val/loss=0.2.ckpt".
+  static void collect(const Member& folder, const fs::path& relative, const FolderContents& plan,
                       std::vector<Member>& found) {
     const fs::path place = relative.empty() ? folder.path : folder.path / relative;
     for (const std::string& name : list_checkpoint_names(place)) {
@@ -198,25 +204,26 @@ class RunWalker {
     }
   }
 
-  // Puts the checkpoints within numbered folders in the place of those folders. A folder with
-  // several files of weights, such as an actor's and a critic's, is one checkpoint itself.
-  void unwrap_folders(Walked& walked) {
+  // Replaces each numbered folder in `walked.members` with the checkpoints inside it. A folder with
+  // several files of weights, such as an actor's and a critic's, stays as one checkpoint.
+  void unwrap_folders(WalkResult& walked) {
     std::vector<Member> unwrapped;
-    FolderPlan usual;
-    for (const Peers& group : group_by_scheme(walked.members)) {
+    FolderContents usual;
+    for (const SchemeGroup& group : group_by_scheme(walked.members)) {
       const Member& newest = *group.front();
       const bool is_named_as_one = newest.is_numbered() || contains(newest.text, "=") ||
-                                   split_name(newest.text).is_singled_out;
+                                   split_name(newest.text).has_marker_word;
       if (!is_named_as_one || !is_folder(newest.path) || are_checkpoints(group) ||
           find_unsupported(group.back()->path)) {
         continue;
       }
-      FolderPlan plan = plan_of(group);
+      FolderContents plan = survey_group(group);
       const auto is_tree = [](const Member* member) { return is_checkpoint_tree(member->path); };
       const auto has_several = [](const auto& folder) { return folder.second > 1; };
       plan.is_whole =
-          std::ranges::any_of(plan.files_of_weights, has_several) && any_of_a_few(group, is_tree);
-      // The weights in a folder such as "final" may be damaged, or may be only some of the files.
+          std::ranges::any_of(plan.files_of_weights, has_several) && any_of_sample(group, is_tree);
+      // A folder such as "final" may have damaged weights, or only some of the files, so fall back
+      // on what the numbered folders hold.
       if (usual.example.empty() && newest.is_numbered()) usual = plan;
       if (!newest.is_numbered() && !usual.example.empty() &&
           (plan.example.empty() || usual.is_whole)) {
@@ -233,9 +240,9 @@ class RunWalker {
           unwrapped.back().tree = member->path;
         if (unwrapped.size() == before && plan.example.empty()) continue;
         if (unwrapped.size() == before) {
-          walked.hollow.push_back(*member);
-          walked.hollow.back().text += '/' + plan.example;
-          walked.hollow.back().problem = Error(
+          walked.incomplete_folders.push_back(*member);
+          walked.incomplete_folders.back().text += '/' + plan.example;
+          walked.incomplete_folders.back().problem = Error(
               ErrorKind::corrupt, fmt::format("{} lacks {}, which the folders beside it have",
                                               quote(member->path.native()), quote(plan.example)));
         }
@@ -247,7 +254,7 @@ class RunWalker {
                   [](const Member& m) { return m.name.kind == Name::Kind::ordinary; });
     std::ranges::move(unwrapped, std::back_inserter(walked.members));
     assign_names(walked.members, {});
-    forget_words_for_an_average(walked.members);
+    reclassify_false_averages(walked.members);
   }
 
   CheckpointCache& cache_;
@@ -256,15 +263,15 @@ class RunWalker {
 
 }  // namespace
 
-Walked list_entries(const fs::path& folder) {
-  Walked walked{.folder = folder};
+WalkResult list_entries(const fs::path& folder) {
+  WalkResult walked{.folder = folder};
   for (const std::string& text : list_checkpoint_names(folder))
     walked.members.push_back({.path = folder / text, .text = text});
   assign_names(walked.members, {});
   return walked;
 }
 
-Walked walk_run(const fs::path& folder, CheckpointCache& cache) {
+WalkResult walk_run(const fs::path& folder, CheckpointCache& cache) {
   return RunWalker(cache).walk(folder, 0);
 }
 

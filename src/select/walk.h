@@ -1,5 +1,5 @@
-// One bounded walk from the folder that a user calls the run to the entries that may be its
-// checkpoints. Those may lie in a subfolder of any name, and each may be wrapped in numbered
+// Searches the folder that the user calls the run for entries that may be checkpoints, to a bounded
+// depth. Checkpoints may be in a subfolder of any name, and each may be wrapped in numbered
 // folders:
 //
 //   run/outputs/saves/epoch_3.pt
@@ -14,18 +14,19 @@
 
 namespace ckavg {
 
-struct Walked {
-  std::filesystem::path folder;  ///< The one that the members' texts start from.
-  std::vector<Member> members;   ///< With their names read. Many are no checkpoints.
+struct WalkResult {
+  std::filesystem::path folder;  ///< The folder to which each `Member::text` is relative.
+  std::vector<Member> members;   ///< With their names parsed. Many are not checkpoints.
 
   /// Numbered folders that lack the checkpoint which their siblings hold. Each has a `problem`.
-  std::vector<Member> hollow;
+  std::vector<Member> incomplete_folders;
 };
 
-/// The entries of `folder` itself.
-Walked list_entries(const std::filesystem::path& folder);
+/// Returns the entries of `folder` itself, without searching subfolders.
+WalkResult list_entries(const std::filesystem::path& folder);
 
-/// Throws if several subfolders hold checkpoints, and nothing says which is meant.
-Walked walk_run(const std::filesystem::path& folder, CheckpointCache& cache);
+/// Returns the entries of `folder`, or of the subfolder that holds the checkpoints. Throws if
+/// several subfolders hold checkpoints, and the choice among them is ambiguous.
+WalkResult walk_run(const std::filesystem::path& folder, CheckpointCache& cache);
 
 }  // namespace ckavg

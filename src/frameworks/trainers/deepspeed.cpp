@@ -1,5 +1,5 @@
 // DeepSpeed saves a folder for each tag, by default global_step500, and then writes the tag into
-// the run's file "latest". What the script gives it as client_state is beside its own keys.
+// the run's file "latest". The script's client_state is stored beside DeepSpeed's own keys.
 
 #include <algorithm>
 
@@ -19,7 +19,8 @@ bool is_deepspeed(const Evidence& evidence) {
   return evidence.has("ds_version") && evidence.has("module");
 }
 
-// The model's file is written first, and looks complete without the optimizer's.
+// Returns what an unfinished save lacks. DeepSpeed writes the model's file first, and that file
+// looks complete even without the optimizer's files.
 std::string missing_deepspeed_part(const fs::path& checkpoint) {
   if (!base_name(checkpoint).starts_with("global_step") || !is_folder(checkpoint)) return "";
   const auto is_later = [](const std::string& name) {
@@ -30,7 +31,8 @@ std::string missing_deepspeed_part(const fs::path& checkpoint) {
   return is_complete ? "" : "../latest";
 }
 
-// A model file that is named on its own has, at ZeRO stage 3, an empty placeholder for each weight.
+// Throws for a ZeRO stage 3 model file that was given without its folder. Such a file has only an
+// empty placeholder for each weight.
 void check(const Checkpoint& checkpoint) {
   const auto is_placeholder = [](const Entry& entry) {
     return entry.is_under("module") && entry.tensor() != nullptr && entry.bytes() == 0;

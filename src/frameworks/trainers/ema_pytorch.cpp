@@ -1,5 +1,6 @@
 // ema-pytorch's PostHocEMA keeps several averages of a model, and saves the state dict of each as
-// INDEX.STEP.pt. It casts all of that to float16, so only the name has the step right.
+// INDEX.STEP.pt. It casts the whole state dict to float16, including the step, so only the name has
+// the exact step.
 
 #include "base/pattern.h"
 #include "base/text.h"

@@ -28,7 +28,7 @@ void read_fairseq(const Evidence& evidence, Facts& facts) {
     --*facts.epoch;
   }
 
-  // What it stores as "val_loss" is whichever metric the run was told to rank by.
+  // fairseq's "val_loss" holds whichever metric the run was told to rank by.
   const Json& config = at_path(state, at_path(state, "cfg").is_null() ? "args" : "cfg/checkpoint");
   const std::optional<std::string> name = text_at(config, "best_checkpoint_metric");
   const std::optional<double> value = number_at(state, "extra_state/val_loss");

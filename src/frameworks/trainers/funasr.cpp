@@ -1,5 +1,6 @@
 // FunASR saves model.pt.ep3 once three epochs are done, and model.pt.ep3.500 at step 500 of the
-// next. model.pt and model.pt.best are copies. Each file has the scores so far, by those names.
+// next epoch. model.pt and model.pt.best are copies. Each file stores all the scores so far, keyed
+// by those file names.
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
@@ -19,7 +20,7 @@ bool is_funasr(const Evidence& evidence) {
 
 void read_funasr(const Evidence& evidence, Facts& facts) {
   const Json& state = evidence.state;
-  // Its "step" starts again at each epoch.
+  // FunASR's "step" restarts at each epoch, so use "batch_total".
   facts.step = integer_at(state, "batch_total");
   std::string name = fmt::format("model.pt.ep{}", facts.epoch.value_or(0));
   if (const auto within = integer_at(state, "step_in_epoch")) name += fmt::format(".{}", *within);

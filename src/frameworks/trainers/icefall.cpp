@@ -1,5 +1,6 @@
-// icefall saves epoch-3.pt and checkpoint-500.pt. Its "model_avg" is the mean over all of training
-// so far, from two of which its recipes work out the mean between them.
+// icefall saves epoch-3.pt and checkpoint-500.pt. Its "model_avg" is the mean of the weights over
+// all of training so far. From two such means, icefall's recipes compute the mean over the interval
+// between them.
 
 #include "frameworks/profile.h"
 
@@ -14,12 +15,13 @@ bool is_icefall(const Evidence& evidence) { return evidence.has("batch_idx_train
 void read_icefall(const Evidence& evidence, Facts& facts) {
   const Json& state = evidence.state;
   facts.step = integer_at(state, "batch_idx_train");
-  // The mean takes a sample every so many batches, so it ends at the last of those.
+  // The mean is updated every `average_period` batches, so round the step down to a multiple.
   if (const auto period = integer_at(state, "average_period"); facts.step && period > 0) {
     facts.steps_in_mean = *facts.step / *period * *period;
   }
-  // It stores its settings at the top too, and of the losses only the best so far, which is this
-  // checkpoint's own only in the epoch that set it.
+  // Discard the conventional metrics, since icefall also stores its settings at the top level. The
+  // only loss that it stores is the best so far, which is this checkpoint's own loss only in the
+  // epoch that set it.
   facts.metrics.clear();
   const bool is_best = facts.epoch && integer_at(state, "best_valid_epoch") == facts.epoch;
   facts.monitor("valid_loss", is_best ? number_at(state, "best_valid_loss") : std::nullopt);

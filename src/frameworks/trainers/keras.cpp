@@ -1,5 +1,6 @@
 // Keras stores neither the epoch nor a score. ModelCheckpoint puts them in the name, by the user's
-// template. Its manual has "{epoch:02d}-{val_loss:.2f}.keras", which does not say what they are.
+// template. Keras's manual suggests "{epoch:02d}-{val_loss:.2f}.keras", which labels neither
+// number.
 
 #include "base/text.h"
 #include "frameworks/profile.h"

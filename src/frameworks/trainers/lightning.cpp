@@ -1,5 +1,6 @@
 // Lightning names a checkpoint by the user's template, such as "epoch=3-val_loss=0.21.ckpt". Each
-// ModelCheckpoint callback stores its state in every checkpoint, also in those of the others.
+// ModelCheckpoint callback stores its state in every checkpoint, even in checkpoints that other
+// callbacks write.
 
 #include <nlohmann/json.hpp>
 
@@ -20,8 +21,8 @@ bool is_lightning(const Evidence& evidence) {
          (evidence.has("state_dict") && evidence.has("global_step") && evidence.has("callbacks"));
 }
 
-// How many names at the ends of two paths are the same. The run may have been moved since it stored
-// one of them, or have been trained on Windows.
+// Returns how many trailing components two paths share. The run may have been moved since it
+// recorded `stored`, or have been trained on Windows.
 size_t shared_ending(std::string stored, const std::filesystem::path& actual) {
   std::ranges::replace(stored, '\\', '/');
   const std::vector<std::string> a = split(stored, '/');
@@ -30,8 +31,9 @@ size_t shared_ending(std::string stored, const std::filesystem::path& actual) {
                              a.rbegin());
 }
 
-// Loggers count the batches after which an optimizer stepped. That is not the global step if there
-// are two optimizers. A validation at an epoch's end is logged before its last batch is counted.
+// Returns the step under which Lightning logged this checkpoint's scores. Loggers count the batches
+// after which an optimizer stepped, which differs from the global step if there are two optimizers.
+// A validation at an epoch's end is logged before the last batch is counted.
 std::optional<int64_t> find_logged_step(const Json& state, const Facts& facts) {
   const Json& loop = at_path(state, "loops/fit_loop");
   const auto batches = integer_at(loop, "epoch_loop.state_dict/_batches_that_stepped");
@@ -59,8 +61,9 @@ void read_lightning(const Evidence& evidence, Facts& facts) {
     if (contains(key, "'mode': 'max'")) facts.directions[*metric] = Direction::maximize;
     if (contains(key, "'mode': 'min'")) facts.directions[*metric] = Direction::minimize;
 
-    // The callback that wrote this file is the one that remembers the most of its path. The score
-    // is not taken from current_score, which in last.ckpt may be that of an older step.
+    // The callback that wrote this file is the one whose best_k_models has the closest match to the
+    // file's path. The score is not taken from current_score, which in last.ckpt may be from an
+    // older step.
     size_t closeness = 0;
     for (const auto& [file, score] : at_path(callback, "best_k_models").items()) {
       const size_t shared = shared_ending(file, path);

@@ -23,7 +23,7 @@ bool is_marian(const Evidence& evidence) {
   return evidence.format == "npz" && evidence.has("special:model.yml");
 }
 
-// The names of its losses do not all say that lower is better.
+// Sets the directions of the metrics whose names do not imply one.
 void read_marian(const Evidence& /*evidence*/, Facts& facts) {
   for (const char* loss : {"cross-entropy", "ce-mean", "ce-mean-words", "ce-sum"}) {
     facts.directions[loss] = Direction::minimize;

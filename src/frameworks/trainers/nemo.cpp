@@ -1,5 +1,5 @@
-// NeMo trains with Lightning, whose profile knows those checkpoints. This one is for the .nemo
-// archives, which have neither a step nor a score but in their names, and for NeMo 2's folders.
+// NeMo trains with Lightning, so Lightning's profile covers NeMo's .ckpt files. This profile covers
+// NeMo 2's folders and the .nemo archives. An archive has a step or a score only in its name.
 
 #include "frameworks/profile.h"
 

@@ -58,7 +58,7 @@ MetricsByNumber read_sockeye_metrics(const fs::path& run) {
 
 }  // namespace
 
-// Its own number counts checkpoints, and takes the place of the epoch.
+// Sockeye's number counts checkpoints, and is treated as the epoch.
 extern const Profile kSockeye = {
     .name = "sockeye",
     .recognises = is_sockeye,

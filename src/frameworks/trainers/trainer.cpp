@@ -33,7 +33,8 @@ std::string missing_trainer_part(const fs::path& checkpoint) {
   return is_step && !is_file(checkpoint / kState) ? kState : "";
 }
 
-// They only refine the facts, so a file that cannot be parsed is no error.
+// Reads training_args.bin. The arguments only refine the facts, so a file that cannot be parsed is
+// not an error.
 Json read_arguments(const fs::path& checkpoint) {
   if (!is_file(checkpoint / kArguments)) return {};
   try {
@@ -67,8 +68,9 @@ void read_trainer_log(const Json& log, Facts& facts) {
   }
 }
 
-// The state names its best value and that checkpoint, but neither the metric nor its direction. So
-// the metric is any that had the value there.
+// Infers the monitored metric and its direction. trainer_state.json has the best value and the best
+// checkpoint, but not the metric's name. Any metric that had that value at that checkpoint's step
+// is a candidate.
 void infer_monitor(const Json& state, double best, Facts& facts) {
   const std::string folder = text_at(state, "best_model_checkpoint").value_or("");
   const std::optional<int64_t> best_step = parse_integer(folder.substr(folder.rfind('-') + 1));

@@ -24,7 +24,7 @@ fs::path notes_of(const Evidence& evidence) {
   return absolute_normal(evidence.path).replace_extension(".yaml");
 }
 
-// Other scripts keep a config beside each checkpoint too.
+// Checks the YAML file's content, since other scripts also keep a config beside each checkpoint.
 bool is_wenet(const Evidence& evidence) {
   static const Pattern names(R"((epoch_|step_)\d+(\.pt)?|\d+\.pt|init\.pt)");
   if (!names.match(evidence.name) || !is_file(notes_of(evidence))) return false;
