@@ -29,7 +29,7 @@ using protobuf::Message;
 constexpr uint64_t kHeaderBytes = 12;
 constexpr uint64_t kChecksumBytes = 4;
 
-// Whether `record` ends with the checksum of the rest of it.
+// Returns whether `record` ends with the checksum of its preceding bytes.
 bool has_right_checksum(std::string_view record) {
   const size_t size = record.size() - kChecksumBytes;
   return ByteReader(record.substr(size), "a checksum").read<uint32_t>() ==

@@ -20,8 +20,8 @@ namespace {
 
 class JsonRows {
  public:
-  // parse_json gives null for Python's NaN, but null also stands for "not measured here". So a null
-  // is NaN only if the text has one.
+  // parse_json turns Python's NaN into null, but null also means "not measured here". So a null
+  // counts as NaN only if `text` contains "NaN" or "Infinity".
   JsonRows(std::string_view text, const RowVisitor& visit)
       : has_nan_(contains(text, "NaN") || contains(text, "Infinity")), visit_(visit) {}
 

@@ -23,13 +23,14 @@ bool may_be_log(const std::string& name) {
          (logs.match(lowercase(name)) && !describes_model(name) && name != kProvenanceFile);
 }
 
-// A date, a time, a job's number or a version: what differs between two starts of one training.
-bool names_a_start(const std::string& name) {
+// Returns whether `name` has a date, a time, a job number or a version, which change each time a
+// training is restarted.
+bool identifies_launch(const std::string& name) {
   static const Pattern start(R"(^version_\d+$|\d{6}|\d{2}[-_:.]\d{2}[-_:.]\d{2})");
   return start.occurs_in(name);
 }
 
-bool says_only_logs(const std::string& folder) {
+bool is_generic_log_folder(const std::string& folder) {
   return contains(folder, "logs") ||
          is_one_of(folder, {"log", "runs", "tb", "tensorboard", "events", "summary", "summaries",
                             "vis_data"});
@@ -39,15 +40,16 @@ LogFile describe_log(const fs::path& root, const fs::path& relative) {
   LogFile log{.path = root / relative};
   const std::string name = relative.filename();
   for (const fs::path& folder : relative.parent_path()) {
-    log.stream += (names_a_start(folder) ? "*" : folder.native()) + '/';
+    log.stream += (identifies_launch(folder) ? "*" : folder.native()) + '/';
     const bool tells_scores_apart =
-        is_event_file(name) ? !names_a_start(folder) && !says_only_logs(lowercase(folder.native()))
-                            : names_split(folder.native());
+        is_event_file(name)
+            ? !identifies_launch(folder) && !is_generic_log_folder(lowercase(folder.native()))
+            : names_split(folder.native());
     if (tells_scores_apart) log.prefix += folder.native() + '/';
   }
   if (is_event_file(name)) return log;
   std::string kind = name;
-  if (names_a_start(name)) std::erase_if(kind, [](char c) { return c >= '0' && c <= '9'; });
+  if (identifies_launch(name)) std::erase_if(kind, [](char c) { return c >= '0' && c <= '9'; });
   log.stream += kind;
   return log;
 }

@@ -11,17 +11,18 @@ namespace ckavg::logs {
 struct LogFile {
   std::filesystem::path path;
 
-  /// Equal for the files that the starts of one training write in turn, such as the event files of
-  /// one folder, or "version_0/metrics.csv" and "version_1/metrics.csv".
+  /// Equal for the files that one training writes across restarts, such as the event files of one
+  /// folder, or "version_0/metrics.csv" and "version_1/metrics.csv".
   std::string stream;
 
-  /// What goes in front of the names of its values, such as "validation/". Writers put one tag in
-  /// several folders, and mean another score in each.
+  /// The prefix for the names of this file's metrics, such as "validation/". Loggers write the same
+  /// tag into several folders, where it means a different score in each.
   std::string prefix;
 };
 
-/// Oldest first, as far as the names tell. `place` may also be one file. The search leaves out the
-/// folders in `skipped`, and is bounded in depth and in the number of folders.
+/// Returns the possible logs below `place`, oldest first as far as their names show. `place` may
+/// also be a single file. The search leaves out the paths in `skipped`, and is bounded in depth and
+/// in the number of folders.
 std::vector<LogFile> find_logs(const std::filesystem::path& place,
                                const std::set<std::filesystem::path>& skipped);
 

@@ -1,4 +1,5 @@
-// The formats of logs. Each reader streams one file, and passes on its rows in order.
+// Readers for each format of log. A reader streams one file, and calls a visitor for each row in
+// order.
 #pragma once
 
 #include "base/diagnostics.h"
@@ -7,14 +8,14 @@
 
 namespace ckavg::logs {
 
-/// In order of how exactly each kind holds its numbers.
+/// The formats, from the most to the least precise in how they store numbers.
 enum class Kind : uint8_t { events, table, json, text };
 
-/// Tells the format from the file's name and its first line.
+/// Detects the format from the file's name and first line.
 Kind kind_of_log(const SourcePtr& file);
 
-/// Returns warnings of damage. A last record that is cut short is no damage, since the trainer may
-/// be writing it.
+/// Calls `visit` for each row, and returns warnings about damage. A truncated last record is not
+/// damage, since the trainer may still be writing it.
 Diagnostics read_log(const SourcePtr& file, Kind kind, const RowVisitor& visit);
 
 /// TensorBoard's event files.
@@ -32,7 +33,7 @@ void read_json_log(const SourcePtr& file, const RowVisitor& visit);
 /// Lines of "name: value" fields, such as "Epoch 3/10, val loss: 0.25".
 void read_text_log(const SourcePtr& file, const RowVisitor& visit);
 
-/// A file of text that has had no row by this many bytes is taken for something other than a log.
+/// A text file with no row in this many leading bytes is assumed not to be a log.
 constexpr uint64_t kLongestPreamble = uint64_t{16} << 20U;
 
 }  // namespace ckavg::logs

@@ -26,7 +26,7 @@ struct Row {
 
   double time = 0;  ///< In seconds. Only an event file has times.
 
-  /// Training started again at `step`, which voids the earlier rows from that step on.
+  /// True if training restarted at `step`, which invalidates the earlier rows from that step on.
   bool marks_restart = false;
 };
 
@@ -40,18 +40,20 @@ Column column_named(std::string_view name);
 /// Whether a word such as "val" or "train" says which data the values beside it were measured on.
 bool names_split(std::string_view word);
 
-/// Makes a row of named fields, in any of the formats that are text.
+/// Assembles a row from named fields. All the text formats share this class.
 class RowBuilder {
  public:
   void add_number(std::string_view name, double number);
 
-  /// A text such as "val" goes in front of the names of the row's values, so that the rows of
-  /// "epoch,split,loss" give "train/loss" and "val/loss".
+  /// Adds a field that is not a number. A split's name such as "val" becomes a prefix of the row's
+  /// metric names, so the rows of "epoch,split,loss" yield "train/loss" and "val/loss". Other text
+  /// may be a checkpoint's name.
   void add_text(std::string_view name, std::string_view text);
 
   void add_ambiguous(std::string_view name, std::string_view text);
 
-  /// Passes the row on if it has a value and a place, and starts the next. Returns whether it had.
+  /// Calls `visit` if the row has a value and also a step, an epoch or a checkpoint's name. Then
+  /// starts a new row. Returns whether `visit` was called.
   bool finish(const RowVisitor& visit);
 
  private:

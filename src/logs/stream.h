@@ -1,4 +1,4 @@
-// Reads a log from start to end through a small buffer, since a log may have gigabytes.
+// Reads a log from start to end through a small buffer, since a log may be gigabytes long.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,8 @@ class ByteStream {
   [[nodiscard]] uint64_t position() const { return position_; }
   [[nodiscard]] uint64_t remaining() const { return source_->size() - position_; }
 
-  /// At least the next `count` bytes, or all that remain. The view lasts until the next call.
+  /// Returns at least the next `count` bytes, or all that remain, without advancing. The view is
+  /// valid until the next call.
   std::string_view peek(uint64_t count);
 
   /// `count` must not exceed `remaining()`. Bytes that are not in the buffer yet are never read.
@@ -33,15 +34,17 @@ class ByteStream {
   uint64_t position_ = 0;
 };
 
-/// Text in UTF-8, or in UTF-16 with a byte-order mark. Lines may end in LF, CRLF or CR.
+/// Reads lines of text in UTF-8, or in UTF-16 with a byte-order mark. Lines may end in LF, CRLF or
+/// CR.
 class LineStream {
  public:
   explicit LineStream(const SourcePtr& source);
 
-  /// Without its end. The view lasts until the next call.
+  /// Returns the next line without its terminator, or nullopt at the end. A line longer than
+  /// `kLongestRecord` is returned as empty. The view is valid until the next call.
   std::optional<std::string_view> next();
 
-  /// Of the line that `next` gave last, counted from 1.
+  /// Returns the number of the line that `next` last returned, counted from 1.
   [[nodiscard]] uint64_t line_number() const { return line_number_; }
   [[nodiscard]] uint64_t position() const { return bytes_.position(); }
 

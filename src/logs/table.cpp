@@ -18,7 +18,7 @@ using Cells = std::vector<std::string>;
 struct Header {
   char separator = ',';
   Cells names;
-  bool has_place = false;  // Some column is a step, an epoch or a checkpoint's name.
+  bool has_key_column = false;  // Some column is a step, an epoch or a checkpoint's name.
 };
 
 void erase_all(std::string& text, std::string_view part) {
@@ -26,14 +26,16 @@ void erase_all(std::string& text, std::string_view part) {
     text.erase(at, part.size());
 }
 
-// Spreadsheets pad cells and group digits with spaces that do not break.
+// Trims a cell, and removes the non-breaking and zero-width spaces with which spreadsheets pad
+// cells and group digits.
 std::string without_padding(std::string cell) {
   for (const std::string_view space : {"\xc2\xa0", "\xe2\x80\xaf", "\xe2\x80\x8b"})
     erase_all(cell, space);
   return trimmed(cell);
 }
 
-// Empty if a quote is still open at the end, since a quoted cell may go on in the next line.
+// Splits a line into cells. Returns nullopt if a quote is still open at the end, since a quoted
+// cell may continue on the next line.
 std::optional<Cells> split_cells(std::string_view line, char separator) {
   Cells cells(1);
   bool is_quoted = false;
@@ -55,7 +57,8 @@ std::optional<Cells> split_cells(std::string_view line, char separator) {
   return cells;
 }
 
-// The reading of `line` that has a place, and otherwise the one with the most columns.
+// Parses `line` as a header with each separator. Prefers a result that has a step, epoch or
+// checkpoint column, and then the result with the most columns.
 Header header_in(std::string_view line) {
   Header best;
   for (const char separator : {',', ';', '\t', '|'}) {
@@ -65,12 +68,12 @@ Header header_in(std::string_view line) {
     };
     const auto named = std::ssize(header.names) - std::ranges::count(header.names, "");
     if (named < 2 || std::ranges::any_of(header.names, is_value)) continue;
-    header.has_place = std::ranges::any_of(header.names, [](const std::string& name) {
+    header.has_key_column = std::ranges::any_of(header.names, [](const std::string& name) {
       return name.find_first_of("0123456789") == std::string::npos &&
              column_named(name) != Column::value;
     });
-    if (std::pair(header.has_place, header.names.size()) >
-        std::pair(best.has_place, best.names.size())) {
+    if (std::pair(header.has_key_column, header.names.size()) >
+        std::pair(best.has_key_column, best.names.size())) {
       best = std::move(header);
     }
   }
@@ -83,9 +86,9 @@ struct Reading {
 };
 
 // Reads a number as a spreadsheet shows it: "0,25", "1.234,5", "12 000" or "91.2%". "1,234" and
-// "1.234" can each be read in two ways. A step is whole, and a file with semicolons comes from
-// where the comma is the decimal mark. Where neither helps, a point is the decimal mark, and a
-// comma is ambiguous.
+// "1.234" can each be read in two ways. Two clues decide: a step is a whole number, and a file with
+// semicolons comes from a locale whose decimal mark is the comma. If neither helps, a point is the
+// decimal mark, and a comma is ambiguous.
 Reading read_cell(std::string text, Column column, char separator) {
   const bool is_whole = column != Column::value;
   if (const std::optional<double> plain = parse_number(text);
@@ -140,24 +143,26 @@ void add_cells(const Header& header, const Cells& cells, uint64_t line, RowBuild
   }
 }
 
-// A table with no column that names a place may still have checkpoints' names under any heading.
+// Returns the first header that has a step, epoch or checkpoint column, and sets `line_number` to
+// its line. Failing that, returns the first possible header, since checkpoints' names may be under
+// any heading.
 Header find_header(const SourcePtr& file, uint64_t& line_number) {
   constexpr uint64_t kMostTitles = 30;
   Header best;
   LineStream lines(file);
   for (auto line = lines.next(); line && lines.line_number() <= kMostTitles; line = lines.next()) {
     Header header = header_in(*line);
-    if (header.names.empty() || (!header.has_place && !best.names.empty())) continue;
+    if (header.names.empty() || (!header.has_key_column && !best.names.empty())) continue;
     best = std::move(header);
     line_number = lines.line_number();
-    if (best.has_place) break;
+    if (best.has_key_column) break;
   }
   return best;
 }
 
 }  // namespace
 
-bool is_table_header(std::string_view line) { return header_in(line).has_place; }
+bool is_table_header(std::string_view line) { return header_in(line).has_key_column; }
 
 void read_table(const SourcePtr& file, const RowVisitor& visit) {
   uint64_t header_line = 0;
@@ -168,7 +173,7 @@ void read_table(const SourcePtr& file, const RowVisitor& visit) {
   std::string record;
   while (const std::optional<std::string_view> line = lines.next()) {
     if (lines.line_number() <= header_line) continue;
-    if (!header.has_place && lines.position() > kLongestPreamble) return;
+    if (!header.has_key_column && lines.position() > kLongestPreamble) return;
     record += *line;
     const std::optional<Cells> cells = split_cells(record, header.separator);
     if (!cells && record.size() > kLongestRecord / 16)
@@ -176,7 +181,7 @@ void read_table(const SourcePtr& file, const RowVisitor& visit) {
     if (!cells) continue;
     record.clear();
     const auto is_filled = [](const std::string& cell) { return !cell.empty(); };
-    if (cells->size() > header.names.size() && header.has_place &&
+    if (cells->size() > header.names.size() && header.has_key_column &&
         std::any_of(cells->begin() + std::ssize(header.names), cells->end(), is_filled)) {
       fail(ErrorKind::corrupt,
            "line {} has more cells than the header. Does a number have a comma, and no quotes?",

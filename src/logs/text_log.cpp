@@ -5,8 +5,9 @@
 //   [valid] step=500 acc=91.2%
 //   step 250: train loss 1.93, val loss 2.01
 //
-// A field is a name, a colon or an equals sign, and a number. The sign may be missing after a word
-// such as "epoch" or "loss". A line with neither a step nor an epoch is passed over.
+// A field is a name, a colon or an equals sign, and a number. The colon or equals sign may be
+// missing after a word such as "epoch" or "loss". A line with neither a step nor an epoch is
+// skipped.
 
 #include "base/text.h"
 #include "frameworks/metric_names.h"
@@ -52,7 +53,8 @@ class FieldScanner {
     });
   }
 
-  // Leaves the text as it was unless a number starts it. "12,000" is one number if `is_whole`.
+  // Consumes and returns a number, or consumes nothing if no number comes next. If `is_whole`,
+  // "12,000" is one number.
   std::optional<double> take_number(bool is_whole) {
     const std::string_view before = rest_;
     std::string text(take_while([](char c) {
