@@ -1,4 +1,4 @@
-// What the flags of other tools ask for beyond the public options. Only the command offers it.
+// Behaviour that other tools' flags need beyond the public options. Only the command line uses it.
 #pragma once
 
 #include <optional>
@@ -9,12 +9,13 @@
 namespace ckavg {
 
 struct CompatMode {
+  /// If set, the inputs are chosen as the other tool would choose them.
   std::optional<Series> series;
 
   /// Write THUMT's folder: average-0 or average-0.pt at step 0, and the run's *.json.
   bool thumt_layout = false;
 
-  /// fairseq's script averages the model and nothing else, so its flags do too.
+  /// fairseq's script averages the model and nothing else, so its flags leave an EMA unaveraged.
   bool fairseq_flags = false;
 };
 

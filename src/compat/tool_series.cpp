@@ -101,7 +101,7 @@ Run scan_scored(const std::vector<fs::path>& inputs) {
   return run;
 }
 
-// The script takes as many of the best as there are, so a shortfall is only a warning.
+// fairseq's script takes as many of the best as exist, so a shortfall is only a warning.
 Choice choose_scored(const std::vector<fs::path>& inputs, Selection selection,
                      CheckpointCache& cache) {
   const bool expected = std::exchange(selection.allow_fewer, true);
@@ -113,7 +113,8 @@ Choice choose_scored(const std::vector<fs::path>& inputs, Selection selection,
   return choice;
 }
 
-// Checkpoint.save lists only its latest, which says nothing against the others.
+// Scans `folder`, and keeps the checkpoints that TensorFlow's state file lists. A list of one is
+// ignored, because Checkpoint.save lists only its latest save.
 Run scan_listed(const fs::path& folder, CheckpointCache& cache) {
   if (!is_folder(folder)) fail(ErrorKind::io, "{} is not a folder", quote(folder.native()));
   Run run = scan_run({folder}, {}, cache);
@@ -146,7 +147,8 @@ Choice choose_in_series(const std::vector<fs::path>& inputs, const Selection& se
   Choice choice = series == Series::fairseq_best
                       ? choose_scored(inputs, selection, cache)
                       : choose_from(scan_numbered(inputs, selection, by_epoch), selection, cache);
-  for (Choice::Input& input : choice.inputs) input.step.reset();  // These were epochs, or unknown.
+  // Have the steps read from the checkpoints, since these numbers may be epochs or placeholders.
+  for (Choice::Input& input : choice.inputs) input.step.reset();
   return choice;
 }
 

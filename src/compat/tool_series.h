@@ -1,4 +1,4 @@
-// Chooses checkpoints as the tools that ckavg replaces do, for the sake of their flags.
+// Chooses checkpoints as the tools that ckavg replaces do, to implement those tools' flags.
 #pragma once
 
 #include <filesystem>
@@ -8,15 +8,16 @@
 
 namespace ckavg {
 
-/// Which files count. fairseq's script goes by names alone.
+/// Which files are candidates. fairseq's script looks only at their names.
 enum class Series : uint8_t {
   fairseq_epochs,    ///< checkpoint<epoch>.pt
   fairseq_updates,   ///< checkpoint_<epoch>_<updates>.pt
   fairseq_best,      ///< <anything>_<score>.pt
-  tensorflow_state,  ///< Those that TensorFlow's state file lists, if it lists several.
+  tensorflow_state,  ///< The checkpoints that TensorFlow's state file lists, if several.
 };
 
-/// If there are fewer than `selection` needs, the error names the flag that would match.
+/// Applies `selection` to the files of `series`. If there are too few epoch or update checkpoints,
+/// the error names the other flag if that would match some files.
 Choice choose_in_series(const std::vector<std::filesystem::path>& inputs,
                         const Selection& selection, Series series);
 
