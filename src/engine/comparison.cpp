@@ -16,7 +16,7 @@ namespace {
 constexpr size_t kSampledTensors = 24;
 constexpr uint64_t kSampledElements = 1024;
 
-// docs/diagnostics.md has the measurements behind these.
+// docs/diagnostics.md has the measurements behind these thresholds.
 constexpr double kFewestElements = 128;  // With fewer, chance alone gives a cosine of 0.3.
 constexpr double kLeastCosine = 0.3;
 constexpr double kMostGrowth = 4;
@@ -28,7 +28,8 @@ AxisOrder stored_order(const Tensor& tensor) {
   return tensor.pieces().empty() ? usual : tensor.pieces().front().packing().value_or(usual);
 }
 
-// An element that is not finite in some input, or is as large as a mask's, becomes 0 in all.
+// Sets an element to 0 in every input if the element is not finite in some input, or is huge in all
+// inputs, as the fill value of an attention mask is.
 void clear_masks(std::span<const Numbers> blocks) {
   for (size_t i = 0; i < blocks.front().size(); ++i) {
     const auto is_finite = [&](const Numbers& block) { return std::abs(block[i]) < 1e100; };
@@ -51,9 +52,9 @@ double median(std::vector<double> values) {
 struct Sums {
   double squared_difference = 0;  // From the mean of the others.
   double squared_others = 0;
-  double squared_size = 0;  // This and the rest are over trained tensors only.
-  double squared_step = 0;  // To the next input.
-  double cosines = 0;       // Each matrix's, times its number of elements.
+  double squared_size = 0;  // This field and the following cover trained tensors only.
+  double squared_step = 0;  // The squared distance to the next input.
+  double cosines = 0;       // Each matrix's cosine, times its number of elements.
   double elements = 0;
 };
 
@@ -63,7 +64,7 @@ void add_distances(std::span<const Numbers> blocks, std::vector<Sums>& sums) {
     double total = 0;
     for (const Numbers& block : blocks) total += block[i] - blocks.front()[i];
     for (size_t input = 0; input < blocks.size(); ++input) {
-      // Taken from the first input, so that equal inputs have a distance of exactly 0.
+      // Values are relative to the first input, so that equal inputs have a distance of exactly 0.
       const double own = blocks[input][i] - blocks.front()[i];
       const double mean = (total - own) / others;
       sums[input].squared_difference += (own - mean) * (own - mean);
@@ -72,7 +73,7 @@ void add_distances(std::span<const Numbers> blocks, std::vector<Sums>& sums) {
   }
 }
 
-void add_likeness(std::span<const Numbers> blocks, size_t reference, std::vector<Sums>& sums) {
+void add_similarity(std::span<const Numbers> blocks, size_t reference, std::vector<Sums>& sums) {
   const Numbers& base = blocks[reference];
   for (size_t input = 0; input < blocks.size(); ++input) {
     const Numbers& block = blocks[input];
@@ -81,7 +82,7 @@ void add_likeness(std::span<const Numbers> blocks, size_t reference, std::vector
     sums[input].squared_size += squared_size;
     sums[input].squared_step +=
         std::max(squared_size + dot(next, next) - (2 * dot(block, next)), 0.0);
-    // What is frozen, such as pretrained embeddings, says nothing of the rest.
+    // A frozen tensor, such as a pretrained embedding, does not show that the models are related.
     if (std::ranges::equal(block, base) || !is_trained(block) || !is_trained(base)) continue;
     const auto elements = static_cast<double>(block.size());
     sums[input].cosines += elements * dot(block, base) / std::sqrt(squared_size * dot(base, base));
@@ -92,7 +93,7 @@ void add_likeness(std::span<const Numbers> blocks, size_t reference, std::vector
 void find_diverged(const std::vector<Sums>& sums, size_t reference,
                    std::vector<InputDistance>& distances) {
   std::vector<double> sizes;
-  std::vector<double> gaps;  // To the nearer of its two neighbours.
+  std::vector<double> gaps;  // Each input's distance to the nearer of its two neighbours.
   for (size_t input = 0; input < sums.size(); ++input) {
     const Sums& before = sums[(input + sums.size() - 1) % sums.size()];
     sizes.push_back(std::sqrt(sums[input].squared_size));
@@ -104,7 +105,8 @@ void find_diverged(const std::vector<Sums>& sums, size_t reference,
   for (size_t input = 0; usual_size > 0 && input < sums.size(); ++input) {
     const bool is_far =
         gaps[input] > kFarAway * usual_size && gaps[input] > kFarAwayFactor * usual_gap;
-    // An input from another initialisation is far away too, but that is the better explanation.
+    // An input from another initialisation is far away too. Report such an input as unrelated, and
+    // not as diverged.
     const bool is_explained =
         distances[input].is_unrelated || (input == reference && is_odd_one_out);
     distances[input].has_diverged =
@@ -112,7 +114,7 @@ void find_diverged(const std::vector<Sums>& sums, size_t reference,
   }
 }
 
-// Evenly spread matrices or, in a model that has none, any floating tensors.
+// Returns evenly spread matrices or, for a model without matrices, any floating tensors.
 std::vector<const Counterparts*> choose_sample(std::span<const Counterparts> tensors) {
   std::vector<const Counterparts*> matrices;
   std::vector<const Counterparts*> rest;
@@ -123,7 +125,8 @@ std::vector<const Counterparts*> choose_sample(std::span<const Counterparts> ten
   }
   const std::vector<const Counterparts*>& all = matrices.empty() ? rest : matrices;
   if (all.size() <= kSampledTensors) return all;
-  // The golden ratio spreads them without falling in step with the layers, as a fixed stride could.
+  // The golden ratio spreads the sample without falling in step with the layers, as a fixed stride
+  // could.
   std::vector<const Counterparts*> sample;
   for (size_t i = 0; i < kSampledTensors; ++i) {
     const double place = std::fmod(static_cast<double>(i) * 0.6180339887, 1.0);
@@ -158,7 +161,8 @@ bool same_contents(const Tensor& a, const Tensor& b) {
     const Box box = cutter.cut(chunk).box;
     return std::ranges::equal(reader_a.read(a, box, order), reader_b.read(b, box, order));
   };
-  // Tensors that differ nearly always do so at once, and then nothing more should be fetched.
+  // Unequal tensors nearly always differ in the first chunk, so compare that chunk before reading
+  // ahead.
   bool are_same = cutter.count() == 0 || agree(0);
   if (!are_same || cutter.count() < 2) return are_same;
   const auto spans_of = [&](uint64_t step, std::vector<Span>& spans) {
@@ -194,7 +198,7 @@ std::vector<InputDistance> measure_distances(std::span<const Counterparts> tenso
     add_distances(blocks, sums);
     const bool is_vector = samples[i].box.extent.size() < 2;
     if ((is_vector && !is_one_run) || std::ranges::none_of(blocks, is_trained)) return;
-    add_likeness(blocks, reference, sums);
+    add_similarity(blocks, reference, sums);
     trained_elements += static_cast<double>(blocks.front().size());
   });
   for (size_t input = 0; input < input_count; ++input) {

@@ -10,7 +10,8 @@
 
 namespace ckavg {
 
-/// Whether two entries have the same dtypes, shapes and bits. It stops at the first difference.
+/// Returns whether two entries have the same dtypes, shapes and bits. Stops reading at the first
+/// difference.
 bool same_contents(const Entry& a, const Entry& b);
 bool same_contents(const Tensor& a, const Tensor& b);
 
@@ -19,30 +20,33 @@ struct InputDistance {
   /// |x - m| / |m|, where m is the mean of the others. Empty if there is nothing to measure.
   std::optional<double> distance;
 
-  /// Its weights are nearly orthogonal to the reference's, as those of another initialisation are.
+  /// The input's weights are nearly orthogonal to the reference input's, as happens when the two
+  /// start from different initialisations.
   bool is_unrelated = false;
   double cosine = 1;
 
-  /// Its weights are much larger than the others', or far from them while they are close together.
+  /// The input's weights are much larger than the other inputs', or lie far away although the other
+  /// inputs are close together.
   bool has_diverged = false;
 };
 
-/// One tensor as each input has it. All have one shape.
+/// The same tensor in each input. All have the same shape.
 using Counterparts = std::vector<const Tensor*>;
 
-/// The same 1,024 elements or so from the middle of each tensor, in the order that the first tensor
-/// stores them.
+/// Returns a region of about 1,024 elements from the middle of the tensors, in the storage order of
+/// the first tensor.
 Region sample_of(const Counterparts& tensors);
 
 double norm_of(Numbers block);
 
-/// False for a mask, or a matrix that starts as zeros: such a block has at most two values, and is
-/// alike in any model.
+/// Returns whether `block` has more than two distinct values. A mask, or a matrix that starts as
+/// zeros, does not, and looks alike in any model.
 bool is_trained(Numbers block);
 
-/// Measures each input on a fixed sample of at most a few hundred kilobytes. Relatedness is
-/// judged by matrices. Where there are none, it is judged by vectors if the inputs are meant to be
-/// checkpoints of one run.
+/// Measures each input on a fixed sample of at most a few hundred kilobytes. Whether an input is
+/// related to the input at index `reference` is judged from matrices. A model without matrices is
+/// judged from its vectors, but only if `is_one_run`: the inputs are meant to be checkpoints of one
+/// run.
 std::vector<InputDistance> measure_distances(std::span<const Counterparts> tensors,
                                              size_t input_count, size_t reference,
                                              bool is_one_run = false);

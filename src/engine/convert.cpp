@@ -71,8 +71,8 @@ void store(char* elements, size_t index, Stored value) {
   std::memcpy(elements + (index * sizeof value), &value, sizeof value);
 }
 
-// c10 narrows by way of float, which would round twice. Rounding to the float whose last bit is
-// odd keeps the news that something was cut off, so the second rounding is the right one.
+// c10 narrows a double by way of float, which would round twice. Rounding an inexact value to the
+// float whose last bit is odd records that digits were lost, so the second rounding is correct.
 float round_to_odd(double value) {
   const auto nearest = static_cast<float>(value);
   if (!std::isfinite(nearest) || nearest == value) return nearest;

@@ -1,5 +1,5 @@
-// Scalar conversions between stored elements and numbers, for what the vector kernels leave.
-// A complex tensor is passed as twice as many of its components.
+// Scalar conversions between stored elements and numbers, for the dtypes and cases that the vector
+// kernels do not handle. Pass a complex tensor as its real components, two per element.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,8 @@
 
 namespace ckavg {
 
-/// Reads `out.size()` elements. Floating ones are exact; booleans and integers go to double only.
+/// Reads `out.size()` elements. Floating elements convert exactly. The float overload does not
+/// accept booleans or integers.
 void decode(DType dtype, const char* in, std::span<float> out);
 void decode(DType dtype, const char* in, std::span<double> out);
 void decode(DType dtype, const char* in, std::span<Int128> out);
@@ -18,7 +19,7 @@ void decode(DType dtype, const char* in, std::span<Int128> out);
 void encode(DType dtype, std::span<const float> in, char* out);
 void encode(DType dtype, std::span<const double> in, char* out);
 
-/// Writes integers. False if one was out of range, and was clamped.
+/// Writes integers. Returns false if any value was out of range and had to be clamped.
 bool encode(DType dtype, std::span<const Int128> in, char* out);
 
 double largest_finite(DType dtype);

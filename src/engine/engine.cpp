@@ -24,7 +24,7 @@ BoxCutter cut_elements(const Elements& elements, uint64_t chunk_bytes) {
   // because their accumulators are much wider than their elements.
   const bool integers =
       !std::holds_alternative<Copy>(value.op) && family_of(value.dtype) == Family::integer;
-  // So are those of a merge, which holds its operands as float32.
+  // Chunks of a merge are smaller too, because a merge holds its operands as float32.
   const bool is_merge =
       std::holds_alternative<LowRank>(value.op) || std::holds_alternative<Merge>(value.op);
   const uint64_t least = is_merge ? sizeof(float) : 2;
@@ -32,8 +32,9 @@ BoxCutter cut_elements(const Elements& elements, uint64_t chunk_bytes) {
   return {elements.box, elements.order, chunk_bytes / width};
 }
 
-// Points to where the range's CRC32C will be stored, if its format needs a CRC32C anyway. Otherwise
-// returns null, and the file's checksum has to pass over the range's bytes itself.
+// Returns the address at which the range's CRC32C will be stored, if the format needs a CRC32C
+// anyway. Otherwise returns null, and the file's checksum has to pass over the range's bytes
+// itself.
 const uint32_t* known_crc32c(const Range& range) {
   if (range.crc == Crc::crc32c) return &range.checksum;
   const auto* record = std::get_if<RecordPtr>(&range.content);
@@ -79,7 +80,7 @@ class Engine {
   }
 
  private:
-  // A file is open only from its first chunk to its last, so any number of them can be written.
+  // A file is open only from its first chunk to its last, so any number of files can be written.
   struct FileJob {
     explicit FileJob(OutputFile& output) : file(output), ledger(Crc::crc32c, output.size) {}
 
@@ -91,7 +92,7 @@ class Engine {
     bool finished = false;
   };
 
-  // Offsets within a range.
+  // A half-open interval of offsets within a range.
   struct Stretch {
     uint64_t start = 0;
     uint64_t end = 0;
@@ -104,7 +105,8 @@ class Engine {
     uint64_t chunks_left = 0;                // Guarded by the file's mutex.
     std::unique_ptr<ChecksumLedger> ledger;  // Null if the checksum is known, or not wanted.
 
-    // The blocks that the output shares with the donor's file. Guarded by the file's mutex.
+    // The filesystem blocks that the output shares with the input file that is copied. Guarded by
+    // the file's mutex.
     std::optional<Stretch> shared;
   };
 
@@ -137,7 +139,7 @@ class Engine {
       }
       chunks = cut_elements(elements, job.chunk_bytes).count();
     }
-    // An empty range has a chunk too, since it may have a frame.
+    // An empty range gets one chunk too, since the range may have a header or trailer to write.
     chunks = job.chunks_left = std::max<uint64_t>(chunks, 1);
     if (needs_checksum) {
       job.ledger = std::make_unique<ChecksumLedger>(range.crc, size_of(range.content));
@@ -149,8 +151,9 @@ class Engine {
     total_ += bytes_to_read(range.content);
   }
 
-  // The wider a band of a transposed tensor is, the longer each of its reads. A thread holds a
-  // band three times over: as an input, as the sum and as the output.
+  // Returns the chunk size for a tensor with a transposed source. A wider chunk, or band, makes
+  // each read longer. A thread holds a band three times over: as an input, as the sum and as the
+  // output.
   [[nodiscard]] uint64_t band_bytes() const {
     const uint64_t affordable = buffer_ / (uint64_t{3} * thread_count(options_.threads));
     return std::clamp(affordable, chunk_bytes_, 64 * chunk_bytes_);
@@ -215,8 +218,8 @@ class Engine {
     if (--job.file->chunks_left == 0) finish(*job.file);
   }
 
-  // Blocks that the output shares with the donor's file are read for their checksum, and not
-  // written.
+  // Writes `bytes`, except for the filesystem blocks that the output shares with the input file
+  // that is copied. Shared blocks are read only for their checksum.
   void write_unless_shared(RangeJob& job, uint64_t start, std::string_view bytes) {
     Sink& sink = sink_of(*job.file);
     std::unique_lock lock(job.file->mutex);

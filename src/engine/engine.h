@@ -15,9 +15,11 @@ namespace ckavg {
 
 using OpenSink = std::function<std::unique_ptr<Sink>(const OutputFile&)>;
 
-/// Smaller chunks spend their time in system calls, and larger ones leave a core's own cache.
+/// Smaller chunks spend their time in system calls, and larger chunks do not fit a core's own
+/// cache.
 constexpr uint64_t kChunkBytes = uint64_t{256} << 10U;
 
+/// Controls how the work is cut up and ordered. Has no effect on the output's bytes.
 struct Pacing {
   uint64_t chunk_bytes = kChunkBytes;
 
@@ -26,8 +28,8 @@ struct Pacing {
   bool is_sent_in_parts = false;
 };
 
-/// Writes every file of `layout` to the sink that `open_sink` gives for it, and returns warnings
-/// about the values. The bytes depend neither on the threads nor on the pacing.
+/// Writes every file of `layout` to the sink that `open_sink` returns for that file, and returns
+/// warnings about the values. The bytes depend neither on the threads nor on the pacing.
 Diagnostics run_engine(Layout& layout, const OpenSink& open_sink, const RunOptions& options,
                        Pacing pacing = {});
 

@@ -19,7 +19,8 @@ std::string_view Evaluator::evaluate(const LowRank& /*low_rank*/, const Elements
   return merger_.compute(chunk);
 }
 
-// A Sum's kernels are quicker, so they take a merge that has become a sum of plain tensors.
+// A merge that measuring has reduced to a weighted sum of plain tensors is evaluated as a Sum,
+// whose kernels are faster.
 std::string_view Evaluator::evaluate(const Merge& merge, const Elements& chunk) {
   if (!merge.measured || !merge.measured->as_sum) return merger_.compute(chunk);
   std::vector<ValuePtr> operands = merge.inputs;

@@ -23,7 +23,7 @@ class Evaluator {
 
   [[nodiscard]] Merger& merger() { return merger_; }
 
-  /// The bytes of `chunk`, valid until the next call to this Evaluator or to its reader.
+  /// Returns the bytes of `chunk`, valid until the next call to this Evaluator or to its reader.
   std::string_view evaluate(const Elements& chunk);
 
  private:

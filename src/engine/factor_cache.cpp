@@ -30,7 +30,7 @@ std::shared_ptr<FactorCache::Slot> FactorCache::slot_for(const LowRank& low_rank
     slots_.splice(slots_.begin(), slots_, found);
     return slots_.front();
   }
-  // The schedule works on two values at a time, and some threads may still be on those before them.
+  // The schedule works on two values at a time, and some threads may still be on earlier values.
   constexpr size_t kValues = 5;
   if (slots_.size() >= kValues * per_chunk_) slots_.pop_back();
   const std::shared_ptr<Slot>& slot = slots_.emplace_front(std::make_shared<Slot>());
@@ -60,7 +60,7 @@ std::shared_ptr<const FactorCache::Factors> FactorCache::get(const LowRank& low_
   for (const Update& update : low_rank.updates) factors.rank += update.rank;
   const uint64_t panels = (columns + panel_width_ - 1) / panel_width_;
   factors.panels.resize(panels * factors.rank * panel_width_);
-  uint64_t place = 0;  // Along the rank of all the updates together.
+  uint64_t place = 0;  // The index along the concatenated rank of all the updates.
   for (const Update& update : low_rank.updates) {
     const Factor& right = update.right;
     factors.lefts.push_back(floats_of(*update.left.from, reader));

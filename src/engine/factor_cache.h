@@ -11,33 +11,35 @@
 
 namespace ckavg {
 
-/// Holds the factors of the few values that are being written, as float32. Every chunk of a LowRank
-/// needs its factors, and the threads share one copy.
+/// Caches the low-rank factors of the few values that are being written, as float32. Every chunk of
+/// a LowRank needs the same factors, so the threads share one copy.
 class FactorCache {
  public:
   using Floats = std::shared_ptr<const std::vector<float>>;
 
   /// The factors of one matrix of a LowRank.
   struct Factors {
-    std::vector<Floats> lefts;   ///< Each update's whole tensor.
-    std::vector<Floats> rights;  ///< The same. The other experts of a module will need them too.
+    std::vector<Floats> lefts;  ///< Each update's whole left tensor.
+    /// Each update's whole right tensor, kept for the module's other experts.
+    std::vector<Floats> rights;
 
-    /// The right factors of all the updates, one after another along the rank, as `Product` has
-    /// them.
+    /// The right factors of all the updates, concatenated along the rank, in the panel layout that
+    /// `Product` describes.
     std::vector<float> panels;
     uint64_t rank = 0;
   };
 
   explicit FactorCache(size_t panel_width) : panel_width_(panel_width) {}
 
-  /// `low_rank` must outlive the cache.
+  /// Returns the factors of one expert's matrix, reading them on a miss. `low_rank` must outlive
+  /// the cache.
   std::shared_ptr<const Factors> get(const LowRank& low_rank, uint64_t expert, uint64_t columns,
                                      TensorReader& reader);
 
   /// Tells the cache that one chunk may need this many LowRanks.
   void make_room_for(size_t count);
 
-  /// All of a tensor in row-major order.
+  /// Returns all the elements of a tensor, in row-major order.
   static std::vector<float> read_whole(const Tensor& tensor, TensorReader& reader);
 
  private:
@@ -54,7 +56,7 @@ class FactorCache {
   size_t panel_width_;
   std::mutex mutex_;
   size_t per_chunk_ = 1;
-  std::list<std::shared_ptr<Slot>> slots_;  // The one that was used last comes first.
+  std::list<std::shared_ptr<Slot>> slots_;  // The most recently used slot comes first.
   std::unordered_map<const Tensor*, std::weak_ptr<const std::vector<float>>> tensors_;
 };
 

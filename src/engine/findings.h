@@ -10,12 +10,13 @@
 
 namespace ckavg {
 
-/// What the threads notice in the values, gathered into a few warnings in a fixed order.
+/// Collects the problems that threads find in tensor values, such as NaN, and groups the problems
+/// into a few warnings in a fixed order. Several threads may call `add` at once.
 class Findings {
  public:
   enum class Kind : uint8_t { not_a_number, partly_infinite, not_finite, clamped, negative };
 
-  /// `input` names the file, where one is to blame.
+  /// Records a problem in `tensor`. `input` names the file that caused the problem, if known.
   void add(Kind kind, const Value& tensor, const std::string& input = {});
 
   [[nodiscard]] Diagnostics diagnostics() const;

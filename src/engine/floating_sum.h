@@ -1,4 +1,5 @@
-// The kernels, extended to every floating dtype by converting what they do not take.
+// Extends the sum kernels to every floating dtype, by converting the dtypes that the kernels do not
+// accept.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +14,8 @@
 
 namespace ckavg {
 
-/// `Number` is float or double. Counts are of real components. One thread uses each.
+/// `Number` is float or double. Counts are of real components. Each thread needs its own
+/// FloatingSum.
 template <typename Number>
 class FloatingSum {
  public:
@@ -43,7 +45,8 @@ class FloatingSum {
     }
   }
 
-  /// False if a mean is NaN, or beyond the range of `dtype`.
+  /// Writes `sum / divisor` to `out`. Returns false if a result is NaN, or beyond the range of
+  /// `dtype`.
   bool divide(std::span<const Number> sum, double divisor, DType dtype, char* out) {
     const auto by = static_cast<Number>(divisor);
     if (is_direct(dtype)) {

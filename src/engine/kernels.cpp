@@ -7,7 +7,7 @@
 
 namespace ckavg {
 
-// Each is kernels_vec.cpp, compiled for another instruction set.
+// Each table comes from kernels_vec.cpp, compiled for a different instruction set.
 extern const Kernels kDefaultKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;

@@ -1,4 +1,4 @@
-// The vector loops. They take pointers and lengths, and know nothing of files or threads.
+// The vector loops. The loops take pointers and lengths, and know nothing of files or threads.
 #pragma once
 
 #include <cstddef>
@@ -11,29 +11,31 @@
 
 namespace ckavg {
 
-/// One input's elements, and what to multiply them by.
+/// One input's elements, and their multiplier.
 template <typename Number>
 struct Term {
   const char* elements;
   Number factor;
 };
 
-/// For a sum held as `Number`. The other side may have the dtype of `Number` or, if that is float,
-/// float16 or bfloat16. Every instruction set gives the same bits for every number.
+/// Kernels for a sum that is accumulated as `Number`. The inputs and the output may have the dtype
+/// of `Number` or, if `Number` is float, float16 or bfloat16. Every instruction set produces the
+/// same bits for every number.
 template <typename Number>
 struct SumKernels {
-  /// Adds the terms to `sum` one after another or, if they are the `first`, to nothing. Taking
-  /// several at once keeps the sum in registers between them.
+  /// Adds the terms to `sum` in order. If `first` is set, the old contents of `sum` are ignored.
+  /// Passing several terms at once keeps the sum in registers between terms.
   void (*add)(Number* sum, std::span<const Term<Number>> terms, DType dtype, size_t count,
               bool first);
 
-  /// out = sum / divisor, rounded to nearest even. False if one is NaN or larger than `limit`.
+  /// out = sum / divisor, rounded to nearest even. Returns false if any result is NaN or has a
+  /// magnitude above `limit`.
   bool (*divide)(char* out, const Number* sum, DType dtype, size_t count, Number divisor,
                  Number limit);
 };
 
-/// The product of two matrices, of which the right one is stored in panels. A panel has
-/// `MergeKernels::panel_width` columns for each place along the rank.
+/// The operands of a matrix product. The right matrix is stored in panels: vertical strips of
+/// `MergeKernels::panel_width` columns, each with one row per index along the rank.
 struct Product {
   const float* left;  ///< In row-major order.
   const float* panels;
@@ -42,13 +44,13 @@ struct Product {
 };
 
 /// Decides whether DARE keeps an element, from the element's index alone.
-struct Dice {
+struct RandomDrop {
   uint64_t key;
-  uint32_t first;  ///< The low bits of the first element's index. They must not wrap round.
-  uint32_t odds;   ///< The chance of keeping an element, in 2^24ths.
+  uint32_t first;  ///< The low bits of the first element's index, which must not wrap in one call.
+  uint32_t odds;   ///< The chance of keeping an element, in units of 2^-24.
 };
 
-/// Loops over float32. Every instruction set gives the same bits here too.
+/// Loops over float32. Every instruction set produces the same bits.
 struct MergeKernels {
   size_t panel_width;
 
@@ -56,26 +58,28 @@ struct MergeKernels {
   void (*add_product)(float* out, size_t row_stride, const Product& product, size_t first,
                       size_t count);
 
-  /// Widens the elements and, unless `base` is null, subtracts it as `subtract` does.
+  /// Converts the elements to float32. If `base` is not null, also subtracts `base` as `subtract`
+  /// does.
   void (*from_bfloat16)(float* out, const char* in, const float* base, size_t count);
 
-  /// Rounds to nearest even. False if an element is NaN or too large, and `out` is then of no use.
+  /// Rounds to nearest even. Returns false if an element is NaN or too large, and the contents of
+  /// `out` are then invalid.
   bool (*to_bfloat16)(char* out, const float* in, size_t count);
 
   /// x -= base. Equal elements give 0, even if they are infinite.
   void (*subtract)(float* x, const float* base, size_t count);
 
-  /// `dot` and `sum_of_sizes` sum a few terms at a time in float32, and those sums in float64.
+  /// `dot` and `sum_of_magnitudes` sum a few terms at a time in float32, and those sums in float64.
   double (*dot)(const float* a, const float* b, size_t count);
-  double (*sum_of_sizes)(const float* x, size_t count);
+  double (*sum_of_magnitudes)(const float* x, size_t count);
 
-  /// The two `keep` loops multiply the elements that they keep by `factor`, and set the others to
-  /// 0.
+  /// The two `keep` loops multiply the kept elements by `factor`, and set the others to 0.
+  /// `keep_from` keeps an element if its bits, without the sign, are at least `least_bits`.
   void (*keep_from)(float* x, size_t count, uint32_t least_bits, float factor);
-  void (*keep_at_random)(float* x, size_t count, const Dice& dice, float factor);
+  void (*keep_at_random)(float* x, size_t count, const RandomDrop& drop, float factor);
 
-  /// Sums the weighted terms that have the sign of their total. With `normalize`, divides by the
-  /// sum of those terms' weights.
+  /// Elects a sign, as TIES does: for each element, sums only the weighted terms whose sign matches
+  /// the total of all terms. With `normalize`, divides by the sum of those terms' weights.
   void (*elect)(float* out, std::span<const Term<float>> terms, size_t count, bool normalize);
 };
 
@@ -84,17 +88,17 @@ struct Kernels {
   SumKernels<float> narrow;
   SumKernels<double> wide;
 
-  /// Quicker than `narrow`, for when the inputs and the output all are bfloat16. The sum's elements
-  /// are in an order of their own, and where `divide` is false, what it wrote is of no use.
+  /// Faster than `narrow`, but only if the inputs and the output are all bfloat16. The accumulator
+  /// holds its elements in a permuted order. If `divide` returns false, its output is invalid.
   SumKernels<float> bfloat16;
 
   MergeKernels merge;
 };
 
-/// Those that this machine can run, slowest first.
+/// Returns the kernel tables that the CPU can run, slowest first.
 std::vector<const Kernels*> available_kernels();
 
-/// The ones that $CKAVG_KERNEL names, or else the fastest.
+/// Returns the kernel table that $CKAVG_KERNEL names, or else the fastest available.
 const Kernels& chosen_kernels();
 
 }  // namespace ckavg

@@ -19,7 +19,7 @@ namespace {
 
 using at::vec::Vectorized;
 
-// Two vectors of sums, since that is what one vector of 16-bit floats holds.
+// Two vectors of sums, since one vector of 16-bit floats widens to two.
 template <typename Number>
 struct Pair {
   static constexpr size_t kHalf = Vectorized<Number>::size();
@@ -38,7 +38,7 @@ struct Pair {
       const auto [first, second] = at::vec::convert_to_float(Vectorized<Stored>::loadu(from));
       return {first, second};
 #else
-      // Each half by itself, since splitting one wide load costs more than a second load.
+      // Load each half separately, since splitting one wide load costs more than a second load.
       Pair pair;
       at::vec::load_to_float(from, pair.low);
       at::vec::load_to_float(from + kHalf, pair.high);
@@ -64,12 +64,14 @@ struct Pair {
   }
 };
 
-// Two pairs a turn keep the adders busy. Whatever is left over is in order, and done one by one.
+// Two pairs per iteration keep the adders busy. The remaining elements are processed one by one,
+// and are never interleaved.
 template <typename Number>
 constexpr size_t kStep = 2 * Pair<Number>::kSize;
 
-// Each 32 bits of bfloat16 hold an even and an odd element, and a shift or a mask makes either a
-// float. That spares the shuffles that keeping them in order takes, which are most of the cost.
+// Each 32 bits of bfloat16 hold an even and an odd element, and a shift or a mask turns either into
+// a float. Leaving the even and the odd elements in separate vectors avoids shuffles, which are
+// most of the cost.
 struct Interleaved {
   using Bits = Vectorized<int32_t>;
 
@@ -87,7 +89,8 @@ struct Interleaved {
  private:
   static constexpr int32_t kHigh = -0x10000;
 
-  // To nearest even, in the high half. Only a finite value in range comes out right.
+  // Rounds to nearest even, and leaves the result in the high 16 bits. Only a finite value in range
+  // comes out right.
   static Bits rounded(const Vectorized<float>& values) {
     const Bits bits = at::vec::cast<int32_t>(values);
     const Bits odd = (bits >> Bits(16)) & Bits(1);

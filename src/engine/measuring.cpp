@@ -55,13 +55,14 @@ void for_each_measured(const Elements& elements,
   for (const Elements& operand : operands_of(elements)) for_each_measured(operand, visit);
 }
 
-// The factors of two tensors, from their inner products. `t` is the second one's share.
-Arithmetic arc_between(double xx, double xy, double yy, double t) {
+// Returns SLERP's multipliers for the tensors x and y, given their inner products. `t` is y's
+// share.
+Arithmetic slerp_factors(double xx, double xy, double yy, double t) {
   constexpr double kNearlyParallel = 0.9995;
   const double cosine = xx == 0 || yy == 0 ? 0 : xy / std::sqrt(xx) / std::sqrt(yy);
-  // A tensor that is not finite has no angle, and takes the straight line too.
+  // A tensor that is not finite has no angle, and is also interpolated linearly.
   if (!(std::abs(cosine) <= kNearlyParallel)) return Arithmetic::weighted({1 - t, t}, false);
-  // The last bit of a sine differs between C libraries. Rounding to float32 hides that.
+  // The last bit of a sine differs between C libraries. Rounding to float32 hides the difference.
   const double angle = std::acos(cosine);
   const auto factor = [&](double share) {
     return static_cast<float>(std::sin(share * angle) / std::sin(angle));
@@ -69,9 +70,9 @@ Arithmetic arc_between(double xx, double xy, double yy, double t) {
   return Arithmetic::multipliers({factor(1 - t), factor(t)});
 }
 
-// Model Stock's t. `products` has the inner product of changes i and j at i * count + j, for i <=
-// j.
-float share_of_mean(std::span<const double> products, size_t count) {
+// Returns Model Stock's interpolation ratio t. For `i <= j`, `products[i * count + j]` is the inner
+// product of the changes of inputs i and j from the base.
+float model_stock_ratio(std::span<const double> products, size_t count) {
   constexpr double kTiny = 1e-6;
   double total = 0;
   for (size_t i = 0; i < count; ++i) {
@@ -88,7 +89,8 @@ float share_of_mean(std::span<const double> products, size_t count) {
   return std::abs(divisor) < kTiny ? 0 : static_cast<float>(n * cosine / divisor);
 }
 
-// A Measurer is for one thread. The bytes that it reads are verified when the value is written.
+// Computes the Measurements of values. Each thread needs its own Measurer. Checksums are not
+// verified here, but later, when the value is written.
 class Measurer {
  public:
   explicit Measurer(uint64_t buffer)
@@ -107,9 +109,9 @@ class Measurer {
     for (uint64_t i = 0; i < chunks.count(); ++i) {
       check_stop();
       const Box box = chunks.cut(i).box;
-      merger_.fill(a, box, room(0, box));
-      merger_.fill(b, box, room(1, box));
-      if (!std::ranges::equal(room(0, box), room(1, box))) return false;
+      merger_.fill(a, box, scratch_for(0, box));
+      merger_.fill(b, box, scratch_for(1, box));
+      if (!std::ranges::equal(scratch_for(0, box), scratch_for(1, box))) return false;
     }
     return true;
   }
@@ -126,7 +128,7 @@ class Measurer {
     if (merge == nullptr) {
       measure_norms(value, measured);
     } else if (merge->method == Method::slerp) {
-      measure_arc(value, measured);
+      measure_slerp(value, measured);
     } else if (merge->method == Method::model_stock) {
       measure_angles(value, measured);
     } else {
@@ -140,7 +142,7 @@ class Measurer {
     return {Box::whole(value.shape), row_major(value.shape.size()), kMeasuredElements};
   }
 
-  std::span<float> room(size_t number, const Box& box) {
+  std::span<float> scratch_for(size_t number, const Box& box) {
     while (buffers_.size() <= number) buffers_.emplace_back();
     return buffers_[number].take<float>(volume(box.extent));
   }
@@ -157,17 +159,18 @@ class Measurer {
     }
   }
 
-  // An input that is not read has an empty change.
+  // Calls `visit` for each chunk with every input's change: the input minus the base. The change is
+  // an empty span for an input that the merge does not read.
   void for_each_change(const ValuePtr& value,
                        const std::function<void(const Box&, Changes)>& visit) {
     const auto& merge = std::get<Merge>(value->op);
     std::vector<std::span<float>> changes(merge.inputs.size());
     for_each_chunk(value, [&](const Box& box) {
-      merger_.fill(merge.base, box, room(0, box));
+      merger_.fill(merge.base, box, scratch_for(0, box));
       for (size_t i = 0; i < changes.size(); ++i) {
         if (!merge.reads(i)) continue;
-        changes[i] = room(i + 1, box);
-        merger_.fill_change(merge, i, box, room(0, box), changes[i]);
+        changes[i] = scratch_for(i + 1, box);
+        merger_.fill_change(merge, i, box, scratch_for(0, box), changes[i]);
       }
       visit(box, changes);
     });
@@ -182,8 +185,8 @@ class Measurer {
     measured.multipliers = FactorCache::read_whole(*low_rank.magnitudes, reader_);
     std::vector<double> squares(measured.multipliers.size());
     for_each_chunk(value, [&](const Box& box) {
-      merger_.fill_updated(low_rank, box, room(0, box));
-      for_each_slice(value->shape, box, slice_length(low_rank), squares.size(), room(0, box),
+      merger_.fill_updated(low_rank, box, scratch_for(0, box));
+      for_each_slice(value->shape, box, slice_length(low_rank), squares.size(), scratch_for(0, box),
                      [&](uint64_t slice, std::span<float> part) {
                        squares[slice] += dot(part.data(), part.data(), part.size());
                      });
@@ -192,14 +195,14 @@ class Measurer {
       measured.multipliers[i] = static_cast<float>(measured.multipliers[i] / std::sqrt(squares[i]));
   }
 
-  void measure_arc(const ValuePtr& value, Measurement& measured) {
+  void measure_slerp(const ValuePtr& value, Measurement& measured) {
     const auto& merge = std::get<Merge>(value->op);
     double xx = 0;
     double xy = 0;
     double yy = 0;
     for_each_chunk(value, [&](const Box& box) {
-      const std::span<float> x = room(0, box);
-      const std::span<float> y = room(1, box);
+      const std::span<float> x = scratch_for(0, box);
+      const std::span<float> y = scratch_for(1, box);
       merger_.fill(merge.inputs[0], box, x);
       merger_.fill(merge.inputs[1], box, y);
       xx += dot(x.data(), x.data(), x.size());
@@ -207,7 +210,7 @@ class Measurer {
       yy += dot(y.data(), y.data(), x.size());
     });
     const double t = merge.mixing.weights[1] / merge.mixing.divisor();
-    measured.as_sum = std::make_shared<Arithmetic>(arc_between(xx, xy, yy, t));
+    measured.as_sum = std::make_shared<Arithmetic>(slerp_factors(xx, xy, yy, t));
   }
 
   void measure_angles(const ValuePtr& value, Measurement& measured) {
@@ -232,7 +235,7 @@ class Measurer {
     });
     for (uint64_t row = 0; row < rows; ++row)
       measured.multipliers.push_back(
-          share_of_mean(std::span(products).subspan(row * count * count), count));
+          model_stock_ratio(std::span(products).subspan(row * count * count), count));
     const double share = merge.mixing.scale * measured.multipliers.front();
     if (rows > 1 || !(std::abs(share) < 1e9)) return;
     std::vector<double> factors(count + 1, share / static_cast<double>(count));
@@ -260,9 +263,9 @@ class Measurer {
       measured.cutoffs[input] = finder.finish([&, i = input](uint64_t chunk) {
         check_stop();
         const auto [box, start] = chunks.cut(chunk);
-        merger_.fill(merge.base, box, room(0, box));
-        merger_.fill_change(merge, i, box, room(0, box), room(1, box));
-        return CutoffFinder::Chunk{start, room(1, box)};
+        merger_.fill(merge.base, box, scratch_for(0, box));
+        merger_.fill_change(merge, i, box, scratch_for(0, box), scratch_for(1, box));
+        return CutoffFinder::Chunk{start, scratch_for(1, box)};
       });
     }
   }
@@ -275,9 +278,9 @@ class Measurer {
     for_each_change(value, [&](const Box& box, Changes changes) {
       for (size_t i = 0; i < count; ++i) {
         if (changes[i].empty()) continue;
-        whole[i] += kernels_.merge.sum_of_sizes(changes[i].data(), changes[i].size());
-        merger_.thin_out(*value, i, box, 1, changes[i]);
-        kept[i] += kernels_.merge.sum_of_sizes(changes[i].data(), changes[i].size());
+        whole[i] += kernels_.merge.sum_of_magnitudes(changes[i].data(), changes[i].size());
+        merger_.sparsify(*value, i, box, 1, changes[i]);
+        kept[i] += kernels_.merge.sum_of_magnitudes(changes[i].data(), changes[i].size());
       }
     });
     for (size_t i = 0; i < count; ++i) {

@@ -21,8 +21,8 @@ using Words = at::vec::Vectorized<int32_t>;
 constexpr size_t kLanes = Floats::size();
 constexpr size_t kPanelWidth = 2 * kLanes;
 
-// Stores `compute(load, i)` at `out + i` for each vector of elements. `load(from)` gives the vector
-// at `from + i`, and reads nothing past `count`.
+// Stores `compute(load, i)` at `out + i` for each vector of elements. `load(from)` returns the
+// vector at `from + i`, and reads nothing past `count`.
 template <typename Compute>
 void for_each_vector(float* out, size_t count, const Compute& compute) {
   size_t i = 0;
@@ -167,11 +167,11 @@ double sum_in_lanes(size_t count, const TermAt& term_at) {
   return sum_in_lanes(count, [&](const auto& load) { return load(a) * load(b); });
 }
 
-inline double size_of_each(double x) { return std::abs(x); }
-inline Floats size_of_each(const Floats& x) { return x.abs(); }
+inline double absolute_value(double x) { return std::abs(x); }
+inline Floats absolute_value(const Floats& x) { return x.abs(); }
 
-[[gnu::flatten]] inline double sum_of_sizes(const float* x, size_t count) {
-  return sum_in_lanes(count, [&](const auto& load) { return size_of_each(load(x)); });
+[[gnu::flatten]] inline double sum_of_magnitudes(const float* x, size_t count) {
+  return sum_in_lanes(count, [&](const auto& load) { return absolute_value(load(x)); });
 }
 
 inline Words as_words(uint32_t bits) { return {static_cast<int32_t>(bits)}; }
@@ -185,23 +185,23 @@ inline Words as_words(uint32_t bits) { return {static_cast<int32_t>(bits)}; }
 }
 
 // The finaliser of MurmurHash3, in which each bit of the input changes half the bits of the result.
-// The portable vectors of at::vec multiply signed integers, which must not overflow, so this works
-// on one unsigned word and the compiler vectorises its caller.
-inline uint32_t scrambled(uint32_t word) {
+// The portable vectors of at::vec multiply signed integers, which must not overflow, so this
+// function works on one unsigned word and the compiler vectorises its caller.
+inline uint32_t murmur3_mix(uint32_t word) {
   word = (word ^ (word >> 16U)) * 0x85ebca6bU;
   word = (word ^ (word >> 13U)) * 0xc2b2ae35U;
   return word ^ (word >> 16U);
 }
 
-[[gnu::flatten]] inline void keep_at_random(float* x, size_t count, const Dice& dice,
+[[gnu::flatten]] inline void keep_at_random(float* x, size_t count, const RandomDrop& drop,
                                             float factor) {
-  const auto low = static_cast<uint32_t>(dice.key);
-  const auto high = static_cast<uint32_t>(dice.key >> 32U);
-  const auto odds = static_cast<int32_t>(dice.odds);
-  uint32_t index = dice.first;
+  const auto low = static_cast<uint32_t>(drop.key);
+  const auto high = static_cast<uint32_t>(drop.key >> 32U);
+  const auto odds = static_cast<int32_t>(drop.odds);
+  uint32_t index = drop.first;
   for (float& number : std::span(x, count)) {
-    const auto roll = static_cast<int32_t>(scrambled(scrambled(index++ ^ low) + high) >> 8U);
-    const auto mask = static_cast<uint32_t>((roll - odds) >> 31);  // All ones if it is kept.
+    const auto roll = static_cast<int32_t>(murmur3_mix(murmur3_mix(index++ ^ low) + high) >> 8U);
+    const auto mask = static_cast<uint32_t>((roll - odds) >> 31);  // All ones if kept.
     number = std::bit_cast<float>(std::bit_cast<uint32_t>(number * factor) & mask);
   }
 }
@@ -229,8 +229,9 @@ inline uint32_t scrambled(uint32_t word) {
   });
 }
 
-constexpr MergeKernels kTable = {kPanelWidth, add_product,  from_bfloat16, to_bfloat16,    subtract,
-                                 dot,         sum_of_sizes, keep_from,     keep_at_random, elect};
+constexpr MergeKernels kTable = {kPanelWidth,    add_product, from_bfloat16,     to_bfloat16,
+                                 subtract,       dot,         sum_of_magnitudes, keep_from,
+                                 keep_at_random, elect};
 
 }  // namespace
 }  // namespace ckavg::merge_loops

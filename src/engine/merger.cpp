@@ -41,7 +41,7 @@ void reorder(std::span<const float> from, const Shape& extent, const AxisOrder& 
 }
 
 // The finaliser of SplitMix64. Keys that differ in one bit become unrelated.
-uint64_t stirred(uint64_t key) {
+uint64_t splitmix64_mix(uint64_t key) {
   key = (key ^ (key >> 30U)) * 0xbf58476d1ce4e5b9U;
   key = (key ^ (key >> 27U)) * 0x94d049bb133111ebU;
   return key ^ (key >> 31U);
@@ -53,7 +53,7 @@ uint64_t slice_length(const LowRank& low_rank) {
   return volume(without_first(low_rank.base->shape, low_rank.magnitude_axis + 1));
 }
 
-// Lends buffers from the Merger's stack, until it goes out of scope.
+// Lends buffers from the Merger's stack, until the Scratch goes out of scope.
 class Merger::Scratch {
  public:
   explicit Scratch(Merger& merger) : merger_(merger), before_(merger.scratch_in_use_) {}
@@ -95,8 +95,8 @@ std::string_view Merger::compute(const Elements& chunk) {
   return {out.data(), out.size()};
 }
 
-// Clamps what is too large for the dtype, and gives each NaN the same bits on every machine. Reads
-// the chunk's tensors again to tell which has NaN.
+// Clamps the numbers that are too large for the dtype, and gives each NaN the same bits on every
+// machine. Reads the chunk's source tensors again to find which input has NaN.
 void Merger::repair(const Elements& chunk, std::span<float> numbers) {
   const Value& value = *chunk.value;
   const float limit = FloatingSum<float>::limit(value.dtype);
@@ -209,7 +209,8 @@ void Merger::add_updates(const LowRank& low_rank, uint64_t expert, const Box& bo
   }
 }
 
-// A Merge with no base is a weighted sum, whose weights SLERP has measured.
+// A Merge with no base is a weighted sum, whose weights come from the Measurement for SLERP, and
+// otherwise from the Mixing.
 void Merger::fill_weighted(const Merge& merge, const Box& box, std::span<float> out) {
   factors_.make_room_for(merge.inputs.size());
   Scratch scratch(*this);
@@ -231,7 +232,7 @@ void Merger::fill_change(const Merge& merge, size_t i, const Box& box, std::span
   fill(merge.inputs[i], box, out, base.data());
 }
 
-void Merger::thin_out(const Value& value, size_t i, const Box& box, float factor,
+void Merger::sparsify(const Value& value, size_t i, const Box& box, float factor,
                       std::span<float> change) const {
   const auto& merge = std::get<Merge>(value.op);
   if (merge.mixing.densities[i] >= 1) return;
@@ -250,7 +251,7 @@ void Merger::thin_out(const Value& value, size_t i, const Box& box, float factor
     while (count > 0) {
       const uint64_t block = start >> 32U;
       const uint64_t size = std::min(count, ((block + 1) << 32U) - start);
-      const uint64_t key = stirred(stirred(merge.key) + (block << 32U) + i);
+      const uint64_t key = splitmix64_mix(splitmix64_mix(merge.key) + (block << 32U) + i);
       kernels_.keep_at_random(next, size, {key, static_cast<uint32_t>(start), odds}, factor);
       next += size;
       start += size;
@@ -271,11 +272,11 @@ void Merger::fill_merged(const Value& value, const Box& box, std::span<float> ou
   std::span<float> change;
   for (size_t i = 0; i < merge.inputs.size(); ++i) {
     if (!merge.reads(i)) continue;
-    // An election needs all the changes at once. A sum takes them one at a time.
+    // Electing a sign needs all the changes at once. A sum takes the changes one at a time.
     if (elects || votes.empty()) change = scratch.take(out.size());
     fill_change(merge, i, box, out, change);
     if (is_sparse(merge.method))
-      thin_out(value, i, box, mixing.rescale ? merge.measured->rescales[i] : 1, change);
+      sparsify(value, i, box, mixing.rescale ? merge.measured->rescales[i] : 1, change);
     if (!elects) add(total, change, mixing.weights[i] / mixing.divisor(), votes.empty());
     votes.push_back(term_of(change, mixing.weights[i]));
   }

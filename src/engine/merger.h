@@ -16,7 +16,7 @@ namespace ckavg {
 /// row-major order, and only `compute` rounds. Each thread has its own Merger.
 class Merger {
  public:
-  /// Gives the bytes of an operand that is a Copy, a Sum or a Join.
+  /// A callback that returns the bytes of an operand that is a Copy, a Sum or a Join.
   using Evaluate = std::function<std::string_view(const Elements&)>;
 
   Merger(const Kernels& kernels, FactorCache& factors, TensorReader& reader, Findings& findings,
@@ -28,24 +28,27 @@ class Merger {
         findings_(findings),
         evaluate_(std::move(evaluate)) {}
 
-  /// The bytes of `chunk`, valid until the next call. Its value must have been measured.
+  /// Returns the bytes of `chunk`, valid until the next call. `measure_values` must already have
+  /// measured the chunk's value.
   std::string_view compute(const Elements& chunk);
 
   // The steps of `compute`, which measuring needs too. `out` has room for the elements of `box`.
 
-  /// The elements of any floating value, each minus its counterpart in `less` if that is not null.
+  /// Writes the elements of any floating value to `out`. If `less` is not null, subtracts `less`
+  /// element by element.
   void fill(const ValuePtr& value, const Box& box, std::span<float> out,
             const float* less = nullptr);
 
-  /// The base plus the updates, before DoRA's scaling.
+  /// Writes the base plus the updates to `out`, without DoRA's scaling.
   void fill_updated(const LowRank& low_rank, const Box& box, std::span<float> out);
 
-  /// Input `i` minus `base`, which has the base's elements in the same box.
+  /// Writes input `i` minus `base` to `out`. `base` holds the base's elements in the same box.
   void fill_change(const Merge& merge, size_t i, const Box& box, std::span<const float> base,
                    std::span<float> out);
 
-  /// Drops from input `i`'s change what TIES or DARE does not keep, and multiplies the rest.
-  void thin_out(const Value& value, size_t i, const Box& box, float factor,
+  /// Zeroes the elements of input `i`'s change that TIES or DARE drops, and multiplies the others
+  /// by `factor`. Does nothing if the input's density is 1.
+  void sparsify(const Value& value, size_t i, const Box& box, float factor,
                 std::span<float> change) const;
 
  private:
@@ -71,9 +74,9 @@ class Merger {
 };
 
 /// Calls `visit(slice, part)` for each stretch of `numbers` that lies in one slice. `numbers` are
-/// the elements of `box`. A slice has `length` elements in a row, and the slices count up to
-/// `slices` and then start again. So for a matrix's columns, `length` is 1 and `slices` is their
-/// number.
+/// the elements of `box`. The element with row-major index i belongs to slice
+/// `i / length % slices`. For example, to make each column of a matrix a slice, pass 1 as `length`
+/// and the number of columns as `slices`.
 template <typename Visit>
 void for_each_slice(const Shape& shape, const Box& box, uint64_t length, uint64_t slices,
                     std::span<float> numbers, const Visit& visit) {
@@ -89,7 +92,7 @@ void for_each_slice(const Shape& shape, const Box& box, uint64_t length, uint64_
   }
 }
 
-/// The `length` for `for_each_slice` under DoRA.
+/// Returns the `length` to pass to `for_each_slice` for DoRA's magnitudes.
 uint64_t slice_length(const LowRank& low_rank);
 
 }  // namespace ckavg

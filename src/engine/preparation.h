@@ -5,11 +5,12 @@
 
 namespace ckavg {
 
-/// Opens the data files that were left closed until it was known that this layout needs them.
+/// Replaces the layout's placeholder ranges with the real ranges, and opens the lazily opened input
+/// files that the layout reads.
 void complete(Layout& layout);
 
-/// Whether a source stores the elements with another axis outermost, as a transposed tensor does.
-/// Each chunk then takes a little from all over that source.
+/// Returns whether some input tensor stores `elements` with a different axis outermost, as a
+/// transposed tensor does. Each chunk then needs small reads from all over that tensor.
 bool has_transposed_source(const Elements& elements);
 
 }  // namespace ckavg

@@ -16,21 +16,25 @@ struct Region {
   Box box;
   AxisOrder order;
 
-  /// All of the tensors, which have one shape, in row-major order.
+  /// Returns the region that covers the whole of `tensors`, in row-major order. The tensors must
+  /// have the same shape.
   static Region whole(std::vector<const Tensor*> tensors);
 };
 
-/// One tensor's elements, with a complex number as its two halves. The callee may change them.
+/// One tensor's elements. A complex element appears as its real and imaginary parts. The callback
+/// may modify the numbers.
 using Numbers = std::span<double>;
 
-/// Is given the index of a region, and the same elements of each of its tensors.
+/// A callback that receives the index of a region, and the same elements of each tensor in the
+/// region.
 using Measure = std::function<void(size_t region, std::span<const Numbers> tensors)>;
 
-/// Reads all of `regions` and verifies their checksums. A region may come in several chunks, in
-/// order and on one thread. Different regions come on different threads.
+/// Passes all of `regions` to `measure`, and verifies their checksums. A region may arrive in
+/// several chunks, in order and on one thread. Different regions may arrive concurrently.
 void reduce(std::span<const Region> regions, const Measure& measure, const RunOptions& options);
 
-/// For small samples. Each region comes whole, in order and on this thread, and is not verified.
+/// Like `reduce`, for small samples. Each region arrives whole, in order and on the calling thread.
+/// Checksums are not verified.
 void reduce_samples(std::span<const Region> regions, const Measure& measure);
 
 }  // namespace ckavg

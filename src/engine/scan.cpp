@@ -11,11 +11,12 @@
 namespace ckavg {
 namespace {
 
-// Is given a span's number, and bytes of it from `start`. Several threads call it at once.
+// A callback that receives a span's index, and the span's bytes from offset `start`. Several
+// threads call the callback at once.
 using Consumer = std::function<void(size_t span, uint64_t start, std::string_view bytes)>;
 
 void scan(const std::vector<Span>& spans, const RunOptions& options, const Consumer& consume) {
-  Lane chunks;
+  ChunkSequence chunks;
   for (size_t i = 0; i < spans.size(); ++i) {
     chunks.add(i, (spans[i].size + kChunkBytes - 1) / kChunkBytes);
   }

@@ -1,4 +1,4 @@
-// Reading records from end to end, for their checksums alone.
+// Reads records (byte ranges of input files, such as zip members) only to compute their checksums.
 #pragma once
 
 #include <span>
@@ -9,10 +9,11 @@
 
 namespace ckavg {
 
-/// Reads what `verifier` has not yet seen of its records, and checks that no file has changed.
+/// Reads the bytes of the expected records that `verifier` has not yet seen. Throws if a record is
+/// damaged or a file has changed.
 void finish_verifying(Verifier& verifier, const RunOptions& options);
 
-/// Reads all of each record, and gives their checksums.
+/// Reads all of each record, and returns the checksums.
 std::vector<uint32_t> checksums_of(std::span<const RecordPtr> records, Crc kind,
                                    const RunOptions& options);
 

@@ -6,7 +6,7 @@
 
 namespace ckavg {
 
-void Lane::add(size_t job, uint64_t chunks) {
+void ChunkSequence::add(size_t job, uint64_t chunks) {
   if (jobs_.empty() || jobs_.back() != job) {
     jobs_.push_back(job);
     ends_.push_back(total());
@@ -14,7 +14,7 @@ void Lane::add(size_t job, uint64_t chunks) {
   ends_.back() += chunks;
 }
 
-ChunkPlace Lane::locate(uint64_t number) const {
+ChunkPlace ChunkSequence::locate(uint64_t number) const {
   const auto at = static_cast<size_t>(std::ranges::upper_bound(ends_, number) - ends_.begin());
   return {jobs_[at], number - (at == 0 ? 0 : ends_[at - 1])};
 }
@@ -27,8 +27,8 @@ void Schedule::add(size_t job, uint64_t chunks, size_t file, bool is_copy) {
 
 ChunkPlace Schedule::locate(uint64_t number) const {
   const ChunkPlace pair = order_.locate(number);
-  const Lane& first = pairs_[pair.job][0];
-  const Lane& second = pairs_[pair.job][1];
+  const ChunkSequence& first = pairs_[pair.job][0];
+  const ChunkSequence& second = pairs_[pair.job][1];
   // How many of the pair's first `count` chunks are from the first lane.
   const auto share = [&](uint64_t count) {
     return static_cast<uint64_t>(Int128{count} * first.total() / (first.total() + second.total()));

@@ -15,7 +15,7 @@ constexpr size_t kGroupBytes = size_t{1280} << 10U;
 bool is_double(DType dtype) { return component_of(dtype) == DType::float64; }
 
 // The sum of one element, with enough detail to tell an overflow from an infinite input.
-struct CarefulSum {
+struct ElementSum {
   WideSum total;
   double first = 0;
   size_t count = 0;
@@ -115,7 +115,7 @@ void Summer::sum_floating(const Chunk& chunk, FloatingSum<Number>& adder, std::s
 void Summer::recompute(const Chunk& chunk, std::span<const size_t> suspects, std::span<char> out) {
   const Value& value = chunk.value;
   const Arithmetic& how = *chunk.sum.how;
-  std::vector<CarefulSum> sums(suspects.size());
+  std::vector<ElementSum> sums(suspects.size());
   const std::span<double> numbers = terms_.take<double>(chunk.components());
   for (size_t term = 0; term < chunk.sum.from.size(); ++term) {
     if (!how.includes(term)) continue;
@@ -134,7 +134,7 @@ void Summer::recompute(const Chunk& chunk, std::span<const size_t> suspects, std
   bool clamped = false;
   bool partly_infinite = false;
   for (size_t i = 0; i < suspects.size(); ++i) {
-    const CarefulSum& sum = sums[i];
+    const ElementSum& sum = sums[i];
     const bool shared = sum.all_equal && how.sums_to_one;
     const auto mean_over = [&](double by) {
       return shared ? sum.first / by : sum.total.over(how.divisor * by);

@@ -12,7 +12,7 @@
 namespace ckavg {
 
 /// Computes one chunk of a Sum at a time. The terms are read a few at a time into the same buffers,
-/// so memory does not grow with their number. Each thread has its own Summer.
+/// so memory does not grow with the number of terms. Each thread has its own Summer.
 class Summer {
  public:
   /// A box of a value whose Op is `sum`.
@@ -22,7 +22,7 @@ class Summer {
     const Box& box;
     const AxisOrder& order;
 
-    /// The number of real numbers in the box. A complex element counts as two.
+    /// Returns the number of real numbers in the box. A complex element counts as two.
     [[nodiscard]] size_t components() const;
   };
 
@@ -33,7 +33,7 @@ class Summer {
         wide_(kernels),
         bfloat16_(kernels.bfloat16) {}
 
-  /// The bytes of `chunk`, valid until the next call.
+  /// Returns the bytes of `chunk`, valid until the next call.
   std::string_view compute(const Chunk& chunk);
 
  private:

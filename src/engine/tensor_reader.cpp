@@ -8,13 +8,13 @@
 namespace ckavg {
 namespace {
 
-struct Stretch {
-  uint64_t widest_gap;  // Reading past one this wide costs about as much as another read.
+struct ReadLimits {
+  uint64_t widest_gap;  // Reading through a gap this wide costs about as much as another read.
   uint64_t largest_span;
 };
 
-constexpr Stretch kFast = {.widest_gap = 4096, .largest_span = uint64_t{256} << 10U};
-constexpr Stretch kSlow = {.widest_gap = uint64_t{1} << 20U, .largest_span = kLargestRead};
+constexpr ReadLimits kFast = {.widest_gap = 4096, .largest_span = uint64_t{256} << 10U};
+constexpr ReadLimits kSlow = {.widest_gap = uint64_t{1} << 20U, .largest_span = kLargestRead};
 
 template <size_t kRun>
 void copy_runs(const char* in, uint64_t in_stride, char* out, uint64_t out_stride, uint64_t count) {
@@ -38,7 +38,8 @@ void add_spans(const Tensor& tensor, const Box& box, std::vector<Span>& spans) {
       span.size += (extent - 1) * piece.strides[axis] * size;
       wanted *= extent;
     }
-    // A band of a transposed tensor is spread over all of it, which may not fit any buffer.
+    // A chunk of a transposed tensor is spread over the whole tensor, which may be too large to
+    // read ahead.
     if (span.size <= std::max(2 * wanted, kLargestRead)) spans.push_back(span);
   }
 }
@@ -67,7 +68,7 @@ std::span<char> TensorReader::read(const Tensor& tensor, const Box& box, const A
       to += (start - box.origin[axis]) * to_stride;
       if (extent > 1) axes_.push_back({extent, piece.strides[axis] * size, to_stride});
     }
-    // Inner axes that are packed on both sides make one run of bytes. Usually that is all of them.
+    // Inner axes that are packed on both sides make one run of bytes. Usually all axes are packed.
     uint64_t run = size;
     while (!axes_.empty() && axes_.back().from_stride == run && axes_.back().to_stride == run) {
       run *= axes_.back().extent;
@@ -126,7 +127,7 @@ void TensorReader::read_strided(const Record& record, uint64_t offset, std::span
     return;
   }
   // Several steps of the outer axis make a tile, which fits the cache while it is rearranged. Rows
-  // that are read apart are padded, or they could all compete for one place in that cache.
+  // that are read separately are padded, so that the rows do not all map to the same cache set.
   constexpr uint64_t kCacheLine = 64;
   const uint64_t row = reads_across ? outer.from_stride : inner_span + kCacheLine;
   const uint64_t steps = 1 + ((largest_span - inner_span) / std::max<uint64_t>(row, 1));

@@ -10,35 +10,37 @@
 
 namespace ckavg {
 
-/// Adds what reading `box` will ask of the tensor's sources.
+/// Appends to `spans` the byte ranges that reading `box` will need, for reading ahead.
 void add_spans(const Tensor& tensor, const Box& box, std::vector<Span>& spans);
 
-/// Adds what evaluating one chunk of a value will ask for. Only the first chunk reads what they
-/// share.
+/// Appends to `spans` the byte ranges that evaluating one chunk of a value will need. Ranges that
+/// all the value's chunks share, such as low-rank factors, are appended only if `is_first`.
 void add_spans(const Elements& chunk, bool is_first, std::vector<Span>& spans);
 
-/// Reads boxes of tensors, however they are strided and cut up. One thread uses each.
+/// Reads boxes of tensors, whatever their strides and however they are split into stored pieces.
+/// Each thread needs its own TensorReader.
 class TensorReader {
  public:
-  /// `verifier`, if there is one, expects every tensor that will be read.
+  /// If `verifier` is not null, `Verifier::expect` must be called for every tensor that will be
+  /// read.
   explicit TensorReader(Verifier* verifier = nullptr) : verifier_(verifier) {}
 
-  /// The values in `box`, packed in `order`. They are valid until the next call.
+  /// Returns the elements in `box`, packed in `order`. The result is valid until the next call.
   std::span<char> read(const Tensor& tensor, const Box& box, const AxisOrder& order) {
     return read(tensor, box, order, packed_);
   }
 
-  /// The same, in a buffer of the caller's.
+  /// Like the overload above, but stores the result in the caller's `buffer`.
   std::span<char> read(const Tensor& tensor, const Box& box, const AxisOrder& order,
                        Buffer& buffer);
 
-  /// A run of a record's bytes, valid until the next call.
+  /// Returns `size` bytes of a record from `offset`, valid until the next call.
   std::span<char> read(const Record& record, uint64_t offset, uint64_t size);
 
  private:
   struct Axis {
     uint64_t extent;
-    uint64_t from_stride;  // In bytes, as is the next.
+    uint64_t from_stride;  // Both strides are in bytes.
     uint64_t to_stride;
   };
 
@@ -48,7 +50,7 @@ class TensorReader {
   static void scatter(const char* in, std::span<const Axis> axes, uint64_t run, char* out);
 
   Verifier* verifier_;
-  std::vector<Axis> axes_;  // Kept, to spare each read an allocation.
+  std::vector<Axis> axes_;  // A member, so that a read does not have to allocate.
   Buffer packed_;
   Buffer scattered_;
 };

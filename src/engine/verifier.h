@@ -9,8 +9,8 @@
 
 namespace ckavg {
 
-/// Checks the inputs' checksums from the bytes that are being read anyway. Without this, damaged
-/// data would go into the output under a fresh, valid checksum.
+/// Checks the inputs' checksums from the bytes that are being read anyway. Without this check,
+/// damaged data would go into the output under a fresh, valid checksum.
 class Verifier {
  public:
   /// A part of a record that nothing has read.
@@ -20,17 +20,19 @@ class Verifier {
     uint64_t size;
   };
 
-  /// If not `enabled`, it checks no checksums, but still that the files have not changed.
+  /// If not `enabled`, skips the checksums, but still checks that the files have not changed.
   explicit Verifier(bool enabled) : enabled_(enabled) {}
 
-  /// Names what will be read. Call these before any thread starts.
+  /// Registers a record (a byte range of an input file, such as a zip member), or the records
+  /// behind a box, as due to be read. Call `expect` before any thread starts.
   void expect(const Record& record);
   void expect(const Tensor& tensor, const Box& box);
 
-  /// Enters bytes that were read. Throws if they complete a record and it is damaged.
+  /// Adds bytes that were read to the record's checksum. Throws if the record is then complete and
+  /// its checksum is wrong.
   void saw(const Record& record, uint64_t offset, std::string_view bytes);
 
-  /// What must still be read and entered to complete every record.
+  /// Returns the ranges that must still be read and passed to `saw` to complete every record.
   [[nodiscard]] std::vector<Gap> gaps() const;
 
   /// Throws if a file was modified while it was being read.

@@ -1,21 +1,22 @@
-// Sums that do not overflow, made of doubles alone. A long double would not do: on some machines it
-// is only a double, and on others it has more digits, so each would give other bytes.
+// Sums that do not overflow, made of doubles alone. A long double would not do: that type is only a
+// double on some machines and has more digits on others, so outputs would differ between machines.
 #pragma once
 
 #include <cmath>
 
 namespace ckavg {
 
-/// The sum that doubles would give if their range were larger. It holds the terms scaled down by a
-/// power of two, which changes none of their digits.
+/// A sum with the precision of a double and a larger range. The terms are scaled down by a power of
+/// two, which changes none of their digits.
 class WideSum {
  public:
   void add(double value, double factor = 1) { scaled_ += value * kDown * factor; }
 
-  /// False if a term was infinite or NaN.
+  /// Returns false if a term was infinite or NaN.
   [[nodiscard]] bool is_finite() const { return std::isfinite(scaled_); }
 
-  /// Infinite if the quotient is beyond the range of a double.
+  /// Returns the sum divided by `divisor`, or infinity if the quotient is beyond the range of a
+  /// double.
   [[nodiscard]] double over(double divisor) const { return scaled_ / divisor / kDown; }
 
  private:
@@ -24,8 +25,9 @@ class WideSum {
   double scaled_ = 0;
 };
 
-/// The Euclidean norm of finite numbers. The squares of very large and very small ones are beyond
-/// the range of a double, so each of those kinds is scaled, and has a sum of its own.
+/// The Euclidean norm of finite numbers. The squares of very large and very small numbers are
+/// beyond the range of a double, so large, medium and small numbers are summed separately, each at
+/// its own scale.
 class WideNorm {
  public:
   /// Adds the element a - b, even if that difference would overflow.
@@ -48,7 +50,8 @@ class WideNorm {
     small_ += other.small_;
   }
 
-  /// 0 if this is 0, and otherwise infinite if `other` is 0.
+  /// Returns this norm divided by `other`. The result is 0 if this norm is 0, and otherwise
+  /// infinite if `other` is 0.
   [[nodiscard]] double over(const WideNorm& other) const {
     const Scaled own = root();
     const Scaled others = other.root();
@@ -67,7 +70,8 @@ class WideNorm {
 
   static double square(double x) { return x * x; }
 
-  // The largest kind that is there decides the scale. The next may add a few digits to it.
+  // Returns the norm, at the scale of the largest nonzero sum. The next smaller sum may still add a
+  // few digits.
   [[nodiscard]] Scaled root() const {
     if (large_ > 0) return {std::sqrt(large_ + (medium_ * kDown * kDown)), kShift};
     if (medium_ > 0) return {std::sqrt(medium_ + (small_ * kDown * kDown)), 0};
