@@ -91,7 +91,8 @@ void refuse_base_beside_adapter(std::span<const CheckpointPtr> inputs) {
   if (adapter == inputs.end()) return;
   const auto model = std::ranges::find_if_not(inputs, holds_factors);
   if (model == inputs.end()) return;
-  // A whole model that is saved with an adapter's factors shares names with one that is not.
+  // A checkpoint may hold a whole model as well as an adapter's factors. Such a checkpoint shares
+  // names with the plain model, and is not refused.
   std::unordered_set<std::string> names;
   for (const Entry& entry : (*adapter)->entries) names.insert(unwrapped_name(entry.name));
   const auto is_shared = [&](const Entry& entry) {

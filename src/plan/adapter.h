@@ -1,5 +1,5 @@
-// A LoRA adapter as a list of modules. Each module changes one weight of a base model, by the
-// product of its factors times its scale.
+// A LoRA adapter as a list of modules. Each module changes one weight of a base model, by adding
+// the product of the module's factors times the module's scale.
 #pragma once
 
 #include <filesystem>
@@ -16,17 +16,17 @@ namespace ckavg {
 
 struct LoraModule {
   std::string name;
-  const Entry* a = nullptr;  ///< Its first axis is the rank.
-  const Entry* b = nullptr;  ///< Its second axis is the rank.
+  const Entry* a = nullptr;  ///< The factor A, whose first axis is the rank.
+  const Entry* b = nullptr;  ///< The factor B, whose second axis is the rank.
 
-  // These may be null. frameworks/lora.h describes them.
+  // The next three may be null. frameworks/lora.h describes each.
   const Entry* middle = nullptr;
   const Entry* bias = nullptr;
   const Entry* alpha = nullptr;
 
   [[nodiscard]] uint64_t rank() const { return a->tensor()->shape().front(); }
 
-  /// The tensors that the update is computed from, other than `alpha`. Absent ones are left out.
+  /// Returns the tensors that the update is computed from, except `alpha` and any that are absent.
   [[nodiscard]] std::vector<const Entry*> factors() const;
 };
 
@@ -39,13 +39,15 @@ class Adapter {
 
   [[nodiscard]] const std::vector<LoraModule>& modules() const { return modules_; }
 
-  /// The module that has `a` as its first factor, or null.
+  /// Returns the module that has `a` as its first factor, or null.
   [[nodiscard]] const LoraModule* module_with(const Entry& a) const;
 
-  /// Reads the scale from the module's `alpha` if it has one, and otherwise from its config.
+  /// Returns the module's scale, from the module's `alpha` tensor if present, and otherwise from
+  /// the adapter's config.
   double scale_of(const LoraModule& module);
 
-  /// Throws if there is no config for the module, or if the config is not of plain LoRA.
+  /// Returns the config that describes the module. Throws if there is none, or if the config is not
+  /// for plain LoRA.
   const lora::Config& config_of(const LoraModule& module);
 
  private:
@@ -55,20 +57,22 @@ class Adapter {
   std::map<std::filesystem::path, lora::Config> configs_;
 };
 
-/// Whether the checkpoint holds an adapter's factors, or is a folder with an adapter's config
-/// alone.
+/// Returns whether the checkpoint holds an adapter's factors, or is a folder that has an adapter's
+/// config and no model's config.
 bool is_adapter(const Checkpoint& checkpoint);
 
 /// Throws, and points to --base, if some inputs are adapters and others are whole models.
 void refuse_base_beside_adapter(std::span<const CheckpointPtr> inputs);
 
-/// The value of a module's `alpha`, which must be present.
+/// Returns the value of a module's `alpha`, which must be present.
 double read_alpha(const LoraModule& module);
 
-/// The name of the adapter's config for this tensor, within its checkpoint's folder.
+/// Returns the path of the adapter's config that describes `entry`, relative to the checkpoint's
+/// folder.
 std::filesystem::path config_name_for(const Entry& entry);
 
-/// Throws if `set` has rows that adapters train for a few tokens, and the inputs' tokens differ.
+/// Throws if `set` holds embedding rows that were trained for a few tokens, and the inputs trained
+/// different tokens.
 void check_trained_tokens(std::span<const CheckpointPtr> inputs, size_t donor,
                           const MatchedSet& set);
 

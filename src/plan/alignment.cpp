@@ -33,8 +33,8 @@ Names modern_names(const Candidates& input) {
   return names;
 }
 
-// The prefixes that a wrapper might have added: the empty one, and each that a fifth of the names
-// have.
+// Returns the prefixes that a wrapper might have added: the empty prefix, and every prefix that at
+// least a fifth of the names have.
 Names likely_prefixes(const Names& names) {
   constexpr int kDeepest = 4;
   std::map<std::string, size_t> counts;
@@ -53,7 +53,7 @@ Names likely_prefixes(const Names& names) {
 }
 
 // A change of prefix, from `from` to `to`, that may turn another input's names into the donor's.
-struct Shift {
+struct PrefixChange {
   std::string from;
   std::string to;
   size_t matches = 0;
@@ -62,7 +62,7 @@ struct Shift {
     return name.starts_with(from) ? to + name.substr(from.size()) : name;
   }
 
-  // Of two shifts that match as many names, the one with the shorter prefixes is better.
+  // Returns a sort key. More matches rank higher, and then prefixes with fewer segments.
   [[nodiscard]] auto merit() const {
     return std::pair(matches, -std::ranges::count(from + to, '.'));
   }
@@ -70,18 +70,18 @@ struct Shift {
 
 using Places = std::unordered_map<std::string, size_t>;
 
-Shift find_shift(const Places& wanted, const Names& own, const Names& others,
-                 const Candidates& other) {
-  std::vector<Shift> shifts;
+PrefixChange find_prefix_change(const Places& wanted, const Names& own, const Names& others,
+                                const Candidates& other) {
+  std::vector<PrefixChange> shifts;
   for (const std::string& from : likely_prefixes(others)) {
     for (const std::string& to : likely_prefixes(own)) {
-      Shift& shift = shifts.emplace_back(Shift{from, to});
+      PrefixChange& shift = shifts.emplace_back(PrefixChange{from, to});
       for (const std::string& name : others) {
         shift.matches += name.starts_with(from) && wanted.contains(shift.applied(name)) ? 1U : 0U;
       }
     }
   }
-  std::ranges::stable_sort(shifts, std::greater(), &Shift::merit);
+  std::ranges::stable_sort(shifts, std::greater(), &PrefixChange::merit);
   if (shifts.size() > 1 && shifts[0].matches > 0 && shifts[0].merit() == shifts[1].merit()) {
     fail(ErrorKind::mismatch,
          "the names in {} fit the donor's as well with {} for {} as with {} for {}. Say which with "
@@ -92,8 +92,8 @@ Shift find_shift(const Places& wanted, const Names& own, const Names& others,
   return shifts.front();
 }
 
-// The weights that `look_up` found nothing for, other than those that a model can do without.
-Names lone_weights(const Candidates& input, const std::vector<const Entry*>& found) {
+// Returns the names of the weights for which `look_up` found nothing, except optional tensors.
+Names unmatched_weights(const Candidates& input, const std::vector<const Entry*>& found) {
   Names names;
   for (size_t i = 0; i < found.size(); ++i) {
     const auto& [name, entry] = input.items[i];
@@ -105,9 +105,9 @@ Names lone_weights(const Candidates& input, const std::vector<const Entry*>& fou
   return names;
 }
 
-// One file may store a tied head under its own name as well as the embedding's, where another
-// stores only the embedding. If a table of tokens has no counterpart, but equals one that has, this
-// gives it the same counterpart. Returns whether there was any such table.
+// One file may store a tied head under its own name as well as the embedding's, while another
+// stores only the embedding. So an unmatched table of tokens that equals a matched table gets the
+// same counterpart. Returns whether any table was matched in this way.
 bool match_tied_heads(const Candidates& input, std::vector<const Entry*>& counterparts) {
   std::vector<size_t> tables;
   for (size_t i = 0; i < input.items.size(); ++i) {
@@ -151,7 +151,7 @@ bool align_names(const Candidates& donor, Candidates& other, Diagnostics& found)
   const Names others = modern_names(other);
   Places wanted;
   for (size_t i = 0; i < own.size(); ++i) wanted.emplace(own[i], i);
-  const Shift shift = find_shift(wanted, own, others, other);
+  const PrefixChange shift = find_prefix_change(wanted, own, others, other);
   if (shift.matches == 0 || 2 * shift.matches < std::min(own.size(), others.size())) return false;
 
   size_t changed = 0;
@@ -184,9 +184,9 @@ Alignment match_aligned(const Candidates& donor, const Candidates& other, Diagno
               label_of(other), count_of(kept.size(), "tensor"), quote_some(kept));
   }
 
-  // Where the donor has a head of its own, the one from pre-training has been replaced on purpose.
-  Names lost = lone_weights(other, back);
-  const Names donors_own = lone_weights(donor, counterparts);
+  // If the donor has a task head of its own, the pre-training head was replaced on purpose.
+  Names lost = unmatched_weights(other, back);
+  const Names donors_own = unmatched_weights(donor, counterparts);
   if (!std::ranges::all_of(donors_own, is_pretraining_head))
     std::erase_if(lost, is_pretraining_head);
   if (!lost.empty()) {

@@ -1,4 +1,5 @@
-// Matching the tensors of a base model with those of its fine-tune: --rename and --align.
+// Implements --rename and --align, which match the tensors of a base model with those of its
+// fine-tune. The donor is the input whose names and structure the output keeps.
 #pragma once
 
 #include <string>
@@ -12,15 +13,17 @@ namespace ckavg {
 /// Applies each rule in turn to the names of `input`.
 void rename(Candidates& input, const std::vector<Rename>& rules, Diagnostics& found);
 
-/// Gives each of `other`'s tensors the name that it has in the donor, if it has one there. Returns
-/// false if the two share too few tensors to be one model.
+/// Renames each tensor of `other` to the name of the matching tensor in the donor, if any. Returns
+/// false if the two inputs share too few tensors to be the same model.
 bool align_names(const Candidates& donor, Candidates& other, Diagnostics& found);
 
 struct Alignment {
-  std::vector<const Entry*> counterparts;  ///< For each of the donor's items, or null.
-  std::vector<const Entry*> in_donor;      ///< For each of the other input's items, or null.
+  /// For each of the donor's items, the other input's entry, or null.
+  std::vector<const Entry*> counterparts;
+  /// For each of the other input's items, the donor's entry, or null.
+  std::vector<const Entry*> in_donor;
 
-  /// Some counterpart has another name, because the donor's two names are tied.
+  /// Whether some item was matched through a different name that the donor ties to the item.
   bool has_tied_counterparts = false;
 };
 

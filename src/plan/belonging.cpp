@@ -19,7 +19,8 @@ struct Mean {
   const Counterparts& tensors;
 };
 
-// Tied names share one value, and are listed once.
+// Returns the model's tensors that are sums over all the inputs. Tied names share one value, and
+// are listed once.
 std::vector<Mean> distinct_means(const Plan& plan, size_t input_count) {
   std::vector<Mean> means;
   std::unordered_set<const Value*> seen;
@@ -58,7 +59,8 @@ void check_ties(std::span<const CheckpointPtr> inputs, const std::vector<Mean>& 
   }
 }
 
-// The names of the files of a tree that hold weights, other than the main one.
+// For a checkpoint that is a folder of several files, returns the names of the files that hold
+// weights, except the main file.
 std::set<std::string> parts_of(const Checkpoint& input) {
   std::set<std::string> parts;
   for (const Entry& entry : input.entries) {
@@ -69,7 +71,8 @@ std::set<std::string> parts_of(const Checkpoint& input) {
   return parts;
 }
 
-// The output has only the donor's files, and the newest checkpoint may be half written.
+// Warns if the donor lacks a file of weights that `other` has. The output has only the donor's
+// files, and the newest checkpoint may be half written.
 void check_parts(const Checkpoint& donor, const Checkpoint& other, Diagnostics& found) {
   std::vector<std::string> lacking;
   std::ranges::set_difference(parts_of(other), parts_of(donor), std::back_inserter(lacking));
@@ -120,7 +123,7 @@ void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, bool
     if (input == inputs[donor]) continue;
     check_parts(*inputs[donor], *input, plan.diagnostics);
     for (const Diagnostic& difference : compare_meanings(*inputs[donor], *input)) {
-      // A config that --lora exact has rewritten already allows for the inputs' different scales.
+      // A config that --lora exact has rewritten already accounts for the inputs' different scales.
       if (plan.texts.empty() || difference.code != name_of(Code::lora_scaling))
         plan.diagnostics.add(difference);
     }

@@ -8,8 +8,8 @@
 
 namespace ckavg {
 
-/// Fills in the plan's distances. Warns of an input from another initialisation, of one that has
-/// diverged, and of differences in what the numbers mean.
+/// Fills in the plan's distances. Warns if an input comes from another initialisation or has
+/// diverged, or if the inputs differ in what their numbers mean, as when their configs disagree.
 void warn_if_unrelated(std::span<const CheckpointPtr> inputs, size_t donor, bool is_one_run,
                        Plan& plan);
 

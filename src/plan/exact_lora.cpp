@@ -61,7 +61,8 @@ void ExactLora::refuse_unless_in_module(const Entry& entry) const {
        quote(inputs_[donor_]->path.native()), quote(entry.name), kMergeFirst);
 }
 
-// Returns nothing if none of the module's factors is to be averaged.
+// Returns each input's counterpart of the donor's module `own`, or an empty list if none of the
+// module's factors is to be averaged.
 ExactLora::Modules ExactLora::find_in_inputs(const LoraModule& own,
                                              const CounterpartsByEntry& counterparts) const {
   const std::vector<const Entry*> factors = own.factors();
@@ -94,8 +95,9 @@ void ExactLora::join(const Modules& modules) {
   uint64_t& rank = joined_ranks_[&own] = 0;
   for (const LoraModule* module : modules) rank += module->rank();
 
-  // A config is rewritten to give the scale 1. A tensor `alpha` stays the donor's, so that the
-  // output's scale is alpha over the new rank, and the multipliers must make up for that.
+  // If the scale comes from a config, the config is rewritten with a scale of 1. If the scale comes
+  // from an `alpha` tensor, the output keeps the donor's alpha. The output's scale is then alpha
+  // over the new rank, and the multipliers must compensate.
   const double alpha = own.alpha != nullptr ? read_alpha(own) : 1;
   if (!std::isnormal(alpha)) {
     fail(ErrorKind::unsupported, "the donor's {} is {}", quote(own.alpha->name), alpha);
@@ -124,8 +126,8 @@ void ExactLora::join(const Modules& modules) {
   if (own.bias != nullptr) sum_biases(modules, multipliers);
 }
 
-// Sets the inputs' factors one after another along each of `rank_axes`. With two such axes the
-// result is block diagonal, so that each input's middle factor meets only its own A and B.
+// Concatenates the inputs' factors along each of `rank_axes`. With two such axes the result is
+// block diagonal, so that each input's middle factor meets only its own A and B.
 void ExactLora::join_factor(const Modules& modules, const Entry* LoraModule::* factor,
                             std::initializer_list<size_t> rank_axes,
                             std::span<const double> multipliers) {
@@ -145,7 +147,7 @@ void ExactLora::join_factor(const Modules& modules, const Entry* LoraModule::* f
     const Tensor* tensor = (modules[i]->*factor)->tensor();
     const uint64_t rank = modules[i]->rank();
     if (tensor->shape() != with_rank(rank)) {
-      fail(ErrorKind::mismatch, "{} is {} in {}, which is not of the donor's base model",
+      fail(ErrorKind::mismatch, "{} is {} in {}, which does not fit the donor's base model",
            quote(own.name), to_string(tensor->shape()), quote(inputs_[i]->path.native()));
     }
     // An input of weight 0 adds zeros to B, and its A is zeroed too, because 0 times NaN is NaN.
@@ -177,12 +179,14 @@ void ExactLora::sum_biases(const Modules& modules, const std::vector<double>& mu
   for (const LoraModule* module : modules) {
     biases.push_back(module->bias->tensor());
     if (biases.back()->shape() == Shape{own.b->tensor()->shape().front()}) continue;
-    fail(ErrorKind::mismatch, "{} does not fit its factor", quote(own.bias->name));
+    fail(ErrorKind::mismatch, "the shape of the bias {} does not fit its factor B",
+         quote(own.bias->name));
   }
   set_value(*own.bias, scaled(*own.bias, biases, multipliers));
 }
 
-// The sum of `tensors` times `multipliers`, in the output's dtype for the donor's entry `own`.
+// Returns the sum of `tensors` times `multipliers`, in the output's dtype for the donor's entry
+// `own`.
 ValuePtr ExactLora::scaled(const Entry& own, const std::vector<const Tensor*>& tensors,
                            const std::vector<double>& multipliers) const {
   Arithmetic how = Arithmetic::multipliers(multipliers);
@@ -196,7 +200,7 @@ void ExactLora::set_value(const Entry& own, ValuePtr value) {
   plan_.values[static_cast<size_t>(&own - inputs_[donor_]->entries.data())] = std::move(value);
 }
 
-// The new text of the config with this name, which describes the module `member` among others.
+// Returns the new text of the config file `name`. `member` is any module that the config describes.
 std::string ExactLora::write_config(const std::filesystem::path& name, const LoraModule& member) {
   // The config must give every module its rank, even a module that is not averaged.
   for (const Entry& entry : inputs_[donor_]->entries) {
@@ -226,7 +230,7 @@ void ExactLora::finish(AveragedSets sets) {
   uint64_t largest_rank = 0;
   for (const LoraModule& module : adapters_[donor_].modules()) {
     // If the patterns leave out every module, the config is still written, so that the output has
-    // the same form whatever they leave out.
+    // the same form whatever the patterns select.
     const auto joined = joined_ranks_.find(&module);
     if (joined == joined_ranks_.end() && !joined_ranks_.empty()) continue;
     if (joined != joined_ranks_.end()) largest_rank = std::max(largest_rank, joined->second);

@@ -15,10 +15,12 @@
 
 namespace ckavg {
 
+/// Plans the joined factors and the rewritten configs. Call `add_set` for each set of weights, and
+/// then `finish`.
 class ExactLora {
  public:
   /// The values and the new configs go into `plan`. All the arguments must outlive this object.
-  /// Throws if the donor has no module.
+  /// Throws if the donor, the input whose structure the output keeps, has no LoRA module.
   ExactLora(std::span<const CheckpointPtr> inputs, size_t donor, const Arithmetic& weights,
             Plan& plan);
 
@@ -26,14 +28,15 @@ class ExactLora {
   /// factors and the donor's scale.
   void add_set(const MatchedSet& set);
 
-  /// Whether an entry of the donor belongs to a module, and so must not get a plain mean.
+  /// Returns whether an entry of the donor belongs to a module, and so must not get a plain mean.
   [[nodiscard]] bool is_in_module(const Entry& entry) const { return in_modules_.contains(&entry); }
 
-  /// Writes the configs from the output's modules. Throws if the output has no room for a config.
+  /// Stores the new configs in the plan. Throws if a config is needed but the output holds only
+  /// weights.
   void finish(AveragedSets sets);
 
  private:
-  // One of the donor's modules, as each input has it.
+  // The same module in each input.
   using Modules = std::vector<const LoraModule*>;
 
   [[nodiscard]] Modules find_in_inputs(const LoraModule& own,

@@ -29,7 +29,8 @@ bool are_identical(const Counterpart& entries) {
                      [&](const Entry* entry) { return same_contents(*entries.front(), *entry); });
 }
 
-// A vector whose length changes is a log, such as of the losses so far.
+// Removes the vectors whose length differs between inputs. Such a vector is a log, for example of
+// the losses so far.
 void remove_logs(MatchedSet& set) {
   MatchedSet rest = {.quantised = std::move(set.quantised)};
   for (size_t i = 0; i < set.items.size(); ++i) {
@@ -61,7 +62,8 @@ FurtherSets::FurtherSets(std::span<const CheckpointPtr> inputs, size_t donor,
   }
 }
 
-// An EMA keeps its step and its decay beside its weights, and a trainer may keep a list of losses
+// Returns whether an entry of a set is a counter, a setting or a random state, and not a weight. An
+// EMA keeps its step and its decay beside its weights, and a trainer may keep a list of losses
 // there. A single number that the model has too, such as a learned temperature, is a weight.
 bool FurtherSets::is_counter(const Entry& entry, const std::string& name) const {
   if (looks_like_weight(entry) || entry.tensor() == nullptr) return false;
@@ -80,7 +82,7 @@ Weights FurtherSets::find_in(const Checkpoint& input, const ClassifiedSet& set) 
     if (input.entries[i].role == Role::weight)
       by_key->second[selecting_key(input.entries[i])].push_back(i);
   }
-  // The donor's key may also hold tensors that were classified apart, such as moments.
+  // The donor's key may also hold tensors that were classified as a separate set, such as moments.
   std::unordered_set<std::string_view> apart;
   for (const size_t i : entries_by_key_.at(&donor_)[set.key]) {
     if (!std::ranges::binary_search(set.entries, i)) apart.insert(donor_.entries[i].name);
@@ -95,7 +97,8 @@ Weights FurtherSets::find_in(const Checkpoint& input, const ClassifiedSet& set) 
   return weights;
 }
 
-// Whether a set has the model's shapes but none of its names, as a bare list of parameters has.
+// Returns whether a set has the model's shapes but none of its names, as a bare list of parameters
+// has.
 bool FurtherSets::is_nameless_copy(const Weights& own) const {
   return std::ranges::all_of(own.items, [&](const Weights::Item& item) {
     const Tensor* tensor = donor_.entries[item.entry].tensor();

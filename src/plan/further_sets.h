@@ -1,5 +1,6 @@
-// The sets of weights besides the model, such as an EMA, a critic or a normaliser. Each is averaged
-// with the set of the same key in the other inputs.
+// The sets of weights besides the model, such as an EMA, a critic or a normaliser. Each such set of
+// the donor (the input whose structure the output keeps) is averaged with the set of the same key
+// in the other inputs.
 #pragma once
 
 #include <set>
@@ -14,13 +15,13 @@
 
 namespace ckavg {
 
-/// What comparing the inputs shows of one of the donor's sets.
+/// The result of comparing one of the donor's sets across the inputs.
 struct FurtherSet {
   enum class Verdict : uint8_t {
     averaged,
     frozen,       ///< Every input has the same values, so the donor's are the average.
-    bookkeeping,  ///< It changes as no weights do, so its mean would mean nothing.
-    unmatched,    ///< It should be averaged but cannot be, which deserves a warning.
+    bookkeeping,  ///< The values do not change as weights do, so a mean would be meaningless.
+    unmatched,    ///< The set should be averaged but cannot be, which deserves a warning.
   };
 
   Verdict verdict = Verdict::averaged;
@@ -28,6 +29,7 @@ struct FurtherSet {
   MatchedSet matched;
 };
 
+/// Decides, by comparing the inputs, whether each set besides the model is averaged.
 class FurtherSets {
  public:
   /// `is_one_run` is true if the inputs are known to be checkpoints of one training. All the
@@ -51,7 +53,7 @@ class FurtherSets {
   TensorFilter& filter_;
   const MatchedSet& model_;
   bool is_one_run_;
-  std::set<Shape> model_shapes_;  // Of its floating tensors.
+  std::set<Shape> model_shapes_;  // The shapes of the model's floating tensors.
 
   using EntriesByKey = std::unordered_map<std::string, std::vector<size_t>>;
   std::unordered_map<const Checkpoint*, EntriesByKey> entries_by_key_;

@@ -10,7 +10,7 @@
 namespace ckavg {
 namespace {
 
-// The files that hold its weights. There are none for what has not been opened yet.
+// Returns the files that hold the input's weights, except lazily opened files.
 std::set<const Source*> weight_files_of(const Checkpoint& input) {
   std::set<const Source*> files;
   for (const Entry& entry : input.entries) {
@@ -23,8 +23,9 @@ std::set<const Source*> weight_files_of(const Checkpoint& input) {
   return files;
 }
 
-// Equal for two inputs only if those files hold the same bytes. A local file has no hash, but the
-// folders of the Hub's cache are links to one file for each hash.
+// Returns the files' hashes, or an empty set if any is unknown. Two nonempty results are equal only
+// if the files hold the same bytes. A local file has no hash, so its identity on disk is used: the
+// Hub's cache stores one file per hash, and links to that file.
 std::set<std::string> hashes_of(const std::set<const Source*>& files) {
   std::set<std::string> hashes;
   std::set<std::string_view> labels;

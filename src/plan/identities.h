@@ -6,8 +6,9 @@
 
 namespace ckavg {
 
-/// Warns of what the stores know without reading: that two inputs are the same, or that nothing
-/// would show if one were replaced while it is read.
+/// Returns the warnings that need only the stores' metadata: two inputs are the same file or have
+/// the same hash, an input comes from a cache that may be stale, or a remote input could be
+/// replaced unnoticed while being read.
 Diagnostics check_identities(std::span<const CheckpointPtr> inputs);
 
 }  // namespace ckavg

@@ -15,7 +15,8 @@ using Items = std::vector<size_t>;
 
 constexpr uint64_t kLongestUnitVector = uint64_t{1} << 17U;
 
-// An item's tensors in all the inputs. Empty unless they are plain arrays of one shape and family.
+// Returns an item's tensor in each input, or an empty list unless all are plain arrays of the same
+// shape and dtype family.
 Counterparts dense_tensors(const MatchedSet& set, size_t item) {
   Counterparts tensors;
   for (const Entry* entry : set.counterparts[item]) {
@@ -42,7 +43,7 @@ bool may_be_unit_vector(const Tensor& tensor) {
 
 double rounding_of(const Tensor& tensor) { return size_of(tensor.dtype()) < 4 ? 1e-2 : 1e-5; }
 
-// A vector with a single 1 has a length of 1 too, but no trainer normalises it.
+// A one-hot vector has a norm of 1 too, but is excluded because no trainer normalised it.
 bool has_unit_length(Numbers numbers, const Tensor& tensor) {
   return std::abs(norm_of(numbers) - 1) < rounding_of(tensor) &&
          std::ranges::count(numbers, 0.0) + 1 < std::ssize(numbers);
@@ -60,8 +61,8 @@ bool looks_pruned(Numbers numbers, const Tensor& tensor) {
          zeros >= 8 && 10 * zeros >= std::ssize(numbers) && !std::ranges::all_of(numbers, is_whole);
 }
 
-// A convolution's kernel counts as a matrix with a row for each channel, of the input or the
-// output.
+// Returns the numbers of rows and columns of all the donor's matrices. A convolution's kernel
+// counts as a matrix with a row for each input channel, or for each output channel.
 std::set<uint64_t> sides_of_matrices(const MatchedSet& set, size_t donor) {
   std::set<uint64_t> sides;
   for (const std::vector<const Entry*>& entries : set.counterparts) {
@@ -73,8 +74,8 @@ std::set<uint64_t> sides_of_matrices(const MatchedSet& set, size_t donor) {
   return sides;
 }
 
-// The layers of a model repeat, so tensors whose names differ only in their numbers are of one
-// kind.
+// Returns a key that is equal for tensors of the same kind. Layers repeat, so tensors are of one
+// kind if their shapes match and their names differ only in digits.
 std::string kind_of(std::string name, const Tensor& tensor) {
   std::erase_if(name, [](char c) { return c >= '0' && c <= '9'; });
   return name + to_string(tensor.shape());
@@ -86,15 +87,16 @@ struct Invariants::Suspects {
   Items masks;
   Items unit_vectors;
   Items pruned;
-  Items integers;  // Single numbers.
+  Items integers;  // Integer tensors with one element.
   bool has_other_weights = false;
 };
 
 Invariants::Invariants(size_t donor, std::vector<size_t> oldest_first, const Recipe& recipe)
     : donor_(donor), oldest_first_(std::move(oldest_first)), recipe_(recipe) {}
 
-// Sampling every tensor would cost a request each on a server. So a large model is first sampled at
-// the ends of each kind of tensor, and the rest of a kind only if an end is suspect.
+// Sampling every tensor would cost one request per tensor on a server. So for a large model, only
+// the first and last tensor of each kind are sampled, and the others only if one of those two is
+// suspect.
 Invariants::Suspects Invariants::find_suspects(const MatchedSet& set) const {
   constexpr size_t kSmallModel = 48;
   Suspects suspects;
@@ -124,7 +126,8 @@ Invariants::Suspects Invariants::find_suspects(const MatchedSet& set) const {
     reduce_samples(regions, [&](size_t region, std::span<const Numbers> blocks) {
       const size_t i = items[region];
       // A norm layer starts as ones and a bias as zeros, so a mask has to show both values
-      // somewhere. If the donor's has only one, it may still be the first mask of gradual pruning.
+      // somewhere. A tensor that has only one value in the donor may still be the first mask of
+      // gradual pruning.
       Items* list = nullptr;
       if (is_binary(blocks[0])) {
         list = &suspects.masks;
@@ -162,7 +165,7 @@ Invariants::Suspects Invariants::find_suspects(const MatchedSet& set) const {
 void Invariants::keep(MatchedSet& set, size_t item, std::string_view what) {
   const std::vector<const Entry*>& entries = set.counterparts[item];
   const auto differs = [&](const Entry* entry) { return !same_contents(*entries[donor_], *entry); };
-  if (std::ranges::none_of(entries, differs)) return;  // The mean is those same values.
+  if (std::ranges::none_of(entries, differs)) return;  // The mean equals every input.
   if (set.kept.insert(entries[donor_]->tensor()->identity()).second)
     kept_[what].push_back(entries[donor_]->name);
 }
@@ -219,7 +222,7 @@ void Invariants::keep_unit_vectors(MatchedSet& set, const Items& items) {
         mean[i] += blocks[input][i] / static_cast<double>(blocks.size());
     }
     // In 16 bits, an ordinary bias has a length of 1 by chance now and then. But a bias changes so
-    // little that its mean has that length too.
+    // little that its mean also has a length of 1, whereas the mean of true unit vectors shrinks.
     if (rounding < 1e-3 || norm_of(mean) < 1 - (2 * rounding)) found.push_back(items[region]);
   });
   for (const size_t item : found) keep(set, item, "vectors of length 1");
@@ -255,7 +258,7 @@ void Invariants::check_pointers(const MatchedSet& set, const Items& items) {
 void Invariants::examine(MatchedSet& set, bool averages_integers) {
   if (set.items.empty() || set.counterparts.front().size() == 1) return;
   const Suspects suspects = find_suspects(set);
-  // Zeros and ones alone are somebody's data, and no mask for anything.
+  // A set with nothing but zeros and ones is data, since it has no weights to mask.
   if (suspects.has_other_weights) keep_masks(set, suspects.masks);
   keep_unit_vectors(set, suspects.unit_vectors);
   check_pruned(set, suspects.pruned);
@@ -271,7 +274,7 @@ void Invariants::examine(MatchedSet& set, bool averages_integers) {
 Diagnostics Invariants::diagnostics() const {
   Diagnostics found;
   for (const auto& [what, names] : kept_) {
-    found.add(Code::kept, "{} are not averaged, since their means would not be such: {}", what,
+    found.add(Code::kept, "{} are not averaged, since a mean would lose that property: {}", what,
               quote_some(names));
   }
   if (!filled_in_.empty()) {

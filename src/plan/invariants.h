@@ -4,7 +4,7 @@
 //   a unit vector, as of spectral norm    would shrink, and so scale its layer up
 //   a random generator's state            would be no valid state
 //
-// Such a tensor keeps one input's values. Two other losses can only be warned of: a mean fills in
+// Such a tensor keeps one input's values. Two other cases only get a warning: a mean fills in
 // weights that were pruned, and the mean of a pointer that goes round a queue points nowhere.
 #pragma once
 
@@ -19,16 +19,18 @@
 
 namespace ckavg {
 
+/// Finds the tensors that a mean would break, from samples of their values.
 class Invariants {
  public:
-  /// `oldest_first` has the inputs' positions if they are checkpoints of one run, and is otherwise
-  /// empty. `recipe` must outlive the object.
+  /// `oldest_first` lists the inputs' indexes, oldest first, if the inputs are checkpoints of one
+  /// run, and is otherwise empty. `recipe` must outlive the object.
   Invariants(size_t donor, std::vector<size_t> oldest_first, const Recipe& recipe);
 
-  /// Fills in `set.kept`. Reads a sample of each kind of tensor, and all of any that may be a mask.
+  /// Fills in `set.kept`. Reads a sample of each kind of tensor, and the whole of any tensor that
+  /// may be a mask.
   void examine(MatchedSet& set, bool averages_integers);
 
-  /// Says which tensors are kept and why, and gives the warnings.
+  /// Returns notes on which tensors are kept and why, and the warnings.
   [[nodiscard]] Diagnostics diagnostics() const;
 
  private:
@@ -44,7 +46,8 @@ class Invariants {
   size_t donor_;
   std::vector<size_t> oldest_first_;
   const Recipe& recipe_;
-  std::map<std::string_view, std::vector<std::string>> kept_;  // Names, by what the tensors are.
+  // Tensor names, by the reason to keep.
+  std::map<std::string_view, std::vector<std::string>> kept_;
   std::vector<std::string> filled_in_;
   std::vector<std::string> pointers_;
 };

@@ -18,7 +18,8 @@ bool is_floating_attribute(const Entry& entry) {
          family_of(entry.tensor()->dtype()) == Family::real;
 }
 
-// Where all inputs agree, as on a frozen teacher, the donor's values are the average.
+// Tells whether an entry of the donor differs in another input. If all inputs agree, as on a frozen
+// teacher, the donor's values are already the average.
 class Differences {
  public:
   Differences(std::span<const CheckpointPtr> inputs, const Checkpoint& donor)
@@ -33,7 +34,7 @@ class Differences {
   }
 
  private:
-  // Most checkpoints have no leftovers, so this waits until one is found.
+  // Builds the index on first use, because most checkpoints have no leftovers.
   void index_inputs() {
     if (!others_.empty()) return;
     for (const CheckpointPtr& input : inputs_) {
@@ -65,7 +66,8 @@ bool is_repeated(const Checkpoint& donor, const Entry& entry) {
   });
 }
 
-// A side file that needs averaging is not written without it, which the format itself reports.
+// Returns whether the entry is in a side file that the output omits because the file was not
+// averaged. The format reports such a file itself.
 bool is_left_out(const Checkpoint& donor, const Entry& entry,
                  const std::vector<std::string>& taken_keys) {
   return std::ranges::any_of(donor.side_files, [&](const SideFile& file) {
@@ -74,7 +76,8 @@ bool is_left_out(const Checkpoint& donor, const Entry& entry,
   });
 }
 
-// --key replaces the detection of the model, so the remedy must name the averaged sets too.
+// Returns the --key options that the warning recommends. --key turns off the detection of the
+// model, so the options must name the averaged sets too.
 std::string options_for_all(std::vector<std::string> keys,
                             const std::vector<std::string>& left_over) {
   constexpr size_t kMostToSpellOut = 12;
@@ -94,15 +97,15 @@ Diagnostics account_for_leftovers(std::span<const CheckpointPtr> inputs, const C
   const bool is_dropped = sets == AveragedSets::weights_alone;
   Differences differences(inputs, donor);
   std::vector<std::string> keys;
-  std::unordered_set<std::string> settled;  // Keys that are warned of, or known to need no warning.
+  std::unordered_set<std::string> settled;  // Keys that are in the warning, or need none.
   for (size_t i = 0; i < donor.entries.size(); ++i) {
     const Entry& entry = donor.entries[i];
     if (taken[i] || !(looks_like_weight(entry) || is_floating_attribute(entry))) continue;
     const std::string key = selecting_key(entry);
     if (settled.contains(key) || is_bookkeeping(entry, profile)) continue;
 
-    // What the user left out needs no warning, unless the loader would read it in the average's
-    // place.
+    // A set that the user left out needs no warning, unless the framework's loader would read that
+    // set instead of the average.
     const bool is_preferred = !profile.preferred_key.empty() && key == profile.preferred_key;
     const bool is_expected =
         is_dropped ? user_chose || is_preferred || entry.role == Role::attribute ||
@@ -123,7 +126,7 @@ Diagnostics account_for_leftovers(std::span<const CheckpointPtr> inputs, const C
       Code::weights_not_averaged,
       "the weights under {} are not averaged, and {}{}. To average them too, name every set: {}",
       quote_some(keys), is_dropped ? "are not in the output" : "keep the donor's values",
-      names_preferred ? ", which its framework's loader reads in place of the average" : "",
+      names_preferred ? ", which the framework's loader reads in place of the average" : "",
       options_for_all(taken_keys, keys));
   return found;
 }

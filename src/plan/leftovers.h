@@ -1,5 +1,6 @@
-// Every floating tensor of the donor is averaged, is known to be optimizer state or bookkeeping, or
-// is named in a warning. This file gives those warnings.
+// Every floating tensor of the donor (the input whose structure the output keeps) is averaged, is
+// known to be optimizer state or bookkeeping, or is named in a warning. This file produces those
+// warnings.
 #pragma once
 
 #include <span>
@@ -8,9 +9,9 @@
 
 namespace ckavg {
 
-/// `taken` says for each of the donor's entries whether the plan has dealt with it, and
-/// `taken_keys` are the keys of those entries. `user_chose` is
-/// true if --key said what to average.
+/// Returns a warning that names the weights that the plan has not handled, if any. `taken[i]` is
+/// whether the plan has handled the donor's entry i, and `taken_keys` are the keys of the handled
+/// entries. `user_chose` is true if --key said what to average.
 Diagnostics account_for_leftovers(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
                                   const std::vector<bool>& taken,
                                   const std::vector<std::string>& taken_keys, AveragedSets sets,

@@ -11,7 +11,7 @@
 namespace ckavg {
 namespace {
 
-// All of a factor along its rank, and a few of its other rows or columns.
+// Returns a sample of a factor: the whole rank axis, and a few rows or columns of the other axis.
 Region rows_sampled_of(const Counterparts& factor, size_t rank_axis) {
   constexpr uint64_t kMost = 32;
   Region sample = Region::whole(factor);
@@ -56,8 +56,8 @@ struct Errors {
   }
 };
 
-// Each input's tensor for a factor of the donor's. Empty unless the factor is averaged, and all the
-// inputs store it as plain numbers in one shape.
+// Returns each input's tensor for one of the donor's factors. The list is empty unless the factor
+// is averaged, and all the inputs store the factor as plain numbers in one shape.
 Counterparts tensors_of(const Entry& factor, const CounterpartsByEntry& counterparts) {
   const auto entries = counterparts.find(&factor);
   if (entries == counterparts.end()) return {};

@@ -7,8 +7,8 @@
 
 namespace ckavg {
 
-/// Measures the error on a sample of the donor's modules, and gives a note or, if the error is
-/// large or cannot be measured, a warning. Gives nothing if `set` has no factors.
+/// Measures the error on a sample of the donor's modules, and returns a note or, if the error is
+/// large or cannot be measured, a warning. Returns nothing if `set` has no factors.
 Diagnostics report_error_of_factors(const Checkpoint& donor, const MatchedSet& set,
                                     const Arithmetic& weights);
 

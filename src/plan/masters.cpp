@@ -12,14 +12,15 @@ namespace {
 
 using Means = std::unordered_map<std::string_view, Value>;
 
-// Adds an input's master weights to the sums. Returns the obstacle, or empty text if there is none.
+// Adds an input's master weights to the sums. Returns the reason if that is impossible, and
+// otherwise an empty string.
 std::string add_sources(const Checkpoint& input, Means& means) {
   size_t found = 0;
   for (const Entry& entry : input.entries) {
     if (!is_master_weight(entry)) continue;
     const auto mean = means.find(entry.name);
     const Tensor* tensor = entry.tensor();
-    // Some optimizers store only the low 16 bits of each, as integers.
+    // Some optimizers store only the low 16 bits of each master weight, as integers.
     if (tensor == nullptr || family_of(tensor->dtype()) != Family::real) {
       return fmt::format("{} is not stored as floating numbers", quote(entry.name));
     }
@@ -29,7 +30,8 @@ std::string add_sources(const Checkpoint& input, Means& means) {
     std::get<Sum>(mean->second.op).from.push_back(tensor);
     ++found;
   }
-  return found == means.size() ? "" : fmt::format("{} lacks some", quote(input.path.native()));
+  return found == means.size() ? ""
+                               : fmt::format("{} lacks some of them", quote(input.path.native()));
 }
 
 }  // namespace

@@ -26,10 +26,10 @@ void note_quantised(const Checkpoint& input, const Weights& weights, MatchedSet&
   }
 }
 
-// A quantised weight has codes and scales that a plain one lacks. --align would pass over those,
-// and so average only the biases and the norms, or mix codes with real weights.
-void refuse_lone_codes(const Candidates& input, const std::vector<const Entry*>& counterparts,
-                       const Candidates& other, const MatchedSet& set) {
+// A quantised weight has codes and scales that a plain weight lacks. --align would skip the codes
+// and scales, and so average only the biases and the norms, or mix codes with real weights.
+void refuse_unmatched_codes(const Candidates& input, const std::vector<const Entry*>& counterparts,
+                            const Candidates& other, const MatchedSet& set) {
   for (size_t i = 0; i < counterparts.size(); ++i) {
     const auto scheme = set.quantised.find(&input.checkpoint->entries[input.items[i].entry]);
     if (counterparts[i] != nullptr || scheme == set.quantised.end()) continue;
@@ -43,7 +43,7 @@ void refuse_lone_codes(const Candidates& input, const std::vector<const Entry*>&
 
 // With --align, a tensor that some input lacks is taken out of the set, and keeps the donor's
 // values unless --missing says otherwise.
-MatchedSet without_what_some_lack(MatchedSet set, Missing missing, Diagnostics& found) {
+MatchedSet without_partly_missing(MatchedSet set, Missing missing, Diagnostics& found) {
   MatchedSet shared = {.quantised = std::move(set.quantised),
                        .has_tied_counterparts = set.has_tied_counterparts};
   std::vector<std::string> in_several;
@@ -165,11 +165,11 @@ MatchedSet Matcher::match_model(const TensorFilter& filter, const FindSet& find,
     const Alignment alignment = match_aligned(chosen, other, found);
     add_input(*inputs_[i], weights, alignment.counterparts, set);
     set.has_tied_counterparts = set.has_tied_counterparts || alignment.has_tied_counterparts;
-    refuse_lone_codes(chosen, alignment.counterparts, other, set);
-    refuse_lone_codes(other, alignment.in_donor, chosen, set);
+    refuse_unmatched_codes(chosen, alignment.counterparts, other, set);
+    refuse_unmatched_codes(other, alignment.in_donor, chosen, set);
   }
   check_renames(find, found);
-  return without_what_some_lack(std::move(set), options_.missing, found);
+  return without_partly_missing(std::move(set), options_.missing, found);
 }
 
 }  // namespace ckavg

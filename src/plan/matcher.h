@@ -8,10 +8,11 @@
 
 namespace ckavg {
 
-/// Finds the counterparts of the donor's weights in all the inputs, and applies --include,
-/// --exclude, --rename and --align.
+/// Finds each input's counterpart for each weight of the donor (the input whose structure the
+/// output keeps), and applies --include, --exclude, --rename and --align.
 class Matcher {
  public:
+  /// A callback that returns the set to match from one input.
   using FindSet = std::function<Weights(const Checkpoint&)>;
 
   Matcher(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe::Tensors& options);

@@ -89,7 +89,7 @@ bool match_by_structure(const Candidates& donor, Candidates& other) {
     if (!place) return false;
     renamed.push_back({donor.items[place.mapped()].name, other.items[renamed.size()].entry});
   }
-  // Only a format that leaves out tied names may have fewer.
+  // Only a format that leaves out tied names may have fewer names than the donor.
   if (!places.empty() && other.checkpoint->stores_ties()) return false;
   other.items = std::move(renamed);
   return true;

@@ -1,3 +1,5 @@
+// Matches tensors by name between the donor (the input whose structure the output keeps) and the
+// other inputs. A tensor's match in another input is its "counterpart".
 #pragma once
 
 #include <string>
@@ -9,19 +11,19 @@
 
 namespace ckavg {
 
-/// An input's weights, less those that the user's patterns leave out.
+/// An input's weights, without the weights that the user's patterns leave out.
 struct Candidates {
   const Checkpoint* checkpoint;
   std::vector<Weights::Item> items;
 };
 
-/// For entries of the donor: each input's counterpart.
+/// Maps an entry of the donor to its counterpart in each input.
 using CounterpartsByEntry = std::unordered_map<const Entry*, const std::vector<const Entry*>*>;
 
-/// A set of the donor's weights, and each one's counterparts in all the inputs.
+/// A set of the donor's weights, and each weight's counterparts in all the inputs.
 struct MatchedSet {
   std::vector<Weights::Item> items;
-  std::vector<std::vector<const Entry*>> counterparts;  ///< For each item, one for each input.
+  std::vector<std::vector<const Entry*>> counterparts;  ///< Indexed by item, and then by input.
 
   /// With --missing mean, the items that several inputs have, but not all. A counterpart is null
   /// where an input lacks the item.
@@ -30,28 +32,30 @@ struct MatchedSet {
   /// The entries that are quantisation codes or their scales, each with the name of its scheme.
   std::unordered_map<const Entry*, std::string_view> quantised;
 
-  /// --align matched a tensor with the one that it is tied to, for lack of its own name.
+  /// Whether --align matched some tensor through a tied name, because an input lacks the tensor's
+  /// own name.
   bool has_tied_counterparts = false;
 
   /// The identities of the donor's tensors that a mean would break, as invariants.h describes.
   std::unordered_set<std::string> kept;
 
-  /// An index that refers to this set, and must not outlive it.
+  /// Returns an index into this set. The index must not outlive the set.
   [[nodiscard]] CounterpartsByEntry by_entry(const Checkpoint& donor) const;
 };
 
-/// For each item of `from`, the entry of that name in `to`, or null. Where the format of `to`
-/// leaves tied names out, a name finds what its twin finds.
+/// Returns, for each item of `from`, the entry of the same name in `to`, or null. If the format of
+/// `to` stores tied tensors only once, a missing name gets the entry that was found for a name tied
+/// to it in `from`.
 std::vector<const Entry*> look_up(const Candidates& from, const Candidates& to);
 
-/// Gives `other`'s items the donor's names, if the two differ only by a wrapper's prefix or by the
-/// numbers of their layers. Returns whether any name changed.
+/// Renames `other`'s items to the donor's names, if the two lists of names differ only by a
+/// wrapper's prefix or by the numbers of their layers. Returns whether any name changed.
 bool match_by_structure(const Candidates& donor, Candidates& other);
 
-/// The names for which `look_up` found nothing.
+/// Returns the names for which `look_up` found nothing.
 std::vector<std::string> unmatched(const Candidates& from, const std::vector<const Entry*>& found);
 
-/// `look_up`, where a name that only one of them has is an error.
+/// Like `look_up`, but throws if only one of the two inputs has some name.
 std::vector<const Entry*> match_names(const Candidates& donor, const Candidates& other);
 
 }  // namespace ckavg

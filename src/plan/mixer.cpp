@@ -28,7 +28,7 @@ ValuePtr with_mixing(const ValuePtr& value, const Arithmetic& weights, Method me
   }
   auto* sum = std::get_if<Sum>(&mixed.op);
   if (sum == nullptr || sum->how.get() != &weights) return value;
-  // Integers and complex numbers have no arc, and take the straight line.
+  // SLERP does not apply to integers and complex numbers, which are interpolated linearly.
   if (method == Method::slerp && family_of(value->dtype) == Family::real && sum->from.size() == 2) {
     Merge merge{.method = method, .mixing = mixing};
     for (const Tensor* tensor : sum->from)
@@ -73,7 +73,8 @@ void Mixer::count_layers(const Weights& model) {
   }
 }
 
-// As in mergekit, a tensor outside the layers lies at 0, even if it is the head.
+// Returns the tensor's depth in the model, from 0 to 1. As in mergekit, a tensor outside the layers
+// has depth 0, and that includes the head.
 double Mixer::depth_of(const std::string& name) const {
   const auto layer = layer_of(name);
   const auto last = layer ? last_layers_.find(layer->first) : last_layers_.end();
@@ -87,7 +88,7 @@ Mixing Mixer::mixing_of(const std::vector<std::string>& names) {
   if (!merging.script && merging.weights_for.empty()) return usual_;
   Mixing mixing =
       merging.script ? merging.script->mixing_of(names.front(), depth_of(names.front())) : usual_;
-  // Going backwards lets the first rule that matches have the last word.
+  // The rules are applied in reverse, so that the first matching rule wins.
   for (size_t i = merging.weights_for.size(); i-- > 0;) {
     const WeightsFor& rule = merging.weights_for[i];
     if (std::ranges::none_of(names,
@@ -122,8 +123,8 @@ void apply_mixings(std::span<const CheckpointPtr> inputs, const Recipe& recipe,
                    const Arithmetic& weights, Mixer mixer, Plan& plan) {
   if (std::ranges::any_of(plan.weights.items, is_lora_factor, &Weights::Item::name)) {
     fail(ErrorKind::unsupported,
-         "{} is an adapter, and {} would treat its factors apart, which means nothing. Name the "
-         "model to merge it into with --base",
+         "{} is an adapter, and {} would merge each of its factors separately, which means "
+         "nothing. Name the model to merge it into with --base",
          quote(inputs.front()->path.native()),
          recipe.merging.method == Method::slerp ? "--method slerp" : "--weights-for");
   }

@@ -15,9 +15,10 @@ bool has_key(const Checkpoint& input, const std::string& key) {
                              [&](const Entry& entry) { return entry.is_under(key); });
 }
 
-// A mismatch in the model is an error, where one in a further set is a warning. So the best model
-// is a state dict that all the inputs have, and that holds no other set. Of those, the first that
-// is about as large as any is taken, since scripts save the model before its copies.
+// Returns the set that is most likely the model. A mismatch in the model is an error, but a
+// mismatch in another set is only a warning. So the best choice is a state dict that all the inputs
+// have, and that contains no other set. Among such sets, the first with more than half the size of
+// the largest set wins, since scripts save the model before its copies.
 const ClassifiedSet& likeliest_model(std::span<const CheckpointPtr> inputs, const Checkpoint& donor,
                                      const std::vector<const ClassifiedSet*>& sets) {
   constexpr size_t kMostConsidered = 32;

@@ -20,7 +20,7 @@ using Indexes = std::vector<size_t>;
 struct Container {
   std::string key;
   size_t parent = 0;
-  bool is_prefix = false;  // It is only the start of some names in a flat mapping.
+  bool is_prefix = false;  // The key is only a prefix of some names in a flat mapping.
   Indexes arrays;
   Indexes children;
 };
@@ -43,7 +43,8 @@ class OptimizerFinder {
   }
 
  private:
-  // The ends of the names of the containers that hold an entry, and whether each is only a prefix.
+  // Returns a pair for each container that holds the entry, outermost first: the length of the
+  // container's key within the entry's name, and whether the container is only a prefix.
   [[nodiscard]] std::vector<std::pair<size_t, bool>> ends_of(const Entry& entry) const {
     constexpr size_t kDeepest = 6;
     constexpr size_t kDeepestPrefix = 2;
@@ -88,7 +89,8 @@ class OptimizerFinder {
            });
   }
 
-  // Within a model, layers repeat too, so only a second moment is evidence enough.
+  // Returns whether the container may hold a model's layers. Layers repeat as slots do, so in such
+  // a container only a second moment is evidence of an optimizer.
   [[nodiscard]] bool may_be_layers(const Container& container) const {
     return container.is_prefix || std::ranges::any_of(model_keys_, [&](const std::string& key) {
              return is_within_key(container.key, key);
@@ -96,7 +98,8 @@ class OptimizerFinder {
   }
 
   void visit(size_t number) {
-    // Of containers with the same arrays the innermost is tried, and widest_around() does the rest.
+    // Where nested containers hold the same arrays, only the innermost is tried. widest_around()
+    // then extends a match outwards.
     const bool is_innermost = std::ranges::none_of(containers_[number].children, [&](size_t child) {
       return containers_[child].arrays.size() == containers_[number].arrays.size();
     });
@@ -119,8 +122,8 @@ class OptimizerFinder {
     return entries_[entry].tensor()->shape();
   }
 
-  // Splits the arrays into slots by the last part of their names. Empty unless each parameter has
-  // every slot, in one shape.
+  // Splits the arrays into slots by the last part of their names. Returns no slots unless each
+  // parameter has every slot, in one shape.
   [[nodiscard]] std::vector<Indexes> slots_by_parameter(const Container& container) const {
     std::map<std::string_view, Indexes> by_leaf;
     for (const size_t i : container.arrays) {
@@ -139,8 +142,8 @@ class OptimizerFinder {
     return slots;
   }
 
-  // Compares a slot with the arrays of the same shapes that are not in `excluded`. Empty if some
-  // array of the slot has a shape that no such array has.
+  // Compares a slot with the arrays of the same shapes that are not in `excluded`. Returns nullopt
+  // if some shape in the slot occurs only within `excluded`.
   [[nodiscard]] std::optional<SlotEvidence> examine(const Indexes& slot,
                                                     const Indexes& excluded) const {
     const auto is_outside = [&](size_t i) { return !std::ranges::binary_search(excluded, i); };
@@ -174,7 +177,8 @@ class OptimizerFinder {
     if (moments.size() < std::min<size_t>(slots.size(), 2)) return false;
     const bool has_second_moment = std::ranges::any_of(moments, &SlotEvidence::is_second_moment);
     const bool are_small = std::ranges::all_of(moments, &SlotEvidence::is_small);
-    // A model never gives a weight and its bias one name, as an optimizer does.
+    // A slot has the same last name for matrices and vectors. A model never names a weight and its
+    // bias alike.
     const bool mixes_ranks =
         std::ranges::any_of(slots.front(), [&](size_t i) { return shape_of(i).size() == 1; });
     const bool is_plain = slots.size() == 1
@@ -185,13 +189,15 @@ class OptimizerFinder {
     return true;
   }
 
-  // Layers without a bias all have one tensor of one name, whether they are linear or a norm.
+  // Returns whether the slot's last name is one that layers use. Without biases, linear and norm
+  // layers each have a single tensor of the same name, and so resemble a slot.
   [[nodiscard]] bool is_named_as_layers(const Indexes& slot) const {
     const std::string& name = entries_[slot.front()].name;
     return is_one_of(name.substr(name.find_last_of("./") + 1), {"weight", "w", "kernel"});
   }
 
-  // Returns those of the like-shaped `children` that are an optimizer's.
+  // Records and returns the `children` that are an optimizer's slots. All of `children` hold arrays
+  // of the same shapes.
   std::set<size_t> try_by_slot(size_t number, const Indexes& children) {
     if (children.size() < 2 || children.size() > kMostSlots) return {};
     const bool is_beside_weights = holds_model(number) || may_be_layers(containers_[children[0]]);
@@ -208,8 +214,8 @@ class OptimizerFinder {
       has_second_moment = has_second_moment || evidence->is_second_moment;
       (evidence->is_second_moment || evidence->is_small ? sure : likely).insert(child);
     }
-    // The first moments may be as large as weights. They still count if they are alone with the
-    // second moments in a container of their own, and the weights are elsewhere.
+    // The first moments may be as large as weights. Such a slot still counts if it shares a
+    // container with only the second moments, and the weights are elsewhere.
     if (!is_beside_weights && children.size() == 2 && likely.size() == 1 &&
         examine(containers_[*likely.begin()].arrays, containers_[number].arrays)) {
       sure.merge(likely);
@@ -224,8 +230,10 @@ class OptimizerFinder {
     return sure;
   }
 
-  // An optimizer keeps its settings beside its slots, as in {"state": ..., "hypers": ...}. So the
-  // container around the slots is the optimizer's too, unless it holds something of the run's.
+  // Returns the outermost container that belongs to the same optimizer. An optimizer keeps its
+  // settings beside its slots, as in {"state": ..., "hypers": ...}. So the container around the
+  // slots is the optimizer's too, unless that container also holds the run's state, such as the
+  // epoch or the config.
   [[nodiscard]] size_t widest_around(size_t number) const {
     const size_t parent = containers_[number].parent;
     if (holds_model(parent) || containers_[parent].arrays != containers_[number].arrays)

@@ -1,4 +1,4 @@
-// Recognises an optimizer's state by its structure, whatever keys it is under.
+// Recognises an optimizer's state by its structure, whatever keys the state is under.
 //
 // An optimizer keeps several tensors for each parameter, in that parameter's shape. Each kind of
 // tensor, such as Adam's first moments, is a "slot". Optimizers nest their slots in two ways:
@@ -20,8 +20,8 @@
 namespace ckavg {
 
 struct OptimizerState {
-  std::string key;              ///< What --drop-optimizer leaves out.
-  std::vector<size_t> entries;  ///< All under the key, except any copy of the weights.
+  std::string key;              ///< The key that --drop-optimizer leaves out.
+  std::vector<size_t> entries;  ///< All entries under the key, except any copy of the weights.
 };
 
 /// Finds the optimizers that the format has not marked as such itself. No result contains one of

@@ -24,7 +24,8 @@
 namespace ckavg {
 namespace {
 
-// Whether the entries have one shape and one family of dtypes, so that they can be averaged.
+// Returns whether the entries have one shape and one family of dtypes, so that they can be
+// averaged.
 bool are_alike(const std::vector<const Entry*>& entries) {
   const Tensor* first = entries.front()->tensor();
   return std::ranges::all_of(entries, [&](const Entry* entry) {
@@ -35,13 +36,15 @@ bool are_alike(const std::vector<const Entry*>& entries) {
   });
 }
 
-// A rank's file or another side file keeps its dtypes and its integers. The parts of a tree do not.
+// Returns whether the entry is in a side file, such as a rank's file. A side file keeps its dtypes
+// and its integers. The files of a tree (a folder of checkpoints that no layout describes) are not
+// side files.
 bool is_in_file(const Entry& entry) {
   return !entry.path.empty() && entry.path.front().kind == Segment::Kind::file;
 }
 
-// Finds the sets of weights to average, and matches each between the inputs. The ValueBuilder, and
-// ExactLora if it is asked for, then give the tensors their values.
+// Finds the sets of weights to average, and matches each set between the inputs. The ValueBuilder,
+// and ExactLora under --lora exact, then give the tensors their values.
 class Planner {
  public:
   Planner(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe& recipe,
@@ -62,8 +65,8 @@ class Planner {
         values_(inputs, donor, recipe, weights_, plan_) {
     plan_.values.resize(donor_.entries.size());
     if (recipe.output.cast) plan_.cast = recipe.output.cast->dtype;
-    // An input of weight 0 is not read, which matters to exact LoRA, and to the way in which the
-    // files are dealt out to parts.
+    // An input of weight 0 is not read, which matters to exact LoRA, and to how --part divides the
+    // files between machines.
     const bool has_zero = std::ranges::count(weights_->factors, 0) > 0;
     if (has_zero && (recipe.execution.part || options_.lora == Lora::exact))
       plan_.corrections.insert("zero-weight");
@@ -119,8 +122,8 @@ class Planner {
     });
   }
 
-  // The weights of an interval are meant for the running means, and would make nonsense of any
-  // other set.
+  // Returns whether the sets besides the model are averaged. The multipliers for an interval apply
+  // only to running means, and would be wrong for any other set.
   [[nodiscard]] bool takes_further_sets() const {
     return sets_ == AveragedSets::all && options_.keys.empty() && !options_.imitates_tool &&
            !is_of_running_means();
@@ -167,7 +170,8 @@ class Planner {
     }
   }
 
-  // Tensors that are known to be no weights need no warning if they are left over.
+  // Fills in `plan_.sets`. Also marks optimizer state and bookkeeping as handled, so that neither
+  // gets a warning as a leftover.
   void describe_sets() {
     plan_.optimizer_keys = classes_.optimizer_keys;
     for (const ClassifiedSet& set : classes_.sets) {
@@ -184,8 +188,8 @@ class Planner {
                       std::back_inserter(plan_.other_keys));
   }
 
-  // Adds a side file, or the copy that a loader prefers. If the inputs do not all have it, that is
-  // no error. The set keeps the donor's values, and a warning names it later.
+  // Adds a side file, or the copy that a loader prefers. If some input lacks the set, there is no
+  // error: the set keeps the donor's values, and a later warning names the set.
   void add_named_set(const std::string& key, const FindSet& find, TensorFilter& filter,
                      bool is_side_file) {
     Weights own;
@@ -220,7 +224,8 @@ class Planner {
         follows_loader() && find_loaded_weights(donor_).keys == plan_.weights.keys;
     const auto find = [&](const Checkpoint& input) -> Weights {
       if (is_of_running_means()) return find_running_mean(input);
-      // A running average that holds the weights alone has lost the keys that they were under.
+      // A running average in a weights-only file does not have the keys that the weights were
+      // under.
       const bool is_bare =
           options_.accumulates && sets_ == AveragedSets::weights_alone && &input != &donor_;
       if (is_bare) return find_weights(input, {});
@@ -244,8 +249,8 @@ class Planner {
     };
     if (std::ranges::any_of(mean.items, is_coarse)) {
       plan_.diagnostics.add(Code::coarse_inputs,
-                            "the running mean in {} has only 16 bits, and taking one from another "
-                            "magnifies their rounding",
+                            "the running mean in {} has only 16 bits, and subtracting one running "
+                            "mean from another magnifies their rounding",
                             quote(input.path.native()));
     }
     return mean;
@@ -276,8 +281,8 @@ class Planner {
     }
   }
 
-  // A sharded trainer saves an empty tensor, or one on the meta device, where a weight is
-  // elsewhere.
+  // A sharded trainer saves an empty tensor, or a tensor on the meta device, for a weight that is
+  // stored elsewhere. Throws if most parameters are such placeholders, and warns if some are.
   void check_placeholders(const TensorFilter& filter) {
     std::vector<std::string> empty;
     size_t filled = 0;
@@ -348,7 +353,7 @@ class Planner {
   bool is_one_run_;
   Classification classes_;
   Plan plan_;
-  std::vector<bool> taken_;  // The donor's entries that are dealt with, even if they are excluded.
+  std::vector<bool> taken_;  // Whether each entry of the donor is handled, even if it is excluded.
   Invariants invariants_;
   ValueBuilder values_;
   std::optional<ExactLora> exact_lora_;

@@ -19,8 +19,9 @@ double distance_between(Numbers a, Numbers b) {
   return std::sqrt(sum);
 }
 
-// A slot's first tensor of some shape belongs to the first of that shape in a set of weights, and
-// its last to the last. So these two of each set are all that need comparing.
+// Returns the first and the last of the `candidates` in each set of weights. A slot's first tensor
+// of some shape belongs to a set's first parameter of that shape, and the last to the last, so no
+// other candidate needs comparing.
 std::vector<size_t> ends_of_each_set(std::span<const Entry> entries,
                                      const std::vector<size_t>& candidates) {
   constexpr size_t kMost = 24;

@@ -21,24 +21,26 @@ class TensorFilter {
   /// model's one key too, as it may when the model is only one of several sets of weights.
   TensorFilter(const Recipe::Tensors& options, const Weights& model, bool allows_key = false);
 
+  /// Returns whether the patterns select the model's tensor `name`.
   [[nodiscard]] bool passes(std::string_view name) const;
 
-  /// The same for a tensor of a further set. An EMA's "ema_model.head.weight" fares as the model's
-  /// "head.weight" does. A pattern that matches nothing in the model is also tried with the key.
+  /// Like `passes`, for a tensor of a set other than the model. An EMA's "ema_model.head.weight"
+  /// gets the same answer as the model's "head.weight". A pattern that matches nothing in the model
+  /// is also tried with the key.
   [[nodiscard]] bool passes_in(const std::string& key, const std::string& name);
 
-  /// The model's name that `name` ends with, or else empty.
+  /// Returns the name in the model that `name` ends with, or an empty string.
   [[nodiscard]] std::string_view name_in_model(std::string_view name) const;
 
-  /// Whether some of the model's tensors pass and others do not.
+  /// Returns whether some of the model's tensors pass and others do not.
   [[nodiscard]] bool divides_model() const;
 
   [[nodiscard]] const Weights& model() const { return model_; }
 
-  /// Whether some pattern is matched without the keys.
+  /// Returns whether some pattern is matched without the keys.
   [[nodiscard]] bool omits_keys() const;
 
-  /// The expressions that match none of the donor's names.
+  /// Returns the expressions that match none of the donor's names.
   [[nodiscard]] std::vector<std::string> unmatched() const;
 
  private:

@@ -15,7 +15,7 @@
 namespace ckavg {
 namespace {
 
-// The outermost container that the format has marked as an optimizer.
+// Returns the key of the outermost container that the format has marked as an optimizer.
 std::string optimizer_key_of(const Entry& entry) {
   const auto is_outermost = [](const Segment& segment) {
     return segment.kind == Segment::Kind::optimizer;
@@ -161,7 +161,7 @@ class Classifier {
   Weights model_;
   std::unordered_set<std::string_view> model_names_;
   std::vector<bool> is_placed_;
-  std::map<std::pair<std::string, Role>, size_t> places_;  // Of the sets in the result.
+  std::map<std::pair<std::string, Role>, size_t> places_;  // Each set's index in `result_.sets`.
   Classification result_;
 };
 

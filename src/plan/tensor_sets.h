@@ -1,5 +1,5 @@
 // Divides a checkpoint's tensors into sets, and tells from the checkpoint alone what each set is.
-// Comparing the inputs may add to that: see further_sets.h.
+// Comparing the inputs may refine the result: see further_sets.h.
 #pragma once
 
 #include <string>
@@ -20,28 +20,29 @@ struct ClassifiedSet {
 
 struct Classification {
   /// Each entry is in one set. No set is the model if neither the format, the framework nor a usual
-  /// key says which is.
+  /// key identifies the model.
   std::vector<ClassifiedSet> sets;
 
-  /// The keys of the optimizers that only their structure shows, and that the format therefore
-  /// needs to be told of in order to drop them.
+  /// The keys of the optimizers that were recognised only by their structure. The format needs
+  /// these keys in order to drop those optimizers.
   std::vector<std::string> optimizer_keys;
 
   /// The names of the tensors that lie under the model's key but are not the model's, such as the
   /// loss beside a bare state dict.
   std::vector<std::string> strays_in_model;
 
-  /// Whether a tensor's name is within one of `optimizer_keys`.
+  /// Returns whether a tensor's name is within one of `optimizer_keys`.
   [[nodiscard]] bool is_in_optimizer(std::string_view name) const;
 
-  /// The keys of the sets of weights.
+  /// Returns the keys of the sets of weights.
   [[nodiscard]] std::vector<std::string> weight_keys() const;
 };
 
-/// Reads a small sample of the values where the structure alone leaves a doubt.
+/// Classifies every entry. Reads a small sample of the values where the structure alone is
+/// ambiguous.
 Classification classify(const Checkpoint& checkpoint);
 
-/// The form in which results and `inspect` show a set. Nothing is counted as averaged yet.
+/// Converts a set to the form that results and `inspect` show, with a count of 0 averaged tensors.
 TensorSet describe_set(const ClassifiedSet& set);
 
 }  // namespace ckavg

@@ -19,7 +19,8 @@ bool all_agree(const Entry& own, const std::vector<const Entry*>& entries) {
       entries, [&](const Entry* entry) { return entry == &own || same_contents(own, *entry); });
 }
 
-// Whether `dtype` holds every element exactly. An alpha of 9 would be 8 in float8, for example.
+// Returns whether `dtype` holds every element exactly. An alpha of 9 would be 8 in float8, for
+// example.
 bool survives_cast(const Tensor& tensor, DType dtype) {
   if (dtype == tensor.dtype()) return true;
   bool is_exact = false;
@@ -34,7 +35,7 @@ bool survives_cast(const Tensor& tensor, DType dtype) {
   return is_exact;
 }
 
-// Whether an input is a running mean: the ring's own, or one that a trainer kept.
+// Returns whether an input is a running mean, kept either by `ckavg ring` or by a trainer.
 bool reads_running_means(const Recipe& recipe) {
   return recipe.tensors.accumulates || recipe.weighing.rule.kind == Weighting::Kind::interval;
 }
@@ -64,7 +65,7 @@ void ValueBuilder::add_set(const MatchedSet& set, bool is_side_file,
     if (own.role == Role::optimizer && recipe_.output.drop_optimizer) {
       fail(ErrorKind::usage, "--key selects {}, which --drop-optimizer drops", quote(own.name));
     }
-    if (const std::optional<std::string> what = why_not_numbers(set, i)) {
+    if (const std::optional<std::string> what = describe_if_not_numeric(set, i)) {
       require_agreement(name, own, set.counterparts[i], *what);
     } else if (!set.kept.empty() && set.kept.contains(own.tensor()->identity())) {
       plan_.values[index] = keep(name, own, set.counterparts[i], is_side_file);
@@ -83,7 +84,7 @@ void ValueBuilder::add_set(const MatchedSet& set, bool is_side_file,
   }
 }
 
-// The mean of those inputs that have the tensor. Null if their weights sum to 0.
+// Returns the mean over the inputs that have the tensor, or null if their weights sum to 0.
 ValuePtr ValueBuilder::build_among(const std::string& name, const Tensor& own,
                                    const Entries& entries) {
   Sum sum;
@@ -149,8 +150,9 @@ ValuePtr ValueBuilder::build(const std::string& name, const Entry& own, const En
   return shared;
 }
 
-// The tensor keeps the donor's values or, if the donor has a weight of 0, the heaviest input's. It
-// is null unless the values or the dtype differ from the donor's.
+// Returns the value of a tensor that must not be averaged: the donor's tensor or, if the donor has
+// a weight of 0, that of the input with the largest weight. Returns null if the donor's tensor can
+// be kept without a cast.
 ValuePtr ValueBuilder::keep(const std::string& name, const Entry& own, const Entries& entries,
                             bool is_side_file) {
   plan_.corrections.insert("kept-invariant");
@@ -176,11 +178,13 @@ Sum ValueBuilder::keep_alpha(const std::string& name, const Entry& own, const En
   return {{own.tensor()}, std::make_shared<Arithmetic>(Arithmetic::uniform(1))};
 }
 
-// For a tensor of integers or booleans: whether it is averaged, or keeps the donor's values.
+// Returns whether a tensor of integers or booleans is averaged. If not, the tensor keeps the
+// donor's values.
 bool ValueBuilder::averages_integers(const std::string& name, const Entry& own,
                                      const Entries& entries, bool is_side_file) {
   const std::optional<Integers>& asked = recipe_.tensors.integers;
-  // A counter differs as a matter of course. An array is more likely to hold indexes or a mask.
+  // A counter is expected to differ between inputs. An array is more likely to hold indexes or a
+  // mask.
   const bool is_array = volume(own.tensor()->shape()) > 1 && !is_random_state(name);
   if (is_array && !asked && !all_agree(own, entries)) differing_arrays_.push_back(name);
   if (own.tensor()->dtype() == DType::boolean) return false;
@@ -201,8 +205,10 @@ DType ValueBuilder::output_dtype(const Tensor& own, bool is_side_file) {
   return dtype;
 }
 
-// Says what an item of the set is, if its elements are not plain numbers in every input.
-std::optional<std::string> ValueBuilder::why_not_numbers(const MatchedSet& set, size_t item) const {
+// Returns a description of the item for an error message, if in some input the item's elements are
+// not plain numbers.
+std::optional<std::string> ValueBuilder::describe_if_not_numeric(const MatchedSet& set,
+                                                                 size_t item) const {
   std::vector<const Entry*> entries = set.counterparts[item];
   entries.push_back(&donor_.entries[set.items[item].entry]);
   for (const Entry* entry : entries) {
@@ -244,7 +250,8 @@ void ValueBuilder::check_compatible(const std::string& name, const Tensor& own, 
   if (own.shape() != other.shape() && !(is_resized && recipe_.tensors.align)) {
     std::string_view advice;
     if (is_resized)
-      advice = "\n  If one has added to the vocabulary, --align averages the rows that both have";
+      advice =
+          "\n  If one input has added to the vocabulary, --align averages the rows that both have";
     if (contains(name, "lora")) advice = "\n  For adapters of different ranks, add --lora exact";
     reject(to_string(own.shape()), to_string(other.shape()), advice);
   }
@@ -274,11 +281,12 @@ void ValueBuilder::finish() {
   if (!differing_alphas_.empty()) {
     plan_.diagnostics.add(Code::lora_scaling,
                           "the inputs scale LoRA's update differently, by {}. The output has the "
-                          "donor's scale. To allow for each input's own, add --lora exact",
+                          "donor's scale. To apply each input's own scale, add --lora exact",
                           quote_some(differing_alphas_));
   }
   // Weights that do not sum to 1 are meant to scale an adapter's update. But a tensor that the
-  // adapter holds whole, such as a head, is no update, and scaling it does not scale its change.
+  // adapter holds whole, such as a head, is not an update, and scaling the whole tensor is not the
+  // same as scaling its change from the base.
   if (!scaled_whole_.empty()) {
     plan_.diagnostics.add(Code::lora_scaling,
                           "the weights do not sum to 1, so they also scale the tensors that the "

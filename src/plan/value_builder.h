@@ -15,24 +15,26 @@
 
 namespace ckavg {
 
-/// Whether a floating dtype has too few bits to add small updates to.
+/// Returns whether a dtype is floating and below 32 bits, so that small updates would round away.
 inline bool is_narrow(DType dtype) {
   return family_of(dtype) == Family::real && size_of(dtype) < 4;
 }
 
-/// Gives each matched tensor its value: the weighted sum of its counterparts, or null to keep the
-/// donor's. Throws if the counterparts cannot be averaged.
+/// Builds the output value of each matched tensor: the weighted sum of the same tensor in every
+/// input (its counterparts), or null to keep the tensor of the donor, the input that the output
+/// copies. Throws if the counterparts cannot be averaged.
 class ValueBuilder {
  public:
   /// All the arguments but `weights` must outlive the builder.
   ValueBuilder(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe& recipe,
                std::shared_ptr<const Arithmetic> weights, Plan& plan);
 
-  /// Sets the plan's values for the items of `set`. Items that `skip` accepts are left alone.
+  /// Sets the plan's values for the items of `set`. Items for which `skip` returns true are left
+  /// alone.
   void add_set(const MatchedSet& set, bool is_side_file,
                const std::function<bool(const Entry&)>& skip);
 
-  /// Whether tensors of integers get their mean, or keep the donor's values.
+  /// Returns true if tensors of integers are averaged, and false if they keep the donor's values.
   [[nodiscard]] bool averages_integers(bool is_side_file) const;
 
   /// Adds the warnings that were gathered over all the sets to the plan.
@@ -50,8 +52,8 @@ class ValueBuilder {
                 bool is_side_file);
   Sum keep_alpha(const std::string& name, const Entry& own, const Entries& entries);
   DType output_dtype(const Tensor& own, bool is_side_file);
-  [[nodiscard]] std::optional<std::string> why_not_numbers(const MatchedSet& set,
-                                                           size_t item) const;
+  [[nodiscard]] std::optional<std::string> describe_if_not_numeric(const MatchedSet& set,
+                                                                   size_t item) const;
   void require_agreement(const std::string& name, const Entry& own, const Entries& entries,
                          std::string_view what) const;
   void check_compatible(const std::string& name, const Tensor& own, const Tensor& other,
@@ -70,7 +72,8 @@ class ValueBuilder {
   bool is_widened_ = false;
 
   // The names of tensors to warn of.
-  std::map<std::string, std::vector<std::string>> other_dtypes_;  // By the difference.
+  // By the text that describes the mismatch.
+  std::map<std::string, std::vector<std::string>> other_dtypes_;
   std::vector<std::string> differing_arrays_;
   std::vector<std::string> differing_alphas_;
   std::vector<std::string> scaled_whole_;

@@ -18,14 +18,14 @@ bool differ_in_vocabulary(const std::string& name, const Shape& a, const Shape& 
   return resized == b;
 }
 
-// For each input, how many rows of its table can be averaged: all of them, unless another input has
-// tokens in rows that are spare in this input.
+// Returns, for each input, how many rows of its table can be averaged: all the rows, unless another
+// input has tokens in rows that are spare in this input.
 std::vector<uint64_t> Vocabularies::rows_in_use(const Sum& sum, size_t axis) {
   if (!token_counts_) token_counts_ = count_tokens(inputs_);
   const std::vector<std::optional<uint64_t>>& counts = *token_counts_;
   std::vector<uint64_t> rows;
   std::optional<uint64_t> most_tokens;
-  bool is_table = true;  // A tensor with fewer rows than there are tokens only has a table's name.
+  bool is_table = true;  // A tensor with fewer rows than tokens is not a table, whatever its name.
   for (size_t i = 0; i < inputs_.size(); ++i) {
     rows.push_back(sum.from[i]->shape()[axis]);
     most_tokens = std::max(most_tokens, counts[i]);
@@ -54,7 +54,7 @@ ValuePtr Vocabularies::limit_to_shared_rows(const ValuePtr& mean, const Tensor& 
     plan_.diagnostics.add(
         Code::vocabulary,
         "{} has only {} tokens, so its spare rows are averaged with the tokens "
-        "that another input has added. To keep the donor's rows for those, add --align",
+        "that another input has added. To keep the donor's rows for those tokens, add --align",
         quote(inputs_[fewest]->path.native()), shared);
     return mean;
   }
@@ -87,7 +87,7 @@ ValuePtr Vocabularies::limit_to_shared_rows(const ValuePtr& mean, const Tensor& 
   return Value::joined(mean->name, mean->dtype, own.shape(), std::move(join));
 }
 
-// The mean of the inputs that use at least `end` rows. Null if their weights sum to 0.
+// Returns the mean of the inputs that use at least `end` rows, or null if their weights sum to 0.
 ValuePtr Vocabularies::rows_up_to(uint64_t end, const Value& mean, const Tensor& own, size_t axis,
                                   const std::vector<uint64_t>& rows) {
   const Sum& sum = std::get<Sum>(mean.op);

@@ -1,6 +1,6 @@
-// Tables that have a row for each token, such as an embedding, in inputs whose vocabularies differ
-// in size. A fine-tune's new tokens may have added rows to the table, or have taken spare rows with
-// which its base padded the table.
+// Averages tables that have a row for each token, such as an embedding, in inputs whose
+// vocabularies differ in size. A fine-tune's new tokens may have added rows to the table, or have
+// taken spare rows with which its base padded the table.
 #pragma once
 
 #include <optional>
@@ -13,9 +13,11 @@
 
 namespace ckavg {
 
-/// Whether the two shapes of the tensor `name` differ in nothing but the size of a vocabulary.
+/// Returns whether the two shapes of the tensor `name` differ in nothing but the size of a
+/// vocabulary.
 bool differ_in_vocabulary(const std::string& name, const Shape& a, const Shape& b);
 
+/// Restricts the mean of each table to the rows that the inputs share.
 class Vocabularies {
  public:
   /// `inputs` and `plan` must outlive this object.
@@ -44,7 +46,7 @@ class Vocabularies {
   bool align_;
   Missing missing_;
   Plan& plan_;
-  std::optional<std::vector<std::optional<uint64_t>>> token_counts_;  // Read at the first table.
+  std::optional<std::vector<std::optional<uint64_t>>> token_counts_;  // Read on first use.
 };
 
 }  // namespace ckavg
