@@ -25,7 +25,8 @@ std::string without_peft_prefix(const std::string& name) {
   return prefix.replace(name, "");
 }
 
-// Which of a module's tensors a name's ending stands for.
+// Returns the field of Module that a name's ending stands for, or null for a bias of the first
+// factor.
 const Entry* Module::* role_of(const std::string& word, const std::string& last) {
   if (is_one_of(word, {"lora_magnitude_vector", "m"})) return &Module::magnitudes;
   if (word == "alpha") return &Module::alpha;
@@ -76,7 +77,7 @@ void AdapterFile::sort_tensors() {
     const auto groups = of_module.match(without_peft_prefix(item.name));
     if (groups && groups->at(1).starts_with("lora")) adapted.insert(groups->front());
   }
-  std::map<std::string, size_t> numbers;  // Of the modules, by path.
+  std::map<std::string, size_t> numbers;  // Each module's index in `modules`, by path.
   for (const auto& [spelled, index] : source.items) {
     const std::string name = without_peft_prefix(spelled);
     const Entry& entry = source.checkpoint.entries[index];

@@ -1,4 +1,5 @@
-// An adapter's tensors, sorted by what each is for, as PEFT, kohya's scripts and mlx-lm spell them.
+// Groups an adapter's tensors by purpose. Understands the names that PEFT, kohya's scripts and
+// mlx-lm write.
 #pragma once
 
 #include <map>
@@ -16,47 +17,51 @@ struct Module {
   std::string path;  ///< As the adapter spells it, without PEFT's "base_model.model.".
   const Entry* a = nullptr;
   const Entry* b = nullptr;
-  const Entry* bias = nullptr;        ///< Is added to the module's bias, times the scale.
-  const Entry* magnitudes = nullptr;  ///< DoRA's.
-  const Entry* alpha = nullptr;       ///< kohya's.
+  const Entry* bias = nullptr;        ///< Added to the module's bias, times the scale.
+  const Entry* magnitudes = nullptr;  ///< Only in a DoRA adapter.
+  const Entry* alpha = nullptr;       ///< Only in kohya's format.
 
-  bool is_embedding = false;  ///< PEFT's names say so. mlx-lm's do not.
-  bool is_of_mlx = false;  ///< Then `a` is [in, rank] and `b` is [rank, out]: both are transposed.
+  bool is_embedding = false;  ///< Known from PEFT's names. Always false for mlx-lm.
+  /// If set, `a` is [in, rank] and `b` is [rank, out]: both are transposed.
+  bool is_of_mlx = false;
 
-  /// The path without the "base_layer" that each of PEFT's wrappers adds.
+  /// Returns the path without the "base_layer" that each of PEFT's wrappers adds.
   [[nodiscard]] std::string plain_path() const;
 
   [[nodiscard]] uint64_t rank() const { return a->tensor()->shape()[is_of_mlx ? 1 : 0]; }
   [[nodiscard]] uint64_t outputs() const { return b->tensor()->shape()[is_of_mlx ? 1 : 0]; }
   [[nodiscard]] uint64_t inputs() const { return volume(a->tensor()->shape()) / rank(); }
 
-  /// The two factors with a row for each input, or for each output.
+  /// Return views of `a` with a row for each input feature, and of `b` with a row for each output
+  /// feature.
   [[nodiscard]] Factor input_side() const;
   [[nodiscard]] Factor output_side() const;
 };
 
+/// One adapter's config and tensors: low-rank modules, whole tensors and trained token rows.
 class AdapterFile {
  public:
   /// Throws for a kind of adapter that cannot be merged, and for factors that do not make a pair.
   /// `adapter` must outlive this object.
   explicit AdapterFile(const Source& adapter);
 
-  /// What the product of a module's factors is multiplied by. `name` is what the config's patterns
-  /// are matched against. Throws if `rank` is not the one that the config gives.
+  /// Returns the multiplier for the product of a module's factors. The config's patterns are
+  /// matched against `name`. Throws if `rank` differs from the rank in the config.
   [[nodiscard]] double scale_of(const Module& module, const std::string& name, uint64_t rank) const;
 
-  /// Whether the adapter trained a copy of its own of the module that holds this tensor.
+  /// Returns whether the adapter trained its own copy of the module that holds the tensor `name`
+  /// (PEFT's `modules_to_save`).
   [[nodiscard]] bool has_own_copy_of(const std::string& name) const;
 
-  /// Whether a release of PEFT before this one saved the adapter. Those before 0.18 do not say
-  /// which they are.
+  /// Returns whether the adapter was saved by a PEFT older than 0.`minor`.`patch`. Releases before
+  /// 0.18 do not record their version, and count as version 0.
   [[nodiscard]] bool is_older_than(int64_t minor, int64_t patch = 0) const;
 
   const Source& source;
   Json config;  ///< Null if the adapter has none.
   std::vector<Module> modules;
   std::vector<Weights::Item> whole_tensors;   ///< Under the names that they have in a plain model.
-  std::vector<Weights::Item> trained_tokens;  ///< Each under the path of its embedding.
+  std::vector<Weights::Item> trained_tokens;  ///< Each named by the path of its embedding.
 
  private:
   void read_config();

@@ -11,7 +11,7 @@
 namespace ckavg::merging {
 namespace {
 
-// `table` with the row of each token replaced by a row of `rows`, in the order of `tokens`.
+// Returns `table` with the row of each token replaced by a row of `rows`, in the order of `tokens`.
 ValuePtr with_rows(const ValuePtr& table, const ValuePtr& rows,
                    const std::vector<uint64_t>& tokens) {
   const ValuePtr wide_table = Value::cast_to(DType::float32, table);
@@ -21,7 +21,7 @@ ValuePtr with_rows(const ValuePtr& table, const ValuePtr& rows,
   };
   std::map<uint64_t, uint64_t> by_token;
   for (uint64_t row = 0; row < tokens.size(); ++row) by_token[tokens[row]] = row;
-  by_token[table->shape[0]] = 0;  // So that the rows after the last token are added too.
+  by_token[table->shape[0]] = 0;  // A sentinel, to add the rows after the last token.
   Join join;
   for (uint64_t next = 0; const auto& [token, row] : by_token) {
     if (token > next)
@@ -39,9 +39,9 @@ ValuePtr with_rows(const ValuePtr& table, const ValuePtr& rows,
   return Value::joined(table->name, DType::float32, table->shape, std::move(join));
 }
 
-class Applier {
+class AdapterApplier {
  public:
-  Applier(const Source& source, BaseModel& base, Variant start)
+  AdapterApplier(const Source& source, BaseModel& base, Variant start)
       : adapter_(source), base_(base), variant_(std::move(start)) {}
 
   AppliedAdapter run() && {
@@ -65,7 +65,7 @@ class Applier {
         unplaced.push_back(module.a->name);
       }
     }
-    if (!unplaced.empty()) fail_as_unplaced(adapter_.source, unplaced, base_);
+    if (!unplaced.empty()) fail_no_place_in_base(adapter_.source, unplaced, base_);
     for (const Target& target : targets) add_module(target, is_transposed(target, targets));
     return {std::move(variant_), std::move(adapter_.config)};
   }
@@ -75,21 +75,21 @@ class Applier {
   struct Target {
     const Module* module;
     size_t place;
-    std::string name;                   // What the config's patterns are matched against.
+    std::string name;                   // The config's patterns are matched against this name.
     std::optional<bool> is_transposed;  // Empty if the weight is square.
   };
 
   [[nodiscard]] ValuePtr value_at(size_t place) const { return base_.value_in(variant_, place); }
 
-  [[nodiscard]] std::optional<size_t> other_end_of(size_t place) const {
+  [[nodiscard]] std::optional<size_t> tied_place_of(size_t place) const {
     if (!base_.tie || (place != base_.tie->embedding && place != base_.tie->head))
       return std::nullopt;
     return place == base_.tie->head ? base_.tie->embedding : base_.tie->head;
   }
 
   void replace_whole_tensors() {
-    // A saved module deeper in the model is more likely to be one of the base's under an unknown
-    // name.
+    // Only a saved module at the top level may be new. A deeper module is more likely to be a
+    // module of the base under an unknown name.
     const auto is_saved_at_top = [&](const std::string& name) {
       const std::string top = name.substr(0, name.find('.'));
       return !is_token_embedding(name) &&
@@ -98,20 +98,21 @@ class Applier {
     Variant own;
     const std::vector<std::string> unplaced =
         place_whole_tensors(adapter_.source, adapter_.whole_tensors, is_saved_at_top, base_, own);
-    if (!unplaced.empty()) fail_as_unplaced(adapter_.source, unplaced, base_);
+    if (!unplaced.empty()) fail_no_place_in_base(adapter_.source, unplaced, base_);
     // An embedding that PEFT saved because it was resized or adapted is still the head's matrix
-    // too. One that it saved as a module is a copy, and only that copy was trained.
+    // too. An embedding in `modules_to_save` is a copy, and only that copy was trained.
     for (const Weights::Item& item : adapter_.whole_tensors) {
       const std::optional<size_t> place = base_.find(item.name);
-      const std::optional<size_t> other = place ? other_end_of(*place) : std::nullopt;
+      const std::optional<size_t> other = place ? tied_place_of(*place) : std::nullopt;
       if (!place || !other) continue;
-      has_own_end_ = has_own_end_ || adapter_.has_own_copy_of(item.name);
+      has_untied_copy_ = has_untied_copy_ || adapter_.has_own_copy_of(item.name);
       if (!adapter_.has_own_copy_of(item.name)) own.try_emplace(*other, own.at(*place));
     }
     for (auto& [place, value] : own) variant_[place] = std::move(value);
   }
 
-  // A list is for the input embedding. A mapping has a list for each module that it names.
+  // Returns the token of each of the item's rows. In the config, a plain list applies to the input
+  // embedding, and a mapping has a list for each module that it names.
   [[nodiscard]] std::vector<uint64_t> tokens_of(const Weights::Item& item,
                                                 uint64_t table_size) const {
     const Json& all = at_path(adapter_.config, "trainable_token_indices");
@@ -141,7 +142,7 @@ class Applier {
       const std::optional<size_t> place = base_.find(item.name + ".weight");
       if (!place || !value_at(*place) || value_at(*place)->shape.size() != 2 ||
           own.contains(*place))
-        fail_as_unplaced(adapter_.source, {entry.name}, base_);
+        fail_no_place_in_base(adapter_.source, {entry.name}, base_);
       const ValuePtr table = value_at(*place);
       const std::vector<uint64_t> tokens = tokens_of(item, table->shape[0]);
       if (entry.tensor() == nullptr || family_of(entry.tensor()->dtype()) != Family::real ||
@@ -152,15 +153,16 @@ class Applier {
       }
       own[*place] = with_rows(table, Value::copy_of(entry.name, *entry.tensor()), tokens);
     }
-    // Trained tokens act on both ends of a tie.
+    // If the embedding and the head are tied, trained tokens change both.
     for (const auto& [place, value] : own) {
-      const std::optional<size_t> other = other_end_of(place);
-      if (other && !has_own_end_ && !own.contains(*other)) variant_[*other] = value;
+      const std::optional<size_t> other = tied_place_of(place);
+      if (other && !has_untied_copy_ && !own.contains(*other)) variant_[*other] = value;
       variant_[place] = value;
     }
   }
 
-  // `parameter` is the weight's name if the config gives that, and otherwise empty.
+  // Finds the base's weight that the module changes. `parameter` is the weight's name if the config
+  // states it, and otherwise empty.
   std::optional<Target> find_target(const Module& module, const std::string& parameter) {
     const std::string path = module.plain_path();
     std::optional<size_t> place = base_.find_flattened(path);
@@ -194,7 +196,8 @@ class Applier {
     return target;
   }
 
-  // The config's one flag is that of the last layer that PEFT adapted, so it is the last resort.
+  // Returns whether the target's weight is stored as [in, out]. The config's `fan_in_fan_out`
+  // describes only the last layer that PEFT adapted, so that flag is the last resort.
   [[nodiscard]] bool is_transposed(const Target& target, const std::vector<Target>& all) const {
     if (target.is_transposed) return *target.is_transposed;
     const Module& module = *target.module;
@@ -221,7 +224,7 @@ class Applier {
     // Before 0.22, PEFT added this update of a MultiheadAttention twice, in training as in merging.
     if (module.path.ends_with(".base_layer.out_proj") && adapter_.is_older_than(22))
       update.scale *= 2;
-    // mlx-lm gives an embedding a magnitude for each token, where PEFT gives it one for each
+    // mlx-lm gives an embedding a magnitude for each token, where PEFT has a magnitude for each
     // column.
     add_update({target.place, update, &module}, is_turned && !module.is_of_mlx ? 1 : 0);
     if (module.bias != nullptr) add_bias(module, target.place, scale);
@@ -260,7 +263,7 @@ class Applier {
     const Copy* copy = before ? std::get_if<Copy>(&before->op) : nullptr;
     if (!place || copy == nullptr || before->shape != module.bias->tensor()->shape() ||
         family_of(before->dtype) != Family::real)
-      fail_as_unplaced(adapter_.source, {module.bias->name}, base_);
+      fail_no_place_in_base(adapter_.source, {module.bias->name}, base_);
     variant_[*place] =
         Value::sum_of(before->name, DType::float32, before->shape,
                       {{copy->from, module.bias->tensor()},
@@ -271,13 +274,13 @@ class Applier {
   BaseModel& base_;
   Variant variant_;
   std::map<size_t, const Module*> updated_;  // By place.
-  bool has_own_end_ = false;                 // The adapter trained a copy of one end of the tie.
+  bool has_untied_copy_ = false;  // The adapter trained its own copy of the tied head or embedding.
 };
 
 }  // namespace
 
 AppliedAdapter apply_adapter(const Source& source, BaseModel& base, Variant start) {
-  return Applier(source, base, std::move(start)).run();
+  return AdapterApplier(source, base, std::move(start)).run();
 }
 
 }  // namespace ckavg::merging

@@ -9,12 +9,12 @@ struct AppliedAdapter {
   Json config;
 };
 
-/// The model that an adapter makes of `start`, which is a variant of the base and is usually empty.
-/// Every tensor of the adapter is used exactly once, or else this throws an error that names the
-/// tensor.
+/// Returns the model that results from applying an adapter to `start`. `start` holds the tensors
+/// that already differ from the base, and is usually empty. Every tensor of the adapter is used
+/// exactly once, or else the function throws an error that names the tensor.
 ///
-/// The steps are those of the model in training: saved modules and embeddings replace the base's,
-/// trained tokens replace rows, and then each update is added.
+/// The steps follow the order that the model uses in training: saved modules and embeddings replace
+/// the base's, trained tokens replace rows, and then each update is added.
 AppliedAdapter apply_adapter(const Source& source, BaseModel& base, Variant start);
 
 }  // namespace ckavg::merging

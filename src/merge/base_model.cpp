@@ -19,7 +19,8 @@ namespace {
 
 std::string first_part(const std::string& name) { return name.substr(0, name.find('.')); }
 
-// Whether the part of a pipeline that a name starts with is the one that kohya calls `part`.
+// Returns whether `prefix` names the pipeline component that kohya calls `part`. An empty prefix
+// matches any component.
 bool is_part_of_pipeline(const std::string& prefix, const std::string& part) {
   static const Pattern unet(R"((.*\.)?(unet|transformer|diffusion_model)\.)");
   static const Pattern first(
@@ -40,7 +41,7 @@ Weights weights_to_merge(const Checkpoint& checkpoint, const std::vector<std::st
     return entry.role == Role::optimizer || entry.role == Role::attribute;
   });
   if (!checkpoint.has_whole_tensors)
-    named_values(checkpoint, weights);  // It throws the right error.
+    named_values(checkpoint, weights);  // Called only to throw its error.
   return weights;
 }
 
@@ -197,7 +198,8 @@ std::optional<size_t> BaseModel::find_flattened(const std::string& module) {
   constexpr int kDeepestPart = 4;
   const std::optional<Pattern::Groups> groups = spelling.match(module);
   if (!groups) return std::nullopt;
-  // The key of each place is every way to split its name into a part of a pipeline and a flat path.
+  // Index each place under every split of its name into a pipeline component and a path with
+  // underscores for dots.
   for (size_t i = 0, count = by_flat_name_.empty() ? places.size() : 0; i < count; ++i) {
     const std::string& name = places[i].name;
     for (size_t start = 0, depth = 0; depth <= kDeepestPart && (depth == 0 || start > 0); ++depth) {

@@ -1,6 +1,5 @@
-// The model that the inputs of a merge are changes to, as a list of *places*. A place is one tensor
-// of the output. Each input's tensors must find their places, whatever those are called in the
-// input.
+// The base model of a merge, as a list of *places*. A place is one tensor of the output. Each
+// tensor of an input is mapped to a place, even if the input names the tensor differently.
 #pragma once
 
 #include <map>
@@ -18,19 +17,22 @@ namespace ckavg::merging {
 struct Place {
   std::string name;
   std::optional<size_t> entry;  ///< Empty if the base's files lack the tensor.
-  ValuePtr value;               ///< The base's. Null if it has none that a change could start from.
+  ValuePtr value;  ///< The base's tensor. Null if the base has none that a change could apply to.
 };
 
-/// One input as a whole model: its tensors by place, where it does not just have the base's.
+/// One input seen as a whole model: a map from a place's index to the input's tensor. A place that
+/// is absent from the map has the base's tensor.
 using Variant = std::map<size_t, ValuePtr>;
 
 /// The places of an embedding and of a head that are one matrix in the base.
 struct Tie {
   size_t embedding;
-  size_t head;  ///< Its name is empty until some input or the config shows that there is a head.
+  /// This place's name is empty until an input or the config shows that there is a head.
+  size_t head;
 };
 
-/// The tensors that a loader reads from a checkpoint, or those under `keys`.
+/// Returns the tensors under `keys` or, if `keys` is empty, the tensors that a loader reads from
+/// the checkpoint.
 Weights weights_to_merge(const Checkpoint& checkpoint, const std::vector<std::string>& keys);
 
 class BaseModel {
@@ -39,22 +41,26 @@ class BaseModel {
   /// adapter. `base` must outlive this object.
   BaseModel(const Checkpoint& base, Weights own);
 
-  /// The place that a name stands for, if any. Throws if the name could stand for several.
+  /// Returns the index of the place that an input's tensor name refers to, if any. Throws if the
+  /// name is ambiguous.
   std::optional<size_t> find(const std::string& name);
 
-  /// The same for the weight of a module under kohya's spelling, such as
+  /// Like `find`, for the weight of a module in kohya's spelling, such as
   /// "lora_unet_mid_block_to_q".
   std::optional<size_t> find_flattened(const std::string& module);
 
-  /// Makes a place for a tensor that the base lacks, or has only in a shape that no longer serves.
+  /// Returns a place with no base value, for a tensor that the base lacks or has in an unusable
+  /// shape, such as a head for other labels.
   size_t add(const std::string& name);
 
-  /// A copy of an input's tensor. Tied tensors get one value, and so stay tied.
+  /// Returns a Copy of an input's tensor. Tied tensors get one value, and so stay tied.
   ValuePtr copy_of(const std::string& name, const Tensor& tensor);
 
+  /// Returns the variant's value at `place`, or the base's value if the variant has none.
   [[nodiscard]] ValuePtr value_in(const Variant& variant, size_t place) const;
 
-  /// What the inputs put before all the base's names, as GPT-2 with a head does "transformer.".
+  /// Returns the prefix that the inputs add to all the base's names, or an empty string. For
+  /// example, GPT-2 with a head adds "transformer.".
   [[nodiscard]] std::string missing_prefix() const;
 
   const Checkpoint& checkpoint;
@@ -74,13 +80,14 @@ class BaseModel {
   std::optional<size_t> find_respelled(const std::string& name);
   void note_prefix(const std::string& name, size_t place);
 
-  std::unordered_map<std::string, ValuePtr> copies_;  // By identity.
+  std::unordered_map<std::string, ValuePtr> copies_;  // By tensor identity.
   Index by_name_;
-  Index by_canonical_name_;  // This and the next are filled when they are first needed.
+  Index by_canonical_name_;  // This index and the next are filled on first use.
   Index by_flat_name_;
-  std::map<std::string, size_t> first_parts_;  // How many canonical names start with each.
+  std::map<std::string, size_t> first_parts_;  // Counts of canonical names, by first segment.
 
-  std::set<std::string> prefixes_;  // What each input's name had before its place's name.
+  // The prefixes that the inputs' names add to their places' names.
+  std::set<std::string> prefixes_;
 };
 
 }  // namespace ckavg::merging

@@ -12,7 +12,8 @@
 namespace ckavg::merging {
 namespace {
 
-// The same sum by the quicker and wider kernels of a Sum, if every operand is a plain tensor.
+// Returns the weighted sum as a Sum, or nullopt unless every operand is a plain tensor. A Sum's
+// kernels are faster than a Merge's, and can work in float64.
 std::optional<Sum> as_sum(const std::vector<ValuePtr>& operands, Arithmetic how) {
   Sum sum{.how = std::make_shared<Arithmetic>(std::move(how))};
   for (const ValuePtr& operand : operands) {
@@ -41,7 +42,8 @@ ValuePtr weighted_sum(const std::string& name, const Shape& shape,
   return Value::merged(name, shape, std::move(merge));
 }
 
-// The mean of the inputs that have the tensor. It is no change to anything, so it is not scaled.
+// Returns the mean of the inputs that have the tensor. The result is not a change to the base, so
+// `mixing.scale` does not apply.
 ValuePtr mean_of_present(const std::string& name, const Shape& shape,
                          const std::vector<ValuePtr>& inputs, const Mixing& mixing) {
   std::vector<ValuePtr> present;
@@ -77,7 +79,7 @@ std::optional<LowRank> as_one_update(const Merge& merge) {
 ValuePtr merge_changes(const std::string& name, const Shape& shape, Merge merge) {
   const Mixing& mixing = merge.mixing;
   std::vector<size_t> read;
-  std::vector<double> factors = {1};  // The base's, and then each input's.
+  std::vector<double> factors = {1};  // The base's factor, and then each input's.
   for (size_t i = 0; i < merge.inputs.size(); ++i) {
     if (merge.reads(i)) read.push_back(i);
     factors.push_back(merge.reads(i) ? mixing.scale * mixing.weights[i] / mixing.divisor() : 0);
@@ -119,7 +121,9 @@ ValuePtr combine_whole(const Operands& operands, const Shape& shape, const Rule&
   return merge_changes(name, shape, std::move(merge));
 }
 
-// A copy is written unseen, so an input's tensor becomes a sum of one term, which reports any NaN.
+// Like `combine_whole`, with the result in `dtype`. The engine does not inspect the values of a
+// Copy, so a result that is just an input's tensor becomes a Sum of one term, which reports any
+// NaN.
 ValuePtr combine_into(DType dtype, const Operands& operands, const Shape& shape, const Rule& rule) {
   const ValuePtr value = combine_whole(operands, shape, rule);
   const std::optional<Sum> sum =
@@ -128,7 +132,8 @@ ValuePtr combine_into(DType dtype, const Operands& operands, const Shape& shape,
              : Value::cast_to(dtype, value);
 }
 
-// The size of each operand along the axis in which they differ, which is a vocabulary's.
+// Returns the operands' distinct sizes along the vocabulary's `axis`, and sets `largest` to the
+// largest input's shape. Throws if the inputs' shapes differ in another way.
 std::set<uint64_t> sizes_along(const Operands& operands, size_t axis, Shape& largest) {
   std::set<uint64_t> sizes;
   for (const ValuePtr& input : operands.inputs) {

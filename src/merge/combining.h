@@ -10,7 +10,7 @@ namespace ckavg::merging {
 
 struct Operands {
   std::string name;
-  ValuePtr base;                 ///< Null for a tensor that only inputs have.
+  ValuePtr base;                 ///< Null for a tensor that the base lacks.
   std::vector<ValuePtr> inputs;  ///< An input that leaves the tensor alone has the base's value.
 };
 
@@ -21,8 +21,9 @@ struct Rule {
   int64_t seed;
 };
 
-/// For floating tensors. What only some inputs have, such as a new head or the rows of new tokens,
-/// is the mean of those inputs. The operands have one shape, but for the size of a vocabulary.
+/// Returns the merged value of one floating tensor. A part that only some inputs have, such as a
+/// new head or the rows of new tokens, is the mean of those inputs. The operands must have the same
+/// shape, except for the size of a vocabulary.
 ValuePtr combine(const Operands& operands, const Rule& rule, DType dtype);
 
 }  // namespace ckavg::merging

@@ -9,9 +9,10 @@ namespace ckavg::merging {
 namespace {
 
 // A parameter with a matrix for each expert, and where the base keeps it.
-struct Stack {
+struct ExpertParameter {
   const Module* module;
   std::string name;
+  // The parameter's place, if the base stores the parameter as one tensor.
   std::optional<size_t> whole;
 
   // Otherwise, for each expert, the places of the matrices that lie one above the other.
@@ -21,7 +22,8 @@ struct Stack {
   std::optional<bool> is_transposed;  // Empty if the matrices are square.
 };
 
-// The parameters of a module that the config names, in the order in which models declare them.
+// Returns the parameters that the config targets in the module at `path`, in the order in which
+// models declare them.
 std::vector<std::string> parameters_of(const std::string& path, const Json& config) {
   std::set<std::string> names;
   for (const Json& target : at_path(config, "target_parameters")) {
@@ -36,8 +38,8 @@ std::vector<std::string> parameters_of(const std::string& path, const Json& conf
 }
 
 // Fills in where the base has the parameter, and its shape. The shape stays empty if the base lacks
-// it.
-void locate(Stack& stack, BaseModel& base) {
+// the parameter.
+void locate(ExpertParameter& stack, BaseModel& base) {
   stack.whole = base.find(stack.name);
   if (stack.whole) {
     if (const ValuePtr& value = base.places[*stack.whole].value) stack.shape = value->shape;
@@ -65,7 +67,7 @@ void locate(Stack& stack, BaseModel& base) {
                    shapes.begin()->back()};
 }
 
-void orient_by_shape(Stack& stack, const AdapterFile& adapter) {
+void orient_by_shape(ExpertParameter& stack, const AdapterFile& adapter) {
   const Module& module = *stack.module;
   const Shape straight = {stack.shape.front(), module.outputs(), module.inputs()};
   const Shape transposed = {stack.shape.front(), module.inputs(), module.outputs()};
@@ -79,11 +81,12 @@ void orient_by_shape(Stack& stack, const AdapterFile& adapter) {
   if (straight != transposed) stack.is_transposed = stack.shape == transposed;
 }
 
-// Up to 0.18, PEFT transposed every update. Since then it goes by a mark on the module, which a
+// Up to 0.18, PEFT transposed every update. Later releases go by a flag on the module, which a
 // model with a file for each expert never has. Version 0.19.0 had that test the wrong way round.
-bool is_square_one_transposed(const Stack& stack, const std::vector<Stack>& all,
-                              const AdapterFile& adapter) {
-  for (const Stack& other : all) {
+bool is_square_update_transposed(const ExpertParameter& stack,
+                                 const std::vector<ExpertParameter>& all,
+                                 const AdapterFile& adapter) {
+  for (const ExpertParameter& other : all) {
     if (other.is_transposed) return *other.is_transposed;
   }
   // A development version may be from either side of such a change.
@@ -99,7 +102,7 @@ bool is_square_one_transposed(const Stack& stack, const std::vector<Stack>& all,
        quote(stack.name), quote(stack.module->a->name), adapter.source.label());
 }
 
-void add_updates(const Stack& stack, bool is_transposed, const AdapterFile& adapter,
+void add_updates(const ExpertParameter& stack, bool is_transposed, const AdapterFile& adapter,
                  const BaseModel& base, std::vector<PlacedUpdate>& updates) {
   const Module& module = *stack.module;
   const uint64_t experts = stack.shape.front();
@@ -135,13 +138,13 @@ ExpertUpdates find_expert_updates(const AdapterFile& adapter, BaseModel& base) {
   std::map<std::string, std::vector<const Module*>> by_path;
   for (const Module& module : adapter.modules) by_path[module.plain_path()].push_back(&module);
 
-  std::vector<Stack> stacks;
+  std::vector<ExpertParameter> stacks;
   for (auto& [path, modules] : by_path) {
     // A bare name in the config, such as "down_proj", fits the path of any module.
-    std::vector<Stack> own;
+    std::vector<ExpertParameter> own;
     std::vector<std::string> names;
     for (const std::string& name : parameters_of(path, adapter.config)) {
-      Stack stack{modules.front(), fmt::format("{}.{}", path, name)};
+      ExpertParameter stack{modules.front(), fmt::format("{}.{}", path, name)};
       locate(stack, base);
       if (stack.shape.empty()) continue;
       own.push_back(std::move(stack));
@@ -167,10 +170,10 @@ ExpertUpdates find_expert_updates(const AdapterFile& adapter, BaseModel& base) {
       }
     }
   }
-  for (const Stack& stack : stacks) {
+  for (const ExpertParameter& stack : stacks) {
     const bool is_transposed = stack.is_transposed
                                    ? *stack.is_transposed
-                                   : is_square_one_transposed(stack, stacks, adapter);
+                                   : is_square_update_transposed(stack, stacks, adapter);
     add_updates(stack, is_transposed, adapter, base, found.updates);
   }
   return found;

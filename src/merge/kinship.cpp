@@ -11,8 +11,9 @@
 namespace ckavg::merging {
 namespace {
 
-// A merge unties a head where it must. It also allows for all of an adapter's own settings, so two
-// adapters' configs need agree only on the base.
+// Reports the differences in meaning between two checkpoints, except those that a merge handles. A
+// merge unties a head where needed, and applies each adapter's own settings, so two adapters'
+// configs need agree only on the base.
 void compare_pair(const Checkpoint& first, const Checkpoint& second, Diagnostics& found) {
   for (const Diagnostic& difference : compare_meanings(first, second)) {
     const bool is_of_settings = contains(difference.message, "adapter_config.json") &&
@@ -23,8 +24,8 @@ void compare_pair(const Checkpoint& first, const Checkpoint& second, Diagnostics
   }
 }
 
-// The name in an adapter's config may be a path on another machine, or a quantised copy, so it is
-// only a hint.
+// Adds a note if the adapter's config names a different base. That name may be a path on another
+// machine, or a quantised copy, so the name is only a hint.
 void note_other_base(const Checkpoint& base, const Checkpoint& adapter, Diagnostics& found) {
   const Json config = read_json_if_sound(folder_of(adapter) / "adapter_config.json");
   const std::string stated = text_at(config, "base_model_name_or_path").value_or("");
@@ -42,7 +43,7 @@ void warn_of_other_sets(const Checkpoint& checkpoint, const Weights& merged, boo
   for (const Weights::Item& item : merged.items) is_merged[item.entry] = true;
   std::vector<std::string> keys;
   for (const ClassifiedSet& set : classify(checkpoint).sets) {
-    // The side files of a published model are other copies of it.
+    // The side files of a published model are other copies of the same model.
     const auto is_settled = [&](size_t i) {
       return is_merged[i] || (is_base && checkpoint.entries[i].is_in_side_file());
     };
@@ -56,7 +57,8 @@ void warn_of_other_sets(const Checkpoint& checkpoint, const Weights& merged, boo
             quote(checkpoint.path.native()), quote_some(keys));
 }
 
-// The tensors that the base and all the whole models have in one shape. The base's come first.
+// Returns the tensors that have the same shape in the base and in all the whole models. In each
+// list, the base's tensor comes first.
 std::vector<Counterparts> shared_tensors(const BaseModel& base,
                                          const std::vector<const Variant*>& models) {
   std::vector<Counterparts> shared;
@@ -76,10 +78,11 @@ std::vector<Counterparts> shared_tensors(const BaseModel& base,
 
 }  // namespace
 
-std::vector<std::optional<double>> check_kinship(const BaseModel& base,
-                                                 std::span<const Ingredient> inputs,
-                                                 std::span<const Variant> variants,
-                                                 const Recipe& recipe, Diagnostics& found) {
+std::vector<std::optional<double>> check_inputs_match_base(const BaseModel& base,
+                                                           std::span<const Ingredient> inputs,
+                                                           std::span<const Variant> variants,
+                                                           const Recipe& recipe,
+                                                           Diagnostics& found) {
   const Ingredient& first = inputs.front();
   std::vector<const Variant*> models;
   std::vector<std::string> paths = {base.checkpoint.path};

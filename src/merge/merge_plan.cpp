@@ -23,8 +23,8 @@
 namespace ckavg::merging {
 namespace {
 
-// --key is for the inputs. It applies to the base too if that has the same keys, and not merely
-// names that start with them.
+// Returns the base's weights. --key is meant for the inputs, and applies to the base only if the
+// base has the same keys, and not merely names that start with those keys.
 Weights weights_of_base(const Checkpoint& base, const std::vector<std::string>& keys) {
   const bool has_keys = std::ranges::all_of(keys, [&](const std::string& key) {
     return std::ranges::any_of(base.entries,
@@ -58,7 +58,8 @@ class MergePlanner {
     merge_places();
     check_other_ties();
     describe_output();
-    plan_.distances = check_kinship(base_, inputs_, variants_, recipe_, plan_.diagnostics);
+    plan_.distances =
+        check_inputs_match_base(base_, inputs_, variants_, recipe_, plan_.diagnostics);
     warn_of_patterns();
     std::move(mixer_).finish(plan_);
     return std::move(plan_);
@@ -77,7 +78,8 @@ class MergePlanner {
     return {checkpoint, std::move(named.items)};
   }
 
-  // Also notes which patterns match, since a new head is not among the names that the filter knows.
+  // Returns whether --include and --exclude select `name`. Also records which patterns match, since
+  // the filter does not know the names of a new head.
   bool is_wanted(const std::string& name) {
     for (const auto* patterns : {&recipe_.tensors.include, &recipe_.tensors.exclude}) {
       for (const Pattern& pattern : *patterns) {
@@ -107,8 +109,9 @@ class MergePlanner {
     tasks_.push_back(std::move(task));
   }
 
-  // Each end was computed from the original matrix. The two stay tied if they came out equal in
-  // every input, or if the model has no use for a head.
+  // Decides whether the output still ties its head to its embedding. Each of the two was computed
+  // separately from the original matrix. They stay tied if they came out equal in every input, or
+  // if the model has no use for a head.
   void settle_tie(const Tie& tie) {
     Place& head = base_.places[tie.head];
     const bool has_head = !head.name.empty() || std::ranges::any_of(tasks_, [&](const Json& task) {
@@ -182,7 +185,8 @@ class MergePlanner {
     }
   }
 
-  // The base's dtype for a tensor, or for a new one the dtype of the base's largest.
+  // Returns a tensor's output dtype: --dtype if given, or else the dtype in the base. A new tensor
+  // gets the dtype of the base's largest floating tensor.
   [[nodiscard]] DType dtype_for(const ValuePtr& own) const {
     if (plan_.cast) return *plan_.cast;
     if (const Tensor* tensor = tensor_in(own)) return tensor->dtype();
@@ -219,7 +223,7 @@ class MergePlanner {
   }
 
   // Integers and the like have no change to scale or to trim. They keep the base's values, unless
-  // all the inputs agree on others.
+  // all the inputs agree on other values.
   ValuePtr merge_integers(const Operands& operands, const Mixing& mixing) {
     std::vector<const Tensor*> tensors;
     ValuePtr first;
@@ -254,8 +258,8 @@ class MergePlanner {
     return own;
   }
 
-  // A loader ties the names that the base stores as one tensor, and would then lose one of their
-  // values.
+  // Warns if two names that the base stores as one tensor get different values. A loader would tie
+  // the names again, and lose one value.
   void check_other_ties() {
     std::map<ValuePtr, size_t> firsts;
     for (size_t place = 0; place < base_.places.size(); ++place) {
@@ -269,7 +273,7 @@ class MergePlanner {
         continue;
       plan_.diagnostics.add(Code::tied_head,
                             "{} and {} are one tensor in the base, but the inputs change them "
-                            "apart. A model that ties them will lose one",
+                            "differently. A model that ties them will lose one",
                             quote(base_.places[twin].name), quote(own.name));
     }
     if (!differing_arrays_.empty()) {
@@ -290,7 +294,8 @@ class MergePlanner {
       changes_.vocabulary = {before->shape[*axis], shape[*axis]};
   }
 
-  // A config has one size for all the tables of tokens.
+  // Throws unless every table of tokens was resized, since a config has one vocabulary size for all
+  // tables.
   void check_tables(uint64_t before, uint64_t after) const {
     for (size_t place = 0; place < base_.places.size(); ++place) {
       const auto& [name, entry, own] = base_.places[place];
@@ -329,9 +334,9 @@ class MergePlanner {
     if (changes_.vocabulary) check_tables(changes_.vocabulary->first, changes_.vocabulary->second);
     if (!added.empty() || (is_reshaped && !base_.checkpoint.allows_new_shapes())) grow_model(added);
     if (changes_.unties_head) {
-      plan_.diagnostics.add(
-          Code::merged,
-          "the inputs change the head and the embedding apart, so the output does not tie them");
+      plan_.diagnostics.add(Code::merged,
+                            "the inputs change the head and the embedding differently, so the "
+                            "output does not tie them");
     }
     if (!changes_.empty() && base_.config.is_object()) {
       changes_.task = tasks_.front();
@@ -340,7 +345,9 @@ class MergePlanner {
     choose_tokenizer();
   }
 
-  // from_pretrained finds a head only beside names that have the wrapper of a model with a head.
+  // Fills in `plan_.grown_model` with the base's tensors and the `added` tensors. from_pretrained
+  // loads a new head only if the other names have the prefix of a model with a head, such as
+  // "transformer.", so that prefix is added.
   void grow_model(const std::vector<NamedValue>& added) {
     plan_.grown_model = named_values(base_.checkpoint, plan_.weights, plan_.values);
     const std::string prefix = added.empty() ? "" : base_.missing_prefix();
@@ -355,8 +362,9 @@ class MergePlanner {
                             quote_some(names));
   }
 
-  // An adapter's folder has the tokenizer and the chat template that it was trained with. A whole
-  // model's is taken only if the base's has too few tokens, as mergekit keeps the base's.
+  // An adapter's folder has the tokenizer and the chat template used in training. A whole model's
+  // tokenizer is taken only if the base's tokenizer has too few tokens, because mergekit keeps the
+  // base's.
   void choose_tokenizer() {
     std::vector<CheckpointPtr> all = {CheckpointPtr(CheckpointPtr(), &base_.checkpoint)};
     for (const Ingredient& input : inputs_)
@@ -399,7 +407,7 @@ class MergePlanner {
   Plan plan_;
   std::set<std::string> matched_;  // The user's patterns that have matched a name.
 
-  Variant start_;  // The base with its own adapter, which only a mergekit file can give it.
+  Variant start_;  // The base after its own adapter, which only a mergekit file can specify.
   std::vector<Variant> variants_;
   std::vector<Json> tasks_;       // Each input's config.
   std::vector<ValuePtr> merged_;  // By place. Null for a tensor that is not written anew.

@@ -14,7 +14,8 @@ std::string class_of(const Json& config) {
       .value_or(text_at(config, "auto_mapping/base_model_class").value_or(""));
 }
 
-// The class that loads the model with its new head. Empty if nothing tells.
+// Returns the name of the class that loads the model with its new head, or an empty string if the
+// configs do not say.
 std::string class_for_task(const Json& base, const Json& task) {
   static const Pattern ending("(For[A-Z].*|LMHeadModel|WithLMHeadModel|Model)$");
   static const std::map<std::string, std::string> endings = {
@@ -26,7 +27,7 @@ std::string class_for_task(const Json& base, const Json& task) {
   return ending.replace(class_of(base), "") + known->second;
 }
 
-// A config says how many labels there are only by naming each.
+// A config says how many labels there are only by naming each label.
 void describe_head(uint64_t labels, const Json& base, const Json& task, OrderedJson& config) {
   if (const std::string name = class_for_task(base, task); !name.empty())
     config["architectures"] = {name};
@@ -85,11 +86,13 @@ bool has_token_head(const BaseModel& base, const Json& task) {
 std::string name_for_untied_head(const BaseModel& base, const Tie& tie) {
   const Place& head = base.places[tie.head];
   const std::string& embedding = base.places[tie.embedding].name;
-  // In T5 and its kin, the setting that unties the head also changes how its input is scaled.
+  // In T5 and its kin, the setting that unties the head also changes how the head's input is
+  // scaled.
   const bool is_unnamed = head.name.empty() && contains(class_of(base.config), "ForMaskedLM");
   if (at_path(base.config, "is_encoder_decoder") == true || is_unnamed) {
     fail(ErrorKind::unsupported,
-         "the base {} ties its head to {}, and the inputs change the two apart. This kind of model "
+         "the base {} ties its head to {}, and the inputs change the two differently. This kind of "
+         "model "
          "cannot be "
          "untied by its config\n  Serve the adapter unmerged, or train it with ensure_weight_tying",
          quote(base.checkpoint.path.native()), quote(embedding));

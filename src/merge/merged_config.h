@@ -1,5 +1,5 @@
-// Keeps the base's config true of a merge that unties the head, changes the vocabulary or adds a
-// head for a task.
+// Updates the base's config for a merge that unties the head, changes the vocabulary or adds a head
+// for a task.
 #pragma once
 
 #include <optional>
@@ -11,8 +11,8 @@ namespace ckavg::merging {
 
 struct ConfigChanges {
   bool unties_head = false;
-  std::optional<std::pair<uint64_t, uint64_t>> vocabulary;  ///< Its size before and after.
-  std::optional<uint64_t> labels;                           ///< Of a new head.
+  std::optional<std::pair<uint64_t, uint64_t>> vocabulary;  ///< The size before and after.
+  std::optional<uint64_t> labels;                           ///< The number of labels of a new head.
 
   /// The config of an input that has the new head: a model's, or an adapter's.
   Json task;
@@ -20,16 +20,16 @@ struct ConfigChanges {
   [[nodiscard]] bool empty() const { return !unties_head && !vocabulary && !labels; }
 };
 
-/// The text of the base's config with the changes, and with the dtype of `cast`.
+/// Returns the text of the base's config with `changes` applied, and with the dtype `cast` if set.
 std::string merged_config(const BaseModel& base, const ConfigChanges& changes,
                           std::optional<DType> cast);
 
-/// Whether the merged model gives scores to tokens, and so needs a head even if no input names one.
-/// `task` is the config of an input.
+/// Returns whether the merged model predicts tokens, and so needs a head even if no input names
+/// one. `task` is the config of an input.
 bool has_token_head(const BaseModel& base, const Json& task);
 
-/// The name under which to write a head that the base ties to its embedding. Throws if the model's
-/// loader would not take an untied head.
+/// Returns the name under which to write a head that the base ties to its embedding. Throws if the
+/// model's loader would not take an untied head.
 std::string name_for_untied_head(const BaseModel& base, const Tie& tie);
 
 }  // namespace ckavg::merging

@@ -15,9 +15,10 @@
 namespace ckavg::merging {
 namespace {
 
-// The place for a tensor that has found one by its name. A head for other labels gets a fresh one.
-size_t fitting_place(const Source& source, const std::string& name, const Tensor& tensor,
-                     size_t place, BaseModel& base) {
+// Returns `place` if the tensor fits there. For a head with a different number of labels, first
+// discards the base's value. Throws for any other mismatch.
+size_t place_for_shape(const Source& source, const std::string& name, const Tensor& tensor,
+                       size_t place, BaseModel& base) {
   const ValuePtr own = base.places[place].value;
   if (!own) return place;
   const bool is_same_kind = family_of(own->dtype) == family_of(tensor.dtype());
@@ -36,7 +37,9 @@ size_t fitting_place(const Source& source, const std::string& name, const Tensor
        name_of(own->dtype), to_string(own->shape), quote(base.checkpoint.path.native()));
 }
 
-// Some files store a table of tokens once, and others under each of the names that are tied to it.
+// Returns the place of a table of tokens that equals `tensor`, among the places in `variant`.
+// Compares the base's tensors if `is_in_base`, and otherwise the variant's. Some files store such a
+// table once, and others under each tied name.
 std::optional<size_t> equal_table(const Tensor& tensor, const BaseModel& base,
                                   const Variant& variant, bool is_in_base) {
   for (const auto& [place, value] : variant) {
@@ -49,8 +52,8 @@ std::optional<size_t> equal_table(const Tensor& tensor, const BaseModel& base,
   return std::nullopt;
 }
 
-// Gives `place` the value of a place that is tied to it in the base. Returns false if there is
-// none.
+// Sets `variant[place]` to the variant's value for a place that the base ties to `place`. Returns
+// false if there is no such value.
 bool follow_tie(size_t place, const BaseModel& base, Variant& variant) {
   const Place& own = base.places[place];
   const auto twin = std::ranges::find_if(
@@ -66,8 +69,8 @@ bool follow_tie(size_t place, const BaseModel& base, Variant& variant) {
 
 std::string Source::label() const { return quote(checkpoint.path.native()); }
 
-void fail_as_unplaced(const Source& source, const std::vector<std::string>& names,
-                      const BaseModel& base, std::string_view more_advice) {
+void fail_no_place_in_base(const Source& source, const std::vector<std::string>& names,
+                           const BaseModel& base, std::string_view more_advice) {
   fail(ErrorKind::mismatch,
        "the base {} has no place for {}, of {}\n  Was it trained from this base? The base's names "
        "are like "
@@ -99,11 +102,11 @@ std::vector<std::string> place_whole_tensors(const Source& source,
     if (entry.tensor() == nullptr || (own && base.checkpoint.entries[*own].tensor() == nullptr)) {
       if (own && same_contents(entry, base.checkpoint.entries[*own])) continue;
       fail(ErrorKind::unsupported,
-           "{} of {} differs from the base's, and one of the two is no array of plain numbers",
+           "{} of {} differs from the base's, and one of the two is not an array of plain numbers",
            quote(item.name), source.label());
     }
     if (place) {
-      put(fitting_place(source, item.name, *entry.tensor(), *place, base), item.name,
+      put(place_for_shape(source, item.name, *entry.tensor(), *place, base), item.name,
           *entry.tensor());
     } else {
       strays.push_back(&item);
@@ -148,8 +151,8 @@ Variant variant_of_model(const Source& source, BaseModel& base, const Recipe::Te
   };
   if (!unplaced.empty() &&
       (!options.align || std::cmp_less(std::ranges::count_if(variant, has_entry), unplaced.size())))
-    fail_as_unplaced(source, unplaced, base,
-                     options.align ? "" : ". To leave them out, add --align");
+    fail_no_place_in_base(source, unplaced, base,
+                          options.align ? "" : ". To leave them out, add --align");
   if (!unplaced.empty())
     found.add(Code::partly_aligned, "the output lacks {}, which {} has and the base does not",
               quote_some(unplaced), source.label());
@@ -164,7 +167,8 @@ Variant variant_of_model(const Source& source, BaseModel& base, const Recipe::Te
                            !is_for_labels(name);
     if (is_needed && is_wanted(name)) lacking.push_back(name);
   }
-  // An input that ties its head has changed it with the embedding, whether or not the base ties it.
+  // An input that ties its head has changed the head along with the embedding, whether or not the
+  // base ties the two.
   const Json config = read_json_if_sound(folder_of(source.checkpoint) / "config.json");
   const auto has_name = [&](bool (*is_named)(std::string_view)) {
     return static_cast<size_t>(std::ranges::find_if(base.places, is_named, &Place::name) -

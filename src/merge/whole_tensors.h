@@ -1,5 +1,6 @@
 // Tensors that an input holds whole: all those of a fine-tuned model, or the few that an adapter
-// saves beside its factors. Each takes the place of the base's tensor.
+// saves beside its factors. Each such tensor replaces the base's tensor in one place (see
+// base_model.h).
 #pragma once
 
 #include <string>
@@ -20,21 +21,22 @@ struct Source {
 
 using NameTest = std::function<bool(const std::string&)>;
 
-/// Puts each of `items` into `variant`. One that has no place in the base gets a new place if it is
-/// in a head, or if `is_new` accepts its name. Returns the names of the others that have no place,
-/// unless they only repeat a tensor that has one. Throws if a tensor does not fit its place.
+/// Puts each of `items` into `variant`. An item with no place in the base gets a new place if the
+/// item is part of a head, or if `is_new` returns true for its name. Returns the names of the items
+/// that remain without a place, except optional tensors and duplicates of a placed table of tokens.
+/// Throws if a tensor does not fit its place.
 std::vector<std::string> place_whole_tensors(const Source& source,
                                              const std::vector<Weights::Item>& items,
                                              const NameTest& is_new, BaseModel& base,
                                              Variant& variant);
 
-/// A fine-tuned model as a variant of the base. Without --align, it is an error if either has a
-/// weight that the other lacks, other than a head.
+/// Returns a fine-tuned model as a variant of the base. Without --align, throws if either model has
+/// a weight that the other lacks, other than a head.
 Variant variant_of_model(const Source& source, BaseModel& base, const Recipe::Tensors& options,
                          const NameTest& is_wanted, Diagnostics& found);
 
-/// Throws the error for tensors that have no place.
-[[noreturn]] void fail_as_unplaced(const Source& source, const std::vector<std::string>& names,
-                                   const BaseModel& base, std::string_view more_advice = {});
+/// Throws the error for tensors that have no place in the base.
+[[noreturn]] void fail_no_place_in_base(const Source& source, const std::vector<std::string>& names,
+                                        const BaseModel& base, std::string_view more_advice = {});
 
 }  // namespace ckavg::merging
