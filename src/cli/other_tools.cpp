@@ -26,7 +26,7 @@ void apply_fairseq_flags(const Arguments& arguments, Selection& selection, Compa
   if (const auto bound = arguments.integer("checkpoint-upper-bound")) selection.until = bound;
 }
 
-// Both tools name a run's folder, and take the newest that there are, up to a count.
+// OpenNMT-tf and THUMT both take a run's folder, and average the newest checkpoints, up to a count.
 void apply_tensorflow_flags(const Arguments& arguments, std::vector<std::filesystem::path>& inputs,
                             AverageOptions& options, CompatMode& mode) {
   const bool thumt = arguments.has("path") || arguments.has("checkpoints");

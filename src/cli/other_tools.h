@@ -12,7 +12,8 @@ OptionGroup fairseq_group();
 OptionGroup opennmt_group();
 OptionGroup thumt_group();
 
-/// Turns them into ordinary inputs and options, and gives what those cannot express.
+/// Translates those flags into ordinary inputs and options. Returns the settings that ordinary
+/// options cannot express.
 CompatMode apply_other_tools_flags(const Arguments& arguments,
                                    std::vector<std::filesystem::path>& inputs,
                                    AverageOptions& options);

@@ -166,7 +166,7 @@ class Plot {
   const SearchOptions& options_;
   const TrialNames& names_;
   double tick_ = 1;
-  double low_ = 0;  // In ticks, as is the next.
+  double low_ = 0;  // `low_` and `high_` are the ends of the score axis, in ticks.
   double high_ = 1;
   std::string svg_;
 };

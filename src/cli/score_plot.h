@@ -7,7 +7,7 @@
 
 namespace ckavg::cli {
 
-/// An SVG of each candidate's score, with the baseline and the winner marked.
+/// Returns an SVG plot of each candidate's score, with the baseline and the winner marked.
 std::string score_plot(const SearchResult& result, const SearchOptions& options,
                        const TrialNames& names);
 

@@ -32,7 +32,7 @@ std::string with_bare_numbers(std::string_view line) {
 }
 
 struct Number {
-  std::string before;  // The word before it, if there is one.
+  std::string before;  // The word before the number, if any.
   std::string text;
   std::string after;
 
@@ -77,12 +77,12 @@ std::vector<std::string> lines_of(std::string_view text) {
   return lines;
 }
 
-Reading read_last_number(std::string_view line) {
+ScoreReading read_last_number(std::string_view line) {
   const std::string text = lowercase(with_bare_numbers(line));
   const std::vector<Number> numbers = numbers_in(text);
   if (numbers.empty()) return {};
   const Number& last = numbers.back();
-  Reading reading{.score = parse_number(last.text)};
+  ScoreReading reading{.score = parse_number(last.text)};
   if (numbers.size() == 1) return reading;
 
   static const Pattern joined(R"(\d[,:/]\d[\d.]*\D*$)");
@@ -113,7 +113,7 @@ std::optional<double> read_last_match(const std::vector<std::string>& lines,
   return std::nullopt;
 }
 
-// YAML's braces hold both JSON and what Python prints.
+// The object is parsed as YAML, whose flow syntax covers both JSON and a printed Python dict.
 std::optional<double> read_field(std::string_view text, const std::string& key) {
   const size_t end = text.rfind('}');
   size_t start = end;
@@ -122,7 +122,7 @@ std::optional<double> read_field(std::string_view text, const std::string& key) 
     start = text.find_last_of("{}", start - 1);
     if (start == std::string_view::npos) return std::nullopt;
   }
-  // Line by line, since the object may be longer than a pattern can take.
+  // Unwrap the numbers line by line, since the whole object may exceed a pattern's limit on text.
   std::string object;
   for (const std::string& line : lines_of(text.substr(start, end + 1 - start))) {
     object += (line.size() <= Pattern::kLongestText ? with_bare_numbers(line) : line) + ' ';

@@ -109,7 +109,7 @@ class CommandScorer {
     if (const size_t at = line.rfind(candidate.native()); at != std::string::npos) {
       line.erase(at, candidate.native().size());
     }
-    const Reading reading = read_last_number(line);
+    const ScoreReading reading = read_last_number(line);
     if (reading.doubt.empty()) return reading.score;
     const std::string message = fmt::format(
         "the scorer's last line is {}, and {}. Say which number is the score with --score-key or "

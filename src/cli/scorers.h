@@ -1,3 +1,5 @@
+// The two ways in which `ckavg search` gets a candidate's score: from a command, or from standard
+// input.
 #pragma once
 
 #include <optional>
@@ -15,16 +17,18 @@ struct ScoringCommand {
   std::string key;                 ///< --score-key
   std::optional<double> timeout_seconds;
 
-  /// Is told why a last line may have been misread. Calls come one at a time.
+  /// Called with the reason why the command's last line may have been misread. Calls are never
+  /// concurrent.
   std::function<void(const std::string&)> on_doubt;
 };
 
-/// Runs the command on the candidate, and says now and then that it is still at work. Several
-/// threads may call it, and each then has another slot. A last line that is ambiguous is an Error.
+/// Returns a scorer that runs the command on a candidate, and prints a note now and then while the
+/// command runs. Several threads may call the scorer, and concurrent calls get different numbers
+/// for "{slot}". The scorer throws an Error if the command's last line is ambiguous.
 Scorer command_scorer(const ScoringCommand& command, Console& console);
 
-/// Prints {"candidate": path} as a line, and reads the score as a line from standard input. A line
-/// that is not a number is the reason for a failure.
+/// Returns a scorer that prints {"candidate": path} as a line, and reads the score as a line from
+/// standard input. A line that is not a number is the reason for a failure.
 Scorer asking_scorer(Console& console);
 
 }  // namespace ckavg::cli

@@ -18,8 +18,9 @@ void set_handler(int number, void (*handler)(int)) {
   ::sigaction(number, &action, nullptr);
 }
 
-// Opening a huge checkpoint cannot stop midway, so asking again a little later ends it at once.
-// Not sooner, since `timeout` sends its signal twice.
+// Opening a huge checkpoint cannot be interrupted, so a second signal more than 3 seconds after the
+// first ends the process at once. An earlier repeat does not, because `timeout` sends its signal
+// twice.
 void request_stop(int number) {
   const std::time_t now = std::time(nullptr);
   if (caught.exchange(number) == 0) caught_at = now;

@@ -8,11 +8,12 @@ void catch_signals();
 
 bool stop_requested();
 
-/// Dies of the signal that was caught, if one was. Only then does a shell stop its loop.
+/// If a signal was caught, raises the signal again with its default action. A shell stops a loop
+/// only if the child process dies of the signal.
 void resend_caught_signal();
 
-/// Ends the process without a word, as SIGPIPE ends `cat` when its reader has gone. The signal is
-/// held off until now so that work under way can be finished.
+/// Ends the process silently, as SIGPIPE ends `cat` when its reader has gone. The signal is
+/// deferred until this call, so that work under way can be finished.
 void end_by_broken_pipe();
 
 }  // namespace ckavg::cli

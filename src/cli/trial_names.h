@@ -14,14 +14,15 @@ class TrialNames {
 
   [[nodiscard]] std::string of(const std::filesystem::path& checkpoint) const;
 
-  /// "c3.pt back to c1.pt", or "0.25 of base and 0.75 of tuned".
+  /// Describes a trial's inputs, as in "c3.pt back to c1.pt" or "0.25 of base and 0.75 of tuned".
   [[nodiscard]] std::string describe(const Trial& trial) const;
 
-  /// "c3.pt alone", unless it is a mix that is of both.
+  /// Describes the baseline, as in "c3.pt alone". A mix whose weight is not 1 is described as by
+  /// `describe`.
   [[nodiscard]] std::string describe_baseline(const Trial& trial) const;
 
  private:
-  std::filesystem::path folder_;  // That holds them all. Empty if there is only one run.
+  std::filesystem::path folder_;  // The inputs' common folder. Empty if there is only one run.
 };
 
 }  // namespace ckavg::cli
