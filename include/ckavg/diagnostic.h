@@ -6,14 +6,14 @@ namespace ckavg {
 
 enum class Severity {
   warning,  ///< The result may not be what you meant.
-  note,     ///< It only explains the result.
+  note,     ///< The message only explains the result.
 };
 
-/// Something that ckavg noticed. docs/diagnostics.md lists the codes, each with its remedy.
+/// A warning or a note. docs/diagnostics.md lists the codes, each with its remedy.
 struct Diagnostic {
-  std::string code;  ///< It stays the same from release to release. The message may not.
+  std::string code;  ///< Such as "no-effect". Codes are stable from release to release.
   Severity severity = Severity::warning;
-  std::string message;
+  std::string message;  ///< For people to read. The wording may change between releases.
 
   bool operator==(const Diagnostic&) const = default;
 };

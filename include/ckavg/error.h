@@ -6,33 +6,34 @@
 
 namespace ckavg {
 
+/// The category of an Error.
 enum class ErrorKind {
   usage,        ///< The options are wrong, whatever the files hold.
   io,           ///< A file could not be read, written or replaced.
   corrupt,      ///< An input is damaged, incomplete or not a checkpoint.
-  unsupported,  ///< An input is sound, but ckavg cannot do this with it.
+  unsupported,  ///< An input is valid, but ckavg cannot do what was asked with that input.
   mismatch,     ///< The inputs do not hold the same model.
   selection,    ///< The checkpoints or weights that were asked for are not there.
-  command,      ///< A command of the user's failed.
-  interrupted,  ///< The caller asked to stop.
-  strict,       ///< There was a warning, and the caller asked that none be let pass.
+  command,      ///< A command or scorer that the user supplied failed.
+  interrupted,  ///< `RunOptions::should_stop` returned true.
+  strict,       ///< There was a warning, and `RunOptions::strict` is set.
 };
 
-/// The name that stands in the "kind" field of a JSON error.
+/// Returns the name used in the "kind" field of a JSON error, such as "corrupt".
 std::string_view to_string(ErrorKind kind);
 
 /// Why a file could not be read or written, where that is known.
 enum class Cause {
-  other,
-  missing,
-  denied,
-  transient,  ///< A server or the network failed again and again. It may work later.
+  other,      ///< The cause is unknown, or none of those below.
+  missing,    ///< The file does not exist.
+  denied,     ///< Access was refused.
+  transient,  ///< A server or the network failed on every retry. A later call may succeed.
 };
 
-/// The name that stands in the "cause" field of a JSON error.
+/// Returns the name used in the "cause" field of a JSON error, such as "missing".
 std::string_view to_string(Cause cause);
 
-/// The one exception that ckavg throws on purpose. Its message is fit to show to a user.
+/// The only exception type that ckavg throws on purpose. `what()` is fit to show to a user.
 class Error : public std::runtime_error {
  public:
   Error(ErrorKind kind, const std::string& message, Cause cause = Cause::other)

@@ -9,23 +9,26 @@
 
 namespace ckavg {
 
-/// The paths of the newest few checkpoints, as in pytorch/translate. It is not thread-safe.
+/// Keeps the paths of the newest few checkpoints, like the class of this name in pytorch/translate.
+/// Not thread-safe.
 class ManagedCheckpoints {
  public:
-  /// With `auto_clear`, a checkpoint is deleted when it leaves. A capacity below 1 is an Error.
+  /// Keeps up to `max_num_checkpoints` paths, and throws an Error if that number is below 1. With
+  /// `auto_clear`, a checkpoint's files are deleted when its path is evicted.
   ManagedCheckpoints(int64_t max_num_checkpoints, bool auto_clear);
 
-  /// Adds the newest. When the ring is full, the oldest leaves. A path that is already there, under
-  /// any spelling, moves to the newest place and nothing is deleted.
+  /// Adds `path` as the newest checkpoint, and evicts the oldest if the list is full. A path that
+  /// is already listed, under any spelling, becomes the newest, and nothing is evicted.
   void append(const std::filesystem::path& path);
 
-  /// Up to `n` of the newest, oldest first. An `n` outside 1 to the capacity is an Error.
+  /// Returns up to `n` of the newest paths, oldest first. Throws an Error unless `n` is from 1 to
+  /// `max_num_checkpoints`.
   [[nodiscard]] std::vector<std::filesystem::path> get_last_n(int64_t n) const;
 
  private:
   struct Kept {
-    std::filesystem::path given;
-    std::filesystem::path place;  // Absolute, in case the program changes its folder.
+    std::filesystem::path given;  ///< As the caller spelled the path.
+    std::filesystem::path place;  // Absolute, in case the working directory changes.
   };
 
   int64_t capacity_;

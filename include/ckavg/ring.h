@@ -1,4 +1,6 @@
-// Periodic averages during training. docs/training-loops.md describes what is kept and deleted.
+// Saves averages periodically during training. The "ring" is the list of recent checkpoints and
+// averages that ckavg tracks, in a state file in the save folder. docs/training-loops.md describes
+// what is kept and deleted.
 #pragma once
 
 #include <cstdint>
@@ -13,36 +15,53 @@
 namespace ckavg {
 
 struct RingOptions {
-  std::filesystem::path save_dir;
-  int64_t window = 1;                 ///< How many of the newest checkpoints to average.
-  int64_t max_checkpoints_kept = -1;  ///< How many averages to keep. Below 0 keeps all.
-  bool prune_inputs = false;          ///< Delete checkpoints beyond both the window and that count.
-  AverageOptions average;
+  std::filesystem::path save_dir;  ///< The folder for the averages and the ring's state file.
+  int64_t window = 1;              ///< How many of the newest checkpoints to average.
 
-  /// In place of a window: "mean", or a decay such as "0.9", for one average of the whole run.
+  /// How many averages to keep. A negative number keeps all. 0 is an error.
+  int64_t max_checkpoints_kept = -1;
+
+  /// Also delete old checkpoints, keeping the newest `window` or `max_checkpoints_kept`, whichever
+  /// is more. Deletes nothing if `max_checkpoints_kept` is negative.
+  bool prune_inputs = false;
+
+  AverageOptions average;  ///< The options of each average.
+
+  /// If set, one running average of the whole training is kept instead of averages of a window.
+  /// Either "mean", or the decay of an exponential moving average, such as "0.9".
   std::string running;
 };
 
-/// Appends `checkpoints`, oldest first, to the ring in `save_dir`, and averages its newest into
-/// averaged_checkpoint{epoch}_{offset}. An empty `offset` is the epoch's end, and is spelled None.
+/// Appends `checkpoints`, oldest first, to the ring in `options.save_dir`, and averages the ring's
+/// newest checkpoints into averaged_checkpoint{epoch}_{offset} in that folder. `offset` is the
+/// batch within the epoch. An empty `offset` means the epoch's end, and is spelled None in the
+/// name.
 AverageResult ring(const std::vector<std::filesystem::path>& checkpoints, int64_t epoch,
                    std::optional<int64_t> offset, const RingOptions& options);
 
 struct WatchOptions {
-  RingOptions ring;
-  double poll_seconds = 2;
-  std::optional<double> idle_exit_seconds;  ///< Return once the run has not changed for this long.
+  RingOptions ring;         ///< `prune_inputs` must be false: `watch` never deletes a checkpoint.
+  double poll_seconds = 2;  ///< The time between two scans of the run.
 
-  /// Called for each new average, and for one whose call an earlier watch did not finish. In that
-  /// case the result has only its `output`.
+  /// Return once the run has not changed for this long. Empty to go on until
+  /// `RunOptions::should_stop` returns true.
+  std::optional<double> idle_exit_seconds;
+
+  /// Called with each new average. If an earlier `watch` was killed before this callback had
+  /// returned, the call is repeated with a result in which only `output` is set.
   std::function<void(const AverageResult&)> on_average;
+
+  /// Called once with the message of each warning that is not in an average's result.
   std::function<void(const std::string&)> on_warning;
 
-  /// Called for all that `on_warning` is, with its code, and for the warnings that were allowed.
+  /// Like `on_warning`, but with the code. Also called for notes, including the warnings that
+  /// `RunOptions::allow` demoted.
   std::function<void(const Diagnostic&)> on_diagnostic;
 };
 
-/// Follows a run that a trainer is writing, and averages at each new checkpoint.
+/// Polls `run`, the folder in which a trainer is saving checkpoints, and saves an average for each
+/// new checkpoint. Blocks until the run has been idle for `idle_exit_seconds`, or an Error is
+/// thrown.
 void watch(const std::filesystem::path& run, const WatchOptions& options);
 
 }  // namespace ckavg

@@ -1,4 +1,5 @@
-// Finds the average that scores best. docs/search.md describes the strategies.
+// Tries several averages of a run's checkpoints, called candidates, and writes the one that scores
+// best under the caller's scorer. docs/search.md describes the strategies.
 #pragma once
 
 #include <filesystem>
@@ -13,61 +14,85 @@
 
 namespace ckavg {
 
+/// What a Scorer returns.
 struct Score {
   std::optional<double> value;  ///< Empty if the scorer failed.
-  std::string failure;
+  std::string failure;          ///< Why the scorer failed, if `value` is empty.
 };
 
-/// Scores the checkpoint at a path that exists only for the length of the call.
+/// A callback that evaluates the candidate checkpoint at a path. The path exists only during the
+/// call.
 using Scorer = std::function<Score(const std::filesystem::path&)>;
 
+/// One candidate that was tried, and its score.
 struct Trial {
-  std::vector<std::filesystem::path> inputs;  ///< In the order of the sum.
+  /// The candidate's checkpoints, in the order in which they were summed.
+  std::vector<std::filesystem::path> inputs;
+
   Score score;
-  bool cached = false;
-  std::optional<double>
-      mix;  ///< For Strategy::mix: the a in (1 - a) A + a B. B is the first input.
+  bool cached = false;  ///< Whether the score came from `SearchOptions::scores_file`.
+
+  /// For Strategy::mix: the a in (1 - a) A + a B, where A and B are the two checkpoints in the
+  /// order that the caller named them. B is `inputs[0]`.
+  std::optional<double> mix;
 };
 
-enum class Strategy { window, greedy, mix };
+/// Which candidates a search tries.
+enum class Strategy {
+  window,  ///< The newest (or best) 1, 2, 3... checkpoints, in growing windows.
+  greedy,  ///< Adds checkpoints best first, and keeps each that does not worsen the score.
+  mix,     ///< Interpolations between exactly two checkpoints.
+};
 
 struct SearchOptions {
-  Direction direction = Direction::maximize;
+  Direction direction = Direction::maximize;  ///< Whether higher or lower scores are better.
   Strategy strategy = Strategy::window;
+
+  /// The most candidates to try. The default is 13 for `mix`, and otherwise no limit.
   std::optional<int64_t> max_evals;
 
-  /// Where scores are kept between searches, and what tells this scorer's from another's. If either
-  /// is empty, none are kept.
+  /// The file that caches scores between searches, and the name under which this scorer's scores
+  /// are cached. If either is empty, nothing is cached.
   std::filesystem::path scores_file;
   std::string scorer_name;
 
-  /// Its selection limits the checkpoints to search among. The rest applies to every candidate.
+  /// `average.selection` limits the checkpoints to search among. The other fields apply to every
+  /// candidate.
   AverageOptions average;
-  std::function<void(const Trial&)> on_trial;
+  std::function<void(const Trial&)> on_trial;  ///< Called with each trial, in order.
 
-  /// With more than 1, the scorer is called on that many other threads at once.
+  /// How many candidates to score at once. With more than 1, the scorer is called concurrently, on
+  /// threads other than the caller's.
   int64_t jobs = 1;
 
-  std::pair<double, double> range = {0, 1};  ///< Of the mix.
-  bool keep_optimizer = false;               ///< In the candidates that are only scored.
+  /// For Strategy::mix: the lowest and highest `Trial::mix` to try.
+  std::pair<double, double> range = {0, 1};
 
-  /// If set, no candidate is written. The bytes of its weights as safetensors are passed to this,
-  /// piece by piece, in any order and on any one thread at a time. The scorer is then given an
-  /// empty path.
+  /// Keep the optimizer's state in the candidates that the scorer receives. Does not affect the
+  /// final output.
+  bool keep_optimizer = false;
+
+  /// If set, no candidate is written to the disk. Instead this callback receives the candidate's
+  /// weights as a safetensors file of `total` bytes, in pieces. The pieces come in any order and on
+  /// any thread, but one at a time. The scorer is then called with an empty path.
   std::function<void(uint64_t offset, std::string_view bytes, uint64_t total)> take_candidate;
 };
 
 struct SearchResult {
-  std::vector<Trial> trials;  ///< The first is the single checkpoint that the rest are up against.
-  size_t winner = 0;
-  AverageResult average;
+  /// The first trial is the baseline: a single checkpoint, against which the other candidates are
+  /// compared.
+  std::vector<Trial> trials;
 
-  /// The winner's weights before scaling, in the order of its inputs. Empty if they are uniform.
+  size_t winner = 0;      ///< The index in `trials` of the candidate that was written.
+  AverageResult average;  ///< The result of writing the winner.
+
+  /// The weights of the winner's inputs, in their order, before scaling to sum to 1. Empty for a
+  /// plain mean.
   std::vector<double> weights;
 };
 
-/// Scores candidates, and publishes the best as `output`. If no candidate gets a
-/// score, it throws and there is no output.
+/// Scores candidates, and writes the best to `output`. `run` is a run's folder, or a list of
+/// checkpoints, oldest first. Throws an Error, and writes no output, if no candidate gets a score.
 SearchResult search(const std::vector<std::filesystem::path>& run,
                     const std::filesystem::path& output, const Scorer& scorer,
                     const SearchOptions& options);
