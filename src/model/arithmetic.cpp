@@ -9,8 +9,8 @@
 namespace ckavg {
 namespace {
 
-// The whole number that is nearest to weight * 10^digits. Printing it is exact, where multiplying
-// by a power of ten would round.
+// Returns the integer nearest to weight * 10^digits. Formatting the weight as text is exact,
+// whereas multiplying by a power of ten would round.
 int64_t shift_decimal_point(double weight, int digits) {
   if (digits < 0) return std::llround(weight / std::pow(10.0, -digits));
   std::string text = fmt::format("{:.{}f}", weight, digits);
@@ -18,8 +18,9 @@ int64_t shift_decimal_point(double weight, int digits) {
   return parse_integer(text).value();
 }
 
-// Users write weights as decimals, and 0.1 and 0.9 of 0 and 10 must give 9, not 8.999... cut to 8.
-// So weights are scaled by a power of ten until their total size has 15 digits, and rounded.
+// Users write weights as decimals. Weights of 0.1 and 0.9 on the integers 0 and 10 must yield 9,
+// and not 8.999... truncated to 8. So the weights are scaled by a power of ten until `size`, the
+// sum of their absolute values, has 15 digits, and are then rounded.
 void set_integer_factors(const std::vector<double>& weights, double size, Arithmetic& arithmetic) {
   const int digits = 14 - static_cast<int>(std::floor(std::log10(size)));
   Int128 total = 0;

@@ -10,8 +10,8 @@ namespace ckavg {
 
 /// The weights of a Sum: each term is multiplied by its factor, and the total is divided once.
 struct Arithmetic {
-  /// One for each term. A plain mean has factors of 1 and divides by the count, as the usual
-  /// scripts do, and so gives their bits.
+  /// One factor for each term. A plain mean has factors of 1 and divides by the count, as the usual
+  /// averaging scripts do, and so matches their results bit for bit.
   std::vector<double> factors;
   double divisor = 1;
 
@@ -24,19 +24,19 @@ struct Arithmetic {
 
   static Arithmetic uniform(size_t count);
 
-  /// From the user's weights. Weights that are not finite, are all 0, or cannot be scaled to sum to
-  /// 1 are a usage error.
+  /// Builds the arithmetic for the user's weights. Throws a usage error if the weights are not
+  /// finite, are all 0, or cannot be scaled to sum to 1.
   static Arithmetic weighted(const std::vector<double>& weights, bool normalize);
 
-  /// Uses `factors` as they are, even if all are 0. They must be finite, and total less than
-  /// `kLargestTotal` in size.
+  /// Uses `factors` as they are, even if all are 0. The factors must be finite, and their absolute
+  /// values must total less than `kLargestTotal`.
   static Arithmetic multipliers(const std::vector<double>& factors);
 
-  /// The mean of the terms that are `present`, with their weights scaled to sum to 1. The others
-  /// get a factor of 0. Empty if those weights sum to 0.
+  /// Returns the mean of only the `present` terms, with their weights scaled to sum to 1. The other
+  /// terms get a factor of 0. Returns nothing if the present weights sum to 0.
   [[nodiscard]] std::optional<Arithmetic> among(const std::vector<bool>& present) const;
 
-  /// Beyond this, the integer factors would overflow.
+  /// With a larger total of weights, the integer factors would overflow.
   static constexpr double kLargestTotal = 1e12;
 
   [[nodiscard]] double share(size_t term) const { return factors[term] / divisor; }

@@ -58,7 +58,7 @@ std::vector<Box> boxes_of_run(const Shape& shape, uint64_t start, uint64_t count
   const Shape strides = packed_strides(shape, row_major(shape.size()));
   std::vector<Box> boxes;
   while (count > 0) {
-    // The outermost axis along which a whole step can be taken from here.
+    // Find the outermost axis along which at least one whole slice starts here and fits.
     size_t axis = 0;
     while (start % strides[axis] != 0 || strides[axis] > count) ++axis;
     Box box = Box::whole(shape);
@@ -97,7 +97,8 @@ BoxCutter::BoxCutter(Box box, AxisOrder order, uint64_t most_elements)
     count_ = 0;
     return;
   }
-  // Inner axes are taken whole while they fit. One is then cut evenly, and the rest one by one.
+  // Inner axes are taken whole while they fit. The next axis is cut evenly, and the outer axes are
+  // taken one index at a time.
   uint64_t room = std::max<uint64_t>(most_elements, 1);
   for (size_t i = order_.size(); i-- > 0;) {
     const uint64_t extent = box_.extent[order_[i]];

@@ -1,4 +1,4 @@
-// Shapes, and rectangular parts of them.
+// Tensor shapes, and boxes: rectangular regions within a shape.
 #pragma once
 
 #include <cstdint>
@@ -21,43 +21,44 @@ struct Box {
   bool operator==(const Box&) const = default;
 };
 
-/// The number of elements. Overflow is an error.
+/// Returns the number of elements. Throws on overflow.
 uint64_t volume(const Shape& shape);
 
-/// "[2, 3]".
+/// Formats a shape as "[2, 3]".
 std::string to_string(const Shape& shape);
 
 AxisOrder row_major(size_t rank);
 
-/// The strides of `shape` when it is packed in the given order.
+/// Returns the strides, in elements, of `shape` stored contiguously in the given axis order.
 Shape packed_strides(const Shape& shape, const AxisOrder& order);
 
-/// The start and the extent of what two boxes have in common along an axis.
+/// Returns the start and the extent of two boxes' intersection along `axis`.
 std::pair<uint64_t, uint64_t> shared_span(const Box& a, const Box& b, size_t axis);
 
-/// Whether they have an element in common.
+/// Returns whether two boxes have an element in common.
 bool overlap(const Box& a, const Box& b);
 
-/// The boxes that hold `count` elements of `shape` from `start`, counted in row-major order. Each
-/// is one run of those, and they follow each other. A matrix gives at most three: the rest of a
-/// row, whole rows, and the start of a row.
+/// Returns the boxes that cover `count` consecutive elements of `shape` from index `start`, in
+/// row-major order. Each box is contiguous, and follows the previous one. A matrix needs at most
+/// three: the rest of a row, whole rows, and the start of a row.
 std::vector<Box> boxes_of_run(const Shape& shape, uint64_t start, uint64_t count);
 
 /// Elements that follow each other in row-major order.
 struct ElementRun {
-  uint64_t start;  ///< The index of the first, within the whole shape.
+  uint64_t start;  ///< The first element's index within the whole shape.
   uint64_t count;
 };
 
-/// The longest runs that make up a box of `shape`, in order. This is the reverse of `boxes_of_run`.
+/// Returns the longest runs that make up a box of `shape`, in order. The inverse of `boxes_of_run`.
 std::vector<ElementRun> runs_of_box(const Shape& shape, const Box& box);
 
-/// Cuts a box into smaller ones that follow each other when it is packed in a given order.
+/// Cuts a box into smaller boxes of at most `most_elements` each. The cuts are consecutive when the
+/// box is stored contiguously in the given axis order.
 class BoxCutter {
  public:
   struct Cut {
     Box box;
-    uint64_t start;  ///< How many elements come before it.
+    uint64_t start;  ///< How many elements of the box come before this cut.
   };
 
   BoxCutter(Box box, AxisOrder order, uint64_t most_elements);

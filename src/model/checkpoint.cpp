@@ -46,7 +46,10 @@ std::vector<NamedValue> named_values(const Checkpoint& checkpoint, const Weights
          quote(checkpoint.path.native()));
   }
   std::vector<NamedValue> named;
-  std::unordered_map<std::string, ValuePtr> copies;  // By identity, so that ties stay.
+
+  // Keyed by identity, so that tied tensors stay tied.
+  std::unordered_map<std::string, ValuePtr> copies;
+
   for (const auto& [name, index] : weights.items) {
     if (index < values.size() && values[index]) {
       named.push_back({name, values[index]});

@@ -1,4 +1,5 @@
-// What every format provides: its tensors by name, and a way to lay out a changed copy of itself.
+// The interface that every checkpoint format implements: tensors by name, and a way to lay out a
+// modified copy. The "donor" is the input that an output is a modified copy of.
 #pragma once
 
 #include <filesystem>
@@ -16,40 +17,43 @@
 
 namespace ckavg {
 
-/// What the rest of ckavg needs to know of a format. Each driver has its own.
+/// The properties of a file format that the rest of ckavg needs. Each driver defines one.
 struct Format {
   std::string_view name;    ///< As `inspect` shows it.
-  std::string_view suffix;  ///< Of an output in this format. Empty for a folder.
+  std::string_view suffix;  ///< The suffix of an output in this format. Empty for a folder.
 
-  /// Its users expect integers to be counters and tables, so by default they are not averaged.
+  /// The format's users expect integer tensors to be counters and tables, so by default integers
+  /// are not averaged.
   bool keeps_integers = false;
 
-  /// It is named by its step and resumed from, so by default the donor is the newest input.
+  /// Checkpoints are named by their step and are resumed from, so by default the donor is the
+  /// newest input.
   bool donor_is_newest = false;
 
-  /// One file records the checksums of another, so they cannot be written on different machines.
+  /// One file records the checksums of another, so the files cannot be written on different
+  /// machines.
   bool has_linked_files = false;
 
-  /// Its trainer's usual way of loading fails without the optimizer.
+  /// The trainer's usual loader fails if the optimizer's state is missing.
   bool loads_only_whole = false;
 
-  /// It has a file for each rank, which no server loads.
+  /// A checkpoint has a file for each rank, which no inference server can load.
   bool is_sharded = false;
 };
 
-/// A tensor that is not a plain array of numbers: sparse, quantised, a string. It can be compared
-/// and carried over, but not averaged.
+/// A tensor that is not a plain array of numbers: sparse, quantised, or a string. Such a tensor can
+/// be compared and copied, but not averaged.
 struct Opaque {
-  std::string what;         ///< "a sparse tensor".
-  std::string description;  ///< All that defines it, other than the parts.
-  std::vector<Tensor> parts;
+  std::string what;           ///< For messages, such as "a sparse tensor".
+  std::string description;    ///< Everything that defines the tensor, other than `parts`.
+  std::vector<Tensor> parts;  ///< The dense tensors that hold the data.
 };
 
 enum class Role : uint8_t {
   weight,
   optimizer,
   bookkeeping,  ///< Counters and serialised state, which always come from the donor.
-  attribute,    ///< What a pickled module holds outside its state dict, such as a cache.
+  attribute,    ///< A pickled module's tensor outside its state dict, such as a cache.
 };
 
 /// One tensor in a checkpoint.
@@ -75,21 +79,21 @@ struct Entry {
 struct Weights {
   struct Item {
     std::string name;
-    size_t entry;
+    size_t entry;  ///< An index into Checkpoint::entries.
   };
   std::vector<std::string> keys;
   std::vector<Item> items;
 };
 
-/// A tensor under its name in an output that holds the weights alone.
+/// A tensor and its name, for an output that holds the weights alone.
 struct NamedValue {
   std::string name;
   ValuePtr value;
 };
 
-/// What becomes of the donor's entries.
+/// How the output differs from the donor. The argument of Checkpoint::lay_out.
 struct Changes {
-  /// One for each entry: its new value, or null to keep it.
+  /// For each of the donor's entries: the new value, or null to keep the entry.
   std::span<const ValuePtr> values;
   std::vector<std::string> keys;
   bool drop_optimizer = false;
@@ -97,63 +101,67 @@ struct Changes {
   bool is_cast_implied = false;  ///< `cast` follows from `accumulates`, and not from --dtype.
   std::string provenance;        ///< JSON to store where the format has room.
 
-  /// For a format that is named by its step: a name of the caller's, and a step of 0 to go with it.
+  /// For a format whose checkpoints are named by step. If set, the output gets this name, and its
+  /// stored step is reset to 0.
   std::string restart_as;
 
   /// The output is a running average, so its floating tensors must keep the dtypes of their values.
   bool accumulates = false;
 
-  /// The optimizers that only their structure shows. Their entries have the role of weights, and
-  /// `drop_optimizer` leaves them out too.
+  /// The keys of optimizer state that was recognised by its structure and not by its name. Those
+  /// entries have Role::weight, but `drop_optimizer` drops them too.
   std::vector<std::string> optimizer_keys;
 
-  /// If not empty, these are all the model's tensors, some of which the donor lacks. Only a writer
-  /// of the weights alone can take them.
+  /// If not empty, all of the model's tensors, including some that the donor lacks. Only a
+  /// weights-only writer supports this.
   std::span<const NamedValue> grown_model;
 
-  /// Whether `drop_optimizer` leaves out the tensor or the file of this name, by `optimizer_keys`.
+  /// Returns whether `drop_optimizer` drops the tensor or file `name` because of `optimizer_keys`.
   [[nodiscard]] bool drops(std::string_view name) const;
 
-  /// Whether the values give any of `entries` another dtype, or `cast` asks for one.
+  /// Returns whether `cast` is set, or any value's dtype differs from that of its entry.
   [[nodiscard]] bool casts(std::span<const Entry> entries) const;
 
-  /// The option to blame in a message if the format cannot change dtypes.
+  /// Returns the option to name in an error if the format cannot change dtypes.
   [[nodiscard]] std::string_view cast_option() const {
     return is_cast_implied ? "--running, which keeps the average in float32," : "--dtype";
   }
 };
 
-/// What a checkpoint says of itself.
+/// What a checkpoint stores besides tensors.
 struct Metadata {
   std::shared_ptr<const Json> state;  ///< Steps, metrics and settings, as its framework nests them.
-  std::string provenance;             ///< JSON, if ckavg wrote it.
+  std::string provenance;  ///< JSON that lists the inputs, if ckavg wrote the checkpoint.
   std::string_view format;
   bool has_room_for_provenance = true;
 };
 
 /// A file beside a folder's model that holds weights of its own, such as a second model.
 struct SideFile {
-  std::string key;  ///< Its name within the folder, which its tensors' names start with.
+  std::string key;  ///< The file's name within the folder, and the prefix of its tensors' names.
 
-  /// A loader might take it for the model, so the output has it only if it was averaged.
+  /// A loader might mistake this file for the model, so the output has the file only if it was
+  /// averaged.
   bool needs_averaging = false;
-  /// It is needed only to go on training, so it is dropped with the optimizer.
+  /// The file is needed only to resume training, so it is dropped with the optimizer.
   bool is_for_resuming = false;
 };
 
-/// How much of a checkpoint the caller needs. A format may give more.
+/// How much of a checkpoint the caller needs. A format may load more.
 enum class Scope : uint8_t {
-  metadata,
-  weights,  ///< The entries too, but for an optimizer's.
-  whole,    ///< Every entry, and `lay_out`.
+  metadata,  ///< Only `Checkpoint::metadata`.
+  weights,   ///< Also the entries, except the optimizer's.
+  whole,     ///< Every entry, and `lay_out`.
 };
 
-/// When a format that has data files by the hundred looks into them.
+/// When to open the data files, in a format that may have hundreds.
 enum class Opening : uint8_t {
-  eager,  ///< At once, so that all damage to their structure shows before any work.
-  lazy,   ///< Each when its tensors are first read. For a caller that reads only a share.
+  eager,  ///< At once, so that structural damage is found before any work.
+  lazy,   ///< When a file's tensors are first read. For a caller that reads only some.
 };
 
+/// An opened checkpoint: the names, dtypes and locations of its tensors, but not their data. Each
+/// format has a subclass.
 class Checkpoint {
  public:
   Checkpoint(const Checkpoint&) = delete;
@@ -164,33 +172,39 @@ class Checkpoint {
   const Format& format;
   std::vector<Entry> entries;
   Metadata metadata;
-  std::vector<std::filesystem::path> files;  ///< All that an output must not replace.
+  std::vector<std::filesystem::path> files;  ///< The files that an output must not replace.
   Diagnostics diagnostics;
 
-  // A folder's.
+  // These three fields apply only to folders.
   std::vector<SideFile> side_files;
-  std::vector<std::string> inner_checkpoints;  ///< As when a run's folder holds its final model.
-  uint64_t optimizer_file_bytes = 0;           ///< Those files are not opened.
+
+  /// Nested checkpoints, as when a run's folder also holds the final model.
+  std::vector<std::string> inner_checkpoints;
+
+  uint64_t optimizer_file_bytes = 0;  ///< The total size of optimizer files that are not opened.
 
   /// The folder whose config is copied into a weights-only output. Usually empty.
   std::filesystem::path config_folder;
 
-  /// False if its tensors are the shares of ranks that cannot be put together.
+  /// False if the tensors are per-rank shards that ckavg cannot reassemble.
   bool has_whole_tensors = true;
 
-  /// Whether the format itself says which tensors are the model. Otherwise that is for a profile.
+  /// Returns whether the format itself says which tensors are the model. Otherwise the trainer's
+  /// profile (see frameworks/) decides.
   [[nodiscard]] virtual bool knows_its_model() const { return false; }
 
-  /// The tensors under `keys`, which may be empty if it knows its model.
+  /// Returns the tensors under `keys`. `keys` may be empty if `knows_its_model()`.
   [[nodiscard]] virtual Weights weights(const std::vector<std::string>& keys) const;
 
-  /// Whether two names can share their data. Where they cannot, a tied name is left out on saving.
+  /// Returns whether two names can share their data. If not, trainers save only one of the tied
+  /// names.
   [[nodiscard]] virtual bool stores_ties() const { return true; }
 
   /// Whether `lay_out` accepts a value of another shape than its entry's.
   [[nodiscard]] virtual bool allows_new_shapes() const { return false; }
 
-  /// The layout refers to this checkpoint's tensors, and must not outlive it.
+  /// Returns the layout of a copy of this checkpoint with `changes` applied. The layout refers to
+  /// this checkpoint's tensors, and must not outlive the checkpoint.
   [[nodiscard]] virtual Layout lay_out(const Changes& changes) const = 0;
 
  protected:
@@ -200,8 +214,9 @@ class Checkpoint {
 
 using CheckpointPtr = std::shared_ptr<const Checkpoint>;
 
-/// The weights with their new `values`, by entry, or copies where those are null or absent. An
-/// opaque tensor cannot change format, which is an error.
+/// Pairs each name in `weights` with its new value from `values`, which is indexed by entry. Where
+/// the value is null or absent, the checkpoint's tensor is copied. Throws for an Opaque tensor,
+/// which cannot be converted to another format.
 std::vector<NamedValue> named_values(const Checkpoint& checkpoint, const Weights& weights,
                                      std::span<const ValuePtr> values = {});
 

@@ -10,7 +10,7 @@ namespace ckavg {
 /// Wide enough for a weighted sum of 64-bit integers.
 __extension__ using Int128 = __int128;
 
-/// Every element type of every format. It is wider than c10's, and keeps that header out of here.
+/// Every element type of every format. Has more types than c10's enum, and spares including c10.
 enum class DType : uint8_t {
   float64,
   float32,
@@ -52,23 +52,23 @@ enum class Family : uint8_t {
   complex,
   integer,
   boolean,
-  codes,  ///< Quantised or packed, so that the mean of the bytes means nothing.
+  codes,  ///< Quantised or packed values, whose stored numbers cannot be averaged.
 };
 
 struct DTypeInfo {
   DType dtype;
   std::string_view name;  ///< As in torch.
-  uint8_t size;
+  uint8_t size;           ///< In bytes.
   Family family;
-  std::string_view torch_storage;  ///< Empty where torch saves it untyped.
-  std::string_view safetensors;    ///< Empty where the format lacks it.
-  int tensorflow;                  ///< 0 where the format lacks it.
+  std::string_view torch_storage;  ///< The storage class. Empty if torch saves an untyped storage.
+  std::string_view safetensors;  ///< The name in safetensors. Empty if that format lacks the dtype.
+  int tensorflow;                ///< TensorFlow's DataType number. 0 if TensorFlow lacks the dtype.
 };
 
 std::span<const DTypeInfo> all_dtypes();
 const DTypeInfo& info(DType dtype);
 
-/// The dtype that has `value` in a column of the table, such as &DTypeInfo::name.
+/// Returns the dtype that has `value` in a column of the table, such as &DTypeInfo::name.
 template <typename Field, typename Value>
 std::optional<DType> find_dtype(Field DTypeInfo::* column, const Value& value) {
   for (const DTypeInfo& row : all_dtypes()) {
@@ -81,10 +81,11 @@ inline uint64_t size_of(DType dtype) { return info(dtype).size; }
 inline Family family_of(DType dtype) { return info(dtype).family; }
 inline std::string_view name_of(DType dtype) { return info(dtype).name; }
 
-/// The type of a complex number's halves. Any other dtype is its own.
+/// Returns the dtype of a complex dtype's real and imaginary parts, or any other dtype unchanged.
 DType component_of(DType dtype);
 
-/// The floating dtype that a user names, as "bfloat16", "bf16" or "torch.bfloat16".
+/// Parses the value of --dtype, such as "bfloat16", "bf16" or "torch.bfloat16". Throws a usage
+/// error unless the name is a floating-point dtype's.
 DType parse_floating_dtype(std::string_view name);
 
 }  // namespace ckavg

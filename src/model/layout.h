@@ -15,16 +15,17 @@
 
 namespace ckavg {
 
-/// A record to copy, or elements to compute.
+/// The source of a range's bytes: a record (a stored byte range) to copy, or elements to compute.
 using Content = std::variant<RecordPtr, Elements>;
 
 uint64_t size_of(const Content& content);
 uint64_t bytes_to_read(const Content& content);
 
+/// A contiguous byte range of an output file.
 struct Range {
   uint64_t offset = 0;
   Content content;
-  Crc crc = Crc::none;
+  Crc crc = Crc::none;    ///< Which checksum the format needs of this range, if any.
   uint32_t checksum = 0;  ///< The engine fills this in.
 };
 
@@ -35,18 +36,18 @@ struct OutputFile {
   uint64_t size = 0;
   std::vector<Range> ranges;
 
-  /// Gives the header or trailer of the range with this number, as soon as the range's checksum is
-  /// known. A store that uploads in parts holds each part in memory until the part is complete, so
-  /// these bytes should not wait for `frame`.
+  /// Returns the header or trailer of the range with this number. Called as soon as the range's
+  /// checksum is known. A store that uploads in parts holds each part in memory until the part is
+  /// complete, so these bytes should not wait for `frame`.
   std::function<std::vector<Patch>(size_t number, const Range&)> frame_range;
 
-  /// Gives all the remaining bytes, once every range's checksum is known. A file with no ranges is
-  /// framed last, so its contents may depend on the checksums of the other files.
+  /// Returns all the remaining bytes. Called once every range's checksum is known. A file with no
+  /// ranges is framed last, so its contents may depend on the checksums of the other files.
   std::function<std::vector<Patch>(const OutputFile&, const Layout&)> frame;
 
-  /// If set, `ranges` holds placeholders of the right sizes, and this function gives the real
-  /// ranges. The engine calls it only for files that it writes, so a part opens no input of another
-  /// part.
+  /// If set, `ranges` holds placeholders of the right sizes, and this function returns the file
+  /// with the real ranges. The engine calls the function only for files that it writes, so with
+  /// --part a machine opens no input file that only another part needs.
   std::function<OutputFile()> lay_out_in_full;
 
   /// The CRC32C of the whole file, which the engine fills in if `wants_checksum` is set.
@@ -70,7 +71,7 @@ struct Layout {
   [[nodiscard]] bool is_folder() const { return !files.front().name.empty(); }
   [[nodiscard]] uint64_t size() const;
 
-  /// The names of a folder's files. Empty if the output is one file.
+  /// Returns the names of a folder's files. Empty if the output is one file.
   [[nodiscard]] std::vector<std::string> names() const;
 };
 

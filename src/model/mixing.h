@@ -13,7 +13,7 @@
 
 namespace ckavg {
 
-/// As --method spells it.
+/// Returns the method's name as --method spells it.
 constexpr std::string_view name_of(Method method) {
   switch (method) {
     case Method::mean: return "mean";
@@ -32,7 +32,7 @@ constexpr bool drops_at_random(Method method) {
   return method == Method::dare_linear || method == Method::dare_ties;
 }
 
-/// Whether the method keeps only a share of each change.
+/// Whether the method keeps only some elements of each change (an input minus the base).
 constexpr bool is_sparse(Method method) {
   return method == Method::ties || drops_at_random(method);
 }
@@ -42,37 +42,41 @@ constexpr bool elects_sign(Method method) {
   return method == Method::ties || method == Method::dare_ties;
 }
 
+/// The settings with which one tensor is merged. A "change" is an input minus the base.
 struct Mixing {
   std::vector<double> weights;    ///< One for each input, not yet scaled to sum to 1.
   std::vector<double> densities;  ///< One for each input, if the method is sparse.
   double scale = 1;               ///< Multiplies the merged change.
   bool normalize = true;          ///< Divide by the sum of the weights that take part.
-  bool rescale = false;           ///< What is kept of a change gets the whole change's L1 norm.
+  bool rescale = false;           ///< Rescale the kept elements to the whole change's L1 norm.
   bool by_row = false;            ///< Model Stock measures its angle in each row.
 
-  /// What the weighted sum is divided by, for a method in which every weight takes part.
+  /// Returns the divisor of the weighted sum, for a method in which every weight takes part.
   [[nodiscard]] double divisor() const;
 };
 
-/// Which elements of a change TIES keeps. The bits of a float32's size sort as the sizes do.
+/// The magnitude threshold above which TIES keeps the elements of a change. Magnitudes are compared
+/// as float32 bit patterns, which sort in the same order as the numbers.
 struct Cutoff {
-  uint32_t bits = 0;  ///< Every larger element is kept.
-  uint64_t end = 0;   ///< An element of just that size is kept if its index is below this.
+  uint32_t bits = 0;  ///< Every element of a larger magnitude is kept.
+  uint64_t end = 0;   ///< An element of exactly that magnitude is kept if its index is below `end`.
 };
 
-/// The engine fills this in, once for a value and all its casts.
+/// Statistics of a whole tensor that a merge needs before writing. The engine fills them in once,
+/// and a value shares them with all its casts.
 struct Measurement {
   std::mutex mutex;
   bool is_done = false;
 
-  /// Once measured, SLERP and Model Stock are weighted sums: of any base, and then of the inputs.
-  /// Null for Model Stock by row.
+  /// Once measured, SLERP and Model Stock reduce to this weighted sum. The terms are the base, if
+  /// any, and then the inputs. Null for Model Stock by row.
   std::shared_ptr<const Arithmetic> as_sum;
 
   std::vector<Cutoff> cutoffs;  ///< For each input of TIES.
   std::vector<float> rescales;  ///< For each input of TIES or DARE.
 
-  /// The multiplier of each slice under DoRA. Under Model Stock, that of the whole or of each row.
+  /// For DoRA, one multiplier for each slice. For Model Stock, one for the tensor or one for each
+  /// row.
   std::vector<float> multipliers;
 };
 

@@ -49,7 +49,8 @@ std::string read_folder_provenance(const std::filesystem::path& folder) {
   if (!is_file(folder / kProvenanceFile)) return {};
   try {
     const Json record = read_json_object(folder / kProvenanceFile);
-    // A user may have saved the output of --json under this name, which is no leave to replace.
+    // A user may have saved the output of --json under this name. That must not make the folder
+    // count as ckavg's own, which could be replaced.
     return text_at(record, "ckavg") && at_path(record, "files").is_array() ? record.dump() : "";
   } catch (const Error& error) {
     if (is_failure_to_read(error)) throw;

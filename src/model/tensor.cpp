@@ -26,8 +26,8 @@ std::optional<AxisOrder> Piece::packing() const {
 
 Tensor::Tensor(std::string_view name, DType dtype, Shape shape, std::vector<Piece> pieces)
     : dtype_(dtype), shape_(std::move(shape)), pieces_(std::move(pieces)) {
-  limits::kRank.check(shape_.size());    // As in PyTorch. It bounds the recursion over axes.
-  checked_multiply(volume(shape_), 16);  // So that its size in any dtype can be stated.
+  limits::kRank.check(shape_.size());    // As in PyTorch. Bounds the recursion over axes.
+  checked_multiply(volume(shape_), 16);  // So that the size in bytes cannot overflow in any dtype.
   for (const Piece& piece : pieces_) check_piece(name, piece);
   if (pieces_.size() > 1) index_pieces();
   check_tiling(name);
@@ -42,8 +42,9 @@ void Tensor::check_piece(std::string_view name, const Piece& piece) const {
   const Box& box = piece.box;
   const size_t rank = shape_.size();
   if (box.origin.size() != rank || box.extent.size() != rank || piece.strides.size() != rank) {
-    fail(ErrorKind::corrupt, "{} has {}, but its data is described with another number",
-         quote(name), count_of(rank, "dimension"));
+    fail(ErrorKind::corrupt,
+         "{} has {}, but its data is described with another number of dimensions", quote(name),
+         count_of(rank, "dimension"));
   }
   if (volume(box.extent) == 0) return;
   uint64_t elements = 1;
@@ -61,7 +62,8 @@ void Tensor::check_piece(std::string_view name, const Piece& piece) const {
   }
 }
 
-// Sorts along the axis that is cut most finely, so that finding a box's pieces is a binary search.
+// Sorts the pieces along the axis that is cut most finely, so that finding a box's pieces is a
+// binary search.
 void Tensor::index_pieces() {
   if (shape_.empty()) return;
   Shape longest(shape_.size(), 1);

@@ -13,28 +13,29 @@
 
 namespace ckavg {
 
-/// Where one box of a tensor is stored.
+/// Where one box (a rectangular region) of a tensor is stored.
 struct Piece {
-  RecordPtr record;
+  RecordPtr record;     ///< The byte range of a file that holds the elements.
   uint64_t offset = 0;  ///< In bytes, within the record.
   Box box;
   Shape strides;  ///< In elements.
 
-  /// A box that fills `record` in row-major order.
+  /// Returns a piece whose box fills `record` in row-major order.
   static Piece packed(RecordPtr record, Box box);
 
-  /// The order in which the box is packed with no gap or repeat, if it is.
+  /// Returns the axis order in which the box is stored contiguously, or nothing if the strides
+  /// leave gaps or repeat elements.
   [[nodiscard]] std::optional<AxisOrder> packing() const;
 };
 
-/// Says where a tensor's elements are, and holds none of them.
+/// A tensor's dtype, shape and location in storage. Holds none of the elements.
 class Tensor {
  public:
-  /// Checks that the pieces lie within their records and make up the shape exactly. `name` is for
-  /// the errors.
+  /// Throws unless the pieces lie within their records and tile the shape exactly. `name` is used
+  /// in errors.
   Tensor(std::string_view name, DType dtype, Shape shape, std::vector<Piece> pieces);
 
-  /// A record as a flat tensor of bytes.
+  /// Returns a view of `record` as a flat tensor of bytes.
   static Tensor bytes_of(const RecordPtr& record);
 
   [[nodiscard]] DType dtype() const { return dtype_; }
@@ -42,17 +43,20 @@ class Tensor {
   [[nodiscard]] uint64_t bytes() const { return volume(shape_) * size_of(dtype_); }
   [[nodiscard]] const std::vector<Piece>& pieces() const { return pieces_; }
 
-  /// A run of the pieces that includes all those that meet `box`.
+  /// Returns a span of the pieces that includes every piece that overlaps `box`, and perhaps
+  /// others.
   [[nodiscard]] std::span<const Piece> pieces_near(const Box& box) const;
 
-  /// Equal for two tensors just when they are the same view of the same bytes, that is, tied.
+  /// Returns a key that is equal for two tensors exactly when they are tied: the same view of the
+  /// same bytes.
   [[nodiscard]] std::string identity() const;
 
-  /// For a format in which finding a piece's bytes costs reads that may never be needed. If this
-  /// is set, the pieces only have their boxes right, and this gives the real one for each.
+  /// For a format in which finding a piece's bytes costs reads that may never be needed. If set,
+  /// `pieces()` are placeholders with only their boxes right, and this callback returns the real
+  /// piece for a placeholder.
   std::function<const Piece&(const Piece&)> locate;
 
-  /// What to read for one of the pieces.
+  /// Returns the piece to read for one of `pieces()`, calling `locate` if that is set.
   [[nodiscard]] const Piece& located(const Piece& piece) const {
     return locate ? locate(piece) : piece;
   }
@@ -71,7 +75,7 @@ class Tensor {
   Shape shape_;
   std::vector<Piece> pieces_;  // Sorted by where they start along `cut_axis_`.
   size_t cut_axis_ = 0;
-  uint64_t longest_piece_ = 0;  // Along that axis.
+  uint64_t longest_piece_ = 0;  // The largest extent of a piece along `cut_axis_`.
 };
 
 }  // namespace ckavg

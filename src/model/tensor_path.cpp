@@ -19,10 +19,10 @@ bool is_under(std::string_view key, std::string_view name, const TensorPath& pat
 
 std::string key_of(std::string_view name, const TensorPath& path) {
   size_t end = 0;
-  bool is_settled = false;  // Within a module or a side file, nothing is a set of its own.
+  bool is_settled = false;  // A module or a side file is one set, whatever is nested in it.
   for (const Segment& segment : path) {
     if (segment.kind == Kind::list || (is_settled && !segment.must_be_named())) continue;
-    // A file that is one object has no name to give, so its attribute stands in.
+    // A file that is a single object has an empty name, so the object's attribute is the key.
     end = segment.must_be_named() && segment.end == 0 ? name.find('.') : segment.end;
     is_settled = segment.kind == Kind::module || segment.kind == Kind::file;
   }

@@ -12,27 +12,29 @@
 
 namespace ckavg {
 
+/// One container on the way to a tensor.
 struct Segment {
   enum class Kind : uint8_t {
     mapping,
     list,
-    module,     ///< A pickled nn.Module. With all its children, it is one model.
+    module,     ///< A pickled nn.Module, which together with its children is one model.
     component,  ///< A subfolder of a pipeline.
 
-    // A key must name these to select what they hold. "model" does not select "model.optimizer.x".
+    // The tensors in the following kinds of container are selected only by a key that names the
+    // container. For example, "model" does not select "model.optimizer.x".
     object,  ///< An instance of any other class, or a module's extra state.
     optimizer,
-    file,  ///< A side file of a model's folder. All that it holds is one set of weights.
-    part,  ///< A file of a tree other than the main one. It may hold several sets.
+    file,  ///< A side file of a model's folder. All of the file's tensors are one set of weights.
+    part,  ///< A file of a tree other than the main file. May hold several sets of weights.
   };
 
   Kind kind;
-  size_t end;  ///< The container's name is this much of the tensor's.
+  size_t end;  ///< The container's name is the first `end` characters of the tensor's name.
 
   [[nodiscard]] bool must_be_named() const { return kind >= Kind::object; }
 };
 
-/// The containers that hold a tensor, outermost first. It may be empty in a flat format.
+/// The containers that hold a tensor, outermost first. May be empty in a flat format.
 using TensorPath = std::vector<Segment>;
 
 /// Whether `key` selects the tensor. "model" selects "model.fc.weight", but not "model_ema.w". The
@@ -40,11 +42,12 @@ using TensorPath = std::vector<Segment>;
 /// that is saved beside them.
 bool is_under(std::string_view key, std::string_view name, const TensorPath& path);
 
-/// The key of the set of weights that the tensor belongs to: its outermost module, or else the
-/// mapping that holds it.
+/// Returns the key of the set of weights that the tensor belongs to: the name of the tensor's
+/// outermost module, or else of the mapping that holds the tensor.
 std::string key_of(std::string_view name, const TensorPath& path);
 
-/// The path of a tensor whose name has gained the name of `outer` and a dot in front.
+/// Returns `path` nested inside `outer`, for a tensor whose name was prefixed with the name of
+/// `outer` and a dot.
 TensorPath inside(Segment outer, const TensorPath& path);
 
 }  // namespace ckavg

@@ -129,7 +129,8 @@ std::vector<Portion> portions_of(const Join& join, const Elements& wanted) {
     }
     return portions;
   }
-  // A vector may hold thousands of tensors, so the first block that matters is found by bisection.
+  // A flat vector may hold thousands of tensors, so the first overlapping block is found by binary
+  // search.
   const auto end_of = [](const Box& box) { return box.origin[0] + box.extent[0]; };
   auto block = std::ranges::partition_point(join.blocks, [&](const Join::Block& one) {
     return end_of(one.place) <= wanted.box.origin[0];

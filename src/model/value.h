@@ -43,9 +43,9 @@ struct Join {
   std::vector<Block> blocks;  ///< The places fill the shape exactly, and are in order in a vector.
 };
 
-/// One of the two matrices of a low-rank update, as a view of a tensor in row-major order. Its
-/// element for an expert, a row or column `i` and a place `k` along the rank is the tensor's
-/// element number `offset + expert * expert_step + i * step + k * rank_step`.
+/// One of the two matrices of a low-rank update, as a strided view of a row-major tensor. For an
+/// expert, a row or column `i` and an index `k` along the rank, the factor's element is the
+/// tensor's element number `offset + expert * expert_step + i * step + k * rank_step`.
 struct Factor {
   const Tensor* from = nullptr;
   uint64_t offset = 0;
@@ -69,7 +69,8 @@ struct LowRank {
   std::vector<Update> updates;
   bool has_experts = false;  ///< One more axis comes first, with a matrix for each expert.
 
-  /// For DoRA. Each slice along `magnitude_axis` is scaled to have its norm from this tensor.
+  /// For DoRA. Each slice along `magnitude_axis` is scaled to the norm that this tensor holds for
+  /// it.
   const Tensor* magnitudes = nullptr;
   size_t magnitude_axis = 0;
   std::shared_ptr<Measurement> measured;  ///< Null unless there are magnitudes.
@@ -94,7 +95,8 @@ struct Merge {
 /// `Value::cast_to` and in the engine's `Evaluator`. None of those compiles while it lacks a case.
 using Op = std::variant<Copy, Sum, Join, LowRank, Merge>;
 
-/// Names that are tied in every input share one Value, which is how a format knows to tie them.
+/// One output tensor. Names that are tied in every input share one Value, which is how a format
+/// knows to tie them.
 struct Value {
   std::string name;  ///< For messages.
   DType dtype;
@@ -115,19 +117,19 @@ struct Value {
 
   static ValuePtr zeros(std::string name, DType dtype, Shape shape);
 
-  /// The same value in another dtype of the same family. A sum is still rounded only once.
+  /// Returns `value` in another dtype of the same family. A sum is still rounded only once.
   static ValuePtr cast_to(DType dtype, const ValuePtr& value);
 
   [[nodiscard]] uint64_t bytes() const { return volume(shape) * size_of(dtype); }
 };
 
-/// A box of a value, packed in the given order.
+/// A box of a value, stored contiguously in the given axis order.
 struct Elements {
   ValuePtr value;
   Box box;
   AxisOrder order;
 
-  /// All of a value in row-major order.
+  /// Returns all of `value`, in row-major order.
   static Elements whole(const ValuePtr& value);
 };
 
@@ -137,7 +139,7 @@ struct Portion {
   Elements elements;
 };
 
-/// The portions that make up `wanted`, whose value is computed by `join`.
+/// Returns the portions that make up `wanted`, whose value is computed by `join`.
 std::vector<Portion> portions_of(const Join& join, const Elements& wanted);
 
 /// A box of an input tensor that the engine reads.
@@ -145,7 +147,9 @@ struct Read {
   const Tensor& tensor;
   const Box& box;
   const AxisOrder& order;
-  size_t term;  ///< The tensor's position in its Sum, which is usually its input's. 0 for a Copy.
+
+  /// The tensor's index in its Sum, which is usually the input's index. 0 for a Copy.
+  size_t term;
 
   /// All the chunks of a value need this box, so the engine reads it once and keeps it.
   bool is_shared = false;

@@ -10,34 +10,38 @@
 
 namespace ckavg {
 
-/// Losses, counters and random states are saved as tensors too, but not as floating arrays.
+/// Returns whether the entry has the role of a weight, and is either opaque or a floating-point
+/// array of several elements. That excludes losses, counters and random states, which are tensors
+/// too.
 bool looks_like_weight(const Entry& entry);
 
-/// The keys of the sets that hold a `wanted` entry, each once.
+/// Returns the distinct keys of the sets that hold a `wanted` entry.
 std::vector<std::string> keys_where(std::span<const Entry> entries, bool (*wanted)(const Entry&));
 
-/// Under one key, names are relative to it. Under several, they keep their keys.
+/// Returns the entries under `keys`, and throws if a key selects nothing. With one key, the names
+/// are relative to that key. With several, the names are complete.
 Weights weights_under(std::span<const Entry> entries, const std::vector<std::string>& keys);
 
-/// The key that selects a tensor's set and nothing else. For one at the top, that is its own name.
+/// Returns the key that selects a tensor's set and nothing else. For a top-level tensor, that key
+/// is the first component of its name.
 std::string selecting_key(const Entry& entry);
 
-/// The keys of what looks like weights, other than the entries that are `taken`.
+/// Returns the keys of the entries that look like weights and are not `taken`.
 std::vector<std::string> other_weight_keys(std::span<const Entry> entries,
                                            const std::vector<bool>& taken);
 
 /// Whether `name` is `key`, or starts with `key` and a dot or a slash. No name is within "".
 bool is_within_key(std::string_view name, std::string_view key);
 
-/// Those of `keys` that are within `outer`, without that start.
+/// Returns the `keys` that are within `outer`, with that prefix removed.
 std::vector<std::string> keys_within(const std::vector<std::string>& keys, std::string_view outer);
 
-/// The longest of `names` that is `name` or an ending of it after a dot, or else empty. This finds
-/// the model's "fc.weight" in an EMA's "ema_model.fc.weight".
+/// Returns the longest of `names` that equals `name` or a suffix of `name` after a dot, or else "".
+/// For example, this finds the model's "fc.weight" in an EMA's "ema_model.fc.weight".
 std::string_view find_ending(std::string_view name,
                              const std::unordered_set<std::string_view>& names);
 
-/// "--key ema, --key disc".
+/// Formats keys for a message, as "--key ema, --key disc".
 std::string key_options(const std::vector<std::string>& keys);
 
 /// Whether frameworks save an optimizer under `name`, at the top of a checkpoint.
