@@ -9,7 +9,8 @@
 namespace ckavg {
 
 // A declaration with no rules claims that the option works with every other, and the differential
-// test in tests/differential holds it to that. A rule is written under only one of its two options.
+// test in tests/differential checks that claim. A rule is written under only one of its two
+// options.
 //
 // Whether a pair works can also depend on the inputs: --dtype does not apply to a TensorFlow
 // bundle, for example. The format or the planner refuses those cases, also by name. The options of
@@ -98,7 +99,7 @@ std::span<const OptionDeclaration> option_declarations() {
         {refuses, subtracting, ""},
         {refuses,
          {"--lora exact"},
-         "To weigh the modules of adapters apart, merge them with --base"}}},
+         "To give adapters' modules different weights, merge them with --base"}}},
 
       // The output.
       {"--format", {{refuses, {"THUMT's flags"}, ""}}},

@@ -11,8 +11,8 @@
 
 namespace ckavg {
 
-/// Names as messages spell them. Most are flags. Some are a flag with a certain value, such as
-/// "--lora exact", and some are circumstances, such as "a ring".
+/// Options' names as messages spell them. Most are flags. Some are a flag with a certain value,
+/// such as "--lora exact", and some describe the context, such as "a ring".
 using OptionNames = std::vector<std::string_view>;
 
 /// An exception to the assumption that an option works together with every other.
@@ -33,7 +33,7 @@ struct OptionDeclaration {
   std::vector<CombinationRule> rules;
 };
 
-/// Has one declaration for every name that may be given to `check_combinations`.
+/// Returns one declaration for every name that may be passed to `check_combinations`.
 std::span<const OptionDeclaration> option_declarations();
 
 /// Applies the declarations of the `given` options. Throws for the first pair that is refused, and

@@ -1,5 +1,5 @@
-// The functions here take structs apart by structured bindings, on purpose. A new field then stops
-// the build until it has been resolved, declared in combinations.cpp, and considered for the
+// The functions here unpack structs with structured bindings on purpose. A new field then breaks
+// the build until the field has been resolved, declared in combinations.cpp, and considered for the
 // digest.
 
 #include "recipe/recipe.h"
@@ -161,10 +161,10 @@ WeightsFor WeightsFor::parse(const std::string& rule) {
   return {Pattern(rule.substr(0, equals)), std::move(weights)};
 }
 
-// Some fields are left out because the digest's users record their effects directly: the inputs
-// and the weights themselves, the sets that were averaged (`leaves_ema`, `imitates_tool`), the kind
-// of a running average (`accumulates`), the output's files (`max_shard_size`), and what is
-// in the base.
+// Some fields are left out because the digest's users record their effects directly: the inputs and
+// the weights themselves, the sets that were averaged (`leaves_ema`, `imitates_tool`), the kind of
+// a running average (`accumulates`), the output's files (`max_shard_size`), and the base's
+// contents.
 std::string Recipe::digest(const std::filesystem::path& output_path) const {
   const auto& [listed, rule, input_widths, normalize, sum_in_float64] = weighing;
   const auto& [keys, include, exclude, align, renames, integers, lora, missing, leaves_ema,

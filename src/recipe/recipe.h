@@ -24,7 +24,7 @@ struct Rename {
   Pattern pattern;
   std::string replacement;
 
-  /// From "REGEX=TEXT". Anything else is a usage error.
+  /// Parses "REGEX=TEXT". Throws a usage error for anything else.
   static Rename parse(const std::string& rule);
 };
 
@@ -33,22 +33,23 @@ struct WeightsFor {
   Pattern pattern;
   std::vector<double> weights;
 
-  /// From "REGEX=A,B". Anything else is a usage error.
+  /// Parses "REGEX=A,B". Throws a usage error for anything else.
   static WeightsFor parse(const std::string& rule);
 };
 
-/// What a mergekit file can say, and the command's options cannot.
+/// The settings of a mergekit file that command-line options cannot express.
 struct MergeScript {
-  std::string digest;  ///< Of the file's text.
+  std::string digest;  ///< A digest of the file's text.
 
-  /// For each input, the adapter to merge into it first. Empty for none.
+  /// For each input, the adapter to merge into that input first, or an empty path.
   std::vector<std::filesystem::path> adapters;
-  std::filesystem::path bases_adapter;
+  std::filesystem::path bases_adapter;  ///< The adapter to merge into the base first, if any.
 
-  /// The method applies to the inputs themselves, and the base gives only the layout.
+  /// The method applies to the inputs themselves, and the base supplies only the output's layout.
   bool ignores_base = false;
 
-  /// `depth` is the place of the tensor's layer: 0 for the first layer, and 1 for the last.
+  /// Returns the settings for the tensor `name`. `depth` is the position of the tensor's layer: 0
+  /// for the first layer, and 1 for the last.
   std::function<Mixing(const std::string& name, double depth)> mixing_of;
 };
 
@@ -62,13 +63,15 @@ struct Recipe {
   /// Which checkpoints are averaged.
   struct Inputs {
     Selection selection;
-    std::vector<AveragedInput> fixed;  ///< From an earlier result. They replace the selection.
-    std::optional<Donor> donor;        ///< Empty for the format's default.
+    std::vector<AveragedInput> fixed;  ///< An earlier result's inputs, which replace the selection.
+
+    /// Which input supplies everything that is not averaged. Empty for the format's default.
+    std::optional<Donor> donor;
   };
 
-  /// What each input weighs.
+  /// How the inputs' weights are chosen.
   struct Weighing {
-    std::vector<double> listed;  ///< One for each input. If there are any, they replace `rule`.
+    std::vector<double> listed;  ///< One weight for each input. If not empty, overrides `rule`.
     Weighting rule;
     std::vector<double> input_widths;
     bool normalize = true;
@@ -94,8 +97,8 @@ struct Recipe {
     /// would round away in 16 bits, so narrower tensors are widened to float32.
     bool accumulates = false;
 
-    /// The flags are another tool's, so the result must be that tool's: every tensor of the model
-    /// is averaged, even a mask, and no further set of weights is.
+    /// The user passed another tool's flags, so the result must match that tool's. Every tensor of
+    /// the model is averaged, even a mask, and no other set of weights is averaged.
     bool imitates_tool = false;
 
     /// Whether the user chose the tensors, by --key, --include or --exclude.
@@ -112,9 +115,10 @@ struct Recipe {
     std::optional<double> scale;
     std::optional<int64_t> seed;
     std::vector<WeightsFor> weights_for;
-    std::shared_ptr<const MergeScript> script;  ///< If set, it replaces the weights and densities.
+    std::shared_ptr<const MergeScript> script;  ///< If set, overrides the weights and densities.
 
-    /// A ring or a search starts with one checkpoint, which every method then leaves as it is.
+    /// Set for a ring or a search, which start with a single checkpoint. Every method then returns
+    /// that checkpoint unchanged.
     bool allows_one_input = false;
 
     [[nodiscard]] bool is_one_sum() const { return method == Method::mean && weights_for.empty(); }
@@ -126,7 +130,7 @@ struct Recipe {
     std::optional<Cast> cast;
     bool drop_optimizer = false;
     std::optional<uint64_t> max_shard_size;  ///< Empty unless it differs from the default.
-    bool for_inference = false;              ///< It implies `drop_optimizer`, which is set too.
+    bool for_inference = false;              ///< Implies `drop_optimizer`, which is set too.
   };
 
   /// How the work is carried out. Nothing here changes a byte of the output.
@@ -145,16 +149,17 @@ struct Recipe {
   Execution execution;
   Diagnostics warnings;  ///< About options that have no effect beside others.
 
-  /// Text that differs between two recipes if they make different models of the same inputs with
-  /// the same weights. Stored scores, finished parts and running averages are valid only under the
-  /// digest that they were made with, so the text for a released option must never change.
+  /// Returns text that differs between two recipes if they make different models from the same
+  /// inputs and weights. Stored scores, finished parts and running averages are valid only under
+  /// the digest that they were made with, so the text for a released option must never change.
   ///
   /// `output_path` is needed because its suffix can choose the format.
   [[nodiscard]] std::string digest(const std::filesystem::path& output_path) const;
 };
 
-/// Throws a usage error, before any file is touched, if an option is malformed or two options do
-/// not go together. `context` names the command and its own options, as in {"a ring", "--running"}.
+/// Checks and parses `options`. Throws a usage error, before any file is touched, if an option is
+/// malformed or two options do not go together. `context` names the command and its own options, as
+/// in {"a ring", "--running"}.
 Recipe resolve(const AverageOptions& options, const OptionNames& context = {});
 
 }  // namespace ckavg

@@ -13,13 +13,14 @@ struct Weighting {
   double parameter = 0;  ///< The decay of `ema`, or the width of `power` and `posthoc`.
   std::string text;      ///< As the user wrote it. Empty if --weighting was not given.
 
-  /// Empty text is uniform. Anything malformed is a usage error.
+  /// Parses the value of --weighting. Empty text means uniform. Throws a usage error if malformed.
   static Weighting parse(const std::string& text);
 
   /// Whether the weights depend on the inputs' positions by age, and not on their steps.
   [[nodiscard]] bool goes_by_position() const { return kind <= Kind::ema; }
 
-  /// Whether an input stands for the steps since the checkpoint before it, which must be known.
+  /// Whether an input's weight covers the steps since the checkpoint before it, so that the earlier
+  /// checkpoint's step must be known.
   [[nodiscard]] bool needs_previous_step() const {
     return kind == Kind::steps || kind == Kind::power;
   }
