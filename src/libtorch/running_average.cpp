@@ -14,8 +14,9 @@ namespace {
 
 constexpr size_t kChunk = 16384;
 
-// The engine reads its inputs again where a sum overflows. Live weights are gone by then, so here
-// each chunk is checked as it is added, and such elements go on in a sum of a wider range.
+// The running sum of one floating-point tensor. When a sum overflows, the engine reads its inputs
+// again, but in-memory weights are gone by then. So each chunk is checked as it is added, and an
+// element that overflows continues in a WideSum.
 template <typename Number>
 class FloatingTotal {
  public:
@@ -116,7 +117,10 @@ class RunningAverage::Sum {
  private:
   std::string name_;
   DType dtype_;
-  at::Tensor model_;  // Its shape and dtype. For booleans, the first values too.
+
+  // Has the tensor's shape and dtype. For booleans, also holds the first values added.
+  at::Tensor model_;
+
   FloatingTotal<float> narrow_;
   FloatingTotal<double> wide_;
   std::vector<Int128> integers_;
@@ -142,7 +146,7 @@ void RunningAverage::add(const StateDict& state) {
     const DType own = dtype_of(sum.name(), state[sum.name()]);
     if (to_scalar_type(own) != sum.model().scalar_type()) {
       refuse(ErrorKind::mismatch, quote(sum.name()), " is ", name_of(own),
-             ", but was not at first");
+             ", but had another dtype when it was first added");
     }
   }
   for (Sum& sum : sums_) sum.add(state[sum.name()]);

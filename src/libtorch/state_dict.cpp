@@ -24,8 +24,9 @@ using Fill = std::function<void(Layout&, const OpenSink&)>;
 
 void copy_layout(Layout& layout, const OpenSink& open_sink) { run_engine(layout, open_sink, {}); }
 
-// The engine writes the plain dicts that pickle_load accepts, and that builds the tensors. It holds
-// the bytes more than once while it does, so a large model goes through in batches.
+// Evaluates `weights` into tensors. The engine writes them to memory as the plain dicts that
+// pickle_load accepts, and pickle_load builds the tensors. pickle_load holds several copies of the
+// bytes, so a large model is converted in batches.
 StateDict to_tensors(const std::vector<NamedValue>& weights, const Fill& write) {
   constexpr uint64_t kBatchBytes = uint64_t{128} << 20U;
   std::unordered_map<const Value*, at::Tensor> tensors;
@@ -152,7 +153,9 @@ void save_state_dict(const StateDict& state, const fs::path& path) {
   std::map<std::string, ValuePtr> values;
   std::vector<NamedValue> weights;
   for (const auto& item : state) {
-    dtype_of(item.key(), item.value());  // Refuses a tensor that has no data to identify it by.
+    // Throws unless there is data for view_identity.
+    dtype_of(item.key(), item.value());
+
     ValuePtr& value = values[view_identity(item.value())];
     if (!value) {
       tensors.push_back(describe_tensor(item.key(), item.value()));

@@ -1,4 +1,4 @@
-// Between at::Tensor and the engine's view of a tensor.
+// Conversions between at::Tensor and the engine's types.
 #pragma once
 
 #include <c10/util/StringUtil.h>
@@ -10,8 +10,8 @@
 
 namespace ckavg {
 
-/// Stands in for `fail` here. LibTorch's include folder may hold an fmt of another version than the
-/// one that we link, so no file that sees it may use fmt.
+/// Throws an Error, in place of `fail`. LibTorch's include folder may hold a different version of
+/// fmt from the one that ckavg links, so no file that includes LibTorch may use fmt.
 template <typename... Parts>
 [[noreturn]] void refuse(ErrorKind kind, const Parts&... parts) {
   throw Error(kind, c10::str(parts...));
@@ -19,13 +19,14 @@ template <typename... Parts>
 
 at::ScalarType to_scalar_type(DType dtype);
 
-/// Throws for a tensor that is not a dense array of numbers. `name` is for the error.
+/// Returns the tensor's dtype. Throws, naming `name`, unless the tensor is a dense array of
+/// numbers.
 DType dtype_of(const std::string& name, const at::Tensor& tensor);
 
-/// The values packed in row-major order on the CPU. It is a copy only if it has to be.
+/// Returns the tensor's values, contiguous and on the CPU. Copies only if necessary.
 at::Tensor packed_on_cpu(const at::Tensor& tensor);
 
-/// Throws unless `given` has just the names and shapes of `expected`.
+/// Throws unless `given` has exactly the names and shapes of `expected`.
 void check_same_layout(const StateDict& expected, const StateDict& given);
 
 }  // namespace ckavg
