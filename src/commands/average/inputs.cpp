@@ -32,7 +32,8 @@ Choice choose_fixed(const Recipe::Inputs& inputs) {
   return choice;
 }
 
-// The numbered folder that a listed file is in or just below, or else the file's own folder.
+// Returns the numbered folder, such as "step_100", that is the file's parent or grandparent. If
+// there is none, returns the file's parent.
 fs::path own_folder_of(const fs::path& file) {
   const auto is_numbered = [](const fs::path& folder) {
     return !folder.empty() && read_name(base_name(folder), {}).kind == Name::Kind::numbered;
@@ -41,7 +42,7 @@ fs::path own_folder_of(const fs::path& file) {
   return !is_numbered(folder) && is_numbered(folder.parent_path()) ? folder.parent_path() : folder;
 }
 
-// A part reads only its share of each input, so it opens data files when it first needs them.
+// With --part, only a share of each input is read, so data files are opened on first use.
 CheckpointPtr open_for(const Recipe& recipe, const fs::path& path, Scope scope) {
   return open_checkpoint(path, scope, recipe.execution.part ? Opening::lazy : Opening::eager);
 }
@@ -65,8 +66,8 @@ void open_base(const Recipe& recipe, OpenInputs& inputs) {
   }
 }
 
-// Warns of doubts about the inputs' order, where the order matters, and of inputs that the user has
-// listed but that seem not to be checkpoints of one model.
+// Warns if the inputs' order is uncertain and the weighting depends on that order. Also warns if
+// inputs that the user listed seem not to be checkpoints of one model.
 Diagnostics check_choice(const OpenInputs& inputs, const Weighting& weighting) {
   const Choice& choice = inputs.choice;
   const bool by_age = weighting.kind != Weighting::Kind::uniform;
@@ -122,7 +123,8 @@ OpenInputs open_inputs(const Choice& choice, const Recipe& recipe) {
                     .choice = choice,
                     .donor = recipe.inputs.donor == Donor::last ? count - 1 : 0};
   const auto open = [&](uint64_t i, unsigned /*thread*/ = 0) {
-    // Only the donor's optimizer matters, unless a --key leads into the optimizers.
+    // Only the donor's optimizer is needed, unless --key is given, which may select optimizer
+    // state.
     const bool is_whole =
         (i == inputs.donor && recipe.merging.base.empty()) || !recipe.tensors.keys.empty();
     const fs::path& path = choice.inputs[i].path;
@@ -150,7 +152,8 @@ OpenInputs open_inputs(const Choice& choice, const Recipe& recipe) {
     const auto newest = std::ranges::max_element(
         chosen, {}, [](const Choice::Input& input) { return std::pair(input.step, input.rank); });
     inputs.donor = static_cast<size_t>(newest - chosen.begin());
-    // Formats that prefer the newest donor are always opened whole, but others may not have been.
+    // Formats that prefer the newest donor are always opened whole. A new donor in another format
+    // may have been opened without its optimizer.
     if (!inputs.checkpoints[inputs.donor]->format.donor_is_newest) open(inputs.donor);
   }
   inputs.diagnostics.add(check_choice(inputs, recipe.weighing.rule));
@@ -162,7 +165,7 @@ std::vector<size_t> order_within_run(const OpenInputs& inputs) {
   if (inputs.choice.is_per_run) return {};
   if (!inputs.choice.run.empty())
     return order_by(chosen.size(), [&](size_t i) { return chosen[i].rank; });
-  // Listed inputs count as one run if they lie in one folder, and each has a step of its own.
+  // Listed inputs count as one run if they are in one folder and all have different known steps.
   std::set<std::optional<int64_t>> steps;
   std::set<fs::path> folders;
   for (const Choice::Input& input : chosen) {

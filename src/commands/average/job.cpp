@@ -35,7 +35,8 @@ std::vector<AveragedInput> describe_inputs(const Choice& choice, const InputWeig
   return described;
 }
 
-// Adds the base and the method to the record of the inputs, unless the output is a plain average.
+// Adds the base and the merge settings to the provenance JSON, unless the output is a plain
+// average.
 std::string with_merging(const std::string& provenance, const fs::path& base,
                          const Recipe::Merging& merging) {
   if (base.empty() && merging.is_one_sum()) return provenance;
@@ -80,7 +81,8 @@ Job::Job(const Choice& choice, Recipe recipe, const fs::path& output,
   const InputWeights weights = weigh_inputs(inputs_, recipe_);
   report(weights.diagnostics);
 
-  // No server loads a file for each rank.
+  // No inference server loads a checkpoint with one file for each rank, so such a checkpoint is
+  // gathered into safetensors.
   const bool is_served =
       recipe_.output.for_inference || (inputs_.base.model && donor().format.loads_only_whole);
   const bool is_gathered =
@@ -101,7 +103,8 @@ Job::Job(const Choice& choice, Recipe recipe, const fs::path& output,
   result_.method = recipe_.merging.method;
   result_.mixes = plan_.mixes;
   result_.inputs = describe_inputs(inputs_.choice, weights, plan_);
-  // A mergekit file weighs each tensor apart. Its usual weights are those of the most tensors.
+  // A mergekit file may give each tensor its own weights. Report the weights that the most tensors
+  // share.
   if (recipe_.merging.script && !plan_.mixes.empty()) {
     const TensorMix& usual = *std::ranges::max_element(
         plan_.mixes, {}, [](const TensorMix& mix) { return mix.names.size(); });
@@ -141,7 +144,8 @@ void Job::plan_average(const InputWeights& weights, const fs::path& output) {
 void Job::plan_merge_into_base(const InputWeights& weights, const fs::path& output) {
   plan_ =
       plan_merge(inputs_.base, inputs_.ingredients, recipe_, Mixer(recipe_, usual_mixing(weights)));
-  // The base's optimizer is of another training. TensorFlow, Keras and NumPy cannot leave it out.
+  // The base's optimizer state belongs to another training, so it is dropped, except in TensorFlow,
+  // Keras and NumPy files, which cannot leave it out.
   const Format& format = donor().format;
   plan_.outdates_optimizer = !format.keeps_integers && !format.loads_only_whole;
   if (writer_.keeps_the_rest && !plan_.grown_model.empty())
@@ -200,8 +204,8 @@ Destination Job::check_destination(const Layout& layout, Publication publication
     publication.inputs.push_back(input->path);
     std::ranges::copy(input->files, std::back_inserter(publication.inputs));
   }
-  // A caller that gives `is_expendable` renames whatever else is in its way, so loses no
-  // checkpoint.
+  // If the caller sets `is_expendable`, anything else at the output's path is renamed and not
+  // replaced, so no checkpoint can be lost.
   const bool could_replace_checkpoint = !publication.is_expendable;
   Destination destination(result_.output, std::move(publication), execution.run);
   if (could_replace_checkpoint)

@@ -15,7 +15,7 @@
 
 namespace ckavg {
 
-/// Throws unless `output` is named and its store can be written to.
+/// Throws if `output` is empty, or is a URL that cannot be written to.
 void check_named(const std::filesystem::path& output);
 
 /// Takes one average through its steps, and collects what each step reports in the result:
@@ -28,8 +28,8 @@ class Job {
  public:
   using ChooseWriter = std::function<Writer(const Checkpoint& donor)>;
 
-  /// The suffix of `output` may decide the format. `output` can be empty, for a caller that names
-  /// the output after the writer's suffix. `own_writer`, if set, replaces the recipe's format.
+  /// The suffix of `output` may decide the format. `output` may be empty, for a caller that chooses
+  /// the name later, from `writer().suffix`. `own_writer`, if set, overrides the recipe's format.
   Job(const Choice& choice, Recipe recipe, const std::filesystem::path& output,
       const ChooseWriter& own_writer = {});
 
@@ -38,29 +38,36 @@ class Job {
 
   // The steps of `publish`, for callers that do more between them.
 
-  /// A folder's last file is its record, which lists the other files but lacks their checksums.
+  /// Returns the layout of the output. In a folder, the last file is the record (ckavg.json), which
+  /// lists the other files but does not have their checksums yet.
   Layout lay_out(const std::filesystem::path& output);
 
-  /// Throws if the output may not replace what is in its place. The job fills in the names, the
-  /// inputs and `overwrite` of `publication`.
+  /// Throws if the output may not replace what is at its path. The job fills in `names`, `inputs`
+  /// and `overwrite` of `publication`.
   Destination check_destination(const Layout& layout, Publication publication = {});
 
+  /// Runs the engine on `layout`. Throws if there is a warning under --strict.
   void write(Layout& layout, const OpenSink& open_sink);
 
-  /// Writes all of the layout into `draft`, and completes a folder's record. Returns the size and
-  /// the checksum of each file that asks for a checksum, as a folder's files do.
+  /// Writes every file of `layout` into `draft` (the unpublished output), and adds the checksums to
+  /// a folder's record. Returns the size and the checksum of each file that has `wants_checksum`
+  /// set, as all of a folder's files do.
   Contents write_whole(Layout& layout, Draft& draft);
 
-  /// Adds to the result's warnings and notes.
+  /// Adds `found` to the result's warnings and notes.
   void report(const Diagnostics& found);
 
-  /// The model's tensors, averaged or kept, without the rest of the donor.
+  /// Returns the model's tensors, averaged or kept, without the rest of the donor.
   [[nodiscard]] std::vector<NamedValue> weights_alone() const;
 
-  /// Text that changes when the base's files do, for a digest. Empty if there is no base.
+  /// Returns text for a digest, which changes whenever the files of the base or of an adapter named
+  /// beside a model change. Empty if there is no base.
   [[nodiscard]] std::string describe_base() const;
 
   [[nodiscard]] const Recipe& recipe() const { return recipe_; }
+
+  /// Returns the checkpoint that supplies everything that is not averaged: the base, if there is
+  /// one.
   [[nodiscard]] const Checkpoint& donor() const {
     return inputs_.base.model ? *inputs_.base.model : *inputs_.checkpoints[inputs_.donor];
   }

@@ -53,7 +53,7 @@ void edit_folder(Layout& layout, const Checkpoint& donor, const Plan& plan, cons
   }
   if (!recipe.merging.base.empty()) huggingface::remove_past_of_base(layout);
   if (!plan.tokenizer_folder.empty()) huggingface::replace_tokenizer(layout, plan.tokenizer_folder);
-  // In the folder of any other format, there is no telling which files the loader needs.
+  // Only in a Hugging Face folder is it known which files the loader needs.
   if (recipe.output.for_inference && donor.format.name == huggingface::kFormat.name)
     huggingface::keep_only_for_inference(layout);
 }
@@ -88,7 +88,7 @@ PlannedOutput lay_out_output(const Checkpoint& donor, const Plan& plan, const Wr
     layout.diagnostics.add(Code::configs_differ,
                            "the merge changes the head or the vocabulary, so the base's config "
                            "does not fit the output, which is one "
-                           "file. To get a config that does, end the output's name with a slash");
+                           "file. To get a config that fits, end the output's name with a slash");
   }
   if (recipe.output.max_shard_size && !writer.makes_shards) {
     layout.diagnostics.add(

@@ -10,14 +10,16 @@
 namespace ckavg {
 
 struct PlannedOutput {
-  /// A folder's last file is its record, which lists the other files but lacks their checksums.
+  /// In a folder, the last file is the record (ckavg.json), which lists the other files but does
+  /// not have their checksums yet.
   Layout layout;
 
-  uint64_t bytes = 0;  ///< Once the record is complete.
+  uint64_t bytes = 0;  ///< The output's final size, with the checksums in the record.
   TensorCounts tensors;
 };
 
-/// `provenance` is the record of the inputs, which the output stores where its format has room.
+/// Lays out the output's files, and writes nothing. `provenance` is the JSON that lists the inputs.
+/// The output stores that JSON if its format has room.
 PlannedOutput lay_out_output(const Checkpoint& donor, const Plan& plan, const Writer& writer,
                              const Recipe& recipe, const std::string& provenance);
 

@@ -1,4 +1,4 @@
-// Parts wait in .NAME.ckavg-parts beside the output:
+// Until `commit`, the parts are staged in the folder .NAME.ckavg-parts beside the output:
 //
 //   PLAN/...        the files, in a folder named by the digest of all that decides their bytes
 //   part-I.json     written once part I is whole:
@@ -6,7 +6,8 @@
 //                    "contents": {name: size and checksum}}. Version 1 has no contents
 //   part-I.lock
 //
-// One of the parts writes the folder's record as a list of names, and `commit` adds the contents.
+// One of the parts writes the folder's record (ckavg.json) with only the files' names, and `commit`
+// adds their sizes and checksums.
 
 #include "commands/average/parts.h"
 
@@ -33,9 +34,9 @@ namespace {
 namespace fs = std::filesystem;
 
 fs::path parts_folder(const fs::path& output) {
-  // Where the output is a link to a folder, its parts belong on that disk.
+  // If the output is a link to a folder, the parts are staged on the disk of the link's target.
   const fs::path place = resolved(output);
-  // A name can have 255 bytes, so a long one is cut short and told apart by its checksum.
+  // A file name is limited to 255 bytes, so a long name is truncated and gets a checksum appended.
   constexpr size_t kLongest = 255 - std::string_view("..ckavg-parts").size();
   std::string name = place.filename();
   if (name.size() > kLongest)
@@ -43,6 +44,7 @@ fs::path parts_folder(const fs::path& output) {
   return place.parent_path() / fmt::format(".{}.ckavg-parts", name);
 }
 
+// The contents of part-I.json, which shows that part I is complete.
 struct Receipt {
   std::string plan;
   int64_t count = 0;
@@ -88,7 +90,7 @@ struct Receipt {
                        durable);
   }
 
-  [[nodiscard]] bool has_its_files(const fs::path& folder) const {
+  [[nodiscard]] bool has_all_files(const fs::path& folder) const {
     return std::ranges::all_of(files, [&](const auto& file) {
       const Status status = status_of(folder / plan / file.first);
       return status.kind == Status::Kind::file && status.version.size == file.second;
@@ -96,8 +98,8 @@ struct Receipt {
   }
 };
 
-// A digest of all that decides the output's bytes. Machines may mount the run at different paths,
-// so only the inputs' base names go in.
+// Returns a digest of everything that decides the output's bytes. Machines may mount the run at
+// different paths, so only the inputs' base names are included.
 std::string plan_digest(const Job& job, const Layout& layout, const fs::path& output) {
   const AverageResult& result = job.result();
   const Recipe& recipe = job.recipe();
@@ -114,7 +116,8 @@ std::string plan_digest(const Job& job, const Layout& layout, const fs::path& ou
   return digest_of(plan);
 }
 
-// Each file of a part is published on its own, as soon as it is whole.
+// A sink for one file of a part. Each file is committed to the staging folder as soon as it is
+// complete.
 class PartFile final : public Sink {
  public:
   PartFile(fs::path path, uint64_t size, bool durable)
@@ -139,8 +142,8 @@ class PartFile final : public Sink {
   std::unique_ptr<Sink> sink_;
 };
 
-// A file costs the bytes that are read and written for it. A file that holds only optimizer state
-// is read from one input, so it is cheap for its size.
+// Returns the bytes that are read and written to produce a file. A file that holds only optimizer
+// state is read from one input, so it is cheap for its size.
 uint64_t cost_of(const OutputFile& file) {
   uint64_t cost = file.size;
   for (const Range& range : file.ranges) cost += bytes_to_read(range.content);
@@ -187,7 +190,7 @@ std::vector<Receipt> collect_receipts(const fs::path& folder, const fs::path& ou
     std::optional<Receipt> receipt = Receipt::read(Receipt::path(folder, part));
     if (receipt && receipt->plan != reference.plan) {
       foreign.push_back(std::to_string(part));
-    } else if (!receipt || !receipt->has_its_files(folder)) {
+    } else if (!receipt || !receipt->has_all_files(folder)) {
       missing.push_back(std::to_string(part));
     } else {
       receipts.push_back(std::move(*receipt));
@@ -195,14 +198,15 @@ std::vector<Receipt> collect_receipts(const fs::path& folder, const fs::path& ou
   }
   if (missing.empty() && foreign.empty()) return receipts;
   fail(ErrorKind::selection,
-       "{} of the {} of {} are ready{}{}\n  Run those again, all with the same inputs and options",
+       "{} of the {} of {} are ready{}{}\n  Run those parts again, all with the same inputs and "
+       "options",
        receipts.size(), count_of(static_cast<uint64_t>(reference.count), "part"),
        quote(output.native()), missing.empty() ? "" : "\n  missing: " + list_parts(missing),
        foreign.empty() ? "" : "\n  from another plan than the latest: " + list_parts(foreign));
 }
 
-// The files are adopted and not moved, so that a commit that fails leaves the parts for the next.
-// Returns the size of the output.
+// Adds the parts' files and the completed record to `draft`, and returns the output's size. The
+// files are adopted and not moved, so a failed commit can be retried.
 uint64_t assemble(const fs::path& files, const std::vector<Receipt>& receipts, Draft& draft,
                   const RunOptions& options) {
   Contents contents;
@@ -267,7 +271,7 @@ AverageResult write_part(Job& job, const fs::path& output) {
   const Lock lock = store.lock(fs::path(receipt_file).replace_extension(".lock"), durable,
                                [&] { check_interrupt(options.run); });
   if (auto earlier = Receipt::read(receipt_file);
-      earlier && earlier->plan == plan && earlier->has_its_files(folder)) {
+      earlier && earlier->plan == plan && earlier->has_all_files(folder)) {
     Diagnostics found;
     for (const Diagnostic& diagnostic : earlier->result.diagnostics) found.add(diagnostic);
     found.add(Code::part_exists, "this part was already written");

@@ -1,4 +1,5 @@
-// A folder output that several machines write, a share of its files each.
+// Lets several machines write one output folder (--part). Each machine writes a share of the files,
+// called a part, and `commit` then publishes the folder.
 #pragma once
 
 #include <filesystem>
@@ -8,11 +9,12 @@
 
 namespace ckavg {
 
-/// For each size, the part that takes it: largest first, each to the part that has least so far.
+/// Balances items of the given sizes over `parts` parts, and returns each item's part. Items are
+/// assigned largest first, each to the part with the smallest total so far.
 std::vector<size_t> share_out(const std::vector<uint64_t>& sizes, size_t parts);
 
-/// Writes the part that the job's recipe names beside `output`, unless that part is there already
-/// from the same plan.
+/// Writes the part that the job's recipe names into a staging folder beside `output`. Skips the
+/// work if the part was already written from the same inputs and options.
 AverageResult write_part(Job& job, const std::filesystem::path& output);
 
 }  // namespace ckavg

@@ -8,7 +8,7 @@
 namespace ckavg {
 namespace {
 
-// The integral of the product of the two, each scaled to have an integral of 1.
+// Returns the integral of the product of two profiles, each scaled to have an integral of 1.
 double inner_product(PowerProfile a, PowerProfile b) {
   if (a.step > b.step) std::swap(a, b);
   return (a.exponent + 1) * (b.exponent + 1) * std::pow(a.step / b.step, b.exponent) /
@@ -17,7 +17,8 @@ double inner_product(PowerProfile a, PowerProfile b) {
 
 }  // namespace
 
-// It is the largest root of a cubic. From above that, Newton's steps go straight down to it.
+// The exponent is the largest root of a cubic. Newton's method starts above that root, and so
+// converges to it monotonically.
 double exponent_of(double width) {
   const double t = 1 / (width * width);
   double g = 1 / width;
@@ -27,7 +28,8 @@ double exponent_of(double width) {
   return g;
 }
 
-// Least squares, by Gaussian elimination. The matrix is positive definite, so it needs no pivoting.
+// Solves the least-squares problem by Gaussian elimination. The matrix is positive definite, so no
+// pivoting is needed.
 std::vector<double> closest_mix(std::span<const PowerProfile> known, PowerProfile wanted) {
   constexpr size_t kMost = 2000;
   const size_t n = known.size();

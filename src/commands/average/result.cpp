@@ -29,7 +29,8 @@ Diagnostics read_diagnostics(const Json& fields) {
   return found;
 }
 
-// The lists are left out of the inputs' own objects, which callers unpack field by field.
+// These lists are not stored in the objects under "inputs", because callers unpack those objects
+// field by field and a new field would break them.
 OrderedJson describe_weighting(const AverageResult& result) {
   OrderedJson unscaled = OrderedJson::array();
   OrderedJson runs;
@@ -40,8 +41,8 @@ OrderedJson describe_weighting(const AverageResult& result) {
   return {{"rule", result.weighting}, {"unscaled", unscaled}, {"runs", runs}};
 }
 
-// Earlier releases did not write this object. Its lists are passed over if a user has struck some
-// of the inputs from a plan.
+// Reads the "weighting" object, which results from earlier releases lack. A list is ignored if its
+// length is wrong, as when a user has removed inputs from a file for --inputs-from.
 void read_weighting(const Json& weighting, AverageResult& result) {
   result.weighting = text_at(weighting, "rule").value_or("");
   const Json& unscaled = at_path(weighting, "unscaled");

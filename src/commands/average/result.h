@@ -1,4 +1,5 @@
-// An average's result: its diagnostics, and its form in --json. docs/cli.md lists the fields.
+// Collects diagnostics in an AverageResult, and converts the result to and from the JSON of --json.
+// docs/cli.md lists the fields.
 #pragma once
 
 #include <vector>
@@ -9,8 +10,8 @@
 
 namespace ckavg {
 
-/// Adds those of `found` that are new to the result's diagnostics, and to its warnings or its
-/// notes.
+/// Adds each of `found` to `result.diagnostics`, and its message to `warnings` or `notes`. Skips
+/// duplicates, and demotes the warnings in `options.allow` to notes.
 void report_in(AverageResult& result, const Diagnostics& found, const RunOptions& options);
 
 /// Throws if the result has a warning and the options are strict.

@@ -26,8 +26,8 @@ struct RunInputs {
   [[nodiscard]] double step(size_t i) const {
     if (const std::optional<int64_t> step = inputs[i]->step) return static_cast<double>(*step);
     fail(ErrorKind::selection,
-         "this weighting goes by step, and that of {} is not known. Say where it is in the names "
-         "with --pattern",
+         "this weighting goes by step, and the step of {} is not known. Say where it is in the "
+         "names with --pattern",
          name(i));
   }
 };
@@ -38,15 +38,16 @@ Shares by_position(const Weighting& weighting, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     const auto j = static_cast<double>(i);
     if (weighting.kind == Kind::ramp) weights[i] = j + 1;
-    // The merge that stands in for decaying the learning rate by 1 - sqrt(x) over these steps.
+    // These weights imitate decaying the learning rate by 1 - sqrt(x) over the inputs' steps.
     if (weighting.kind == Kind::wsm) weights[i] = std::sqrt((j + 1) / n) - std::sqrt(j / n);
     if (weighting.kind == Kind::ema) weights[i] = std::pow(weighting.parameter, n - 1 - j);
   }
   return weights;
 }
 
-// The oldest input stands for the steps since the checkpoint before it. If none is known, it stands
-// for all the steps from 0, which is wrong if the trainer has deleted earlier checkpoints.
+// Weights each input by the interval of steps since the checkpoint before it. If the checkpoint
+// before the oldest input is unknown, that interval starts at `since` or else at step 0. Step 0 is
+// wrong if the trainer has deleted earlier checkpoints.
 Shares by_step(const Weighting& weighting, const RunInputs& series, std::optional<int64_t> since,
                Diagnostics& found) {
   const std::vector<size_t> order =
@@ -81,7 +82,7 @@ Shares by_step(const Weighting& weighting, const RunInputs& series, std::optiona
       weights[order.front()] == std::ranges::max(weights)) {
     found.add(Code::long_first_step,
               "{} weighs the most, as it stands for all {} steps before it. If earlier checkpoints "
-              "were deleted, give the step of the last of those with --since",
+              "were deleted, give the step of the last deleted one with --since",
               series.name(order.front()), first_step);
   }
   return weights;
@@ -93,7 +94,8 @@ Shares post_hoc(double width, const RunInputs& series, const Shares& input_width
   double end = 0;
   for (size_t i = 0; i < series.inputs.size(); ++i) {
     // --input-widths has one width for each average that training kept. If the files do not say
-    // which average they are snapshots of, it has one for each listed input, or one for all.
+    // which average they are snapshots of, the option has one width for each listed input, or one
+    // for all.
     const std::optional<int64_t> kept = series.facts[i]->snapshot_of;
     const size_t index = kept                       ? static_cast<size_t>(*kept)
                          : input_widths.size() == 1 ? 0
@@ -101,7 +103,7 @@ Shares post_hoc(double width, const RunInputs& series, const Shares& input_width
     const bool has_one_each =
         kept || input_widths.size() == 1 || input_widths.size() == places.size();
     if (!has_one_each || index >= input_widths.size()) {
-      fail(ErrorKind::usage, "--input-widths gives {}, and does not say which {} has",
+      fail(ErrorKind::usage, "--input-widths gives {}, and does not say which width {} has",
            count_of(input_widths.size(), "width"), series.name(i));
     }
     profiles.push_back({series.step(i), exponent_of(input_widths[index])});
@@ -110,8 +112,9 @@ Shares post_hoc(double width, const RunInputs& series, const Shares& input_width
   return closest_mix(profiles, {end, exponent_of(width)});
 }
 
-// Each of two checkpoints holds the mean of all the steps so far. The sum over the steps between
-// them is the later mean times its count of steps, minus the earlier mean times its count.
+// Returns the weights for --weighting interval. Each of two checkpoints holds the mean of all the
+// steps so far. The sum over the steps between the two is the later mean times its count of steps,
+// minus the earlier mean times its count.
 Shares between(const RunInputs& series) {
   if (series.inputs.size() != 2) {
     fail(ErrorKind::usage,
@@ -135,7 +138,8 @@ Shares between(const RunInputs& series) {
   return weights;
 }
 
-// The weights of one run's inputs, oldest first. `places` are their positions among all the inputs.
+// Returns the weights of one run's inputs, oldest first. `places` holds the indexes of those inputs
+// among all the inputs.
 Shares weigh_run(const OpenInputs& inputs, std::span<const size_t> places, const Recipe& recipe,
                  Diagnostics& found) {
   const Weighting& rule = recipe.weighing.rule;
@@ -152,8 +156,8 @@ Shares weigh_run(const OpenInputs& inputs, std::span<const size_t> places, const
   return by_step(rule, series, recipe.inputs.selection.since, found);
 }
 
-// A whole number that each run's length divides. As the total of each run's weights, it keeps
-// uniform weights whole, so that integer tensors get their exact mean.
+// Returns a common multiple of the runs' lengths. If each run's weights sum to this number, uniform
+// weights are whole numbers, so integer tensors get their exact mean.
 double common_multiple(const std::map<size_t, std::vector<size_t>>& runs) {
   constexpr size_t kLargest = 1'000'000'000;
   size_t multiple = 1;
@@ -165,14 +169,14 @@ double common_multiple(const std::map<size_t, std::vector<size_t>>& runs) {
 
 Shares by_rule(const OpenInputs& inputs, const Recipe& recipe, Diagnostics& found) {
   const std::vector<Choice::Input>& chosen = inputs.choice.inputs;
-  std::map<size_t, std::vector<size_t>> runs;  // The places of each run's inputs, oldest first.
+  std::map<size_t, std::vector<size_t>> runs;  // The indexes of each run's inputs, oldest first.
   for (const size_t i : order_by(chosen.size(), [&](size_t j) { return chosen[j].rank; })) {
     runs[chosen[i].run].push_back(i);
   }
   Shares weights(chosen.size());
   for (const auto& [run, places] : runs) {
     const Shares own = weigh_run(inputs, places, recipe, found);
-    // Each of several runs weighs the same, however long it is.
+    // With several runs, each run gets the same total weight, however many inputs it has.
     const double total = runs.size() > 1 ? std::reduce(own.begin(), own.end()) : 1;
     for (size_t i = 0; i < places.size(); ++i) {
       double& weight = weights[places[i]];
@@ -188,9 +192,10 @@ Shares by_rule(const OpenInputs& inputs, const Recipe& recipe, Diagnostics& foun
   return weights;
 }
 
-// Weighting by step needs the preceding checkpoint's step, which a plan lacks, so the plan's stored
-// weights are reused. A weighting by position is worked out again, unless it applies within runs
-// and the plan does not say which run each input is from.
+// Returns whether to reuse the weights stored in the plan (the earlier result that --inputs-from
+// names). Weighting by step needs the preceding checkpoint's step, which a plan lacks, so the
+// stored weights are reused. A weighting by position is computed again, unless it applies within
+// runs and the plan does not say which run each input is from.
 bool reuses_fixed_weights(const Recipe& recipe) {
   const Weighting& rule = recipe.weighing.rule;
   const std::vector<AveragedInput>& fixed = recipe.inputs.fixed;
@@ -200,9 +205,10 @@ bool reuses_fixed_weights(const Recipe& recipe) {
   return rule.text.empty() || !rule.goes_by_position() || lacks_runs;
 }
 
-// Whether scaling the plan's unscaled weights gives its weights, as it does unless the plan was
-// edited. The unscaled ones then give the same integers: 1 and 2 make exactly 1 of 3 and 0, where
-// 0.333... and 0.666... make 0.999..., which is truncated to 0.
+// Returns whether the plan's weights are its unscaled weights divided by their total, as they are
+// unless the plan was edited. Using the unscaled weights then reproduces integer tensors exactly.
+// For example, the values 3 and 0 with weights 1 and 2 average to exactly 1. With weights 0.333...
+// and 0.666... they average to 0.999..., which is truncated to 0.
 bool has_unscaled_weights(const std::vector<AveragedInput>& fixed) {
   double total = 0;
   for (const AveragedInput& input : fixed) total += input.unscaled_weight;
@@ -232,7 +238,7 @@ InputWeights weigh_inputs(const OpenInputs& inputs, const Recipe& recipe) {
     normalize = normalize || !weighing.rule.subtracts();
   }
   if (!weighing.rule.text.empty()) weights.origin = weighing.rule.text;
-  // Beside a plan, --no-normalize may again be meant for --weights-for alone.
+  // With --inputs-from too, --no-normalize may be meant for --weights-for alone.
   const bool is_for_rules =
       weighing.listed.empty() && !recipe.merging.weights_for.empty() &&
       std::abs(std::reduce(weights.unscaled.begin(), weights.unscaled.end()) - 1) < 1e-12;

@@ -11,14 +11,15 @@
 namespace ckavg {
 
 struct InputWeights {
-  std::vector<double> unscaled;  ///< One for each input, before they are scaled to sum to 1.
+  std::vector<double> unscaled;  ///< One weight for each input, before scaling to sum to 1.
   std::shared_ptr<const Arithmetic> arithmetic;
   bool normalize = true;  ///< False if the user asked for the weights to be used as they are.
-  std::string origin;     ///< For AverageResult::weighting.
+  std::string origin;     ///< The value for AverageResult::weighting.
   Diagnostics diagnostics;
 };
 
-/// Takes the weights from --weights, from the plan of --inputs-from, or else from --weighting.
+/// Takes the weights from --weights, from the earlier result that --inputs-from names, or else from
+/// --weighting.
 InputWeights weigh_inputs(const OpenInputs& inputs, const Recipe& recipe);
 
 }  // namespace ckavg

@@ -141,14 +141,15 @@ OrderedJson describe(const fs::path& named, const Selection& selection) {
     return describe_run(path, selection);
   }
   try {
-    // A trainer's folder may be both: the final model, and the run beside it.
+    // A trainer's folder may hold both the final model and the run's checkpoints. Such a folder is
+    // described as a run.
     const CheckpointPtr checkpoint = open_checkpoint(path);
     const bool is_run =
         !checkpoint->inner_checkpoints.empty() && checkpoint->metadata.provenance.empty();
     if (!is_run) return describe_checkpoint(path, checkpoint);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::selection)
-      throw;  // Or else its files are not shards of one model.
+      throw;  // A selection error means that the files are not shards of one model.
   }
   return describe_run(path, selection);
 }

@@ -8,8 +8,8 @@
 
 namespace ckavg {
 
-/// A checkpoint's contents or, if `named` is a folder of checkpoints, a list of them.
-/// Of the selection, only `pattern` and `metrics_from` apply.
+/// Describes the checkpoint at `named` or, if `named` is a folder of checkpoints, lists them. Only
+/// `pattern` and `metrics_from` of `selection` are used.
 OrderedJson describe(const std::filesystem::path& named, const Selection& selection);
 
 }  // namespace ckavg

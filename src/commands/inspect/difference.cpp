@@ -35,7 +35,7 @@ Distance distance_between(std::span<const double> a, std::span<const double> b) 
       distance.not_finite += a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i])) ? 0U : 1U;
       continue;
     }
-    // Masks hold -1e4, -1e9 or a dtype's lowest value, which would drown every real weight.
+    // Skip mask values (-1e4, -1e9 or a dtype's lowest value), which would dominate the norm of A.
     if (a[i] == b[i] && std::abs(a[i]) >= 1e4) continue;
     distance.of_difference.add_difference(b[i], a[i]);
     distance.of_a.add(a[i]);
@@ -44,8 +44,8 @@ Distance distance_between(std::span<const double> a, std::span<const double> b) 
   return distance;
 }
 
-// Each pair is cut into slices, which are summed in order. So the result does not depend on
-// threads.
+// Returns the distance within each pair. Each pair is cut into slices whose sums are added in a
+// fixed order, so the result does not depend on the number of threads.
 std::vector<Distance> measure_all(const std::vector<Pair>& pairs, const RunOptions& options) {
   constexpr uint64_t kSliceElements = uint64_t{1} << 20U;
   std::vector<Region> slices;
@@ -107,7 +107,7 @@ Difference compare(const std::filesystem::path& a, const std::filesystem::path& 
   const std::vector<Distance> distances = measure_all(pairs, options);
   for (size_t i = 0; i < pairs.size(); ++i) {
     difference.tensors[i].distance = distances[i];
-    // A counter of batches would outweigh the weights.
+    // Integer tensors are left out, because a counter of batches would outweigh the weights.
     if (family_of(component_of(pairs[i].a->dtype())) == Family::real) {
       difference.overall.add(distances[i]);
     }

@@ -35,6 +35,7 @@ Recipe recipe_for_file(const mergekit::File& file, const MergeOptions& options) 
   return recipe;
 }
 
+// Throws unless a slice that ends at layer `end` covers the whole model.
 void check_slice(const fs::path& config, int64_t end, const Checkpoint& base) {
   const Json settings = read_json_if_sound(folder_of(base) / "config.json");
   for (const char* key : {"num_hidden_layers", "n_layer", "n_layers", "num_layers",
@@ -52,7 +53,8 @@ void check_slice(const fs::path& config, int64_t end, const Checkpoint& base) {
        quote(config.native()), quote(base.path.native()));
 }
 
-// mergekit passes over a filter that matches nothing, and users often take filters for patterns.
+// Warns of each filter that matches no tensor. mergekit silently ignores such a filter, and users
+// often mistake filters, which are substrings, for regular expressions.
 Diagnostics check_filters(const std::vector<std::string>& filters, const AverageResult& result) {
   Diagnostics found;
   for (const std::string& filter : filters) {
@@ -63,7 +65,7 @@ Diagnostics check_filters(const std::vector<std::string>& filters, const Average
     if (std::ranges::none_of(result.mixes, has_match))
       found.add(
           Code::unmatched_pattern,
-          "the filter {} is no part of any tensor's name. A filter is plain text, and no pattern",
+          "the filter {} is not part of any tensor's name. A filter is plain text, not a pattern",
           quote(filter));
   }
   return found;

@@ -23,7 +23,7 @@ using Settings = std::map<std::string, Setting>;
 struct KnownMethod {
   std::string_view name;
   Method method;
-  bool normalizes;  // By default.
+  bool normalizes;  // The default of the parameter `normalize`.
   std::array<std::string_view, 5> parameters;
 
   [[nodiscard]] bool reads(std::string_view parameter) const {
@@ -43,7 +43,7 @@ constexpr auto kMethods = std::to_array<KnownMethod>({
     {"dare_ties", Method::dare_ties, false, kOfSparseMethods},
 });
 
-// "MODEL" or "MODEL+ADAPTER", and the parameters that the file gives it.
+// A model that the file names as "MODEL" or "MODEL+ADAPTER", with that model's parameters.
 struct Model {
   std::string written;
   fs::path path;
@@ -51,7 +51,8 @@ struct Model {
   Settings settings;
 };
 
-// A folder relative to the working directory if there is one, or else a repository on the Hub.
+// Resolves a model's name to a folder relative to the working directory if one exists, and
+// otherwise to a repository on the Hub.
 fs::path location_of(const std::string& name) {
   static const Pattern repository(R"(\w[\w.-]*(/[\w.-]+)?(@.+)?)");
   if (is_url(name) || !repository.match(name)) return without_secrets(name);
@@ -70,12 +71,13 @@ Model read_model(const Json& written, const std::string& where) {
           .adapter = plus == std::string::npos ? fs::path() : location_of(text.substr(plus + 1))};
 }
 
-// Gives each tensor its settings. It outlives the reader, within the recipe.
+// Computes each tensor's settings from the file's parameters. The recipe keeps the Resolver as
+// `MergeScript::mixing_of`, so the Resolver outlives the FileReader.
 struct Resolver {
   std::string file;
   KnownMethod known;
   std::vector<Model> models;
-  std::vector<Settings> levels;  // The slice's and then the top level's.
+  std::vector<Settings> levels;  // In order of precedence: the slice's, then the top level's.
 
   [[nodiscard]] double value_of(const std::string& parameter, const Model* model,
                                 const std::string& name, double depth,
@@ -139,7 +141,7 @@ class FileReader {
       read_models(at_path(root_, "models"), "models", {"model", "parameters"});
     }
     resolver_.levels.push_back(read_settings(root_, "the file", false));
-    settle_base();
+    resolve_base();
     for (const char* key : {"dtype", "out_dtype"}) {
       const Json& dtype = at_path(root_, key);
       if (!dtype.is_null())
@@ -195,7 +197,7 @@ class FileReader {
     Settings settings;
     for (const auto& [name, value] : written.items()) {
       const Setting setting(value, fmt::format("{} of {}", name, where));
-      if (name == "int8_mask") continue;  // It only saves mergekit memory.
+      if (name == "int8_mask") continue;  // This only reduces mergekit's memory use.
       if (resolver_.known.reads(name) && (!is_of_model || is_one_of(name, {"weight", "density"}))) {
         std::ranges::move(setting.filters(), std::back_inserter(file_.filters));
         settings.emplace(name, setting);
@@ -229,7 +231,7 @@ class FileReader {
     });
   }
 
-  // One slice of whole models is only another way to list them.
+  // Accepts only a single slice of whole models, which is equivalent to listing the models.
   void read_slice() {
     const Json& slices = root_.at("slices");
     const auto refuse = [] {
@@ -250,8 +252,9 @@ class FileReader {
     resolver_.levels.push_back(read_settings(slices.front(), "the slice", false));
   }
 
-  // For linear and slerp the base is one of the inputs. For the other methods it is none of them.
-  void settle_base() {
+  // Separates the base from the inputs. For linear and slerp the base is also the first input. For
+  // the other methods the base is not an input.
+  void resolve_base() {
     std::vector<Model>& models = resolver_.models;
     const std::string_view method = resolver_.known.name;
     const bool has_base = !at_path(root_, "base_model").is_null();

@@ -8,21 +8,27 @@
 
 namespace ckavg::mergekit {
 
-/// What a mergekit file asks for.
+/// A parsed mergekit YAML file.
 struct File {
   Method method = Method::mean;
-  std::filesystem::path base;  ///< For a method with no base, the model that gives the layout.
+
+  /// For a method that needs no base, the model whose layout the output gets.
+  std::filesystem::path base;
+
   std::vector<std::filesystem::path> inputs;
   std::string dtype;
   std::shared_ptr<MergeScript> script;
 
-  std::optional<int64_t> layers;     ///< The end of a slice, which must be the end of the model.
-  std::vector<std::string> filters;  ///< Each should be a part of some tensor's name.
+  /// The end of the slice's layer_range, if the file has a slice. Must equal the model's number of
+  /// layers.
+  std::optional<int64_t> layers;
+
+  std::vector<std::string> filters;  ///< Each filter should be a substring of some tensor's name.
   Diagnostics warnings;
 };
 
-/// Throws an error that names the file and the key, for anything that ckavg would not do as
-/// mergekit does.
+/// Parses the mergekit file at `path`. Throws an error that names the file and the key for anything
+/// that ckavg cannot do as mergekit does.
 File read_file(const std::filesystem::path& path);
 
 }  // namespace ckavg::mergekit

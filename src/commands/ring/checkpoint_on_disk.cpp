@@ -27,7 +27,8 @@ std::vector<RecordPtr> records_of(const EntriesByName& weights) {
   return records;
 }
 
-// Where the format stores checksums, no weights are read.
+// Returns a digest of the checkpoint's weights. If the format stores checksums, those are used and
+// no tensor data is read.
 std::string digest_weights(const Checkpoint& checkpoint, const RunOptions& options) {
   const EntriesByName weights = weights_by_name(checkpoint);
   std::vector<RecordPtr> unchecked = records_of(weights);
@@ -55,7 +56,7 @@ std::string digest_weights(const Checkpoint& checkpoint, const RunOptions& optio
 CheckpointOnDisk::CheckpointOnDisk(Location path, const RunOptions& options)
     : path_(std::move(path)), options_(&options), files_(path_), versions_(files_.versions()) {}
 
-void CheckpointOnDisk::look_at_weight_files() {
+void CheckpointOnDisk::stat_weight_files() {
   if (!weight_versions_.empty()) return;
   const CheckpointPtr checkpoint = open_checkpoint(path_, Scope::weights);
   std::set<std::string> versions;
@@ -68,12 +69,12 @@ void CheckpointOnDisk::look_at_weight_files() {
 }
 
 int64_t CheckpointOnDisk::modified() {
-  look_at_weight_files();
+  stat_weight_files();
   return modified_;
 }
 
 const std::string& CheckpointOnDisk::weight_versions() {
-  look_at_weight_files();
+  stat_weight_files();
   return weight_versions_;
 }
 
@@ -93,7 +94,8 @@ bool CheckpointOnDisk::has_weights_of(const Tracked& recorded) {
   if (versions_ == recorded.versions) return true;
   try {
     if (!recorded.weights.empty()) return weights() == recorded.weights;
-    // Version 1 knew only the files as a whole. In a folder, the weights have times of their own.
+    // Version 1 of the state has only a fingerprint of all the files. A folder also matches if the
+    // files that hold its weights are no newer than the entry.
     return files_.read_fingerprint() == recorded.fingerprint ||
            (is_folder(path_) && place_of(path_) == recorded.path &&
             modified() <= recorded.modified);

@@ -9,37 +9,42 @@
 
 namespace ckavg {
 
-/// A checkpoint or an average as it is now, to hold against what the ring recorded. Each question
-/// reads no more than it must, and only once.
+/// The current state of a checkpoint or an average in storage, for comparison with its entry in the
+/// ring's state. The methods read as little as they can, and cache what they learn of the weights.
 class CheckpointOnDisk {
  public:
-  /// `options` must outlive it.
+  /// `options` must outlive this object.
   CheckpointOnDisk(Location path, const RunOptions& options);
 
   [[nodiscard]] const Location& path() const { return path_; }
   [[nodiscard]] const Inventory& files() const { return files_; }
+
+  /// Returns whether the files are unchanged since this object was constructed.
   [[nodiscard]] bool is_still_current() const { return files_.retaken().versions() == versions_; }
 
-  /// When its weights were written. This and the next two throw if it does not open.
+  /// Returns the time when the weights were written. `modified`, `weight_versions` and `describe`
+  /// throw if the checkpoint cannot be opened.
   int64_t modified();
 
-  /// A digest of the versions of only those files that hold its weights.
+  /// Returns a digest of the versions (size, time and tag) of the files that hold the weights.
   const std::string& weight_versions();
 
-  /// Its entry in a state, but for the position, the number and the contents.
+  /// Returns an entry for the ring's state. The caller fills in `position`, `number` and
+  /// `contents`.
   Tracked describe();
 
-  /// True also if other things in it have changed, as when its optimizer was removed.
+  /// Returns whether the weights are the recorded ones, even if something else has changed, as when
+  /// the optimizer was removed.
   bool has_weights_of(const Tracked& recorded);
 
-  /// Whether it is certain that not a byte differs.
+  /// Returns true only if every byte is certain to be as recorded.
   [[nodiscard]] bool is_unchanged_since(const Tracked& recorded) const;
 
-  /// Reads all its tensors, and gives what is wrong with it, if it is damaged.
+  /// Reads and verifies every tensor. Returns the error message if the checkpoint is damaged.
   [[nodiscard]] std::optional<std::string> find_damage() const;
 
  private:
-  void look_at_weight_files();
+  void stat_weight_files();
   const std::string& weights();
 
   Location path_;

@@ -9,19 +9,22 @@
 namespace ckavg {
 namespace {
 
-// As "generator_3.pt" and "discriminator_3.pt" are, or "fold0_3.pt" and "fold1_3.pt".
-bool are_named_apart(const Location& a, const Location& b) {
+// Returns whether two names differ in more than their step, like "generator_3.pt" and
+// "discriminator_3.pt", or "fold0_3.pt" and "fold1_3.pt".
+bool have_different_name_patterns(const Location& a, const Location& b) {
   const std::vector<Name> names = read_names({a.filename(), b.filename()});
   return names[0].words != names[1].words || names[0].identity != names[1].identity;
 }
 
-// Names that hold a hash all differ, and then say nothing.
-bool names_tell(const RingState& state) {
+// Returns whether a different name is evidence of a different model. That is not so if the ring's
+// two newest names already differ, as names that contain a hash always do.
+bool names_identify_model(const RingState& state) {
   const std::vector<Tracked>& all = state.checkpoints;
-  return all.size() < 2 || !are_named_apart(all.back().path, all[all.size() - 2].path);
+  return all.size() < 2 || !have_different_name_patterns(all.back().path, all[all.size() - 2].path);
 }
 
-// Two trainings in folders of their own that take turns: one goes on where it was abandoned.
+// Returns whether `arrival` continues a folder whose checkpoints the ring has abandoned. That
+// happens when two trainings, each in its own folder, take turns calling the same ring.
 bool continues_abandoned(const RingState& state, const Location& arrival, Position position) {
   const auto is_beside = [&](const Tracked& item) {
     return item.path.parent_path() == arrival.parent_path();
@@ -45,7 +48,8 @@ void check_one_model(const RingState& state, CheckpointOnDisk& arrival, Position
   const Location& path = arrival.path();
   const bool goes_on = position > newest.position;
   const bool is_beside = path.parent_path() == newest.path.parent_path();
-  const bool is_named_apart = are_named_apart(path, newest.path) && names_tell(state);
+  const bool is_named_apart =
+      have_different_name_patterns(path, newest.path) && names_identify_model(state);
   if (newest.is_at(path) || (goes_on && is_beside && !is_named_apart)) return;
   if (arrival.has_weights_of(newest) ||
       !CheckpointOnDisk(newest.path, recipe.execution.run).has_weights_of(newest)) {
@@ -60,7 +64,7 @@ void check_one_model(const RingState& state, CheckpointOnDisk& arrival, Position
          quote(path.native()), quote(newest.path.native()), evidence, RingState::kFileName);
   };
   const Likeness likeness = CheckpointCache().compare({.path = newest.path}, {.path = path});
-  // What is left out of the average need not match.
+  // With --key, --include or --exclude, the tensors that are not averaged may differ.
   const bool must_match = !recipe.tensors.are_chosen();
   refuse_if(likeness == Likeness::other_model && must_match, "they have different tensors");
   refuse_if(likeness == Likeness::unrelated && (is_named_apart || (!is_beside && !goes_on)),

@@ -6,8 +6,9 @@
 
 namespace ckavg {
 
-/// Throws if `arrival` seems to be of another model than the ring's. Each would take the other for
-/// a resumed run, and prune its checkpoints.
+/// Throws if the new checkpoint `arrival` seems to be of a different model from the ring's
+/// checkpoints. If two models shared a ring, each would look like a resumed training of the other,
+/// and cause the other's checkpoints to be pruned.
 void check_one_model(const RingState& state, CheckpointOnDisk& arrival, Position position,
                      const Recipe& recipe);
 

@@ -23,14 +23,14 @@ void expire_beyond(std::vector<Tracked>& list, int64_t kept, const Retention& re
   }
 }
 
-// The links in the folders of a run, and in those one level below, as "best/model.pt" may be.
+// An index of the symbolic links in a run's folders and one level below, such as "best/model.pt".
 class Links {
  public:
   explicit Links(const RingState& state) {
     std::set<Location> folders = {state.folder};
     for (const Tracked& item : state.averages) tracked_.insert(item.path.native());
     for (const Tracked& item : state.checkpoints) {
-      // `watch` deletes only averages, so its many checkpoints need not be looked into.
+      // `watch` deletes only averages, so its many checkpoint folders are not searched for links.
       if (state.command == "watch") tracked_.insert(item.path.native());
       folders.insert(item.path.parent_path());
       if (!item.link.empty()) folders.insert(item.link.parent_path());
@@ -38,8 +38,8 @@ class Links {
     for (const Location& folder : folders) add(folder, true);
   }
 
-  // Empty if there is none.
-  [[nodiscard]] Location leading_into(const Inventory& files) const {
+  // Returns a link that points into `files` from outside them, or an empty path.
+  [[nodiscard]] Location find_link_into(const Inventory& files) const {
     for (const Location& location : files.locations()) {
       for (const auto& [link, target] : targets_) {
         if (starts_with(target, location) && !starts_with(link, location)) return link;
@@ -84,24 +84,24 @@ void expire(RingState& state, const Retention& retention) {
   if (retention.averages >= 0) sort_by_age(state.averages);
 }
 
-Pruning prune(const RingState& state, const RunOptions& options, bool is_rehearsal) {
+Pruning prune(const RingState& state, const RunOptions& options, bool is_dry_run) {
   Pruning done;
   std::optional<Links> links;
   std::set<Location> recovered = {state.folder};
   const auto prune_one = [&](const Tracked& item) {
-    // A deletion that was killed may have left the file in hiding.
-    if (!is_rehearsal && recovered.insert(item.path.parent_path()).second)
+    // A deletion that was killed may have left the file under a hidden temporary name.
+    if (!is_dry_run && recovered.insert(item.path.parent_path()).second)
       store_of(item.path).recover(item.path);
     if (!links) links.emplace(state);
     const CheckpointOnDisk found(item.path, options);
-    if (const Location link = links->leading_into(found.files()); !link.empty()) {
+    if (const Location link = links->find_link_into(found.files()); !link.empty()) {
       done.diagnostics.add(Code::link_target_kept, "{} is kept for as long as {} leads to it",
                            quote(base_name(item.path)), quote(base_name(link)));
       return;
     }
     const bool may_go =
         found.files().empty() || found.is_unchanged_since(item) || is_remnant(item.path);
-    if (may_go && (is_rehearsal || found.files().remove())) {
+    if (may_go && (is_dry_run || found.files().remove())) {
       done.gone.push_back(item.path);
       return;
     }
@@ -116,7 +116,7 @@ Pruning prune(const RingState& state, const RunOptions& options, bool is_rehears
         if (is_expired(item)) prune_one(item);
       } catch (const Error& error) {
         if (error.kind() == ErrorKind::interrupted) throw;
-        // The average is safe, and the next step tries again.
+        // The new average is already saved, so only warn. The next step tries the deletion again.
         done.diagnostics.add(Code::not_deleted, "{}", error.what());
       }
     }
@@ -131,7 +131,8 @@ void Pruning::apply_to(RingState& state) const {
   std::erase_if(state.checkpoints, [&](const Tracked& item) {
     return is_among(gone, item) || is_among(changed, item);
   });
-  // A changed average stays known, since a later step may want its name.
+  // A changed average stays in the state as spared, so that a later step that needs the same name
+  // does not replace the file.
   std::erase_if(state.averages, [&](const Tracked& item) { return is_among(gone, item); });
   for (Tracked& item : state.averages) {
     if (is_among(changed, item)) item.status = Tracked::Status::spared;

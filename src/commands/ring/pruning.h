@@ -1,4 +1,5 @@
-// What the ring deletes, and the checks before it does.
+// Decides which old checkpoints and averages the ring deletes, and deletes them after safety
+// checks.
 #pragma once
 
 #include <set>
@@ -10,26 +11,33 @@
 
 namespace ckavg {
 
+/// What the ring must keep.
 struct Retention {
-  int64_t averages;           ///< How many to keep. Below 0 keeps all.
-  int64_t checkpoints;        ///< The same.
-  Position newest;            ///< What is live at this position stays,
-  std::set<Location> inputs;  ///< and so do these.
+  int64_t averages;           ///< How many averages to keep. A negative number keeps all.
+  int64_t checkpoints;        ///< How many checkpoints to keep. A negative number keeps all.
+  Position newest;            ///< Live entries at this position are always kept.
+  std::set<Location> inputs;  ///< The current average's inputs, which are always kept.
 };
 
-/// Marks as expired all that is beyond the retention. It deletes nothing.
+/// Marks every entry that `retention` does not keep as expired. Deletes no file.
 void expire(RingState& state, const Retention& retention);
 
+/// The outcome of `prune`.
 struct Pruning {
-  std::vector<Location> gone;
-  std::vector<Location> changed;  ///< These stay, and are no longer the ring's.
+  std::vector<Location> gone;  ///< Deleted, or already missing.
+
+  /// Changed since they were recorded, so the ring never deletes them.
+  std::vector<Location> changed;
+
   Diagnostics diagnostics;
 
+  /// Removes the entries in `gone` and `changed` from `state`, but marks changed averages as
+  /// spared.
   void apply_to(RingState& state) const;
 };
 
-/// Deletes what has expired, if it is unchanged and no link in the run leads to it. A rehearsal
-/// only finds out what it would say.
-Pruning prune(const RingState& state, const RunOptions& options, bool is_rehearsal = false);
+/// Deletes the files of each expired entry, if they are unchanged and no link in the run points to
+/// them. A dry run deletes nothing, and only reports what would happen.
+Pruning prune(const RingState& state, const RunOptions& options, bool is_dry_run = false);
 
 }  // namespace ckavg

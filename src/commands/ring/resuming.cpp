@@ -19,7 +19,8 @@ std::vector<Tracked> live_from(const std::vector<Tracked>& list, Position positi
   return found;
 }
 
-// A new training may save for the first time after the old one did, so its weights are asked too.
+// Returns whether `arrival` starts a new training. A new training may make its first save at a
+// later position than the old training did, so the weights are compared as well as the positions.
 bool begins_again(const RingState& state, const CheckpointOnDisk& arrival, Position position,
                   const RunOptions& options) {
   const Tracked* before = newest_before(state, position);
@@ -40,7 +41,8 @@ std::optional<Resumption> find_resumption(const RingState& state, CheckpointOnDi
                           [&](const Tracked& item) { return arrival.has_weights_of(item); })) {
     return std::nullopt;
   }
-  // Callers may also come out of turn. Then the later checkpoints are the younger files.
+  // Calls may also arrive out of order, which is not a resumption. In that case the checkpoints at
+  // later positions are also the newer files.
   const Location place = place_of(arrival.path());
   const auto is_superseded = [&](const Tracked& item) {
     return item.position == position || item.is_at(place) || item.modified < arrival.modified();
@@ -64,7 +66,8 @@ void Resumption::apply_to(RingState& state) const {
     std::set<std::pair<Location, Position>> keys;
     for (const Tracked& item : left) keys.emplace(item.path, item.position);
     for (Tracked& item : list) {
-      // What still waits to be deleted expired in favour of the very checkpoints that are now left.
+      // Entries that await deletion expired in favour of the checkpoints now being abandoned, so
+      // those entries are spared.
       if (item.status == Tracked::Status::expired) item.status = Tracked::Status::spared;
       if (!item.is_live() || !keys.contains({item.path, item.position})) continue;
       item.status = is_restart ? Tracked::Status::spared : Tracked::Status::abandoned;

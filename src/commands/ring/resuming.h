@@ -1,4 +1,4 @@
-// Tells a resumed or restarted training from one that simply goes on.
+// Detects that training was resumed from an earlier checkpoint, or restarted from the beginning.
 #pragma once
 
 #include <vector>
@@ -9,31 +9,36 @@
 
 namespace ckavg {
 
-/// What a resumed training leaves behind.
+/// The checkpoints and averages that became obsolete when training went back to an earlier
+/// position.
 struct Resumption {
   std::vector<Tracked> checkpoints;
   std::vector<Tracked> averages;
 
-  /// It began again, so what it leaves may be a finished run, and is never deleted.
+  /// Training restarted from the beginning. The obsolete files may then be a finished run, so they
+  /// are never deleted.
   bool is_restart = false;
 
-  /// The least number for the new checkpoint. Those just before it may be off the record by now.
+  /// A lower bound for the new checkpoint's `Tracked::number`. The preceding checkpoints may have
+  /// left the state, so `next_number` alone could be too low.
   int64_t number = 0;
 
+  /// Marks the obsolete entries as abandoned or, after a restart, as spared.
   void apply_to(RingState& state) const;
+
   [[nodiscard]] Diagnostics warning(const Location& arrival) const;
 };
 
-/// Empty unless `arrival` has new weights at a position that the ring has had or has passed.
-/// `companions` are the earlier checkpoints that were named with it.
+/// Returns a Resumption if the new checkpoint `arrival` has new weights at a position that the ring
+/// has already reached. `companions` are the earlier checkpoints that the same call named.
 std::optional<Resumption> find_resumption(const RingState& state, CheckpointOnDisk& arrival,
                                           Position position, const RunOptions& options,
                                           const std::vector<Location>& companions = {});
 
-/// The newest live checkpoint from before this position, or null.
+/// Returns the newest live checkpoint before `position`, or null.
 const Tracked* newest_before(const RingState& state, Position position);
 
-/// The number that a checkpoint at this position gets.
+/// Returns the `Tracked::number` for a new checkpoint at `position`.
 int64_t next_number(const RingState& state, Position position);
 
 /// Warns if an average has fewer inputs than the window, though training has saved enough.

@@ -17,19 +17,22 @@
 namespace ckavg {
 namespace {
 
-// Another caller stored its step first, so this one has to be thought through again.
-struct Overtaken {};
+// Thrown when another caller has stored the state first, so that this call must start again.
+struct StateConflict {};
 
-// Messages and results name a checkpoint as the user would.
+// Returns `path` relative to the working directory if it is inside that directory, for messages and
+// results.
 Location as_shown(const Location& path) {
   const std::optional<Location> here = working_folder();
   return here && starts_with(path.parent_path(), *here) ? path.lexically_relative(*here) : path;
 }
 
-// One call of `ring`. It changes the state in memory, and the folder stores that with the average.
-class Call {
+// One call of `ring`. The call changes the state in memory, and SaveFolder stores those changes
+// along with the average.
+class RingCall {
  public:
-  Call(SaveFolder& folder, Position position, const RingOptions& options, Diagnostics diagnostics)
+  RingCall(SaveFolder& folder, Position position, const RingOptions& options,
+           Diagnostics diagnostics)
       : folder_(folder), position_(position), options_(options), found_(std::move(diagnostics)) {}
 
   AverageResult run(const std::vector<Location>& named) {
@@ -49,7 +52,7 @@ class Call {
   [[nodiscard]] const RunOptions& run_options() const { return options_.average.run; }
 
   void enter_checkpoints(const std::vector<Location>& named) {
-    // A link such as "last" leads elsewhere tomorrow, so it counts as its target.
+    // A link such as "last" will point elsewhere later, so its target is recorded.
     for (const Location& path : named) given_.push_back(resolved(path));
     CheckpointOnDisk newest(given_.back(), run_options());
     check_one_model(state(), newest, position_, folder_.recipe());
@@ -72,7 +75,7 @@ class Call {
     }
   }
 
-  // The checkpoint at this position of which `copy` is one, as "best.pt" may be.
+  // Returns the entry at this position that `copy` duplicates, as "best.pt" may, or null.
   const Tracked* find_original(CheckpointOnDisk& copy) const {
     for (const Tracked& item : state().checkpoints) {
       if (given_.size() == 1 && item.is_live() && item.position == position_ &&
@@ -96,7 +99,8 @@ class Call {
     item.is_borrowed = is_known && known->is_borrowed;
     if (place_of(named) != item.path) item.link = place_of(named);
     if (weighs_by_step()) record_steps(item);
-    // Only this shows, once the run has been copied, that a checkpoint is unchanged and may go.
+    // Copying a run changes its files' versions. Only a digest of the contents can then prove that
+    // a checkpoint is unchanged and may be deleted.
     if (options_.prune_inputs && item.contents.empty()) {
       item.contents = on_disk.files().read_contents(run_options());
     }
@@ -107,14 +111,14 @@ class Call {
     return folder_.recipe().weighing.rule.needs_previous_step();
   }
 
-  // The recorded step or else, if the checkpoint is still there, the step that it stores.
+  // Returns the recorded step or else, if the checkpoint still exists, the step stored in it.
   [[nodiscard]] std::optional<int64_t> step_of_entry(const Tracked& item) const {
     if (item.step || !CheckpointOnDisk(item.path, run_options()).has_weights_of(item))
       return item.step;
     return step_of(item.path, read_facts(item.path, read_metadata(item.path)));
   }
 
-  // The step of the live checkpoint that comes before `item`, as far as the ring can tell.
+  // Returns the step of the live checkpoint before `item`, if the ring knows that step.
   [[nodiscard]] std::optional<int64_t> find_step_before(const Tracked& item) const {
     std::optional<int64_t> found = item.step_before;
     for (const Tracked& other : std::views::reverse(state().checkpoints)) {
@@ -131,7 +135,8 @@ class Call {
     item.step_before = find_step_before(item);
   }
 
-  // The window's oldest checkpoint stands for the steps since the checkpoint before it.
+  // Sets `step_before` of the window's oldest checkpoint, whose weight covers the steps since the
+  // checkpoint before it.
   void add_step_before(Choice& choice) const {
     Choice::Input& input = choice.inputs.back();
     const auto oldest =
@@ -146,7 +151,8 @@ class Call {
         quote(input.path.native()), quote(base_name(input.path)));
   }
 
-  // A selection chooses among the checkpoints that one call names, and the window reaches further.
+  // A selection applies only to the checkpoints that this call names. Warns if the window also
+  // takes checkpoints from earlier calls.
   void warn_if_selection_is_undone(Choice& choice) const {
     const Selection& selection = options_.average.selection;
     const auto is_given = [&](const Choice::Input& input) {
@@ -163,7 +169,8 @@ class Call {
                                                  : "--until best");
   }
 
-  // The newest checkpoints up to the position that still have their weights, oldest first.
+  // Returns the window, oldest first: the newest checkpoints up to this position. Any that was
+  // deleted or overwritten is abandoned with a warning.
   std::deque<CheckpointOnDisk> take_window() {
     std::vector<Tracked> newest;
     for (const Tracked& item : std::views::reverse(state().checkpoints)) {
@@ -200,16 +207,18 @@ class Call {
     const bool is_at_end = position_.offset == Position::kEnd;
     step.stem = fmt::format("averaged_checkpoint{}_{}", position_.epoch,
                             is_at_end ? "None" : std::to_string(position_.offset));
-    // Storing now keeps the checkpoint in later windows, if this step is killed. A resumption waits
-    // for the end, or else the next call would prune what it abandoned without having warned.
+    // Storing the state before writing keeps the checkpoint in later windows even if this step is
+    // killed. A resumption is stored only at the end. Otherwise, after a kill, the next call would
+    // prune the abandoned files although no warning had been shown.
     step.before_writing = [this] {
-      folder_.forget_what_is_gone();
-      if (!is_resumed_ && !folder_.file().store_unless_overtaken()) throw Overtaken();
+      folder_.forget_deleted_checkpoints();
+      if (!is_resumed_ && !folder_.file().store_unless_conflict()) throw StateConflict();
     };
     return step;
   }
 
-  // One damaged file must not stop every step for as long as it is in the window.
+  // Abandons the window's damaged checkpoints from earlier calls, and returns whether there were
+  // any. Otherwise one damaged file would fail every step for as long as it is in the window.
   bool abandon_damaged(const std::deque<CheckpointOnDisk>& window) {
     bool is_any = false;
     for (const CheckpointOnDisk& input : window) {
@@ -237,7 +246,7 @@ class Call {
   Position position_;
   const RingOptions& options_;
   Diagnostics found_;
-  std::vector<Location> given_;  // Resolved.
+  std::vector<Location> given_;  // The checkpoints that this call names, with links resolved.
   Tracked newest_;
   bool is_resumed_ = false;
   int64_t least_number_ = 0;
@@ -253,7 +262,8 @@ AverageResult ring(const std::vector<Location>& checkpoints, int64_t epoch,
   std::ranges::sort(choice.inputs, {}, &Choice::Input::rank);
   std::vector<Location> named;
   for (const Choice::Input& input : choice.inputs) {
-    // What the ring records it may delete, so it must be a checkpoint. Opening says why it is not.
+    // The ring may later delete any path that it records, so the path must be a checkpoint. If it
+    // is not, open_checkpoint throws with the reason.
     if (!looks_like_checkpoint(input.path)) open_checkpoint(input.path);
     if (is_within(options.save_dir, input.path)) {
       fail(ErrorKind::usage, "--save-dir is inside the checkpoint {}", quote(input.path.native()));
@@ -269,8 +279,8 @@ AverageResult ring(const std::vector<Location>& checkpoints, int64_t epoch,
   const Position position = {epoch, offset.value_or(Position::kEnd)};
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
     try {
-      return Call(folder, position, options, choice.diagnostics).run(named);
-    } catch (const Overtaken&) {
+      return RingCall(folder, position, options, choice.diagnostics).run(named);
+    } catch (const StateConflict&) {
       continue;
     } catch (const Error&) {
       folder.file().roll_back();

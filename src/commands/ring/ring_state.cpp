@@ -25,7 +25,7 @@ constexpr auto kStatusNames = std::to_array<std::string_view>(
        what);
 }
 
-// JSON holds only Unicode, and a path may be any bytes.
+// Percent-encodes a path, because JSON holds only Unicode and a path may be any bytes.
 std::string escape_path(const fs::path& path) {
   std::string escaped;
   for (const char c : path.native()) {
@@ -48,7 +48,8 @@ fs::path unescape_path(const Json& fields, std::string_view field) {
   return path;
 }
 
-// What is in the folder's own store is stored relative to the folder, so that both can be moved.
+// A path in the same store as the save folder is stored relative to that folder, so that the two
+// can be moved together.
 Location relative_to(const Location& folder, const Location& path) {
   return &store_of(path) == &store_of(folder) ? path.lexically_relative(folder) : path;
 }
@@ -62,7 +63,10 @@ Tracked parse_tracked(const Json& fields, const Location& folder) {
   const std::optional<int64_t> epoch = integer_at(fields, "epoch");
   const auto status = std::ranges::find(kStatusNames, text_at(fields, "status").value_or(""));
   if (!epoch || status == kStatusNames.end()) reject("an entry lacks a field");
-  constexpr int64_t kLargestNumber = int64_t{1} << 60U;  // So that counting on cannot overflow.
+
+  // Leaves room to increment without overflow.
+  constexpr int64_t kLargestNumber = int64_t{1} << 60U;
+
   return {.path = parse_location(fields, "path", folder),
           .position = {*epoch, integer_at(fields, "offset").value_or(Position::kEnd)},
           .status = static_cast<Tracked::Status>(status - kStatusNames.begin()),

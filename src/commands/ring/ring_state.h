@@ -1,5 +1,5 @@
-// What `ring` and `watch` remember, in ckavg-ring.json in the save folder. docs/training-loops.md
-// has the format.
+// The state that `ring` and `watch` keep between calls, in ckavg-ring.json in the save folder.
+// docs/training-loops.md has the format.
 #pragma once
 
 #include <compare>
@@ -14,45 +14,46 @@
 
 namespace ckavg {
 
-/// How far training had come.
+/// The point in training at which a checkpoint was saved.
 struct Position {
   static constexpr int64_t kEnd = std::numeric_limits<int64_t>::max();
 
-  int64_t epoch = 0;
-  int64_t offset = kEnd;
+  int64_t epoch = 0;      ///< For `watch`, this is the step.
+  int64_t offset = kEnd;  ///< The batch within the epoch, or kEnd for the epoch's end.
 
   auto operator<=>(const Position&) const = default;
 };
 
-/// A checkpoint or an average that the ring knows. It deletes nothing else.
+/// The state's entry for one checkpoint or average. The ring deletes only files that have an entry.
 struct Tracked {
   enum class Status : uint8_t {
     current,
-    abandoned,    ///< Training was resumed from before it, or it is damaged.
-    expired,      ///< It is to be deleted.
-    unannounced,  ///< An average that the user's command has yet to see.
-    pending,      ///< An average that is written, and is about to be given its name.
-    spared,       ///< It is out of the ring, but is never deleted or replaced.
+    abandoned,    ///< Damaged, or obsolete because training resumed from an earlier point.
+    expired,      ///< Due to be deleted.
+    unannounced,  ///< An average for which `on_average` of `watch` has not yet returned.
+    pending,      ///< An average that is written, and is about to be published.
+    spared,       ///< Not in use, but never deleted or replaced.
   };
 
   Location path;  ///< Absolute.
   Position position;
   Status status = Status::current;
 
-  // Digests of it as it was recorded. Any of them may be empty.
-  std::string versions;     ///< If this is the same, so are the rest.
+  // Digests of the files when the entry was made. Any of them may be empty.
+  std::string versions;     ///< Of sizes and times. If this matches, so do the other digests.
   std::string contents;     ///< Of every byte.
   std::string weights;      ///< Of the weights alone.
-  std::string fingerprint;  ///< All that version 1 recorded.
+  std::string fingerprint;  ///< The only digest in version 1 of the state.
 
   int64_t modified = 0;  ///< When the weights were written.
   int64_t number = 0;    ///< 1 for the first checkpoint of a training, 2 for the next.
-  Location link;         ///< The link by which it was named, if it was.
+  Location link;         ///< The symbolic link by which the caller named the checkpoint, if any.
 
-  /// For a running average: "mean", or its decay. Its `number` counts the checkpoints in it.
+  /// For a running average: "mean", or the decay. `number` is then how many checkpoints the average
+  /// includes.
   std::string running;
 
-  /// For a running average: a digest of the options that say which tensors it is of.
+  /// For a running average: a digest of the options that choose which tensors are averaged.
   std::string recipe;
 
   /// For a checkpoint under a weighting by step: its step, and the step of the checkpoint before
@@ -61,24 +62,26 @@ struct Tracked {
   std::optional<int64_t> step;
   std::optional<int64_t> step_before;
 
-  /// It belongs to the ring that this one was copied from. It can be averaged, but not deleted.
+  /// The file belongs to the ring that this ring was copied from, so may be averaged but not
+  /// deleted.
   bool is_borrowed = false;
 
+  /// Returns whether the entry is part of the training's current history.
   [[nodiscard]] bool is_live() const {
     return status == Status::current || status == Status::unannounced;
   }
 
-  /// Quicker than comparing the paths, which goes name by name.
+  /// Compares the paths as strings, which is faster than comparing them component by component.
   [[nodiscard]] bool is_at(const Location& place) const { return path.native() == place.native(); }
 };
 
 struct RingState {
   static constexpr const char* kFileName = "ckavg-ring.json";
 
-  std::string command;  ///< "ring" or "watch". They count positions differently.
-  Location folder;      ///< Absolute.
+  std::string command;  ///< "ring" or "watch". The two commands count positions differently.
+  Location folder;      ///< The save folder, as an absolute path.
 
-  /// In each list those that are not live come first, and then the live ones from the oldest.
+  /// In each list the entries that are not live come first, and then the live ones, oldest first.
   std::vector<Tracked> checkpoints;
   std::vector<Tracked> averages;
 
@@ -86,10 +89,10 @@ struct RingState {
   [[nodiscard]] std::string to_json() const;
 };
 
-/// Puts a list in order again, after a change of status.
+/// Restores the order of one of RingState's lists after a change of status.
 void sort_by_age(std::vector<Tracked>& list);
 
-/// Puts `item` into its place in a list, instead of any entry with its path.
+/// Inserts `item` into one of RingState's lists, in order, replacing any entry with the same path.
 void enter(std::vector<Tracked>& list, const Tracked& item);
 
 }  // namespace ckavg

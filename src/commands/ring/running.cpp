@@ -11,7 +11,7 @@
 namespace ckavg {
 namespace {
 
-// "0.90" and ".9" are one kind.
+// Normalises the value of --running, so that "0.90" and ".9" compare equal.
 std::string kind_of(const std::string& running) {
   const std::optional<double> decay = parse_number(running);
   return decay ? fmt::format("{}", *decay) : running;
@@ -21,7 +21,8 @@ std::string describe_kind(const std::string& kind) {
   return kind.empty() ? "averages of a window" : "averages by --running " + kind;
 }
 
-// The form of the output and the precision of the sum may change from step to step, and do no harm.
+// Returns a digest of only the options that choose tensors. The output's format and the sum's
+// precision may safely change from step to step.
 std::string digest_of_tensors(const Recipe& recipe) {
   return digest_of(Recipe{.tensors = recipe.tensors}.digest({}));
 }
@@ -78,14 +79,14 @@ RunningStep continue_running(const RingState& state, Position position, const st
       choice.diagnostics.add(Code::options_changed,
                              "{} was made with another --key, --include, --exclude, --integers, "
                              "--align or --rename, so some of its tensors are not the mean that "
-                             "this step takes them for",
+                             "this step assumes",
                              quote(base_name(before->path)));
     }
     step.count = before->number + 1;
     const double decay = parse_number(running).value_or(0);
     recipe.weighing.listed = running == "mean" ? std::vector{1, static_cast<double>(before->number)}
                                                : std::vector{1 - decay, decay};
-    // The sum is then rounded only once, so that errors grow as slowly as they can.
+    // In float64 the sum is rounded only once, so errors accumulate as slowly as possible.
     recipe.weighing.sum_in_float64 = true;
     choice.inputs.front().rank = 1;
     choice.inputs.push_back({.path = before->path, .rank = 0});

@@ -13,7 +13,7 @@
 namespace ckavg {
 namespace {
 
-Lock take_folder(const RingOptions& options, const std::function<void()>& waiting) {
+Lock lock_save_folder(const RingOptions& options, const std::function<void()>& waiting) {
   Store& store = store_of(options.save_dir);
   const Location lock = options.save_dir / ".ckavg-ring.lock";
   Lock held = store.lock(lock, options.average.run.fsync, waiting);
@@ -21,9 +21,10 @@ Lock take_folder(const RingOptions& options, const std::function<void()>& waitin
   return held;
 }
 
-// The versions spare reading the average before it is deleted. They are left out if the folder has
-// files of others as well, since those must not be deleted with it.
-std::string versions_if_only(const Location& average, const Contents& written) {
+// Returns the versions of the average's files, which let pruning delete the average without reading
+// it. Returns "" if the files are not exactly the `written` ones, since files that someone else
+// added must not be deleted with the average.
+std::string versions_if_only_ours(const Location& average, const Contents& written) {
   const Inventory files(average);
   const auto is_same = [](const auto& found, const auto& ours) {
     return found.first == ours.first &&
@@ -55,7 +56,7 @@ SaveFolder::SaveFolder(const RingOptions& options, Recipe recipe, const std::str
                        const std::function<void()>& waiting)
     : options_(options),
       recipe_(std::move(recipe)),
-      lock_(take_folder(options, waiting)),
+      lock_(lock_save_folder(options, waiting)),
       file_(options.save_dir, command, options.average.run) {
   check_same_kind(state(), options);
 }
@@ -69,7 +70,8 @@ AverageResult SaveFolder::save_average(const Step& step) {
                  : RunningStep{.count = 0};
   spare(running.to_spare);
   Job job(choice, std::move(recipe), {});
-  // Once the inputs are open, the engine notices any change. This covers the time before.
+  // Once the inputs are open, the engine notices any change. This check covers the time between
+  // choosing and opening them.
   for (const CheckpointOnDisk* input : step.inputs) {
     if (input->is_still_current()) continue;
     fail(ErrorKind::io, "{} changed while it was being read", quote(input->path().native()));
@@ -86,7 +88,7 @@ AverageResult SaveFolder::save_average(const Step& step) {
                   .running = running.kind,
                   .recipe = running.recipe};
   const Retention retention = retention_at(step);
-  job.report(foresee_pruning(average, retention));
+  job.report(predict_pruning_warnings(average, retention));
   Layout layout = job.lay_out(options_.save_dir / name);
   for (OutputFile& file : layout.files) file.wants_checksum = true;
   Destination destination = job.check_destination(
@@ -99,18 +101,19 @@ AverageResult SaveFolder::save_average(const Step& step) {
   average.status = Tracked::Status::pending;
   file_.apply(
       [average](RingState& state) { state.averages.insert(state.averages.begin(), average); });
-  if (!may_put_off_storing()) store();
+  if (!may_defer_storing()) store();
   try {
     destination.publish(*draft);
   } catch (const Error&) {
-    // It may have failed after the average took its name, and then that must stay on record.
+    // Publishing may have failed after the average reached its final path. Its entry must then
+    // survive the rollback.
     if (is_own_output(average.path)) file_.settle();
     throw;
   }
   file_.settle();
   job.report(destination.diagnostics());
 
-  average.versions = versions_if_only(average.path, contents);
+  average.versions = versions_if_only_ours(average.path, contents);
   average.status =
       state().command == "watch" ? Tracked::Status::unannounced : Tracked::Status::current;
   file_.apply([average, retention](RingState& state) {
@@ -118,7 +121,7 @@ AverageResult SaveFolder::save_average(const Step& step) {
     expire(state, retention);
   });
   file_.settle();
-  if (!may_put_off_storing()) job.report(finish());
+  if (!may_defer_storing()) job.report(finish());
   return job.result();
 }
 
@@ -142,8 +145,10 @@ Retention SaveFolder::retention_at(const Step& step) const {
   return retention;
 }
 
-// These warnings come before anything is published, so that --strict can still stop the step.
-Diagnostics SaveFolder::foresee_pruning(const Tracked& average, const Retention& retention) const {
+// Returns the warnings that pruning would raise. They are found before anything is published, so
+// that --strict can still stop the step.
+Diagnostics SaveFolder::predict_pruning_warnings(const Tracked& average,
+                                                 const Retention& retention) const {
   Diagnostics found;
   if (options_.prune_inputs && options_.max_checkpoints_kept < 0) {
     found.add(Code::nothing_pruned,
@@ -159,13 +164,14 @@ Diagnostics SaveFolder::foresee_pruning(const Tracked& average, const Retention&
   return found;
 }
 
+// Returns whether the file or folder at `average` may be replaced by a new average.
 bool SaveFolder::is_expendable(const Location& average) const {
   const auto is_known = [&](const Tracked& item) { return item.is_at(average); };
   const auto known =
       std::ranges::find_if(state().averages.rbegin(), state().averages.rend(), is_known);
   const bool is_on_record = known != state().averages.rend();
   if (is_on_record && known->status == Tracked::Status::spared) return false;
-  if (is_folder(average)) return true;  // Its own record tells what in it has changed.
+  if (is_folder(average)) return true;  // The folder's ckavg.json shows which files have changed.
   const CheckpointOnDisk found(average, options_.average.run);
   const auto matches = [&](const Tracked& item) {
     return is_known(item) && found.is_unchanged_since(item);
@@ -177,10 +183,10 @@ bool SaveFolder::is_expendable(const Location& average) const {
   return std::ranges::none_of(state().averages, was_published) && is_own_output(average);
 }
 
-// Writing a long state for each of many quick steps would take quadratic time. If `watch` is killed
-// before it has stored some steps, it takes them again. A running average could not, since the
-// checkpoints may be gone by then.
-bool SaveFolder::may_put_off_storing() const {
+// Writing a long state file after each of many quick steps would take quadratic time, so `watch`
+// may defer the write. After a kill, `watch` repeats the steps that were not stored. A running
+// average cannot repeat steps, since the checkpoints may be gone by then.
+bool SaveFolder::may_defer_storing() const {
   constexpr size_t kShortState = 32;
   return state().command == "watch" && options_.running.empty() &&
          state().checkpoints.size() > kShortState && Clock::now() < store_again_at_;
@@ -207,7 +213,7 @@ Diagnostics SaveFolder::finish() {
 
 // Entries for deleted checkpoints that are still in the window are kept, so that a warning can name
 // them. Expired entries are left for pruning.
-void SaveFolder::forget_what_is_gone(const std::function<bool(const Tracked&)>& is_present) {
+void SaveFolder::forget_deleted_checkpoints(const std::function<bool(const Tracked&)>& is_present) {
   std::set<Location> gone;
   int64_t newer = 0;
   for (const Tracked& item : std::views::reverse(state().checkpoints)) {
@@ -229,7 +235,7 @@ void SaveFolder::mark_announced(const Location& average) {
       if (item.is_at(place) && item.is_live()) item.status = Tracked::Status::current;
     }
   });
-  if (!may_put_off_storing()) store();
+  if (!may_defer_storing()) store();
   file_.settle();
 }
 

@@ -19,22 +19,23 @@ Recipe resolve(const RingOptions& options);
 /// One average that the ring is to save.
 struct Step {
   Choice choice;
-  std::vector<const CheckpointOnDisk*> inputs;  ///< As they were when they were chosen.
+  std::vector<const CheckpointOnDisk*> inputs;  ///< The inputs' files as they were when chosen.
   Position position;
-  std::string stem;  ///< Its name, but for the format's suffix.
+  std::string stem;  ///< The average's name, without the format's suffix.
 
-  /// Called once nothing speaks against the step, before the work. It may throw.
+  /// Optional. Called after every check has passed and before anything is written. May throw.
   std::function<void()> before_writing;
 };
 
-/// The folder of a ring, with its state. Other callers wait, where locks work.
+/// A ring's save folder and its state. Holds the folder's lock, so other callers wait, on
+/// filesystems where locks work.
 ///
-/// A step writes the average, records it as pending, publishes it, records that and what has
-/// expired, and only then deletes. So a kill at any point loses nothing and leaves no file
-/// unaccounted for.
+/// A step writes the average, records it as pending, publishes it, records the publication and the
+/// expired entries, and only then deletes. So a kill at any point loses nothing and leaves no
+/// untracked file.
 class SaveFolder {
  public:
-  /// `waiting` is called while another process has the folder, and may throw.
+  /// `waiting` is called while another process holds the lock, and may throw.
   SaveFolder(const RingOptions& options, Recipe recipe, const std::string& command,
              const std::function<void()>& waiting);
 
@@ -42,15 +43,18 @@ class SaveFolder {
   [[nodiscard]] StateFile& file() { return file_; }
   [[nodiscard]] const RingState& state() const { return file_.state(); }
 
-  /// If it fails, `file().roll_back()` undoes the changes that were made for it.
+  /// Writes and publishes one average. If this throws, call `file().roll_back()` to undo the step's
+  /// changes to the state.
   AverageResult save_average(const Step& step);
 
-  /// Takes checkpoints that no longer exist off the record. `is_present` may spare it a look.
-  void forget_what_is_gone(const std::function<bool(const Tracked&)>& is_present = {});
+  /// Removes the entries of checkpoints that no longer exist. If the optional `is_present` returns
+  /// true for an entry, the entry is kept without checking the storage.
+  void forget_deleted_checkpoints(const std::function<bool(const Tracked&)>& is_present = {});
 
+  /// Records that `on_average` of `watch` has returned for this average.
   void mark_announced(const Location& average);
 
-  /// Stores what was put off, and deletes what has expired.
+  /// Stores any deferred changes to the state, and deletes the expired files.
   Diagnostics finish();
 
  private:
@@ -58,10 +62,10 @@ class SaveFolder {
 
   void spare(const std::vector<Location>& averages);
   [[nodiscard]] Retention retention_at(const Step& step) const;
-  [[nodiscard]] Diagnostics foresee_pruning(const Tracked& average,
-                                            const Retention& retention) const;
+  [[nodiscard]] Diagnostics predict_pruning_warnings(const Tracked& average,
+                                                     const Retention& retention) const;
   [[nodiscard]] bool is_expendable(const Location& average) const;
-  [[nodiscard]] bool may_put_off_storing() const;
+  [[nodiscard]] bool may_defer_storing() const;
   void store();
 
   const RingOptions& options_;

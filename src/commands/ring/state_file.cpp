@@ -15,7 +15,8 @@ std::string read_if_there(const Location& file) {
   return status_of(file).kind == Status::Kind::absent ? "" : read_small_file(file);
 }
 
-// Version 1 recorded neither times nor numbers. No file that it knew was newer than the state.
+// Fills in the times and numbers that version 1 of the state lacks. The state file's own time
+// serves, since no file in the state was newer.
 void upgrade(RingState& state, int64_t stored_at) {
   int64_t number = 0;
   for (Tracked& item : state.checkpoints) {
@@ -29,7 +30,7 @@ void upgrade(RingState& state, int64_t stored_at) {
   }
 }
 
-// Makes the paths follow the folder, after it was moved or copied.
+// Updates the state's paths after the save folder was moved or copied to `folder`.
 void relocate(RingState& state, const Location& folder, const RunOptions& options) {
   const Location old_file = state.folder / RingState::kFileName;
   const bool is_copy = is_file(old_file) && !same_file(old_file, folder / RingState::kFileName);
@@ -38,7 +39,7 @@ void relocate(RingState& state, const Location& folder, const RunOptions& option
       const auto follow = [&](const Location& path) {
         return absolute_normal(folder / path.lexically_relative(state.folder));
       };
-      // What lies outside the folder may have come along, or have stayed behind.
+      // A file outside the folder may have been moved along with the folder, or left behind.
       const bool is_inside = starts_with(item.path, state.folder);
       const bool came_along =
           is_inside || (&store_of(item.path) == &store_of(state.folder) &&
@@ -60,11 +61,10 @@ void relocate(RingState& state, const Location& folder, const RunOptions& option
 void finish_killed_steps(RingState& state, const RunOptions& options) {
   std::vector<Tracked> published;
   std::erase_if(state.averages, [&](Tracked& item) {
-    // Version 1 marked such an average by giving it no fingerprint.
+    // Version 1 of the state marks a pending average by omitting the fingerprint.
     const bool is_undescribed = item.fingerprint.empty() && item.contents.empty();
     if (item.status != Tracked::Status::pending && !is_undescribed) {
-      // A running average that is gone stays on record, so that the next step can say what it
-      // lacks.
+      // A deleted running average keeps its entry, so that the next step can name it in a warning.
       const bool is_built_on = item.is_live() && !item.running.empty();
       return !is_built_on && !is_taken(item.path);
     }
@@ -89,7 +89,7 @@ StateFile::StateFile(Location folder, std::string command, const RunOptions& opt
   load();
 }
 
-// If it fails, what was loaded before stays as it was.
+// If loading throws, the state that was loaded before is unchanged.
 void StateFile::load() {
   const Location home = resolved(folder_);
   const Status status = status_of(file_);
@@ -124,7 +124,8 @@ bool StateFile::try_to_write(const std::string& text) {
   if (read_if_there(file_) != text_ || !write_small_file(file_, text, seen, options_.fsync)) {
     return false;
   }
-  // Settled changes that were put off are in this text too, so there is then no going back.
+  // If this text includes deferred changes that were already settled, restoring the previous text
+  // would undo them, so that text is not saved for roll_back.
   if (!settled_text_ && settled_changes_ == 0) settled_text_ = text_;
   text_ = text;
   unstored_.clear();
@@ -137,12 +138,12 @@ bool StateFile::store() {
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
     if (try_to_write(state_.to_json())) return true;
     load_and_redo();
-    settled_text_.reset();  // Going back to it would undo the other caller's step.
+    settled_text_.reset();  // Restoring that text would undo the other caller's step.
   }
   fail_as_contended(file_);
 }
 
-bool StateFile::store_unless_overtaken() {
+bool StateFile::store_unless_conflict() {
   if (try_to_write(state_.to_json())) return true;
   unstored_.clear();
   settled_changes_ = 0;
@@ -164,7 +165,7 @@ void StateFile::roll_back() {
     }
     load_and_redo();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-    // The file holds what a kill would have left, which the next step copes with.
+    // The file is now as a kill would have left it, and the next step recovers from that.
   }
   settled_text_.reset();
 }

@@ -21,7 +21,8 @@ using Seconds = std::chrono::duration<double>;
 
 Position position_of(const Member& member) { return {member.step.value_or(0), member.offset}; }
 
-// It polls, since a network filesystem tells no one of another machine's writes.
+// Implements `watch`. Polls, since a network filesystem sends no notification of another machine's
+// writes.
 class Watcher {
  public:
   Watcher(const Location& run, const WatchOptions& options, const RingOptions& ring, Recipe recipe)
@@ -36,7 +37,7 @@ class Watcher {
         watched_(run, ring.average) {}
 
   void run() {
-    announce_what_was_not();
+    announce_missed_averages();
     for (auto last_change = Clock::now();; sleep()) {
       if (poll_through_outage()) {
         last_change = Clock::now();
@@ -46,9 +47,11 @@ class Watcher {
       }
     }
     if (!is_folder(path_)) fail(ErrorKind::io, "the run {} is not a folder", quote(path_.native()));
-    // Two lone models, such as a teacher and a backbone, are strays and not two series.
-    if (obstacle_ && (obstacle_->kind() != ErrorKind::selection || watched_.complete_count() > 2)) {
-      throw Error(*obstacle_);
+    // A selection error about only two checkpoints is ignored. Two lone models, such as a teacher
+    // and a backbone, are stray files and not two series.
+    if (scan_error_ &&
+        (scan_error_->kind() != ErrorKind::selection || watched_.complete_count() > 2)) {
+      throw Error(*scan_error_);
     }
     warn_of_problems(std::numeric_limits<int64_t>::max());
     if (run_.members.empty() && !run_.unplaced.empty()) {
@@ -64,17 +67,18 @@ class Watcher {
   }
 
  private:
-  // A watch may run for weeks, and outlasts a store that is down for a while. That does not count
-  // as being idle, since the trainer may have saved meanwhile. A run that has never answered is
-  // more likely a wrong address.
+  // Polls once, and tolerates a store that is down for a while, since a watch may run for weeks. An
+  // outage does not count as idle time, since the trainer may have saved meanwhile. If the run has
+  // never been reached, the error is thrown, because a wrong address is more likely.
   bool poll_through_outage() {
     try {
       if (was_cut_off_) {
         refresh_stores();
         folder_.file().load_and_redo();
-        announce_what_was_not();
-        // The outage may have cut pruning short, and no new checkpoint may come to set it off.
-        for (const Diagnostic& diagnostic : folder_.finish()) pass_on(diagnostic);
+        announce_missed_averages();
+        // The outage may have interrupted pruning, and there may be no further checkpoint to
+        // trigger it again.
+        for (const Diagnostic& diagnostic : folder_.finish()) emit_once(diagnostic);
         was_cut_off_ = false;
       }
       return poll_and_store();
@@ -86,7 +90,8 @@ class Watcher {
     }
   }
 
-  // Steps whose storing was put off are stored even if a later one fails or is interrupted.
+  // Polls once. Deferred changes to the state are stored even if a later step fails or is
+  // interrupted.
   bool poll_and_store() {
     try {
       return poll();
@@ -97,7 +102,7 @@ class Watcher {
     }
   }
 
-  // True if anything happened.
+  // Scans the run and averages each new checkpoint. Returns whether there was any activity.
   bool poll() {
     if (!scan()) return watched_.is_changing();
     bool is_busy = watched_.is_changing();
@@ -109,44 +114,46 @@ class Watcher {
           member.step < selection_.since || (selection_.until && member.step > selection_.until);
       if (is_outside || watched_.is_done(member)) continue;
       is_busy = true;
-      if (watched_.awaits_one_before(member) || !take_step_or_explain(i)) break;
+      if (watched_.awaits_earlier_checkpoint(member) || !try_step(i)) break;
       watched_.is_done(member) = true;
     }
     if (is_busy) {
       std::set<Position> present;
       for (const Member& member : run_.members) present.insert(position_of(member));
-      folder_.forget_what_is_gone(
+      folder_.forget_deleted_checkpoints(
           [&](const Tracked& item) { return present.contains(item.position); });
-      for (const Diagnostic& diagnostic : folder_.finish()) pass_on(diagnostic);
+      for (const Diagnostic& diagnostic : folder_.finish()) emit_once(diagnostic);
     }
     return is_busy;
   }
 
-  // A folder that holds only strays so far makes no run, but may do once the trainer has saved.
+  // Scans the folder, and returns false if its files do not form a run. That is not an error yet: a
+  // folder of stray files may become a run once the trainer has saved.
   bool scan() {
     try {
       run_ = watched_.poll();
-      obstacle_.reset();
+      scan_error_.reset();
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::selection && error.kind() != ErrorKind::unsupported) throw;
-      obstacle_ = error;
+      scan_error_ = error;
       warn(Code::no_average, fmt::format("waiting, because {}", error.what()));
     }
     has_reached_run_ = true;
-    return !obstacle_;
+    return !scan_error_;
   }
 
-  // What the state has on this member, if it had the same weights then.
+  // Returns the state's entry for `member`, or null if no entry has the same weights.
   const Tracked* record_of(const Member& member) {
     const Location place = place_of(member.path);
     for (const Tracked& item : std::views::reverse(folder_.state().checkpoints)) {
       const bool could_be = item.position == position_of(member) || item.is_at(place);
-      if (could_be && watched_.sighting_of(member).has_weights_of(item)) return &item;
+      if (could_be && watched_.on_disk_of(member).has_weights_of(item)) return &item;
     }
     return nullptr;
   }
 
-  // A "best" or "last" copy stands in for a numbered file that is gone, and is then nothing new.
+  // Returns whether `member` still needs an average. A "best" or "last" copy that stands in for a
+  // deleted numbered file does not.
   bool is_new(const Member& member) {
     const Tracked* record = record_of(member);
     if (record != nullptr && !record->is_live()) return false;
@@ -157,8 +164,9 @@ class Watcher {
     return !is_passed || (record == nullptr && member.is_numbered());
   }
 
-  // False if the run changed under it, so that it has to be scanned again.
-  bool take_step_or_explain(size_t newest) {
+  // Saves the average for the member at index `newest`, if that member is new. Returns false if the
+  // run changed meanwhile and has to be scanned again.
+  bool try_step(size_t newest) {
     std::optional<AverageResult> result;
     candidates_ = {newest};
     try {
@@ -166,7 +174,7 @@ class Watcher {
     } catch (const Error& error) {
       folder_.file().roll_back();
       if (is_no_fault_of_the_file(error)) throw;
-      if (is_explained(error)) return false;
+      if (is_caused_by_bad_input(error)) return false;
       // The first checkpoints of a run often have no metric yet.
       if (error.kind() != ErrorKind::selection || !uses_metric(selection_)) throw;
       warn(Code::no_average, error.what());
@@ -204,9 +212,9 @@ class Watcher {
     for (const size_t i : candidates_) {
       if (std::ranges::count(step.choice.inputs, run_.members[i].path, &Choice::Input::path) == 0)
         continue;
-      step.inputs.push_back(&watched_.sighting_of(run_.members[i]));
+      step.inputs.push_back(&watched_.on_disk_of(run_.members[i]));
       chosen.push_back(i);
-      // The selection saw only the candidates, so it may not know what came before its oldest.
+      // The selection saw only the candidates, so it may not know the step before the oldest.
       const auto input =
           std::ranges::find(step.choice.inputs, run_.members[i].path, &Choice::Input::path);
       if (i > 0) input->step_before = run_.members[i - 1].step;
@@ -221,7 +229,7 @@ class Watcher {
     }
     step.choice.diagnostics.add(found);
     AverageResult result = folder_.save_average(step);
-    // What is not among the best now never will be.
+    // A checkpoint that is not among the best now never will be.
     if (selection_.best && !selection_.until_best && selection_.min_gap == 0) shortlist_ = chosen;
     return result;
   }
@@ -229,7 +237,7 @@ class Watcher {
   Tracked enter_checkpoint(size_t index, Diagnostics& found) {
     const Member& member = run_.members[index];
     if (const Tracked* record = record_of(member)) return *record;
-    CheckpointOnDisk& on_disk = watched_.sighting_of(member);
+    CheckpointOnDisk& on_disk = watched_.on_disk_of(member);
     const Position position = position_of(member);
     std::optional<Resumption> resumption =
         find_resumption(folder_.state(), on_disk, position, ring_.average.run);
@@ -249,11 +257,12 @@ class Watcher {
     return item;
   }
 
-  // The training that was given up may have gone on while nothing watched it.
+  // Adds to `resumption` any later checkpoints that the abandoned training saved while no `watch`
+  // was running.
   void add_unseen_leftovers(size_t resumed, Resumption& resumption) {
-    const int64_t resumed_at = watched_.sighting_of(run_.members[resumed]).modified();
+    const int64_t resumed_at = watched_.on_disk_of(run_.members[resumed]).modified();
     for (const Member& later : run_.members | std::views::drop(resumed + 1)) {
-      CheckpointOnDisk& on_disk = watched_.sighting_of(later);
+      CheckpointOnDisk& on_disk = watched_.on_disk_of(later);
       if (on_disk.modified() >= resumed_at || record_of(later) != nullptr) continue;
       Tracked& item = resumption.checkpoints.emplace_back(on_disk.describe());
       item.position = position_of(later);
@@ -269,8 +278,8 @@ class Watcher {
     return selection_.last && !uses_metric(selection_) && selection_.min_gap == 0;
   }
 
-  // Only as much of the run as the selection can reach, so that a step's cost does not grow with
-  // it.
+  // Sets `candidates_` to only those members that the selection could choose, so that the cost of a
+  // step does not grow with the run's length.
   void find_candidates(size_t newest) {
     candidates_.clear();
     int64_t reached = 0;
@@ -288,7 +297,8 @@ class Watcher {
     std::ranges::reverse(candidates_);
   }
 
-  // A trainer that also keeps its best checkpoint leaves enough to fill the window, but wrong ones.
+  // Warns of each checkpoint that belongs in the window but is gone. Counting the inputs is not
+  // enough: if the trainer also keeps its best checkpoint, that older one fills the window.
   void warn_of_gaps(const Tracked& newest, const Run& so_far, Diagnostics& found) {
     std::set<const Tracked*> present;
     for (const Member& member : so_far.members) present.insert(record_of(member));
@@ -302,16 +312,17 @@ class Watcher {
     }
   }
 
-  // Whether a checkpoint that is gone, rewritten or damaged accounts for the failure.
-  bool is_explained(const Error& error) {
+  // Returns whether a deleted, rewritten or damaged checkpoint accounts for `error`. A damaged
+  // checkpoint is left out from then on, with a warning.
+  bool is_caused_by_bad_input(const Error& error) {
     for (const Member& member : run_.members) {
-      if (error.kind() != ErrorKind::strict && !watched_.sighting_of(member).is_still_current())
+      if (error.kind() != ErrorKind::strict && !watched_.on_disk_of(member).is_still_current())
         return true;
     }
     if (error.kind() != ErrorKind::corrupt) return false;
     for (const size_t i : std::views::reverse(candidates_)) {
       const Member& member = run_.members[i];
-      if (const std::optional<std::string> damage = watched_.sighting_of(member).find_damage()) {
+      if (const std::optional<std::string> damage = watched_.on_disk_of(member).find_damage()) {
         watched_.leave_out(member, *damage);
         warn(Code::input_left_out, "left out: " + *damage);
         return true;
@@ -320,15 +331,17 @@ class Watcher {
     return false;
   }
 
-  // A file that is older than a complete checkpoint is no longer being written.
+  // Warns of unreadable checkpoints that were written before `older_than`. A file that is older
+  // than a complete checkpoint cannot still be in the middle of being written.
   void warn_of_problems(int64_t older_than) {
     for (const std::string& problem : watched_.problems(older_than)) {
       warn(Code::input_left_out, "left out: " + problem);
     }
   }
 
-  // A kill or an outage may have come between publishing an average and announcing it.
-  void announce_what_was_not() {
+  // Calls `on_average` for each average that was published but, because of a kill or an outage, not
+  // announced.
+  void announce_missed_averages() {
     for (const Tracked& average : std::vector(folder_.state().averages)) {
       if (average.status != Tracked::Status::unannounced) continue;
       announce({.output = ring_.save_dir / average.path.filename()});
@@ -343,12 +356,12 @@ class Watcher {
   void warn(Code code, const std::string& message) {
     Diagnostics found;
     found.add(code, "{}", message);
-    pass_on(*found.begin());
+    emit_once(*found.begin());
   }
 
-  // Each is passed on only once, however many polls find it.
-  void pass_on(const Diagnostic& raised) {
-    if (!passed_on_.insert(raised.message).second) return;
+  // Passes a diagnostic to the callbacks, only once however many polls raise it.
+  void emit_once(const Diagnostic& raised) {
+    if (!emitted_.insert(raised.message).second) return;
     Diagnostics found;
     found.add(raised);
     const Diagnostic diagnostic = found.allowing(ring_.average.run.allow).front();
@@ -377,10 +390,10 @@ class Watcher {
   Run run_;
   bool has_reached_run_ = false;
   bool was_cut_off_ = false;
-  std::optional<Error> obstacle_;   // Why the last poll found no run.
-  std::vector<size_t> shortlist_;   // The members so far that an average could still take.
-  std::vector<size_t> candidates_;  // Those that the present step chooses from.
-  std::set<std::string> passed_on_;
+  std::optional<Error> scan_error_;  // Why the last poll found no run.
+  std::vector<size_t> shortlist_;    // Indexes of the members that an average could still take.
+  std::vector<size_t> candidates_;   // Indexes of the members that the current step chooses from.
+  std::set<std::string> emitted_;
 };
 
 }  // namespace

@@ -14,19 +14,22 @@ namespace {
 
 constexpr int kMostPollsToWait = 5;
 
-// A sync uploads a folder's files in any order, whichever the trainer wrote last.
+// Returns whether `path` is a remote folder. A sync tool uploads a folder's files in any order, so
+// the file that the trainer wrote last does not prove that the folder is complete.
 bool is_uploaded_folder(const Location& path) {
   return store_of(path).is_remote() && is_folder(path);
 }
 
-// A name without its digits, since "global_step20/optim_states.pt" has its like in each checkpoint.
+// Removes the digits from a name, so that "global_step20/optim_states.pt" matches the corresponding
+// file in other checkpoints.
 std::string without_digits(std::string name) {
   std::erase_if(name, [](char c) { return c >= '0' && c <= '9'; });
   return name;
 }
 
-// By the file that its trainer writes last, or by being one file with checksums, which come last.
-bool shows_that_it_is_whole(const Location& path, const Profile& profile) {
+// Returns whether the checkpoint's own files show when it is complete. A folder does so through the
+// file that its trainer writes last. A single file does so through its checksums, which come last.
+bool is_provably_complete(const Location& path, const Profile& profile) {
   if (is_uploaded_folder(path)) return false;
   try {
     const CheckpointPtr checkpoint = open_checkpoint(path, Scope::weights);
@@ -73,7 +76,8 @@ Run WatchedRun::poll() {
     });
     return run;
   } catch (const Error& error) {
-    // What the trainer deletes or rewrites during the scan is seen again at the next poll.
+    // A file that the trainer deletes or rewrites during the scan is examined again at the next
+    // poll.
     const auto has_changed = [](const auto& item) {
       return !item.second.on_disk->is_still_current();
     };
@@ -98,16 +102,16 @@ bool WatchedRun::is_ready(const Member& member, const Profile& profile) {
     File& file = known->second;
     if (!file.on_disk || file.on_disk->files().versions() != now.files().versions()) {
       const bool is_new = !file.on_disk;
-      take_in_change(file, std::move(now));
-      // Waiting a poll could cost the window its oldest checkpoint, if the trainer keeps no more.
-      // One that is being overwritten has to wait, since what shows it to be whole may be the old
-      // one's.
-      if (is_new && shows_that_it_is_whole(member.path, profile))
-        try_to_open(member, profile, file);
+      record_change(file, std::move(now));
+      // Take a new checkpoint at once if possible. If the trainer keeps only as many as the window,
+      // waiting a poll could lose the oldest. An overwritten checkpoint has to wait, since the
+      // evidence that it is complete may be left from the old version.
+      if (is_new && is_provably_complete(member.path, profile)) try_to_open(member, profile, file);
     } else if (!now.files().empty() && !file.is_given_up) {
       try_to_open(member, profile, file);
     }
-    // A later checkpoint's average would lack this one, but cannot wait for ever.
+    // Later checkpoints wait for this one, since their averages would lack it, but only for a few
+    // polls.
     if (!file.is_complete && !file.is_given_up && ++file.unready_polls <= kMostPollsToWait) {
       being_written_.push_back(member);
       is_changing_ = is_changing_ || !file.problem.empty();
@@ -120,7 +124,7 @@ bool WatchedRun::is_ready(const Member& member, const Profile& profile) {
 }
 
 // A checkpoint stays ready while only its side files change, as when results are added to it.
-void WatchedRun::take_in_change(File& file, CheckpointOnDisk now) {
+void WatchedRun::record_change(File& file, CheckpointOnDisk now) {
   bool has_same_weights = false;
   try {
     has_same_weights = file.is_complete && now.weight_versions() == file.on_disk->weight_versions();
@@ -154,8 +158,9 @@ void WatchedRun::try_to_open(const Member& member, const Profile& profile, File&
   }
 }
 
-// Not every server tells of an upload in progress. A file that the checkpoint before has is then
-// the only sign, and is waited for only for a while, since the trainer may have left it out.
+// Returns whether a remote folder is still being uploaded. Not every server reports uploads in
+// progress. The only sign is then a missing file that the previous checkpoint has. Such a file is
+// awaited for only a few polls, since the trainer may not have written it.
 bool WatchedRun::is_being_uploaded(const Member& member, File& file) {
   const Location& path = member.path;
   if (const auto names = store_of(path).uploads_in_progress(path); !names.empty()) {
@@ -184,7 +189,8 @@ std::vector<std::string> WatchedRun::files_lacking_from(const Member& member,
   for (const auto& [name, version] : file.on_disk.value().files().snapshot()) {
     kinds.insert(without_digits(name));
   }
-  // Other files, such as the results of an evaluation, may have been added to the earlier one.
+  // Only files of tensors count. Others, such as an evaluation's results, may have been added to
+  // the earlier checkpoint afterwards.
   for (const auto& [name, version] : before->on_disk->files().snapshot()) {
     const std::string suffix = Location(name).extension();
     const bool holds_tensors = is_checkpoint_suffix(suffix) || suffix == ".bin";
@@ -206,7 +212,7 @@ std::vector<std::string> WatchedRun::data_files() const {
   return names;
 }
 
-bool WatchedRun::awaits_one_before(const Member& member) const {
+bool WatchedRun::awaits_earlier_checkpoint(const Member& member) const {
   return std::ranges::any_of(being_written_, [&](const Member& other) {
     return other.is_numbered() && compare_progress(other, member) < 0;
   });

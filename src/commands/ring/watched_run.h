@@ -10,41 +10,46 @@
 
 namespace ckavg {
 
-/// A run that a trainer is writing, as it is seen at one poll after another. What is found out
-/// about a checkpoint is kept for as long as its files stay the same.
+/// Follows, from poll to poll, a run that a trainer is writing. What is learnt about a checkpoint
+/// is cached for as long as its files stay the same.
 class WatchedRun {
  public:
-  /// `options` must outlive it.
+  /// `options` must outlive this object.
   WatchedRun(Location folder, const AverageOptions& options);
   WatchedRun(const WatchedRun&) = delete;
   WatchedRun& operator=(const WatchedRun&) = delete;
 
-  /// Its members are the checkpoints that open, and are plainly whole or have stood still for a
-  /// poll.
+  /// Scans the folder. The returned run's members are the checkpoints that can be opened, and
+  /// either are provably complete or have not changed since the previous poll.
   Run poll();
 
   /// Whether the last poll saw anything new.
   [[nodiscard]] bool is_changing() const { return is_changing_; }
 
-  /// How many files hold weights, whether or not they make a run.
+  /// Returns how many complete checkpoints with weights there are, whether or not they form a run.
   [[nodiscard]] size_t complete_count() const;
 
-  /// The files that are named like checkpoints, but hold no floating-point weights.
+  /// Returns the files that are named like checkpoints, but hold no floating-point weights.
   [[nodiscard]] std::vector<std::string> data_files() const;
 
   /// Whether a checkpoint before `member` is being written, and is worth waiting for.
-  [[nodiscard]] bool awaits_one_before(const Member& member) const;
+  [[nodiscard]] bool awaits_earlier_checkpoint(const Member& member) const;
 
-  /// The files that the checkpoint before has, and that were waited for in vain in a bucket.
+  /// For a run in a bucket: returns the files that the previous checkpoint has, and that did not
+  /// appear in `member` within the time allowed.
   [[nodiscard]] const std::vector<std::string>& lacking_files(const Member& member) const {
     return files_.at(member.path).lacking;
   }
 
-  CheckpointOnDisk& sighting_of(const Member& member) { return *files_.at(member.path).on_disk; }
+  CheckpointOnDisk& on_disk_of(const Member& member) { return *files_.at(member.path).on_disk; }
+
+  /// Returns the flag, which the caller sets, that `member` needs no further average.
   bool& is_done(const Member& member) { return files_.at(member.path).is_done; }
+
+  /// Excludes a damaged checkpoint from later polls, until its files change.
   void leave_out(const Member& member, const std::string& damage);
 
-  /// What is wrong with the checkpoints that do not open, and were written before this time.
+  /// Returns the error message of each unusable checkpoint that was written before `older_than`.
   [[nodiscard]] std::vector<std::string> problems(int64_t older_than) const;
 
   CheckpointCache& cache() { return cache_; }
@@ -55,9 +60,9 @@ class WatchedRun {
     bool is_complete = false;
     bool is_done = false;
     int unready_polls = 0;
-    int64_t last_poll = 0;  // The last that saw it.
+    int64_t last_poll = 0;  // The number of the last poll that saw the file.
     std::string problem;
-    bool is_given_up = false;  // Or else the problem may pass, and it is tried again.
+    bool is_given_up = false;  // If false, the problem may be temporary, so each poll retries.
 
     // These three are only for a run in a bucket.
     Member member;
@@ -66,7 +71,7 @@ class WatchedRun {
   };
 
   bool is_ready(const Member& member, const Profile& profile);
-  void take_in_change(File& file, CheckpointOnDisk now);
+  void record_change(File& file, CheckpointOnDisk now);
   void try_to_open(const Member& member, const Profile& profile, File& file);
   bool is_being_uploaded(const Member& member, File& file);
   [[nodiscard]] std::vector<std::string> files_lacking_from(const Member& member,

@@ -12,15 +12,16 @@
 namespace ckavg {
 namespace {
 
-class Flow {
+// The state of one call of Pipeline::run.
+class PipelineRun {
  public:
-  Flow(const Pipeline& pipeline, size_t count, size_t jobs, const RunOptions& options)
+  PipelineRun(const Pipeline& pipeline, size_t count, size_t jobs, const RunOptions& options)
       : pipeline_(pipeline), count_(count), jobs_(jobs), options_(options) {}
-  Flow(const Flow&) = delete;
-  Flow& operator=(const Flow&) = delete;
+  PipelineRun(const PipelineRun&) = delete;
+  PipelineRun& operator=(const PipelineRun&) = delete;
 
-  // The futures then wait for their threads.
-  ~Flow() { is_stopping_ = true; }
+  // Tells the background tasks to stop. The futures' destructors then wait for their threads.
+  ~PipelineRun() { is_stopping_ = true; }
 
   void run() {
     start_writing(0);
@@ -40,11 +41,11 @@ class Flow {
  private:
   struct Scoring {
     size_t index;
-    Written candidate;
+    CandidatePath candidate;
     std::future<Score> score;
   };
 
-  // One that is deferred counts, since asking for its result runs it.
+  // A deferred future counts as done, since asking for its result runs the task.
   template <typename Result>
   static bool is_done(const std::future<Result>& future) {
     return future.wait_for(std::chrono::milliseconds(5)) != std::future_status::timeout;
@@ -66,7 +67,7 @@ class Flow {
 
   void start_scoring() {
     const size_t index = next_;
-    const Written candidate = writing_.get();
+    const CandidatePath candidate = writing_.get();
     start_writing(index + 1);
     if (!candidate) {
       pipeline_.take(index, std::nullopt);
@@ -83,15 +84,15 @@ class Flow {
   size_t jobs_;
   const RunOptions& options_;
   std::atomic<bool> is_stopping_ = false;
-  size_t next_ = 0;  // The one that is being written.
-  std::future<Written> writing_;
+  size_t next_ = 0;  // The index of the candidate that is being written.
+  std::future<CandidatePath> writing_;
   std::list<Scoring> scoring_;
 };
 
 }  // namespace
 
 void Pipeline::run(size_t count, size_t jobs, const RunOptions& options) const {
-  Flow(*this, count, jobs, options).run();
+  PipelineRun(*this, count, jobs, options).run();
 }
 
 }  // namespace ckavg

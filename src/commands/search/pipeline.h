@@ -1,4 +1,4 @@
-// Writes candidates and has them scored, so that neither waits for the other.
+// Overlaps the writing of a search's next candidate with the scoring of earlier ones.
 #pragma once
 
 #include <functional>
@@ -8,21 +8,24 @@
 
 namespace ckavg {
 
-/// A candidate on the disk, which is deleted with this. Null if it could not be made.
-using Written = std::shared_ptr<const std::filesystem::path>;
+/// The path of a candidate on the disk. Destroying the last copy of the pointer deletes the
+/// candidate. Null if the candidate could not be written.
+using CandidatePath = std::shared_ptr<const std::filesystem::path>;
 
 struct Pipeline {
-  /// Called for each index in turn, on another thread, which has a Context of its own.
-  std::function<Written(size_t index)> write;
+  /// Writes one candidate. Called for each index in turn, on a background thread with its own
+  /// Context.
+  std::function<CandidatePath(size_t index)> write;
 
-  /// With one job it is called on the caller's thread. With more, each call has another.
+  /// With one job, called on the caller's thread. With more, each call gets its own thread.
   Scorer score;
 
-  /// Called on the caller's thread as each is done, which need not be in order. There is no score
-  /// for one that was not written.
+  /// Receives each result on the caller's thread, not necessarily in order. The score is empty if
+  /// the candidate was not written.
   std::function<void(size_t index, std::optional<Score>)> take;
 
-  /// At most `jobs` are scored at once, and one more is on the disk.
+  /// Processes candidates 0 to `count` - 1. At most `jobs` are scored at once, while one more is
+  /// written.
   void run(size_t count, size_t jobs, const RunOptions& options) const;
 };
 

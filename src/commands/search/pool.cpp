@@ -14,17 +14,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Listed checkpoints count as oldest first, as everywhere.
+// Listed checkpoints are taken to be oldest first, as in the other commands.
 Choice choose_pool(const std::vector<fs::path>& run, const SearchOptions& options) {
   const Selection& selection = options.average.selection;
   if (run.empty()) fail(ErrorKind::usage, "no run is named");
   if (!selects(selection) && (run.size() > 1 || !is_folder(run.front()))) {
     return Choice::newest_first(run);
   }
-  // The scorer's direction also serves for a metric of the run's that has none of its own.
+  // The scorer's direction is the fallback for a metric of the run whose direction is unknown.
   if (selection.per_run) {
     Choice choice = choose_per_run(run, selection, options.direction);
-    // A mix is of A and B in the order that they are named, with B as the donor.
+    // A mix takes A and B in the order that they are named, and B must come first to be the donor.
     if (options.strategy == Strategy::mix) std::ranges::reverse(choice.inputs);
     return choice;
   }
@@ -53,7 +53,8 @@ Choice Pool::choice_of(const Subset& subset) const {
       return all_.inputs[other].rank < all_.inputs[member].rank;
     };
     input.rank = static_cast<size_t>(std::ranges::count_if(subset, is_older));
-    // The command that makes the winner again lists its inputs, and so goes by what they store.
+    // The command that reproduces the winner lists its inputs, and so uses the steps stored in
+    // them. Do the same here.
     if (recipe_.weighing.rule.goes_by_position()) input.step.reset();
     choice.inputs.push_back(std::move(input));
   }
@@ -76,8 +77,8 @@ std::string Pool::key_of(const Candidate& candidate) const {
   }
   if (candidate.mix) key += fmt::format(" mix {}", *candidate.mix);
 
-  // Earlier releases made another model for these candidates, so their scores must not be found.
-  // Plan::corrections does the same for what all the candidates have in common.
+  // Earlier releases made a different model for these candidates, so a suffix keeps their cached
+  // scores from matching. Plan::corrections does the same for cases that affect every candidate.
   const auto differs = [&](const auto& run) { return run.second != run_lengths.begin()->second; };
   if (recipe_.weighing.rule.kind == Weighting::Kind::uniform &&
       std::ranges::any_of(run_lengths, differs)) {

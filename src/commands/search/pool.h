@@ -9,8 +9,8 @@
 
 namespace ckavg {
 
-/// The checkpoints that a search chooses among, newest or best first, as they were when it began.
-/// Any thread may use a Pool.
+/// The checkpoints that a search chooses among, newest or best first, as they were when the search
+/// began. Thread-safe.
 class Pool {
  public:
   /// `recipe` must outlive the pool.
@@ -22,11 +22,12 @@ class Pool {
 
   [[nodiscard]] Choice choice_of(const Subset& subset) const;
 
-  /// The key under which a candidate's score is stored, after the recipe's digest. The key changes
-  /// if one of the candidate's checkpoints or weights does.
+  /// Returns the key under which a candidate's score is cached, to be appended to the recipe's
+  /// digest. The key changes if any of the candidate's checkpoints or weights changes.
   [[nodiscard]] std::string key_of(const Candidate& candidate) const;
 
-  /// Whether the trainer has deleted a checkpoint, or is doing so. Throws if it has only changed.
+  /// Returns whether the trainer has deleted, or is deleting, the checkpoint at index `member`.
+  /// Throws if the checkpoint has changed but can still be opened.
   [[nodiscard]] bool is_gone(size_t member) const;
 
  private:

@@ -43,7 +43,7 @@ std::optional<double> ScoreStore::find(const std::string& candidate) const {
 
 void ScoreStore::add(const std::string& candidate, double score) {
   if (file_.empty()) return;
-  // Another search may be adding its own.
+  // Another search may be adding scores to the same file, so reload and retry on a conflict.
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
     const Snapshot seen = snapshot_of(file_);
     load();

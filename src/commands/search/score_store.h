@@ -8,11 +8,11 @@
 
 namespace ckavg {
 
-/// Scores that outlive a search:
+/// A cache of scores that persists between searches, in a JSON file:
 ///
 ///   {"version": 1, "scores": {scorer: {candidate: score}}}
 ///
-/// Both keys are opaque text. With an empty path or scorer, it finds and keeps nothing.
+/// Both keys are opaque text. If the path or the scorer's name is empty, the cache is disabled.
 class ScoreStore {
  public:
   ScoreStore(std::filesystem::path file, const std::string& scorer);

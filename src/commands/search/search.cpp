@@ -56,7 +56,7 @@ class Search {
       fail(ErrorKind::usage, "--strategy mix takes two checkpoints, and not {}", pool_.size());
     }
     store_of(output_).recover(output_);
-    rehearse();
+    check_by_dry_run();
     constexpr int64_t kUsualMixes = 13;
     const auto budget = static_cast<size_t>(
         options_.max_evals.value_or(is_mix ? kUsualMixes : std::numeric_limits<int64_t>::max()));
@@ -69,13 +69,15 @@ class Search {
   }
 
  private:
-  // A mismatch, or an output that cannot be replaced, should not wait for hours of scoring.
-  void rehearse() {
+  // Does a dry run first, so that mismatched inputs or an output that cannot be replaced are
+  // reported before hours of scoring.
+  void check_by_dry_run() {
     Recipe rehearsal = recipe_;
     rehearsal.execution.dry_run = true;
     Job job(pool_.all(), rehearsal, output_);
     job.publish(output_);
-    // The first release averaged only the model, so its scores do not hold for more than that.
+    // The first release averaged only the model, so its cached scores are invalid if further sets
+    // of weights are averaged.
     for (const std::string& key : job.plan().further_keys()) digest_ += " +" + shell_word(key);
     digest_ += job.plan().describe_corrections() + job.describe_base();
 
@@ -118,8 +120,9 @@ class Search {
     }
   }
 
-  // The candidate has the output's own name, since loaders go by the suffix.
-  [[nodiscard]] Written write(const Candidate& candidate) const {
+  // Writes a candidate into a scratch folder. The candidate gets the output's base name, since
+  // loaders choose the format by the suffix.
+  [[nodiscard]] CandidatePath write(const Candidate& candidate) const {
     Recipe recipe = recipe_for(candidate);
     if (scores_without_optimizer_) recipe.output.drop_optimizer = true;
     RunOptions& run = recipe.execution.run;
@@ -127,14 +130,14 @@ class Search {
     run.progress = nullptr;
     run.should_stop = current_context().should_stop;
     const std::shared_ptr<const fs::path> scratch = make_scratch_folder(output_);
-    const auto both = std::make_shared<std::pair<Written, fs::path>>(
+    const auto both = std::make_shared<std::pair<CandidatePath, fs::path>>(
         scratch, *scratch / "candidate" / base_name(output_));
     return with_job(candidate, recipe, output_, [&](Job& job) { job.publish(both->second); })
-               ? Written(both, &both->second)
+               ? CandidatePath(both, &both->second)
                : nullptr;
   }
 
-  [[nodiscard]] std::optional<Score> pass_on_and_score(const Candidate& candidate) const {
+  [[nodiscard]] std::optional<Score> stream_and_score(const Candidate& candidate) const {
     Recipe recipe = recipe_for(candidate);
     recipe.output.format = OutputFormat::safetensors;
     recipe.output.max_shard_size.reset();
@@ -151,7 +154,7 @@ class Search {
   void score_all(const std::vector<Candidate>& candidates,
                  const std::function<void(size_t, std::optional<Score>)>& take) const {
     if (options_.take_candidate) {
-      for (size_t i = 0; i < candidates.size(); ++i) take(i, pass_on_and_score(candidates[i]));
+      for (size_t i = 0; i < candidates.size(); ++i) take(i, stream_and_score(candidates[i]));
       return;
     }
     Pipeline{
@@ -166,7 +169,7 @@ class Search {
     return trial;
   }
 
-  // Trials are reported in the order of their candidates, however the scores come in.
+  // Trials are reported in the order of their candidates, whatever order the scores arrive in.
   void try_batch(const std::vector<Candidate>& batch) {
     std::vector<std::optional<Trial>> trials(batch.size());
     std::vector<bool> is_done(batch.size());
@@ -206,7 +209,8 @@ class Search {
     });
   }
 
-  // What a trainer deletes meanwhile is left out of the candidates that are yet to be scored.
+  // Returns each candidate's merit. A checkpoint that the trainer deletes meanwhile is removed from
+  // the candidates that are yet to be scored.
   std::vector<Merit> evaluate(std::vector<Candidate> wanted) {
     const auto place_of = [&](const Candidate& candidate) {
       return static_cast<size_t>(std::ranges::find(candidates_, candidate) - candidates_.begin());
@@ -224,7 +228,7 @@ class Search {
       }
       const size_t expected = candidates_.size() + batch.size();
       try_batch(batch);
-      may_be_more = candidates_.size() < expected && notice_what_is_gone(batch);
+      may_be_more = candidates_.size() < expected && record_deleted_inputs(batch);
     }
     std::vector<Merit> merits;
     for (const Candidate& candidate : wanted) {
@@ -234,8 +238,9 @@ class Search {
     return merits;
   }
 
-  // False if it finds nothing new.
-  bool notice_what_is_gone(const std::vector<Candidate>& candidates) {
+  // Adds the candidates' deleted checkpoints to `gone_`, with a warning. Returns whether any was
+  // new.
+  bool record_deleted_inputs(const std::vector<Candidate>& candidates) {
     std::set<size_t> members;
     for (const Candidate& candidate : candidates)
       members.insert(candidate.subset.begin(), candidate.subset.end());
@@ -244,7 +249,7 @@ class Search {
       if (gone_.contains(member) || !pool_.is_gone(member)) continue;
       gone_.insert(member);
       found_.add(Code::input_left_out,
-                 "{} was deleted during the search, so no candidate that has it can win",
+                 "{} was deleted during the search, so no candidate that includes it can win",
                  quote(pool_.all().inputs[member].path.native()));
     }
     return gone_.size() > known;
@@ -267,7 +272,7 @@ class Search {
                scores.size(), *scores.begin());
   }
 
-  // Of equals, the smaller set wins, and then the earlier.
+  // Among equal scores, the candidate with fewer inputs wins, and then the earlier one.
   void publish_winner() {
     const std::vector<Trial>& trials = result_.trials;
     check_scores_differ();
@@ -288,14 +293,15 @@ class Search {
         if (!was_asked && least == most) result_.weights.clear();
       };
       if (with_job(candidates_[i], recipe_for(candidates_[i]), output_, publish)) return;
-      notice_what_is_gone({candidates_[i]});
+      record_deleted_inputs({candidates_[i]});
     }
     if (!gone_.empty() || trials.empty()) {
       fail(ErrorKind::io,
            "every candidate with a score has a checkpoint that was deleted meanwhile, so there is "
            "no output");
     }
-    fail(ErrorKind::command, "no candidate got a score, so there is no output. The last: {}",
+    fail(ErrorKind::command,
+         "no candidate got a score, so there is no output. The last failure: {}",
          trials.back().score.failure);
   }
 
@@ -304,7 +310,7 @@ class Search {
   const Scorer& scorer_;
   const SearchOptions& options_;
   const Recipe& recipe_;
-  std::string digest_;  // How the stored scores' keys begin.
+  std::string digest_;  // The prefix of every key in `store_`.
   ScoreStore store_;
   bool scores_without_optimizer_ = false;
   std::vector<Candidate> candidates_;  // One for each trial.

@@ -18,7 +18,8 @@ void try_windows(size_t count, size_t budget, const Evaluate& evaluate) {
 }
 
 void try_greedy_soup(size_t count, size_t budget, const Evaluate& evaluate) {
-  // Ranking n costs n and adding them n - 1, so a tight budget ranks only the first few.
+  // Ranking n checkpoints takes n evaluations and adding them takes n - 1, so a tight budget ranks
+  // only the first few.
   std::vector<Candidate> singles;
   for (size_t i = 0; i < std::min(count, (budget / 2) + (budget % 2)); ++i)
     singles.push_back({{i}});

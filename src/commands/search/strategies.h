@@ -1,4 +1,5 @@
-// Which candidates a search tries. They know nothing of files.
+// The strategies that decide which candidates a search tries. They work on indexes, and touch no
+// files.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +10,8 @@
 
 namespace ckavg {
 
-/// Positions among the checkpoints, where 0 is the preferred one. The first is the donor.
+/// Indexes into the search's checkpoints, where 0 is the newest or best. The subset's first element
+/// is the donor, which supplies everything that is not averaged.
 using Subset = std::vector<size_t>;
 
 struct Candidate {
@@ -19,22 +21,26 @@ struct Candidate {
   bool operator==(const Candidate&) const = default;
 };
 
-/// Higher is better. Empty if scoring failed.
+/// A score, negated if necessary so that higher is better. Empty if scoring failed.
 using Merit = std::optional<double>;
 
-/// Gives a merit for each. Candidates that are passed together can be worked on side by side.
+/// Returns the merit of each candidate. Candidates that are passed together may be scored in
+/// parallel.
 using Evaluate = std::function<std::vector<Merit>(const std::vector<Candidate>&)>;
 
-// Each of these evaluates at most `budget` candidates.
+// Each strategy evaluates at most `budget` candidates.
 
-/// The first 1, 2, 3... of `count`, in steps that grow by a quarter, and at last all of them.
+/// Tries the first 1, 2, 3... of `count` checkpoints, and finally all of them. Each window is
+/// larger than the last by a quarter, or by at least 1.
 void try_windows(size_t count, size_t budget, const Evaluate& evaluate);
 
-/// Each alone. Then adds them best first, and keeps each that does not lower the merit.
+/// Scores each checkpoint alone. Then adds the checkpoints to the average, best first, and keeps
+/// each one that does not lower the merit.
 void try_greedy_soup(size_t count, size_t budget, const Evaluate& evaluate);
 
-/// Five mixes across the range, and then ever nearer ones on both sides of the best so far. It
-/// begins with checkpoint 0 alone or, if that is outside the range, with the mix nearest to it.
+/// Tries five mixes across `range`, and then mixes on both sides of the best so far, halving the
+/// distance each time. Begins with checkpoint 0 alone (a mix of 1) or, if 1 is outside the range,
+/// with the nearest mix.
 void try_mixes(std::pair<double, double> range, size_t budget, const Evaluate& evaluate);
 
 }  // namespace ckavg
