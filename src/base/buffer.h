@@ -10,7 +10,7 @@ namespace ckavg {
 /// Working memory that is reused from chunk to chunk, aligned to a cache line.
 class Buffer {
  public:
-  /// Room for `count` elements. What the buffer held is not kept.
+  /// Returns room for `count` elements. The buffer's earlier contents are not kept.
   template <typename Element = char>
   std::span<Element> take(size_t count) {
     const size_t bytes = count * sizeof(Element);

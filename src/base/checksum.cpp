@@ -6,7 +6,8 @@
 #include <algorithm>
 #include <array>
 
-// ISA-L has had these since 2.32, but declares them in no header. Before that they are null.
+// ISA-L has had these functions since 2.32, but declares them in no header. With an older ISA-L the
+// weak symbols are null.
 extern "C" {
 [[gnu::weak]] decltype(crc32_gzip_refl) crc32_gzip_refl_avx2;
 [[gnu::weak]] decltype(crc32_iscsi) crc32_iscsi_avx2;
@@ -15,8 +16,9 @@ extern "C" {
 namespace ckavg {
 namespace {
 
-// ISA-L picks its 256-bit loops only on processors that have GFNI, which they do not use. That
-// leaves AMD's Zen 3 at half its speed, where checksums are then the largest cost of an average.
+// Returns the faster of two versions of a CRC function. ISA-L picks its 256-bit loops only on
+// processors that have GFNI, although the loops do not use GFNI. That choice halves the speed on
+// AMD's Zen 3, and makes checksums the largest cost of an average there.
 template <typename Function>
 Function* fastest(Function* usual, [[maybe_unused]] Function* wide) {
 #ifdef __x86_64__
@@ -28,8 +30,9 @@ Function* fastest(Function* usual, [[maybe_unused]] Function* wide) {
   return usual;
 }
 
-// Polynomials over GF(2) modulo a CRC's generator, bit-reversed: the top bit is x^0.
-// Appending n bytes multiplies a checksum by x^(8n). No library here does so for both CRCs.
+// Polynomials over GF(2) modulo a CRC's generator, bit-reversed: the top bit is x^0. Appending n
+// bytes multiplies a checksum by x^(8n). None of ckavg's libraries offers this multiplication for
+// both CRCs.
 class CrcField {
  public:
   explicit constexpr CrcField(uint32_t generator) : generator_(generator) {

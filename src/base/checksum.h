@@ -16,16 +16,18 @@ enum class Crc : uint8_t {
   crc32c,  ///< TensorFlow
 };
 
-/// The checksum of `bytes`, carrying on from that of the bytes before them.
+/// Returns the checksum of `bytes`. To continue a checksum, pass that of the preceding bytes as
+/// `before`.
 uint32_t checksum(Crc kind, std::string_view bytes, uint32_t before = 0);
 
-/// The checksum of two runs of bytes, one after the other, from their separate checksums.
+/// Returns the checksum of two consecutive byte ranges, given the checksum of each.
 uint32_t concatenate(Crc kind, uint32_t first, uint32_t second, uint64_t second_size);
 
-/// Sixteen hexadecimal digits that stand for `text`. It tells accidents apart, not forgeries.
+/// Returns a hash of `text` as 16 hexadecimal digits. The hash is not cryptographic, so it detects
+/// only accidental differences.
 std::string digest_of(std::string_view text);
 
-/// Builds the checksum of a run of bytes from pieces that threads see in any order.
+/// Builds the checksum of `size` bytes from ranges that any thread may add, in any order.
 class ChecksumLedger {
  public:
   struct Gap {
@@ -35,13 +37,13 @@ class ChecksumLedger {
 
   ChecksumLedger(Crc kind, uint64_t size) : kind_(kind), size_(size) {}
 
-  /// Enters a piece. One that overlaps an earlier piece is ignored, and may leave a gap.
+  /// Adds a range. A range that overlaps an earlier one is ignored entirely, which may leave a gap.
   void add(uint64_t offset, std::string_view bytes);
 
-  /// The same for a piece whose checksum is known.
+  /// Like `add`, for a range whose checksum is already known.
   void add_known(uint64_t offset, uint64_t size, uint32_t checksum);
 
-  /// The checksum of the whole, once there are no gaps.
+  /// Returns the checksum of all the bytes, or nullopt while there are gaps.
   [[nodiscard]] std::optional<uint32_t> total() const;
 
   [[nodiscard]] std::vector<Gap> gaps() const;
@@ -58,7 +60,8 @@ class ChecksumLedger {
   Crc kind_;
   uint64_t size_;
   mutable std::mutex mutex_;
-  Runs runs_;  // By start. Neighbours are merged, so there are about as many as threads.
+  // Keyed by start offset. Adjacent runs are merged, so there are about as many runs as threads.
+  Runs runs_;
 };
 
 }  // namespace ckavg

@@ -1,5 +1,5 @@
-// What the current call asked for, for code that is too far down to be handed its options. A read
-// that waits for a network must still notice that the user has pressed Ctrl-C.
+// Thread-local settings of the current API call, for low-level code that is not passed the call's
+// options. For example, a read that waits for the network must still notice Ctrl-C.
 #pragma once
 
 #include <cstdint>
@@ -10,19 +10,22 @@
 namespace ckavg {
 
 struct Context {
+  /// The memory budget for reading ahead and uploading, in bytes.
   uint64_t buffer = RunOptions::kDefaultBuffer;
   std::function<bool()> should_stop;
 
-  /// Nothing interrupts tidying up, so it gives up early on a server that does not answer.
+  /// Set during cleanup. Cleanup cannot be interrupted, so its requests are retried only a few
+  /// times if a server does not answer.
   bool is_tidying_up = false;
   static Context for_tidying_up() { return {.is_tidying_up = true}; }
 };
 
-/// Each thread has its own. Code that starts a thread passes the buffer on, and gives the thread a
-/// `should_stop` of its own, since the caller's may be called only on the calling thread.
+/// Returns this thread's context. Code that starts a thread passes `buffer` on, but gives the new
+/// thread a different `should_stop`, since the user's callback may be called only on the user's
+/// thread.
 const Context& current_context();
 
-/// Makes a context the thread's own for as long as this lives.
+/// Sets this thread's context, and restores the previous one on destruction.
 class ContextScope {
  public:
   explicit ContextScope(Context context);

@@ -144,7 +144,7 @@ void check_code(std::string_view name) {
   if (std::ranges::find(kRows, name, &Row::name) != kRows.end()) return;
   const auto similar =
       std::ranges::find_if(kRows, [&](const Row& row) { return is_misspelling(name, row.name); });
-  fail(ErrorKind::usage, "--allow takes a warning's code, and {} is none. {}", quote(name),
+  fail(ErrorKind::usage, "--allow takes a warning's code, and {} is not one. {}", quote(name),
        similar != kRows.end() ? fmt::format("Did you mean {}?", similar->name)
                               : "Each warning ends with its code");
 }

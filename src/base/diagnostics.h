@@ -94,10 +94,10 @@ enum class Code : uint8_t {
   earlier_note,
 };
 
-/// Diagnostics in the order that they arose. One that is already there is not added again.
+/// A list of diagnostics in the order that they arose. Duplicates are dropped.
 class Diagnostics {
  public:
-  /// Text that comes from a user or a file goes through `quote` first.
+  /// Adds a diagnostic. Callers must pass any text from a user or a file through `quote`.
   template <typename... Args>
   void add(Code code, fmt::format_string<const Args&...> format, const Args&... args) {
     add_formatted(code, fmt::format(format, args...));
@@ -110,7 +110,7 @@ class Diagnostics {
   [[nodiscard]] auto begin() const { return list_.begin(); }
   [[nodiscard]] auto end() const { return list_.end(); }
 
-  /// The same, but a warning whose code is among `allowed` has become a note.
+  /// Returns the diagnostics, with each warning whose code is in `allowed` turned into a note.
   [[nodiscard]] std::vector<Diagnostic> allowing(const std::vector<std::string>& allowed) const;
 
  private:
@@ -119,17 +119,17 @@ class Diagnostics {
   std::vector<Diagnostic> list_;
 };
 
-/// As in the JSON and in --allow: "same-step".
+/// Returns the name that the JSON output and --allow use, such as "same-step".
 std::string_view name_of(Code code);
 std::string_view name_of(Severity severity);
 
 /// The names of all the codes that are warnings.
 std::vector<std::string> warning_names();
 
-/// Throws a usage error unless `name` is that of a code.
+/// Throws a usage error unless `name` is the name of a code.
 void check_code(std::string_view name);
 
-/// What --strict does: throws if any of `diagnostics` is a warning.
+/// Implements --strict: throws if any of `diagnostics` is a warning.
 void refuse_warnings(const std::vector<Diagnostic>& diagnostics);
 
 }  // namespace ckavg

@@ -1,5 +1,6 @@
-// Bounds on what a file may make ckavg hold or do, so that a damaged or hostile one is refused
-// before it fills the memory. Each is far above real checkpoints. docs/guarantees.md lists them.
+// Bounds on the memory and work that a file can demand, so that a damaged or hostile file is
+// refused before it fills the memory. Each bound is far above what real checkpoints need.
+// docs/guarantees.md lists the bounds.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,7 @@ namespace ckavg {
 
 struct Limit {
   uint64_t most;
-  std::string_view wording;  ///< Follows "the limit of".
+  std::string_view wording;  ///< Completes "the limit of ..." in the error message.
 
   void check(uint64_t found) const {
     if (found > most) refuse();
@@ -17,7 +18,7 @@ struct Limit {
   [[noreturn]] void refuse() const;
 };
 
-/// A limit on a total that is run up piece by piece.
+/// Checks a running total against a limit. `spend` throws if the total would exceed the limit.
 class Allowance {
  public:
   explicit Allowance(const Limit& limit) : limit_(limit) {}
@@ -60,7 +61,7 @@ constexpr Limit kBacktracking{10'000'000, "10 million steps in matching a regula
 
 constexpr Limit kTensorFlowMessage{32 * kMiB, "32 MiB for an object graph or a state file"};
 
-/// Deflate cannot do better, so a larger claim is false.
+/// Deflate cannot compress by more than this ratio, so a file that states a higher one is damaged.
 constexpr Limit kInflation{1032, "1,032 inflated bytes for each stored one"};
 
 }  // namespace limits

@@ -8,7 +8,7 @@
 
 namespace ckavg {
 
-/// The indexes below `count`, sorted by `key(index)`. Equal ones stay in order.
+/// Returns the indexes below `count`, stably sorted by `key(index)`.
 template <typename Key, typename Before = std::less<>>
 std::vector<size_t> order_by(size_t count, const Key& key, Before before = {}) {
   std::vector<size_t> order(count);

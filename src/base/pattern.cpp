@@ -13,7 +13,7 @@
 namespace ckavg {
 namespace {
 
-// Takes ownership of an object of PCRE2's, which is null only if memory ran out.
+// Takes ownership of a PCRE2 object. PCRE2 returns null only if memory ran out.
 template <typename Object>
 std::shared_ptr<Object> owned(Object* object, void (*release)(Object*)) {
   if (object == nullptr) throw std::bad_alloc();
@@ -30,8 +30,9 @@ std::string describe_pcre2_error(int code) {
   return reinterpret_cast<const char*>(message.data());
 }
 
-// Where PCRE2 and ECMAScript differ, these settings choose ECMAScript's reading, in which users
-// have written their options: \u0041 is a character, [^] is any character, and $ is the very end.
+// Compiles `expression`. Users write their options in ECMAScript's syntax, so these settings follow
+// ECMAScript where PCRE2 differs: \u0041 is a character, [^] is any character, and $ matches only
+// at the very end.
 std::shared_ptr<pcre2_code> compile(const std::string& expression) {
   constexpr uint32_t kOptions = PCRE2_ALT_BSUX | PCRE2_ALLOW_EMPTY_CLASS |
                                 PCRE2_MATCH_UNSET_BACKREF | PCRE2_DOLLAR_ENDONLY | PCRE2_NEVER_UTF;
@@ -118,7 +119,7 @@ class Pattern::Matches {
 
   [[nodiscard]] std::string_view after() const { return text_.substr(end_); }
 
-  // `replacement` with this match's groups filled in.
+  // Returns `replacement` with this match's groups filled in.
   [[nodiscard]] std::string expand(std::string_view replacement) const {
     const auto digit_at = [&](size_t i) {
       return i < replacement.size() && replacement[i] >= '0' && replacement[i] <= '9';

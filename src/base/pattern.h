@@ -21,20 +21,20 @@ class Pattern {
   /// The limit on backtracking applies to each starting position, so the text is bounded too.
   static constexpr size_t kLongestText = 4096;
 
-  /// A malformed expression is a usage error.
+  /// Throws a usage error if the expression is malformed.
   explicit Pattern(const std::string& expression);
 
   [[nodiscard]] const std::string& expression() const;
   [[nodiscard]] size_t group_count() const;
 
-  /// The groups, if all of `text` matches.
+  /// Returns the groups if all of `text` matches, and nullopt otherwise.
   [[nodiscard]] std::optional<Groups> match(std::string_view text) const;
 
-  /// The groups of each match within `text`.
+  /// Returns the groups of each match within `text`.
   [[nodiscard]] std::vector<Groups> find_all(std::string_view text) const;
 
-  /// `text` with each match replaced. In `replacement`, $1 or \1 stands for the first group, $& for
-  /// the whole match, and $$ for a dollar sign.
+  /// Returns `text` with each match replaced. In `replacement`, $1 or \1 stands for the first
+  /// group, $& for the whole match, and $$ for a dollar sign.
   [[nodiscard]] std::string replace(std::string_view text, std::string_view replacement) const;
 
   [[nodiscard]] bool occurs_in(std::string_view text) const;

@@ -11,7 +11,7 @@
 namespace ckavg {
 namespace {
 
-// The length of the printable UTF-8 character that starts `text`, or 0.
+// Returns the length of the printable UTF-8 character that starts `text`, or 0 if there is none.
 size_t printable_length(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text.front());
   if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
