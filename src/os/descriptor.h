@@ -22,20 +22,21 @@ class Descriptor {
   Descriptor& operator=(const Descriptor&) = delete;
   ~Descriptor();
 
-  /// Opens `path`, closed on exec. On failure the result is empty and errno says why.
+  /// Opens `path` with O_CLOEXEC. On failure the result is empty and errno says why.
   static Descriptor open(const std::filesystem::path& path, int flags, mode_t mode = 0666);
 
   [[nodiscard]] int get() const { return number_; }
   explicit operator bool() const { return number_ >= 0; }
 
-  /// Closes now, since a network filesystem may report a failed write only here.
+  /// Closes the descriptor, and returns false on failure. Writers must check the result, since a
+  /// network filesystem may report a failed write only on closing.
   [[nodiscard]] bool close();
 
  private:
   int number_ = -1;
 };
 
-/// How many this process may have open.
+/// Returns how many descriptors this process may have open.
 uint64_t descriptor_limit();
 
 }  // namespace ckavg

@@ -36,7 +36,8 @@ std::string first_line(const std::string& file) {
   return line;
 }
 
-// A process's number is used again in time, but not with the same start. Empty if it has ended.
+// Returns a process's start time, or "" if the process has ended. Process IDs are reused, but an ID
+// and a start time together are unique.
 std::string start_of(const std::string& process) {
   const std::string line = first_line("/proc/" + process + "/stat");
   // The fields follow the program's name, which is in brackets and may hold anything.
@@ -46,7 +47,7 @@ std::string start_of(const std::string& process) {
   return fields.size() > kStart && fields[kState] != "Z" ? fields[kStart] : "";
 }
 
-// The kernel writes a space in a path as \040.
+// Decodes the octal escapes in a path from mountinfo, where the kernel writes a space as \040.
 std::string without_escapes(const std::string& text) {
   const std::vector<std::string> parts = split(text, '\\');
   std::string plain = parts.front();
@@ -138,7 +139,7 @@ bool is_on_own_disk(const fs::path& folder) {
          std::ranges::count(kTypes, static_cast<uint32_t>(about.f_type)) > 0;
 }
 
-// BOOT-NAMESPACE-PROCESS-START
+// The token has the form BOOT_ID_CRC-PID_NAMESPACE-PID-START_TIME.
 std::string process_token() {
   const std::string boot = first_line("/proc/sys/kernel/random/boot_id");
   const std::string start = start_of("self");

@@ -28,12 +28,12 @@ bool is_interruption(const std::exception_ptr& failure) {
 }  // namespace
 
 unsigned thread_count(unsigned requested) {
-  // Each thread may hold an input and an output open, beside the half of all descriptors that the
-  // inputs' cache takes.
+  // Each thread may hold an input and an output open, and the cache of input descriptors already
+  // takes half of the limit.
   const auto affordable =
       static_cast<unsigned>(std::clamp<uint64_t>(descriptor_limit() / 8, 1, 1024));
   if (requested > 0) return std::min(requested, affordable);
-  // More would only queue for the memory bus or the disk, and take cores from a trainer.
+  // More threads would only queue for the memory bus or the disk, and take cores from a trainer.
   constexpr unsigned kMost = 8;
   return std::min(std::clamp(os::usable_cores(), 1U, kMost), affordable);
 }
@@ -59,7 +59,8 @@ void parallel_for(uint64_t count, unsigned threads,
       } catch (...) {
         next = count;
         const std::scoped_lock lock(mutex);
-        // A task that was stopped for another's failure has none of its own to report.
+        // If another task's failure interrupted this task, report that failure and not the
+        // interrupt.
         if (is_given_up.exchange(true) && is_interruption(std::current_exception())) break;
         if (index < failed_index) failure = std::current_exception();
         failed_index = std::min(failed_index, index);

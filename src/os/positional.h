@@ -1,4 +1,4 @@
-// pread and pwrite, looped until all is moved. `label` names the file in errors.
+// pread and pwrite, repeated until all the bytes are transferred. `label` names the file in errors.
 #pragma once
 
 #include <cstdint>

@@ -30,7 +30,7 @@ Outcome rename_unless_taken(const fs::path& /*from*/, const fs::path& /*to*/) {
   return Outcome::unsupported;
 }
 
-// Such a lock keeps out other processes, but not other threads of this one.
+// An fcntl lock excludes other processes, but not other threads of this process.
 Outcome try_lock(const Descriptor& file) {
   struct flock whole{};
   whole.l_type = F_WRLCK;
@@ -40,7 +40,8 @@ Outcome try_lock(const Descriptor& file) {
   return Outcome::failed;
 }
 
-// Where a filesystem cannot reserve space, posix_fallocate writes the whole file an extra time.
+// Does not use posix_fallocate, which writes the whole file an extra time if the filesystem cannot
+// reserve space.
 Outcome reserve_space(const Descriptor& /*file*/, uint64_t /*size*/) {
   return Outcome::unsupported;
 }
@@ -73,7 +74,7 @@ std::vector<fs::path> mount_points() { return {}; }
 
 bool is_on_own_disk(const fs::path& /*folder*/) { return false; }
 
-// HOST-PROCESS
+// The token has the form HOSTNAME_CRC-PID.
 std::string process_token() {
   utsname system{};
   ::uname(&system);

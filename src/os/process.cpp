@@ -35,7 +35,8 @@ struct Pipe {
   }
 };
 
-// It leads a process group of its own, so that ending it ends its workers too.
+// A child process, which is killed on destruction if it is still running. The child leads its own
+// process group, so that the processes that it starts are killed too.
 class Child {
  public:
   Child(std::vector<std::string> command, int output, int errors) {
@@ -98,7 +99,7 @@ void append_keeping_end(std::string& text, std::string_view more) {
   if (text.size() > 2 * kKept) text.erase(0, text.size() - kKept);
 }
 
-// Reads what comes within `milliseconds`. False if nothing did.
+// Appends the output that arrives within `milliseconds` to `result`. Returns false if none arrived.
 bool collect(std::array<Pipe, 2>& pipes, int milliseconds, ProcessResult& result) {
   std::array<pollfd, 2> watched = {
       {{pipes[0].ours.get(), POLLIN, 0}, {pipes[1].ours.get(), POLLIN, 0}}};
@@ -156,7 +157,7 @@ ProcessResult run_process(const std::vector<std::string>& command, const Process
     collect(pipes, 10, result);
     if (options.meanwhile) options.meanwhile(elapsed.count(), result);
   }
-  // A daemon that it left behind may hold the pipes open, so their end is not waited for.
+  // A daemon that the child left behind may hold the pipes open, so do not wait for end of file.
   for (int reads = 0; reads < 64 && collect(pipes, 0, result);) ++reads;
   result.failure = child.failure();
   return result;

@@ -10,13 +10,14 @@
 
 namespace ckavg {
 
-/// A nameless file in $TMPDIR or else /var/tmp, which unlike /tmp is seldom held in memory. Any
-/// thread may use it.
+/// An unlinked temporary file, which any thread may use. The file is in $TMPDIR or else in
+/// /var/tmp, which unlike /tmp is seldom held in memory.
 class Scratch {
  public:
   Scratch();
 
-  /// Gives the offset of that many bytes, which are the caller's. The first call makes the file.
+  /// Reserves `size` bytes for the caller, and returns their offset. The first call creates the
+  /// file.
   uint64_t reserve(uint64_t size);
 
   void read(uint64_t offset, std::span<char> out) const;
