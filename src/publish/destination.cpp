@@ -18,19 +18,22 @@ namespace {
 
 constexpr const char* kForeignFolder = "is a folder that ckavg did not write";
 
+// Whether `output` is a folder that directly holds files, but no provenance record of ckavg's.
 bool is_plainly_foreign(const Location& output) {
   return is_folder(output) && !is_taken(output / kProvenanceFile) &&
          !std::ranges::all_of(store_of(output).list(output), &Listed::is_folder);
 }
 
-// Tells which added files cannot stay beside the new ones.
+// The files of the new output. Decides which files that others added to the old output folder
+// cannot stay beside them.
 class NewFiles {
  public:
   explicit NewFiles(const std::vector<std::string>& names) : files_(names.begin(), names.end()) {
     for (const Location& file : files_) folders_.insert(file.parent_path());
   }
 
-  // A loader might take added weights in place of the average.
+  // Whether `added` is a weight file in a folder that gets new files, where a loader might take it
+  // in place of the average, or has a path that collides with a new file's.
   [[nodiscard]] bool clash_with(const Location& added) const {
     if (is_weight_file(added.filename().native()) && folders_.contains(added.parent_path())) {
       return true;
@@ -54,13 +57,13 @@ Destination::Destination(Location output, Publication publication, const RunOpti
     fail(ErrorKind::usage, "the output {} {}. Choose another, or add --overwrite to replace it{}",
          quote(path_.native()), objection, is_folder(path_) ? " and all that it holds" : "");
   };
-  // Somebody's folder of a million files is refused without going through them.
+  // Refuse someone else's folder before taking a snapshot, since it may hold a million files.
   if (!publication_.overwrite && !publication_.is_expendable && is_plainly_foreign(path_)) {
     refuse(kForeignFolder);
   }
   store_of(path_).check_writable(path_, form());
   at_first_ = snapshot_of(path_);
-  look(at_first_);
+  examine_until_stable(at_first_);
   if (!objection_.empty()) refuse(objection_);
 }
 
@@ -75,7 +78,7 @@ void Destination::check_kind() {
     fail(ErrorKind::usage, "the output {} is a device or a pipe, and must be a file or a folder",
          quote(path_.native()));
   }
-  if (status.kind != Status::Kind::absent) check_spares_inputs();
+  if (status.kind != Status::Kind::absent) check_no_input_is_replaced();
   if (const std::optional<Location> here = working_folder();
       is_a_folder && here && is_within(*here, path_)) {
     fail(
@@ -83,13 +86,13 @@ void Destination::check_kind() {
         "the output {} is or holds the current folder, and would be replaced whole. Name a new one",
         quote(path_.native()));
   }
-  // A link to a folder often leads to a larger disk, so it is followed.
+  // Follow a link to a folder, since such a link often leads to a larger disk.
   if (is_a_folder && (status.is_link || place_of(path_).filename() != path_.filename())) {
     path_ = resolved(path_);
   }
 }
 
-void Destination::check_spares_inputs() const {
+void Destination::check_no_input_is_replaced() const {
   const bool folder = is_folder(path_);
   for (const Location& input : publication_.inputs) {
     // A link in the folder would be lost with it, even if its target is elsewhere.
@@ -101,9 +104,10 @@ void Destination::check_spares_inputs() const {
   }
 }
 
-// A folder on a server changes file by file while another writer replaces it. A file that vanishes
-// or contradicts the record then says nothing about what may be replaced.
-void Destination::look(Snapshot files) {
+// Calls `examine`, and repeats it if the folder changed meanwhile. A folder on a server changes
+// file by file while another writer replaces it. A file that vanishes or contradicts the provenance
+// record at such a time says nothing about what may be replaced.
+void Destination::examine_until_stable(Snapshot files) {
   const bool changes_by_file = store_of(path_).is_remote() && !files.contains("");
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
     const auto has_moved_on = [&] {
@@ -121,6 +125,7 @@ void Destination::look(Snapshot files) {
   fail_as_contended(path_);
 }
 
+// Decides whether `files` may be replaced, and sets `seen_`, `kept_`, `moves_` and `objection_`.
 void Destination::examine(Snapshot files) {
   seen_ = std::move(files);
   kept_.clear();
@@ -131,7 +136,7 @@ void Destination::examine(Snapshot files) {
   if (is_expendable && !publication_.overwrite && !is_expendable(path_)) {
     objection_ = "is not ckavg's to replace";
   } else {
-    objection_ = seen_.contains("") ? object_to_file() : object_to_folder();
+    objection_ = seen_.contains("") ? objection_to_file() : objection_to_folder();
   }
   if (is_expendable && !objection_.empty()) {
     plan_to_set_aside(path_, path_.parent_path() / path_.stem(), path_.extension(),
@@ -139,11 +144,12 @@ void Destination::examine(Snapshot files) {
   }
 }
 
-std::string Destination::object_to_file() const {
+std::string Destination::objection_to_file() const {
   const Version& now = seen_.at("");
   if (publication_.overwrite || (now.is_link && !is_file(path_))) return {};
   if (form() == Form::folder) return "is a file, but this average is a folder";
-  // Whoever names a file as the output means to replace it, but not what was saved there since.
+  // Naming an existing file as the output permits replacing that file, but not a file that was
+  // saved there later.
   const auto first = at_first_.find("");
   const bool is_as_at_first =
       first != at_first_.end() && first->second.size == now.size &&
@@ -151,7 +157,7 @@ std::string Destination::object_to_file() const {
   return is_as_at_first || is_own_output(path_) ? "" : "was written by another program";
 }
 
-std::string Destination::object_to_folder() {
+std::string Destination::objection_to_folder() {
   if (form() == Form::file) return "has become a folder";
   const bool overwrite = publication_.overwrite;
   const EarlierOutput earlier = examine_earlier_output(
@@ -167,7 +173,8 @@ std::string Destination::object_to_folder() {
   if (!earlier.changed.empty()) {
     return "has files that have changed since ckavg wrote them: " + quote_some(earlier.changed);
   }
-  // Weights in the place of ours are a model that was saved here, and no mere addition.
+  // If ckavg's weights are gone and others are in their place, a different model was saved here.
+  // Its files are not mere additions, and must not be set aside.
   const auto has_nowhere_to_go = [&](const std::string& name) {
     return new_files.clash_with(name + ".kept-1");
   };
@@ -194,16 +201,16 @@ void Destination::plan_to_set_aside(const Location& from, const std::string& ste
   if (options_.strict) refuse_warnings(diagnostics_.allowing(options_.allow));
 }
 
-void Destination::make_way() {
-  // A name that was taken meanwhile is noticed by the next look.
+void Destination::move_obstacles_aside() {
+  // If a move fails because its target name was taken meanwhile, the new snapshot shows that.
   for (const auto& [from, to] : moves_) std::ignore = store_of(from).move(from, to);
-  look(snapshot_of(path_));
+  examine_until_stable(snapshot_of(path_));
 }
 
 std::unique_ptr<Draft> Destination::begin() {
   // AWS does not complete an upload whose key was deleted after the upload began.
   if (form() == Form::file && !moves_.empty() && store_of(path_).is_remote()) {
-    make_way();
+    move_obstacles_aside();
   }
   std::unique_ptr<Draft> draft = store_of(path_).begin(path_, form(), options_.fsync);
   draft->turn_of = publishing_turn;
@@ -229,7 +236,7 @@ void Destination::publish(Draft& draft) {
       warn_if_unguarded();
       return;
     }
-    make_way();
+    move_obstacles_aside();
   }
   fail_as_contended(path_);
 }

@@ -13,8 +13,8 @@
 namespace ckavg {
 namespace {
 
-// Each shard that ckavg writes as a checkpoint of its own holds the record too. A trainer's does
-// not.
+// Whether `file` is a shard that could hold a provenance record, but has none. ckavg puts the
+// record in each shard that is a checkpoint of its own, so such a shard was written by a trainer.
 bool has_lost_its_record(const Location& file) {
   const bool stands_alone =
       file.extension() == ".bin" || is_checkpoint_suffix(file.extension().native());
@@ -28,8 +28,9 @@ bool has_lost_its_record(const Location& file) {
   }
 }
 
-// Version 1 of the record has no checksums. A file that is newer than the record has changed,
-// unless copying the folder slowly could have put that much time between them.
+// Returns the latest modification time that an unchanged file could have. Version 1 of the record
+// has no checksums, so a file that is newer than the record counts as changed, unless a slow copy
+// of the folder could explain the difference.
 int64_t latest_time_if_unchanged(const Snapshot& files) {
   constexpr int64_t kNanosecondsForAByte = 100;
   int64_t latest = files.at(kProvenanceFile).modified + 2'000'000'000;

@@ -1,4 +1,4 @@
-// Tells what in an output folder is as ckavg wrote it.
+// Compares an output folder with its provenance record, which lists the files that ckavg wrote.
 #pragma once
 
 #include <string>
@@ -11,12 +11,13 @@ namespace ckavg {
 
 struct EarlierOutput {
   bool has_record = false;
-  bool lacks_weights = false;        ///< A file of weights that the record lists is gone.
-  std::vector<std::string> changed;  ///< The record lists them, and they now hold something else.
-  std::vector<std::string> added;    ///< The record does not list them.
+  bool lacks_weights = false;        ///< A weight file that the record lists is gone.
+  std::vector<std::string> changed;  ///< Files that differ from what the record lists.
+  std::vector<std::string> added;    ///< Files that the record does not list.
 };
 
-/// `files` is a snapshot of `folder`. Unless `reads_files`, only a change of size is noticed.
+/// Compares `files`, a snapshot of `folder`, with the record. If `reads_files` is false, checksums
+/// are not verified, so a change that keeps a file's size goes unnoticed.
 EarlierOutput examine_earlier_output(const Location& folder, const Snapshot& files,
                                      bool reads_files, const RunOptions& options);
 

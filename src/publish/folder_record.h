@@ -1,4 +1,5 @@
-// A folder's record says what each of its files holds, so it is written after them all.
+// Writes an output folder's provenance record. The record lists each file's size and checksum, so
+// it is written after all the other files.
 #pragma once
 
 #include <string>
@@ -9,11 +10,11 @@
 
 namespace ckavg {
 
-/// By the checksums that the engine has filled in.
+/// Returns the size and checksum of each output file. The engine must have filled in the checksums.
 Contents contents_of(const Layout& layout);
 
-/// Adds the record to the draft, and to `contents`. `listing` is the record without the contents.
-/// It gives the record's size.
+/// Writes the record into the draft, adds the record's own entry to `contents`, and returns the
+/// record's size. `listing` is the record's text before `contents` is added to it.
 uint64_t add_record(const std::string& listing, Contents& contents, Draft& draft);
 
 }  // namespace ckavg

@@ -104,7 +104,8 @@ std::string Inventory::read_fingerprint() const {
     }
     spans.push_back({file.get(), tail, file->size() - tail});
     const Fetch fetch(spans);
-    // Not CRC32: over bytes that end in their own CRC32, as zip records do, that is a constant.
+    // Do not use CRC32: the CRC32 of bytes that end in their own CRC32, as zip records do, is a
+    // constant.
     for (const Span& span : spans)
       sum = checksum(Crc::crc32c, file->read(span.offset, span.size), sum);
   }
