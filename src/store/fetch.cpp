@@ -28,7 +28,8 @@ std::vector<Span> join_spans(std::vector<Span> spans) {
   });
   std::ranges::sort(spans, {},
                     [](const Span& span) { return std::pair(span.source, span.offset); });
-  // Reading across a wider gap saves a request too, but such gaps may add only a few percent.
+  // Reading across a gap of up to kWideGap also saves a request, but all such gaps together may add
+  // only a few percent to the bytes read.
   constexpr uint64_t kWideGap = uint64_t{128} << 10U;
   uint64_t spare = kWideGap + (total_size(spans) / 32);
   std::vector<Span> joined;
@@ -79,8 +80,8 @@ void Block::retire() {
     loaded_.wait();
     return;
   }
-  // Another reader may have found it just before it was taken from its source. That reader copies
-  // nothing, and looks again.
+  // A reader may have found this block just before it was removed from its source. That reader
+  // copies nothing, and looks up the offset again.
   is_retired_ = true;
   promise_.set_value();
 }

@@ -1,5 +1,5 @@
-// Reading many places of slow sources at once. Code that knows what it is about to read says so
-// with a Fetch, and then reads as usual: the sources serve those reads from what has arrived.
+// Prefetches many ranges of slow sources at once. Code that knows which ranges it will read creates
+// a Fetch, and then calls `Source::read` as usual, which copies from the prefetched bytes.
 #pragma once
 
 #include <atomic>
@@ -21,17 +21,18 @@ struct Span {
   [[nodiscard]] uint64_t end() const { return offset + size; }
 };
 
-/// More than this is fetched as several reads, which then run side by side.
+/// A larger range is split into several reads, which run in parallel.
 constexpr uint64_t kLargestRead = uint64_t{8} << 20U;
 
-/// Spans that are this close are always read as one. It is room for a zip's header, or padding.
+/// Spans at most this far apart are always read together. The gap allows for a zip header or
+/// padding.
 constexpr uint64_t kSmallGap = 2048;
 
-/// The reads that cover `spans`, with neighbours joined. Spans of sources that are not slow, or
-/// that lie outside their source, are left out.
+/// Returns the reads that cover `spans`, with neighbours joined. Omits spans whose source is not
+/// slow, and spans that lie outside their source.
 std::vector<Span> join_spans(std::vector<Span> spans);
 
-/// One read that has been asked for ahead.
+/// One prefetched range of a source.
 class Block {
  public:
   Block(Span span, std::shared_ptr<Buffer> memory, char* bytes)
@@ -39,13 +40,15 @@ class Block {
 
   [[nodiscard]] const Span& span() const { return span_; }
 
-  /// Reads it, unless another thread has started to. A failure is kept for whoever wants the bytes.
+  /// Reads the range, unless another thread has started to. Any exception is stored for `copy_to`
+  /// to throw.
   void load();
 
-  /// Waits for the bytes, and fills as much of `out` as it has from `offset`. It gives that count.
+  /// Waits for the read, and copies as many bytes as the block has from the source's `offset` into
+  /// `out`. Returns the number of bytes copied.
   size_t copy_to(uint64_t offset, std::span<char> out);
 
-  /// After this it no longer uses its source.
+  /// Cancels the read, or waits for it if it has started. The block then no longer uses its source.
   void retire();
 
  private:
@@ -53,18 +56,21 @@ class Block {
   std::shared_ptr<Buffer> memory_;
   char* bytes_;
   std::atomic<bool> is_claimed_ = false;
-  bool is_retired_ = false;  // Before it was ever loaded.
+  bool is_retired_ = false;  // Set if `retire` ran before the read started.
   std::promise<void> promise_;
   std::shared_future<void> loaded_ = promise_.get_future();
 };
 
-/// Holds bytes of slow sources for as long as it lives. The sources must outlive it.
+/// Prefetches ranges of slow sources, and keeps the bytes until it is destroyed. The sources must
+/// outlive the Fetch.
 class Fetch {
  public:
-  /// As much of `spans` as fits a quarter of the buffer, since several inputs are opened at once.
+  /// Fetches as many of `spans` as fit in a quarter of `Context::buffer`. The rest of that budget
+  /// is left for other inputs, since several are opened at once.
   explicit Fetch(std::vector<Span> spans);
 
-  /// For a caller that fetches again and again. `reads` are from `join_spans`.
+  /// For a caller that fetches repeatedly, and reuses threads and memory. `reads` must come from
+  /// `join_spans`.
   Fetch(const std::vector<Span>& reads, Workers& workers, const std::shared_ptr<Buffer>& memory);
 
   Fetch(const Fetch&) = delete;
@@ -84,7 +90,7 @@ uint64_t total_size(const std::vector<Span>& spans);
 /// Drops spans from the end until the rest come to at most `bytes`.
 void keep_within(std::vector<Span>& spans, uint64_t bytes);
 
-/// Calls `task` for each index: one after another, or several at once if sources are slow.
+/// Calls `task` for each index below `count`: in sequence, or in parallel once any source is slow.
 void for_each_waiting(size_t count, const std::function<void(size_t)>& task);
 
 }  // namespace ckavg

@@ -1,4 +1,4 @@
-// The everyday questions about files, put to whichever store holds them.
+// Everyday file operations. Each goes to the store that serves the location.
 #pragma once
 
 #include <optional>
@@ -13,73 +13,77 @@ namespace ckavg {
 
 SourcePtr open_input(const Location& file);
 
-/// All of a small file, such as a config.
+/// Reads all of a small file, such as a config. Throws if its size exceeds `limit`.
 std::string read_small_file(const Location& file, const Limit& limit = limits::kIndexBytes);
 
-/// The names in a folder, sorted.
+/// Returns the names in a folder, sorted.
 std::vector<std::string> list_folder(const Location& folder);
 
-/// The branches of a repository on the Hub or in its cache. None for any other location.
+/// Returns the branches of a repository on the Hugging Face Hub or in the Hub's local cache.
+/// Returns none for any other location.
 std::vector<Revision> revisions_of(const Location& location);
 
 Status status_of(const Location& location);
 Snapshot snapshot_of(const Location& location);
 
-/// These follow links, and are false where the location leads nowhere.
+/// These three follow links, and return false if the location does not exist.
 bool is_folder(const Location& location);
 bool is_file(const Location& location);
 bool same_file(const Location& a, const Location& b);
 
-/// Whether two small files hold the same bytes. They are read only if the stores cannot tell.
+/// Whether two small files hold the same bytes. Reads the files only if their hashes or identities
+/// do not already show that they are equal.
 bool have_same_bytes(const Location& a, const Location& b);
 
-/// Whether anything has this name, if only a link that leads nowhere.
+/// Whether anything has this name, even a dangling link.
 bool is_taken(const Location& location);
 
-/// In nanoseconds, or 0 where the location leads nowhere.
+/// Returns nanoseconds since 1970, or 0 if the location does not exist.
 int64_t modified_time(const Location& location);
 
-/// The absolute location with every link that exists resolved, and no trailing slash.
+/// Returns the absolute location with every link that exists resolved, and no trailing slash.
 Location resolved(const Location& location);
 
-/// The absolute location with no dots and no trailing slash. Links are left as they are.
+/// Returns the absolute location with no "." or ".." and no trailing slash. Does not resolve links.
 Location absolute_normal(const Location& location);
 
-/// The same however its folder is spelled. If the last name is a link, that is not followed.
+/// Like `resolved`, but does not follow a link in the last component.
 Location place_of(const Location& location);
 
-/// The last name in `location`, also where it ends in a slash or a dot.
+/// Returns the last name in `location`, even if `location` ends in a slash, "." or "..".
 std::string base_name(const Location& location);
 
-/// The deepest folder that holds all of `locations`.
+/// Returns the deepest folder that holds all of `locations`.
 Location common_folder(const std::vector<Location>& locations);
 
-/// Its name within `folder` or, if it is elsewhere, all of it.
+/// Returns `location` relative to `folder`, or unchanged if it is not inside `folder`.
 std::string name_within(const Location& location, const Location& folder);
 
-/// The file `name` of a snapshot of `location`.
+/// Returns the location of the entry `name` in a snapshot of `location`. An empty name stands for
+/// `location` itself.
 Location file_in(const Location& location, const std::string& name);
 
 /// Whether `location` is `folder` or lies below it, once links are resolved.
 bool is_within(const Location& location, const Location& folder);
 
-/// The same for two that are resolved already.
+/// Like `is_within`, but only compares the paths, which must be resolved already.
 bool starts_with(const Location& location, const Location& folder);
 
-/// Empty if it has been deleted.
+/// Returns the current directory, or nullopt if it has been deleted.
 std::optional<Location> working_folder();
 
-/// Replaces a small file in one step, unless it is no longer as `seen`.
+/// Atomically replaces a small file. Returns false, and changes nothing, if the file no longer
+/// matches the snapshot `seen`.
 [[nodiscard]] bool write_small_file(const Location& file, std::string_view bytes,
                                     const Snapshot& seen, bool durable);
 
-/// The same, whatever is there.
+/// Like `write_small_file`, but replaces whatever version is there.
 void replace_small_file(const Location& file, std::string_view bytes, bool durable);
 
-/// Deletes whatever is there, if anything is.
+/// Deletes the file, link or folder at `location`, if there is one.
 void remove_whatever_is_at(const Location& location);
 
-/// How often to try again when others keep changing a file, before that counts as a failure.
+/// How many attempts to make at a file that others keep changing, before `fail_as_contended`.
 constexpr int kMostAttempts = 100;
 [[noreturn]] void fail_as_contended(const Location& location);
 

@@ -23,7 +23,8 @@ class HashingSink final : public Sink {
   HashingSink(std::unique_ptr<Sink> sink, uint64_t size, std::function<void(std::string)> take)
       : sink_(std::move(sink)), size_(size), take_(std::move(take)) {
     scratch_.reserve(size + 1);
-    // Padding is never written. With a byte past the end, all of it reads as zeros.
+    // Padding is never written. Writing a byte past the end makes all unwritten ranges read as
+    // zeros.
     scratch_.write(size, "-");
   }
 

@@ -8,11 +8,11 @@
 
 namespace ckavg {
 
-/// A sink that passes its `size` bytes on to `sink`, and gives `take` their SHA-256 in hexadecimal
-/// when it is finished.
+/// Returns a sink that forwards `size` bytes to `sink`. On `finish`, the callback `take` receives
+/// their SHA-256 in hexadecimal.
 ///
-/// A hash needs the bytes in order, but they come in any order, and not every store can read them
-/// back. So they are also kept in scratch space until then.
+/// A hash needs the bytes in order, but writes come in any order, and not every store can read an
+/// output back. So the bytes are also kept in a scratch file until `finish`.
 std::unique_ptr<Sink> with_sha256(std::unique_ptr<Sink> sink, uint64_t size,
                                   std::function<void(std::string)> take);
 

@@ -8,14 +8,15 @@ namespace {
 // More batches keep the flow steadier, and fewer make each read larger.
 constexpr uint64_t kBatches = 8;
 
-// While nothing is slow, this many steps pass before that is looked at again.
+// While no source is slow, a batch has this many steps and fetches nothing. The next batch checks
+// again for slow sources.
 constexpr uint64_t kStepsUnplanned = 16;
 constexpr uint64_t kMostSteps = 4096;
 
 }  // namespace
 
-// What a fast link carries during the delay, several times over. A short delay thus needs little
-// memory, which then stays in the processor's cache.
+// Returns how many bytes to keep in flight: several times what a fast network carries during the
+// sources' latency. A short latency thus needs little memory, which then stays in the CPU's cache.
 uint64_t ReadAhead::window() const {
   constexpr uint64_t kBytesForANanosecond = 32;
   constexpr uint64_t kLeast = uint64_t{32} << 20U;
@@ -38,7 +39,8 @@ void ReadAhead::leave(uint64_t step) {
   std::unique_ptr<Fetch> finished;  // It is destroyed after the lock is released.
   const std::scoped_lock lock(mutex_);
   const auto batch = std::ranges::find_if(batches_, [&](const Batch& b) { return b.end > step; });
-  // There is none if another thread failed to plan it, and the work is being given up.
+  // No batch has this step if another thread threw while planning it, and the work is being
+  // abandoned.
   if (batch == batches_.end() || --batch->steps_left > 0) return;
   held_ -= batch->bytes;
   finished = std::move(batch->fetch);
@@ -61,7 +63,7 @@ void ReadAhead::plan_batch() {
       spans.insert(spans.end(), own.begin(), own.end());
     }
   }
-  // One step alone may need more than there is room for. It reads the rest as it comes to it.
+  // A single step may need more than the window holds. That step then reads the rest on demand.
   std::vector<Span> reads = join_spans(std::move(spans));
   keep_within(reads, window() - std::min(window(), held_));
   Batch batch{.end = planned_, .steps_left = planned_ - first, .bytes = total_size(reads)};
@@ -70,7 +72,8 @@ void ReadAhead::plan_batch() {
   batches_.push_back(std::move(batch));
 }
 
-// Fresh memory costs a page fault for every 4 KiB, which is more than reading into it does.
+// Returns a buffer from a pool. Fresh memory costs a page fault for every 4 KiB, which takes longer
+// than the read that fills it.
 std::shared_ptr<Buffer> ReadAhead::take_memory() {
   const std::scoped_lock lock(spare_mutex_);
   if (spare_.empty()) spare_.push_back(std::make_unique<Buffer>());

@@ -10,14 +10,14 @@
 
 namespace ckavg {
 
-/// Keeps the reads of a long piece of work in flight ahead of it, within a bound on memory.
+/// Prefetches the reads of a long task ahead of time, within a bound on memory.
 ///
-/// The work is a series of numbered steps, which threads start roughly in order. Steps are grouped
-/// into batches, each fetched as one, and a batch's memory goes to a later one once its steps are
-/// done. While no source is slow, it fetches nothing and takes no memory.
+/// The task is a series of numbered steps, which threads start roughly in order. Steps are grouped
+/// into batches, each with one Fetch. Once a batch's steps are done, a later batch reuses its
+/// memory. While no source is slow, ReadAhead fetches nothing and takes no memory.
 class ReadAhead {
  public:
-  /// Adds what a step will read. It is called for one step at a time.
+  /// A callback that appends the ranges that `step` will read. Calls are never concurrent.
   using SpansOf = std::function<void(uint64_t step, std::vector<Span>&)>;
 
   ReadAhead(uint64_t steps, SpansOf spans_of, uint64_t buffer)
@@ -34,7 +34,7 @@ class ReadAhead {
 
  private:
   struct Batch {
-    uint64_t end = 0;  // The step after its last.
+    uint64_t end = 0;  // One past the batch's last step.
     uint64_t steps_left = 0;
     uint64_t bytes = 0;
     std::unique_ptr<Fetch> fetch;
@@ -56,7 +56,7 @@ class ReadAhead {
   std::mutex mutex_;
   std::list<Batch> batches_;
   uint64_t planned_ = 0;  // The steps before this one are in batches.
-  uint64_t held_ = 0;     // Bytes, in all of the batches.
+  uint64_t held_ = 0;     // The total bytes of all batches.
   std::chrono::nanoseconds delay_{};
   Workers workers_;
 };

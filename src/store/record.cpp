@@ -14,7 +14,8 @@ std::string Record::read(const Limit& limit) const {
 
 void Record::verify(uint32_t found) const {
   if (found == checksum) return;
-  // A file that is being rewritten is not damaged, and the user should hear which it is.
+  // A checksum also fails if the file is being rewritten. Report that case as a change, not as
+  // damage.
   source->check_unchanged();
   fail(ErrorKind::corrupt,
        "{} is damaged: record {} should have the checksum {:08x}, but its bytes give {:08x}. "

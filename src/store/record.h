@@ -10,7 +10,7 @@
 
 namespace ckavg {
 
-/// A run of an input's bytes that its format names and may checksum, such as a zip member.
+/// A byte range of an input that the file format names and may checksum, such as a zip member.
 struct Record {
   SourcePtr source;
   std::string name;
@@ -19,7 +19,7 @@ struct Record {
   Crc crc = Crc::none;
   uint32_t checksum = 0;
 
-  /// All of its bytes, verified. For metadata only.
+  /// Reads the whole record into memory, and verifies its checksum. Meant for metadata only.
   [[nodiscard]] std::string read(const Limit& limit = limits::kIndexBytes) const;
 
   /// Throws if `found` is not the stored checksum.
@@ -28,7 +28,7 @@ struct Record {
 
 using RecordPtr = std::shared_ptr<const Record>;
 
-/// All of a source, with no checksum.
+/// Returns a record that covers all of `source`, and has no checksum.
 RecordPtr whole_record(const SourcePtr& source);
 
 }  // namespace ckavg

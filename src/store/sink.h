@@ -9,11 +9,11 @@ namespace ckavg {
 
 class Source;
 
-/// Filesystems that can let two files share bytes do so in blocks of this size. The bytes must have
-/// the same place within their blocks in both files.
+/// The block size of reflinks, by which two files share bytes on disk. Shared bytes must have the
+/// same offset within a block in both files.
 constexpr uint64_t kSharedBlock = 4096;
 
-/// For fewer bytes than this, sharing them saves less than it costs.
+/// A reflink of fewer bytes than this costs more than it saves.
 constexpr uint64_t kLeastShared = uint64_t{1} << 20U;
 
 /// An output that is written by position, from any number of threads.
@@ -26,18 +26,18 @@ class Sink {
 
   virtual void write(uint64_t offset, std::string_view bytes) = 0;
 
-  /// Tries to give the output whole blocks of a source without writing them. If this gives false,
-  /// the caller writes them as usual.
+  /// Tries to reflink whole blocks of `source`, starting at `from`, into the output at `offset`. If
+  /// this returns false, the caller must write the bytes as usual.
   [[nodiscard]] virtual bool share(uint64_t /*offset*/, const Source& /*source*/, uint64_t /*from*/,
                                    uint64_t /*size*/) {
     return false;
   }
 
-  /// Ends the output. Until this returns, a write may yet turn out to have failed.
+  /// Completes the output. Until this returns, an earlier write may still turn out to have failed.
   virtual void finish() = 0;
 };
 
-/// Writes into `bytes`, which must outlive it.
+/// Returns a sink that writes into `bytes`. The vector must outlive the sink.
 std::unique_ptr<Sink> memory_sink(std::vector<char>& bytes, uint64_t size);
 
 }  // namespace ckavg

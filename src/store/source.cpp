@@ -48,7 +48,7 @@ void Source::read(uint64_t offset, std::span<char> out) const {
 }
 
 std::shared_ptr<Block> Source::block_at(uint64_t offset) const {
-  // Blocks seldom overlap, and missing one costs only a read.
+  // Search only a few blocks back. Blocks seldom overlap, and missing one costs only an extra read.
   constexpr int kMostTried = 8;
   const std::scoped_lock lock(mutex_);
   auto after = blocks_.upper_bound(offset);

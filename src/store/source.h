@@ -26,32 +26,34 @@ class Source {
   Source& operator=(const Source&) = delete;
   virtual ~Source() { set_delay({}); }
 
-  /// What messages call it: for a file, its path as the user gave it.
+  /// The source's name in messages. For a file, this is the path as the user gave it.
   [[nodiscard]] const std::string& label() const { return label_; }
   [[nodiscard]] uint64_t size() const { return size_; }
 
-  /// That of the file that the bytes come from, when it was opened.
+  /// The version that the underlying file had when it was opened.
   [[nodiscard]] const Version& version() const { return version_; }
 
   /// Fills all of `out`, or throws.
   void read(uint64_t offset, std::span<char> out) const;
   [[nodiscard]] std::string read(uint64_t offset, uint64_t count) const;
 
-  /// Throws unless the source has these bytes.
+  /// Throws unless the range lies within the source.
   void check_range(uint64_t offset, uint64_t count) const;
 
   /// Throws if the bytes may have changed since the source was opened.
   virtual void check_unchanged() const {}
 
-  /// Throws if its name no longer leads to it. Files that all pass this once the last is open were
-  /// there together, and are not a mix from before and after their folder was replaced.
+  /// Throws if the file's path no longer leads to the file that was opened. If several files all
+  /// pass this check after the last is opened, they existed together, and are not a mix from before
+  /// and after their folder was replaced.
   virtual void check_in_place() const {}
 
-  /// How long a read has to wait before its bytes flow. Zero where that is not worth hiding.
+  /// The latency of a read, before its first byte arrives. Zero if too short to be worth
+  /// prefetching.
   [[nodiscard]] std::chrono::nanoseconds delay() const { return delay_; }
   [[nodiscard]] bool is_slow() const { return delay() > std::chrono::nanoseconds(0); }
 
-  /// Whether any source that is open is slow. If none is, nobody need plan their reads.
+  /// Whether any open source is slow. If none is, callers can skip planning their reads.
   static bool any_is_slow();
 
  protected:
@@ -63,7 +65,7 @@ class Source {
 
   virtual void read_within_bounds(uint64_t offset, std::span<char> out) const = 0;
 
-  /// The block that has been fetched ahead and holds this byte, or null.
+  /// Returns the prefetched block that holds the byte at `offset`, or null.
   [[nodiscard]] std::shared_ptr<Block> block_at(uint64_t offset) const;
 
   std::string label_;
@@ -71,7 +73,7 @@ class Source {
   Version version_;
   mutable std::atomic<std::chrono::nanoseconds> delay_{};
   mutable std::mutex mutex_;
-  mutable std::multimap<uint64_t, std::shared_ptr<Block>> blocks_;  // By their offsets.
+  mutable std::multimap<uint64_t, std::shared_ptr<Block>> blocks_;  // Keyed by offset.
 };
 
 using SourcePtr = std::shared_ptr<const Source>;

@@ -30,14 +30,14 @@ constexpr std::string_view kAzureAdvice =
     "Mount the container with blobfuse2, copy it with azcopy, or give each file as an https:// URL "
     "with a SAS token";
 
-// What to do in place of a scheme that other tools know.
-const std::map<std::string_view, std::string_view> kWaysRound = {
+// The advice to give for each URL scheme that other tools support and ckavg does not.
+const std::map<std::string_view, std::string_view> kAdviceByScheme = {
     {"az", kAzureAdvice},           {"azure", kAzureAdvice},      {"abfs", kAzureAdvice},
     {"abfss", kAzureAdvice},        {"wasb", kAzureAdvice},       {"wasbs", kAzureAdvice},
     {"s3a", "Write it as s3://"},   {"s3n", "Write it as s3://"}, {"gcs", "Write it as gs://"},
     {"file", "Give the path alone"}};
 
-// In lower case. Empty for a local path.
+// Returns the URL's scheme in lower case, or "" for a local path.
 std::string scheme_of(const Location& location) {
   const std::string_view text = location.native();
   const auto end = std::ranges::find_if_not(text, [](unsigned char c) {
@@ -46,8 +46,9 @@ std::string scheme_of(const Location& location) {
   const std::string_view rest(end, text.end());
   if (rest != ":" && !rest.starts_with(":/")) return "";
   std::string scheme = lowercase({text.begin(), end});
-  // Taking a URL's parent and joining it again leaves one slash or none, and so does Python's Path.
-  const bool is_known = kRemoteStores.contains(scheme) || kWaysRound.contains(scheme);
+  // A known scheme needs no "//", because taking a URL's parent and joining it again leaves one
+  // slash or none, and so does Python's Path.
+  const bool is_known = kRemoteStores.contains(scheme) || kAdviceByScheme.contains(scheme);
   return rest.starts_with("://") || is_known ? scheme : "";
 }
 
@@ -62,10 +63,10 @@ Store& store_of(const Location& location) {
   if (const auto found = mounts.find(scheme); found != mounts.end()) return *found->second;
   if (const auto found = kRemoteStores.find(scheme); found != kRemoteStores.end())
     return found->second();
-  const auto known = kWaysRound.find(scheme);
+  const auto known = kAdviceByScheme.find(scheme);
   fail(ErrorKind::unsupported, "ckavg reads s3://, gs://, hf:// and https://, but not {}://. {}",
        scheme,
-       known != kWaysRound.end()
+       known != kAdviceByScheme.end()
            ? known->second
            : "Mount that store or, if it speaks S3's protocol, use s3:// with AWS_ENDPOINT_URL");
 }

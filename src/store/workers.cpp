@@ -7,7 +7,8 @@
 namespace ckavg {
 namespace {
 
-// In the whole process. Ten inputs that are opened at once must not start ten full sets.
+// The number of threads in all pools. Ten inputs that are opened at once must not start ten full
+// pools.
 std::atomic<size_t> all_threads = 0;
 
 }  // namespace

@@ -10,11 +10,11 @@
 
 namespace ckavg {
 
-/// How many reads or requests may be in flight at once.
+/// Returns how many reads or requests may be in flight at once.
 unsigned most_in_flight();
 
-/// Threads for tasks that mostly wait for a store. One is started whenever a task would otherwise
-/// have to queue, so their number follows the store's delay.
+/// A thread pool for tasks that mostly wait for a store. A thread is added, up to a limit, whenever
+/// a task would otherwise queue, so the pool grows with the store's latency.
 class Workers {
  public:
   Workers() = default;
@@ -22,7 +22,7 @@ class Workers {
   Workers& operator=(const Workers&) = delete;
   ~Workers() { stop(); }
 
-  /// Tasks start in the order that they were added. They must not throw.
+  /// Queues a task, which must not throw. Tasks start in the order that they were added.
   void add(std::function<void()> task);
 
   /// Drops the tasks that have not started, interrupts the others, and waits for them.

@@ -19,7 +19,7 @@ namespace {
 constexpr const char* kTokenServer = "https://oauth2.googleapis.com/token";
 constexpr int64_t kHour = 3600;
 
-// A token goes into a header, where a line break would start another one.
+// Whether `text` is safe in an HTTP header, where a line break would start another header.
 bool is_one_word(const std::string& text) {
   return !text.empty() && std::ranges::all_of(text, [](char c) { return c > ' ' && c <= '~'; });
 }
@@ -88,10 +88,10 @@ class CredentialsFile {
                                 .headers = {"Content-Type: application/x-www-form-urlencoded"},
                                 .body = form};
     const http::Response response =
-        http::persist(purpose(), [&] { return http::attempt(request); });
+        http::with_retries(purpose(), [&] { return http::attempt(request); });
     if (const std::optional<AccessToken> token = token_in(response)) return *token;
     if (response.fault != http::Response::Fault::none) purpose().fail(response);
-    // Only the error's code is shown, since its description may repeat the request.
+    // Show only the error's code, since the error's description may repeat the request's secrets.
     purpose().fail(Cause::denied,
                    fmt::format("Google gives no token ({}). {}",
                                quote(text_of(parse_object(response.body), "error")), advice));
@@ -114,7 +114,7 @@ class CredentialsFile {
                                  "application-default print-access-token' gives no token",
                                  quote(get("type"))));
     }
-    // gcloud does not say how long the token lasts. It usually is an hour.
+    // gcloud does not say how long the token lasts. The usual lifetime is an hour.
     return {.text = printed, .expires = std::time(nullptr) + (kHour / 2)};
   }
 
@@ -131,8 +131,8 @@ std::optional<AccessToken> token_of_machine() {
       .headers = {"Metadata-Flavor: Google"},
       .bypasses_proxy = true,
       .patience_seconds = 3};
-  // Outside Google's cloud nothing answers, so only a server that has answered is asked again.
-  return token_in(http::persist({"get a token from", "Google's metadata server"}, [&] {
+  // Outside Google's cloud nothing answers, so retry only if a server has answered.
+  return token_in(http::with_retries({"get a token from", "Google's metadata server"}, [&] {
     const http::Response response = http::attempt(request);
     return response.status == 0 ? http::Response() : response;
   }));
@@ -143,7 +143,8 @@ std::optional<AccessToken> token_of_machine() {
 std::optional<AccessToken> find_access_token() {
   const std::string named = environment({"GOOGLE_APPLICATION_CREDENTIALS"});
   if (!named.empty() && !is_file(named)) {
-    fail(ErrorKind::usage, "GOOGLE_APPLICATION_CREDENTIALS should name a file, and names none");
+    fail(ErrorKind::usage,
+         "GOOGLE_APPLICATION_CREDENTIALS should name a file, but there is no file at that path");
   }
   const std::string folder = environment({"CLOUDSDK_CONFIG"});
   const std::string usual = (folder.empty() ? environment({"HOME"}) + "/.config/gcloud" : folder) +

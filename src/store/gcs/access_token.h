@@ -15,9 +15,10 @@ struct AccessToken {
   bool operator==(const AccessToken&) const = default;
 };
 
-/// Looks where Google's libraries do: in the credentials file, and else at the metadata server.
-/// With no token, requests are anonymous, which a public bucket accepts. If the file is there and
-/// gives no token, this throws: going on would act under the machine's identity.
+/// Looks for a token where Google's libraries do: in the credentials file, and else at the metadata
+/// server. Returns nullopt if there is none, and requests are then anonymous, which a public bucket
+/// accepts. Throws if the file exists but yields no token, since falling back would act under the
+/// machine's identity.
 std::optional<AccessToken> find_access_token();
 
 }  // namespace ckavg::gcs

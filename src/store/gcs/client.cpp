@@ -27,7 +27,7 @@ std::string find_origin() {
   return origin.ends_with(kApi) ? origin.substr(0, origin.size() - kApi.size()) : origin;
 }
 
-// A download's error is plain text, and any other is JSON.
+// Returns an error response's message. A download's error is plain text, and any other is JSON.
 std::string message_in(const Response& response) {
   const Json answer = parse_object(response.body);
   return answer.empty() ? response.body : text_of(field_of(answer, "error"), "message");
@@ -40,7 +40,8 @@ Metadata Metadata::of(const Json& resource) {
   found.mark = text_of(field_of(resource, "metadata"), kMarkField);
   found.crc32c = text_of(resource, "crc32c");
   found.encoding = text_of(resource, "contentEncoding");
-  // `updated` also changes with the metadata, as when a lifecycle rule changes the storage class.
+  // Prefer `timeCreated`, because `updated` also changes with the metadata, as when a lifecycle
+  // rule changes the storage class.
   const std::string created = text_of(resource, "timeCreated");
   const std::string size = text_of(resource, "size");
   // An object that was composed has no MD5.
@@ -89,7 +90,7 @@ std::string Client::path_of(const std::string& key) const {
                      http::percent_encode(key));
 }
 
-// A redirection is never followed, since that would take the token to another host.
+// Never follows a redirect, since that would send the token to another host.
 Response Client::attempt(const Call& call) {
   Query query = call.query;
   if (!user_project_.empty()) query["userProject"] = user_project_;
@@ -108,20 +109,20 @@ Response Client::attempt(const Call& call) {
   if (response.status == 401 && token && token_.replace(*token)) {
     response = attempt_as(token_.current());
   }
-  if (response.status / 100 == 2) has_let_in_ = true;
-  // One name takes one write a second, so a shorter pause would only use up the attempts.
+  if (response.status / 100 == 2) has_had_success_ = true;
+  // Google allows one write a second to each name, so a shorter pause would only waste attempts.
   if (response.status == 429 && call.request.method != "GET") {
     response.headers.emplace("retry-after", "1");
   }
   if (response.status == 400 && contains(lowercase(message_in(response)), "crc32c")) {
     response.fault = Response::Fault::transient;
-    response.reason = "the bytes arrive with another CRC32C than they were sent with";
+    response.reason = "the bytes arrive with a different CRC32C than they were sent with";
   }
   return response;
 }
 
 Response Client::send(std::string_view action, const std::string& key, const Call& call) {
-  return http::persist({action, url_of(key)}, [&] { return attempt(call); });
+  return http::with_retries({action, url_of(key)}, [&] { return attempt(call); });
 }
 
 void Client::refuse(std::string_view action, const std::string& key, const Response& response) {
@@ -180,7 +181,7 @@ std::optional<Metadata> Client::describe(const std::string& key) {
 
 Response Client::insert(const std::string& key, std::string_view bytes, const std::string& mark,
                         const std::optional<Version>& seen, const objects::Guard& guard) {
-  static_cast<void>(path_of(key));  // That refuses a name which JSON cannot hold.
+  static_cast<void>(path_of(key));  // Throws for a name that JSON cannot hold.
   Json resource = new_resource(mark, objects::in_base64(checksum(Crc::crc32c, bytes)));
   resource["name"] = key;
   const std::string boundary = objects::unique_word();

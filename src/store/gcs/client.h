@@ -17,13 +17,13 @@ namespace ckavg::gcs {
 using Query = std::map<std::string, std::string>;
 
 struct Call {
-  std::string path;  ///< Encoded, and from the server's root.
+  std::string path;  ///< Percent-encoded, and relative to the server's root.
   Query query;
-  http::Request request;  ///< All but its URL and its token.
+  http::Request request;  ///< The client adds the URL and the token.
   objects::Guard guard;
 };
 
-/// What the server says of an object. The version's tag is the object's generation.
+/// An object's metadata, as the server reports it. The version's tag is the object's generation.
 struct Metadata : objects::MarkedVersion {
   std::string crc32c;  ///< In Base64.
   std::string encoding;
@@ -32,7 +32,7 @@ struct Metadata : objects::MarkedVersion {
   static Metadata of(const Json& resource);
 };
 
-/// The key of the custom metadata that holds an upload's mark.
+/// The key of the custom metadata that holds an upload's mark (see `objects::MarkedVersion`).
 constexpr const char* kMarkField = "ckavg-upload";
 
 class Client {
@@ -41,30 +41,32 @@ class Client {
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] std::string url_of(const std::string& key) const;
-  [[nodiscard]] bool has_let_in() const { return has_let_in_; }
+  [[nodiscard]] bool has_had_success() const { return has_had_success_; }
 
-  /// The path of an object, or with no key that of the bucket's objects.
+  /// Returns the API path of an object or, if `key` is empty, of the bucket's collection of
+  /// objects.
   [[nodiscard]] std::string path_of(const std::string& key = "") const;
 
-  /// One attempt, and a second with a new token if the server rejects the first.
+  /// Makes one attempt, and a second with a new token if the server rejects the first token.
   http::Response attempt(const Call& call);
 
-  /// Makes attempts until one is not transient. `action` and `key` are for the message.
+  /// Sends `call`, and retries transient failures. `action` and `key` are for the error message.
   http::Response send(std::string_view action, const std::string& key, const Call& call);
 
-  /// Throws, and says what to set.
+  /// Throws the Error for a failed response, with advice on which setting to change.
   [[noreturn]] void refuse(http::Purpose purpose, const http::Response& response);
   [[noreturn]] void refuse(std::string_view action, const std::string& key,
                            const http::Response& response);
 
-  /// Empty if there is no such object.
+  /// Returns the object's metadata, or nullopt if there is no such object.
   std::optional<Metadata> describe(const std::string& key);
 
-  /// Writes a whole object by one request, if the key is as `seen`.
+  /// Writes a whole object in one request, on the condition `condition_of(seen)`.
   http::Response insert(const std::string& key, std::string_view bytes, const std::string& mark,
                         const std::optional<Version>& seen, const objects::Guard& guard);
 
-  /// False if a condition in `query` failed. An object that is gone already counts as deleted.
+  /// Deletes an object. Returns false if a condition in `query` failed. An object that is already
+  /// gone counts as deleted.
   bool erase(const std::string& key, Query query, const objects::Guard& guard);
 
  private:
@@ -72,14 +74,15 @@ class Client {
   std::string origin_;
   std::string user_project_;
   http::Renewing<AccessToken> token_;
-  std::atomic<bool> has_let_in_ = false;
+  std::atomic<bool> has_had_success_ = false;
 };
 
-/// The query by which a request succeeds only on the version that was seen, or only on nothing.
+/// Returns the query that makes a request succeed only if the object's version is `seen` or, for
+/// nullopt, only if the object does not exist.
 Query condition_of(const std::optional<Version>& seen);
 
-/// The metadata of a new object. The server rejects bytes that do not have the checksum, unless
-/// that is empty.
+/// Returns the metadata for a new object. Unless `crc32c` is empty, the server rejects bytes that
+/// do not have that checksum.
 Json new_resource(const std::string& mark, const std::string& crc32c);
 
 }  // namespace ckavg::gcs

@@ -73,18 +73,19 @@ class GcsBucket final : public objects::Bucket {
   [[nodiscard]] std::string url_of(const std::string& key) const override {
     return client_.url_of(key);
   }
-  [[nodiscard]] bool has_let_in() const override { return client_.has_let_in(); }
+  [[nodiscard]] bool has_had_success() const override { return client_.has_had_success(); }
   [[nodiscard]] bool uploads_pieces() const override { return true; }
 
-  // Conditions are part of this API, and a test would use up the lock's one write a second.
+  // Conditional writes are part of this API, and testing them would use up the one write a second
+  // that the lock object allows.
   [[nodiscard]] Conditions conditions() const override { return Conditions::heeded; }
 
   std::optional<objects::MarkedVersion> head(const std::string& key) override {
     return client_.describe(key);
   }
 
-  // A download does not state all of the metadata, so this takes two requests. If the object is
-  // replaced between them, it starts again.
+  // Takes two requests, because a download does not report all of the metadata. Starts again if the
+  // object is replaced between the two.
   SourcePtr open(const std::string& key, std::string label) override {
     constexpr int kMostTries = 5;
     const http::Purpose purpose{"open", label};
@@ -117,7 +118,8 @@ class GcsBucket final : public objects::Bucket {
 
   void discard(const std::string& key) override { client_.erase(key, {}, {}); }
 
-  // The lock's text is also its mark, so one request gives the text, the generation and the age.
+  // The lock's text is also stored as its mark, in the metadata, so one request returns the text,
+  // the generation and the age.
   std::optional<objects::LockObject> read_lock(const std::string& key) override {
     const std::optional<Metadata> found = client_.describe(key);
     if (!found) return std::nullopt;
@@ -132,9 +134,10 @@ class GcsBucket final : public objects::Bucket {
   }
 
  private:
-  // A missing bucket and a missing object both give 404, and a listing tells them apart.
+  // Throws if the bucket does not exist. A missing bucket and a missing object both give 404, and a
+  // listing tells them apart.
   void check_exists() try {
-    if (!has_let_in()) list("", objects::Depth::first_object);
+    if (!has_had_success()) list("", objects::Depth::first_object);
   } catch (const objects::Forbidden&) {  // NOLINT(bugprone-empty-catch): so the bucket exists.
   }
 

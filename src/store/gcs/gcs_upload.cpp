@@ -1,6 +1,7 @@
-// A resumable upload takes its bytes only in order, and the XML API's multipart upload takes no
-// condition. So each part goes up as an object of its own, a piece, and the server composes the
-// pieces 32 at a time. The last compose makes the object appear, and has the condition.
+// A resumable upload accepts bytes only in order, and the XML API's multipart upload cannot be
+// conditional. So each part is uploaded as a separate object, called a piece, and the server
+// composes the pieces 32 at a time. The last compose request carries the condition, and publishes
+// the object.
 //
 // The CRC32C of each piece is compared with the server's, and so is that of each compose.
 
@@ -29,7 +30,7 @@ struct Piece {
   uint32_t crc = 0;
 };
 
-// The size and the checksum of pieces that follow each other.
+// Returns the total size and the checksum of consecutive pieces.
 Piece joined(std::span<const Piece> pieces) {
   Piece whole;
   for (const Piece& piece : pieces) {
@@ -39,7 +40,8 @@ Piece joined(std::span<const Piece> pieces) {
   return whole;
 }
 
-// The request refers to `body`. The server may say nothing while it copies.
+// Returns a POST request that points into `body`, which must outlive it. The timeout is long, since
+// the server may be silent while it copies.
 http::Request posting(const std::string& body) {
   return {.method = "POST",
           .headers = {"Content-Type: application/json"},
@@ -52,8 +54,8 @@ class GcsUpload final : public objects::Upload {
   GcsUpload(Client& client, objects::NewObject object, objects::Outbox& outbox)
       : Upload(std::move(object), outbox), client_(client), pieces_(part_count()) {}
 
-  // Within one location and storage class the server copies at once, so this can wait.
-  void copy_from(objects::Original original) override { original_ = std::move(original); }
+  // Leaves the copying to `publish`. Within one location and storage class, a copy is immediate.
+  void copy_from(objects::CopySource original) override { original_ = std::move(original); }
 
   std::optional<Version> publish(const std::optional<Version>& seen,
                                  const objects::Guard& guard) override {
@@ -70,13 +72,13 @@ class GcsUpload final : public objects::Upload {
     const Json answer = parse_object(response.body);
     Metadata made = Metadata::of(original_ ? field_of(answer, "resource") : answer);
     if (!response.is_ok() || made.version.tag.empty()) {
-      // An attempt whose answer was lost may have published the object, and the next then failed.
+      // An attempt whose response was lost may have published the object, so that the retry failed.
       made = client_.describe(key).value_or(Metadata());
       if (made.mark != object().mark && response.status == 412) return std::nullopt;
       if (made.mark != object().mark) refuse(response);
     }
     if (!original_) {
-      check_is_sound(made, is_held() ? checksum(Crc::crc32c, held_bytes()) : joined(pieces_).crc);
+      check_stored_crc(made, is_held() ? checksum(Crc::crc32c, held_bytes()) : joined(pieces_).crc);
     }
     const ContextScope tidying(Context::for_tidying_up());
     abort();
@@ -97,7 +99,7 @@ class GcsUpload final : public objects::Upload {
 
  private:
   [[noreturn]] void refuse(const http::Response& response) {
-    if (response.status == 404 && !keys_.empty() && client_.has_let_in()) {
+    if (response.status == 404 && !keys_.empty() && client_.has_had_success()) {
       fail(ErrorKind::io,
            "cannot write {}: a piece of it was deleted from {}. Run the command again",
            quote(client_.url_of(object().key)), quote(client_.url_of(object().pieces_prefix)));
@@ -105,24 +107,27 @@ class GcsUpload final : public objects::Upload {
     client_.refuse("write", object().key, response);
   }
 
-  // Google checks this before it publishes. Another server may not have.
-  void check_is_sound(const Metadata& made, uint32_t crc) {
+  // Deletes the published object and throws, unless its checksum is `crc`. Google checks the
+  // checksum before publishing, but another server may not.
+  void check_stored_crc(const Metadata& made, uint32_t crc) {
     if (made.crc32c == objects::in_base64(crc)) return;
     client_.erase(object().key, condition_of(made.version), {});
     fail(ErrorKind::io, "the server stored {} with a wrong CRC32C, so ckavg has deleted it again",
          quote(client_.url_of(object().key)));
   }
 
-  // The key is noted before it is written, because a request that fails may still take effect.
+  // Returns the key for a new piece. The key is noted for cleanup before it is written, because a
+  // request that fails may still take effect.
   std::string new_key() {
     const std::scoped_lock lock(mutex_);
     return keys_.emplace_back(objects::new_piece_key(object().pieces_prefix));
   }
 
-  // Gives `piece` a key, at which `make` has the server store it.
+  // Assigns `piece` a key, and calls `make` to create the object there. Retries if the CRC32C is
+  // wrong.
   Piece store(Piece piece, const std::function<http::Response(const std::string& key)>& make) {
     piece.key = new_key();
-    const http::Response last = http::persist({"write", client_.url_of(object().key)}, [&] {
+    const http::Response last = http::with_retries({"write", client_.url_of(object().key)}, [&] {
       http::Response response = make(piece.key);
       const Metadata made = Metadata::of(parse_object(response.body));
       if (response.is_ok() && made.crc32c != objects::in_base64(piece.crc)) {
@@ -169,8 +174,9 @@ class GcsUpload final : public objects::Upload {
     pieces_ = std::move(larger);
   }
 
-  // Between locations or storage classes, each request copies only some of the object.
-  http::Response rewrite(const objects::Original& from, const std::optional<Version>& seen,
+  // Has the server copy an object. Between locations or storage classes, each request copies only
+  // some of the bytes.
+  http::Response rewrite(const objects::CopySource& from, const std::optional<Version>& seen,
                          const objects::Guard& guard) {
     const std::string body = new_resource(object().mark, "").dump();
     Call call{.path = fmt::format("/storage/v1/b/{}/o/{}/rewriteTo/b/{}/o/{}", from.bucket->name(),
@@ -196,10 +202,10 @@ class GcsUpload final : public objects::Upload {
   }
 
   Client& client_;
-  std::optional<objects::Original> original_;
-  std::vector<Piece> pieces_;  // Together they are the object.
+  std::optional<objects::CopySource> original_;
+  std::vector<Piece> pieces_;  // In order, these make up the object.
   std::mutex mutex_;
-  std::vector<std::string> keys_;  // Of every piece that may be on the server.
+  std::vector<std::string> keys_;  // The key of every piece that may be on the server.
 };
 
 }  // namespace

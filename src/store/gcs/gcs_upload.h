@@ -7,7 +7,8 @@
 
 namespace ckavg::gcs {
 
-/// Pieces that are composed, or one request for an object that is held in memory.
+/// Starts an upload, which composes the object from separately uploaded pieces. An object that is
+/// held in memory takes one request instead.
 std::unique_ptr<objects::Upload> start_upload(Client& client, objects::NewObject object,
                                               objects::Outbox& outbox);
 

@@ -9,21 +9,21 @@ namespace ckavg::gcs {
 
 using Json = nlohmann::json;
 
-/// An empty object if the text is not a JSON object.
+/// Parses `text`. Returns an empty object if the text is not a JSON object.
 inline Json parse_object(const std::string& text) {
   Json parsed = Json::parse(text, nullptr, false);
   if (!parsed.is_object()) return Json::object();
   return parsed;
 }
 
-/// Null if `object` is no object, or lacks the field.
+/// Returns the field, or JSON null if `object` is not an object or lacks the field.
 inline const Json& field_of(const Json& object, const char* name) {
   static const Json none;
   return object.contains(name) ? object.at(name) : none;
 }
 
-/// A string, or a whole number as text, since Google and its emulators differ in which they send.
-/// Empty for anything else.
+/// Returns a string or integer field as text, since Google and its emulators differ in which type
+/// they send. Returns "" for anything else.
 inline std::string text_of(const Json& object, const char* name) {
   const Json& value = field_of(object, name);
   if (value.is_number_integer()) return value.dump();

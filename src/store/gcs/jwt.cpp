@@ -14,7 +14,7 @@ using Bytes = std::vector<unsigned char>;
 
 Bytes bytes_of(const std::string& text) { return {text.begin(), text.end()}; }
 
-// The form of Base64 that is safe in a URL, with no padding.
+// Encodes `bytes` as URL-safe Base64, with no padding.
 std::string in_base64url(const Bytes& bytes) {
   Bytes digits((2 * bytes.size()) + 5);
   const int count = EVP_EncodeBlock(digits.data(), bytes.data(), static_cast<int>(bytes.size()));

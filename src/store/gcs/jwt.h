@@ -5,8 +5,8 @@
 
 namespace ckavg::gcs {
 
-/// A JSON Web Token, signed with RS256. `header` and `claims` are JSON. Empty if `private_key` is
-/// not an RSA key in PEM.
+/// Returns a JSON Web Token, signed with RS256. `header` and `claims` are JSON. Returns nullopt if
+/// `private_key` is not an RSA key in PEM.
 std::optional<std::string> signed_jwt(const std::string& header, const std::string& claims,
                                       const std::string& private_key);
 

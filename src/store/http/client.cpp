@@ -25,10 +25,10 @@ using Fault = Response::Fault;
 // to be down for a moment.
 std::atomic<bool> has_had_answer = false;
 
-// A place among the requests that are in flight.
-class Turn {
+// Holds one of the limited slots for requests in flight. The constructor waits for a free slot.
+class RequestSlot {
  public:
-  Turn() {
+  RequestSlot() {
     static const unsigned most = most_in_flight();
     std::unique_lock lock(mutex);
     while (!freed.wait_for(lock, std::chrono::milliseconds(100), [] { return taken < most; })) {
@@ -38,9 +38,9 @@ class Turn {
     }
     ++taken;
   }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() {
+  RequestSlot(const RequestSlot&) = delete;
+  RequestSlot& operator=(const RequestSlot&) = delete;
+  ~RequestSlot() {
     const std::scoped_lock lock(mutex);
     --taken;
     freed.notify_one();
@@ -61,7 +61,8 @@ int64_t count_setting(const char* name, int64_t usual) {
   return *count;
 }
 
-// libcurl knows only where the certificates were on the machine that built it.
+// Returns the path of the CA bundle, or "" if none is found. libcurl knows only where the bundle
+// was on the machine that built libcurl.
 std::string find_certificates() {
   std::string named = environment({"CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"});
   if (!named.empty()) return named;
@@ -72,7 +73,8 @@ std::string find_certificates() {
   return {};
 }
 
-// In seconds, or 0 if the server names no time. The Hub says it as "RateLimit: ...;t=SECONDS".
+// Returns the seconds that the server asks us to wait, or 0 if it names no time. The Hugging Face
+// Hub uses the header "RateLimit: ...;t=SECONDS".
 double wait_asked_for(const Response& response) {
   static const Pattern reset(R"(.*[;, ]t=(\d{1,9}).*)");
   const std::string after = response.header("retry-after");
@@ -117,7 +119,7 @@ Response attempt(Request request) {
     request.certificates = find_certificates();
   }
   request.patience_seconds = count_setting("CKAVG_TIMEOUT", request.patience_seconds);
-  // The caller's function may throw, and an exception must not pass through libcurl.
+  // The user's `should_stop` callback may throw, and an exception must not pass through libcurl.
   std::exception_ptr stop;
   request.should_stop = [&] {
     try {
@@ -128,7 +130,7 @@ Response attempt(Request request) {
     return stop != nullptr;
   };
   const Transport& functions = transport();
-  const Turn turn;
+  const RequestSlot slot;
   Response response = functions.exchange(request);
   if (stop) std::rethrow_exception(stop);
   if (response.status != 0) has_had_answer = true;
@@ -182,13 +184,13 @@ void Backoff::after(const Response& failed) {
     purpose_.fail(Cause::transient,
                   fmt::format("{}. That was attempt {}", describe(failed), failures_));
   }
-  // Requests that failed together should not all come back together.
+  // Add jitter, so that requests that failed together are not all retried together.
   std::random_device random;
   const double pause = std::min(kFirstPause * std::exp2(failures_ - 1), kLongestPause);
   pause_for(std::max(asked, 0.0) + std::uniform_real_distribution(pause / 2, pause)(random));
 }
 
-Response persist(Purpose purpose, const std::function<Response()>& make_attempt) {
+Response with_retries(Purpose purpose, const std::function<Response()>& make_attempt) {
   for (Backoff backoff(purpose);;) {
     Response response = make_attempt();
     if (!is_transient(response)) return response;

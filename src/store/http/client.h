@@ -1,7 +1,7 @@
-// Making requests: how many at once, what is tried again, and where a redirection may lead.
+// Makes HTTP requests: limits how many are in flight, retries failures, and follows redirects.
 //
-// No message ever shows a URL that was sent, since that may be signed. Each shows the location that
-// the user gave.
+// No message ever shows a URL that was sent, since the URL may be signed. Messages show the
+// location that the user gave.
 #pragma once
 
 #include <functional>
@@ -13,10 +13,11 @@
 
 namespace ckavg::http {
 
-/// A listing's pages may be empty, so the limit on its names does not bound them.
+/// The most pages of a listing. Pages may be empty, so the limit on names does not bound their
+/// number.
 constexpr size_t kMostPages = 20'000;
 
-/// What a request is for, as in "cannot read 's3://bucket/key'".
+/// What a request is for. Error messages start with it, as in "cannot read 's3://bucket/key'".
 struct Purpose {
   std::string_view action;
   std::string_view location;
@@ -25,34 +26,35 @@ struct Purpose {
 
   [[noreturn]] void fail(Cause cause, std::string_view why) const;
 
-  /// For a response that the caller has no better words for.
+  /// Throws a generic Error for a failed response, when the caller has no more specific message.
   [[noreturn]] void fail(const Response& response) const;
 };
 
-/// One attempt. It waits its turn if too many are in flight, and throws only if it is stopped.
+/// Sends the request once, and first waits if too many are in flight. A failed exchange is reported
+/// in the response. Throws on an interrupt, a bad setting, or a transport that cannot be loaded.
 Response attempt(Request request);
 
-/// The same with one more header, unless `credentials` is empty.
+/// Like `attempt`, but adds `credentials` as a header unless it is empty.
 Response attempt_with(Request request, const std::string& credentials);
 
-/// The same, but it follows redirections. `credentials` goes only to the origin of
-/// the request's own URL. That URL becomes the one that answered.
+/// Like `attempt_with`, but follows redirects. Sends `credentials` only to the origin of the
+/// request's first URL. Sets `request.url` to the URL that finally answered.
 Response attempt_following(Request& request, const std::string& credentials);
 
-/// Goes on from `response`, which answered `request`, for as long as there are redirections.
+/// Follows redirects as `attempt_following` does, starting from the `response` to `request`.
 Response follow(Request& request, Response response, const std::string& credentials);
 
 bool is_transient(const Response& response);
 
-/// The pauses between the attempts at one request.
+/// Exponential backoff between the attempts at one request.
 class Backoff {
  public:
   explicit Backoff(Purpose purpose) : purpose_(purpose) {}
 
-  /// Waits until it is time to try again. If there have been too many attempts, it throws.
+  /// Waits until it is time to try again. Throws if there have been too many attempts.
   void after(const Response& failed);
 
-  /// For when an attempt has got somewhere before it failed.
+  /// Restarts the count of failures. Call this when an attempt made progress before it failed.
   void reset() { failures_ = 0; }
 
  private:
@@ -60,7 +62,8 @@ class Backoff {
   int64_t failures_ = 0;
 };
 
-/// Makes attempts until one gives a response that is not transient.
-Response persist(Purpose purpose, const std::function<Response()>& make_attempt);
+/// Calls `make_attempt` until the response is not a transient failure, and returns that response.
+/// Throws after too many attempts.
+Response with_retries(Purpose purpose, const std::function<Response()>& make_attempt);
 
 }  // namespace ckavg::http

@@ -31,7 +31,8 @@ std::optional<ContentRange> range_of(const Response& response) {
   return ContentRange{number(0), number(1) - number(0) + 1, number(2)};
 }
 
-// Ceph and SeaweedFS store the "aws-chunked" of boto3's request, though the bytes are plain.
+// "aws-chunked" does not count: Ceph and SeaweedFS store that encoding from boto3's upload request,
+// though the bytes are plain.
 bool is_compressed(const Response& response) {
   return std::ranges::any_of(split(response.header("content-encoding"), ','), [](const auto& word) {
     return !is_one_of(lowercase(trimmed(word)), {"", "identity", "aws-chunked"});
@@ -49,7 +50,7 @@ class RemoteFile final : public Source {
         resource_(std::move(resource)),
         head_(std::move(first.body)),
         ledger_(Crc::crc32c, size) {
-    // The figure only has to be long enough to put all of the buffer to use.
+    // The nominal latency only has to be long enough for ReadAhead to use its whole buffer.
     set_delay(std::chrono::seconds(1));
     verify(0, head_);
     if (resource_->is_immutable() || resource_->pins_version()) return;
@@ -57,7 +58,8 @@ class RemoteFile final : public Source {
     date_ = first.header("last-modified");
   }
 
-  // A read that was made ahead and never used would hide its failure.
+  // Checks the CRC again, because a mismatch that a prefetch found is lost if nobody uses its
+  // bytes.
   void check_unchanged() const override { check_crc(); }
 
   void check_in_place() const override {
@@ -75,7 +77,8 @@ class RemoteFile final : public Source {
     }
   }
 
-  // Enters the bytes that no earlier read has given.
+  // Adds the bytes that no earlier read has covered to the file's CRC32C, and checks the CRC once
+  // it is complete.
   void verify(uint64_t offset, std::string_view bytes) const {
     if (!resource_->crc32c()) return;
     for (const auto& gap : ledger_.gaps()) {
@@ -95,7 +98,8 @@ class RemoteFile final : public Source {
                                   "states. They were damaged on the way, so run the command again");
   }
 
-  // What arrived before a connection broke is kept, and only the rest is asked for again.
+  // Fills `out` from the server. If the connection breaks, keeps the bytes that arrived and
+  // requests only the rest.
   void request(uint64_t offset, std::span<char> out) const {
     const Purpose purpose{"read", label()};
     for (Backoff backoff(purpose); !out.empty();) {
@@ -106,7 +110,7 @@ class RemoteFile final : public Source {
         request.headers.push_back("If-Unmodified-Since: " + date_);
       }
       Response response = resource_->attempt(std::move(request));
-      check_is_wanted(response, offset, out.size());
+      check_range_response(response, offset, out.size());
       if (response.status / 100 != 2 && !is_transient(response))
         resource_->refuse(purpose, response);
       offset += response.received;
@@ -117,14 +121,15 @@ class RemoteFile final : public Source {
         response.reason = "the server sends less than was asked";
       }
       if (!is_transient(response)) purpose.fail(response);
-      // A trickle is no progress, or a failing server could hold the work for ever.
+      // A trickle does not count as progress, or a failing server could hold up the work for ever.
       if (response.received >= out.size() / 16 && response.received > 0) backoff.reset();
       backoff.after(response);
     }
   }
 
-  // A server or a proxy may ignore the condition or the range, so the answer is checked as well.
-  void check_is_wanted(const Response& response, uint64_t offset, uint64_t count) const {
+  // Throws unless the response has the requested range of the opened version. A server or a proxy
+  // may ignore the request's condition or range.
+  void check_range_response(const Response& response, uint64_t offset, uint64_t count) const {
     const bool has_data = response.status / 100 == 2;
     const std::optional<ContentRange> range = range_of(response);
     const std::string etag = response.header("etag");
@@ -137,7 +142,7 @@ class RemoteFile final : public Source {
            quote(label()));
     }
     if (!has_data || (range && range->start == offset && range->size <= count)) return;
-    // An answer that broke off within its headers has given nothing, and is asked for again.
+    // A response that broke off within its headers has delivered nothing, and is retried.
     if (response.received == 0 && is_transient(response)) return;
     Purpose{"read", label()}.fail(Cause::other, "the server sends other bytes than were asked for");
   }
@@ -175,7 +180,7 @@ std::string Link::target() {
   return target_;
 }
 
-// Empty if the target is of no use.
+// Sends `request` to `target`. Returns nullopt if `target` is empty or seems to have expired.
 std::optional<Response> Link::attempt_at(const std::string& target, Request request) const {
   if (target.empty()) return std::nullopt;
   request.url = target;
@@ -187,7 +192,8 @@ std::optional<Response> Link::attempt_at(const std::string& target, Request requ
   return response;
 }
 
-// Replaces the target that was refused. The other threads wait, and then use the new one.
+// Replaces the `refused` target with a fresh one, found by HEAD. Other threads wait, and then use
+// the new target. Returns the response of a transient failure, and otherwise an empty response.
 Response Link::resolve(const std::string& refused) {
   constexpr int kMostSteps = 5;
   const std::scoped_lock lock(mutex_);
@@ -222,15 +228,15 @@ Response Link::attempt(Request request) {
   return response;
 }
 
-// Not with HEAD, which a URL that is signed for GET refuses.
+// Uses GET and not HEAD, since a URL that is signed for GET refuses HEAD.
 SourcePtr open_remote(std::string label, std::unique_ptr<Resource> resource) {
   const Purpose purpose{"open", label};
-  // A small file is accepted whole from a server that knows no ranges.
+  // Accept a small file whole from a server that does not support ranges.
   Request request{.headers = {range_header(0, kHeadSize)}, .longest_body = uint64_t{1} << 20U};
-  Response first = persist(purpose, [&] { return resource->attempt(request); });
+  Response first = with_retries(purpose, [&] { return resource->attempt(request); });
   if (first.status == 416) {  // An empty file has no first byte.
     request.headers.clear();
-    first = persist(purpose, [&] { return resource->attempt(request); });
+    first = with_retries(purpose, [&] { return resource->attempt(request); });
   }
   if (first.status == 200 && first.fault == Response::Fault::too_long) {
     fail(ErrorKind::unsupported,

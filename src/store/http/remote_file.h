@@ -1,4 +1,4 @@
-// A file on a server, read by ranges that are all of one version.
+// Reads a file on a server by range requests, and makes sure that all ranges are of one version.
 #pragma once
 
 #include <atomic>
@@ -12,11 +12,11 @@
 
 namespace ckavg::http {
 
-/// How much of a file is fetched on opening it. That is enough to tell the format, and holds most
-/// configs whole. A run may have thousands of files.
+/// How many bytes are fetched when a file is opened: enough to tell the format and to hold most
+/// configs whole, but few, since a training run may have thousands of files.
 constexpr uint64_t kHeadSize = 4096;
 
-/// How a store asks for one of its files.
+/// The interface by which each store makes the requests for one of its files.
 class Resource {
  public:
   Resource() = default;
@@ -24,36 +24,36 @@ class Resource {
   Resource& operator=(const Resource&) = delete;
   virtual ~Resource() = default;
 
-  /// One attempt at a request, to which this adds the URL and the credentials.
+  /// Adds the URL and the credentials to `request`, and makes one attempt.
   virtual Response attempt(Request request) = 0;
 
-  /// Throws, with the store's own advice.
+  /// Throws the Error for a failed response, with advice that is specific to the store.
   [[noreturn]] virtual void refuse(Purpose purpose, const Response& response) = 0;
 
-  /// The version that the file's first response shows, with `size` in place of its length.
+  /// Returns the file's version, from its first response. `size` is the size of the whole file.
   [[nodiscard]] virtual Version version_in(const Response& response, uint64_t size) const;
 
-  /// True if its address is that of one version for good, so that reads need no condition.
+  /// Whether the URL always names the same version, so that reads need no condition.
   [[nodiscard]] virtual bool is_immutable() const { return false; }
 
-  /// True if `attempt` adds a condition of its own, which gives 412 once the file is replaced.
+  /// Whether `attempt` adds its own condition, which fails with 412 once the file is replaced.
   [[nodiscard]] virtual bool pins_version() const { return false; }
 
-  /// The CRC32C of the whole file, if the server states it. It is verified once every byte has been
-  /// read.
+  /// Returns the CRC32C of the whole file, if the server reports one. The checksum is verified once
+  /// every byte has been read.
   [[nodiscard]] virtual std::optional<uint32_t> crc32c() const { return std::nullopt; }
 };
 
-/// A URL that may redirect to a signed one. That is used for as long as it works, since asking for
-/// another one for each range would soon meet a limit on requests.
+/// A URL that may redirect to a signed URL. The signed URL is reused for as long as it works, since
+/// asking for a new one for each range would soon hit a rate limit.
 ///
-/// The Hub signs its redirection for the range that was asked. So the signed URL is asked for by a
-/// HEAD with no range, and then serves every range.
+/// The Hugging Face Hub signs its redirect for the requested range only. So the signed URL is
+/// obtained by a HEAD with no range, and then serves every range.
 class Link : public Resource {
  public:
   /// `credentials` is a header for the URL's own origin, or empty. Unless `expects_redirection`,
-  /// HEAD is tried only once a signed URL has been refused: a URL that is signed for GET refuses
-  /// it.
+  /// HEAD is tried only after a signed URL has been refused, because `url` may itself be signed for
+  /// GET and would then refuse HEAD.
   Link(std::string url, std::string credentials, bool expects_redirection = false)
       : url_(std::move(url)),
         credentials_(std::move(credentials)),
@@ -74,12 +74,12 @@ class Link : public Resource {
   std::string target_;
 };
 
-/// Asks for the file's first bytes, which also gives its size and its version.
+/// Opens a remote file by requesting its first bytes. The response also gives the size and version.
 SourcePtr open_remote(std::string label, std::unique_ptr<Resource> resource);
 
 [[noreturn]] void refuse_as_compressed(Purpose purpose, const std::string& encoding);
 
-/// The ETag of a response or a listing, without its quotes.
+/// Returns an ETag from a response or a listing, without its quotes or a "W/" prefix.
 std::string bare_tag(std::string_view etag);
 
 }  // namespace ckavg::http

@@ -1,4 +1,4 @@
-// Credentials that expire, and are fetched again in good time.
+// A cache for credentials that expire, which fetches new ones ahead of time.
 #pragma once
 
 #include <algorithm>
@@ -13,16 +13,17 @@
 
 namespace ckavg::http {
 
-/// `Credential` has a member `expires`, in seconds since 1970, which is INT64_MAX for never. Any
-/// thread may call any function.
+/// `Credential` must have a member `expires`, in seconds since 1970, or INT64_MAX for never. Any
+/// thread may call any method.
 template <typename Credential>
 class Renewing {
  public:
-  /// `fetch` gives nothing if the user has no credentials, and throws if their source fails.
+  /// `fetch` returns nullopt if the user has no credentials, and throws if their source fails.
   explicit Renewing(std::function<std::optional<Credential>()> fetch) : fetch_(std::move(fetch)) {}
 
-  /// If a renewal fails, the credential in hand is used until it expires. Once there has been a
-  /// credential, this never gives nothing, since requests would then go on without an identity.
+  /// Returns the credential, and renews it first if that is due. If a renewal fails, the cached
+  /// credential is used until it expires. Once there has been a credential, this never returns
+  /// nullopt, since requests would then continue anonymously.
   std::optional<Credential> current() {
     constexpr int64_t kPauseAfterFailure = 5;
     const std::scoped_lock lock(mutex_);
@@ -36,7 +37,8 @@ class Renewing {
     return held_;
   }
 
-  /// For when the server has rejected `used`. True if `current` now gives another credential.
+  /// Call this when the server has rejected `used`. Returns whether `current` has a different
+  /// credential to try.
   bool replace(const Credential& used) {
     std::unique_lock lock(mutex_);
     if (held_ == used && rejected_ != used) renew_at_ = 0;
@@ -49,7 +51,8 @@ class Renewing {
   [[nodiscard]] bool is_valid() const { return held_ && std::time(nullptr) < held_->expires; }
 
   void renew() {
-    // All requests wait for this, so while they could go on without it, it makes few attempts.
+    // All requests wait for the renewal, so make only a few attempts while the old credential is
+    // valid.
     Context context = current_context();
     context.is_tidying_up |= is_valid();
     const ContextScope scope(std::move(context));
@@ -59,8 +62,8 @@ class Renewing {
                   Cause::denied);
     }
     held_ = std::move(fresh);
-    // Five minutes early, or halfway through a short life. Lasting keys are read again now and
-    // then, since a program may rotate them in their file.
+    // Renew five minutes early, or halfway through a short lifetime. Keys that never expire are
+    // also read again from time to time, since a program may rotate them in their file.
     const int64_t now = std::time(nullptr);
     const int64_t life = held_ && held_->expires != INT64_MAX ? held_->expires - now : 900;
     renew_at_ = now + std::max<int64_t>(life - std::min<int64_t>(life / 2, 300), 1);

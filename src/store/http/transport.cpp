@@ -8,7 +8,8 @@
 namespace ckavg::http {
 namespace {
 
-// The program's own search path leads to it, which CMake sets for whatever links ckavg.
+// Loads the transport module from the program's run-time search path, which CMake sets for every
+// target that links ckavg.
 const Transport& load() {
   void* module = ::dlopen("libckavg_transport.so", RTLD_NOW | RTLD_LOCAL);
   const void* table = module != nullptr ? ::dlsym(module, kTransportSymbol) : nullptr;

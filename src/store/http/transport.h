@@ -1,5 +1,6 @@
-// All that ckavg takes from libcurl, aws-c-auth and pugixml. They are in a module of their own,
-// which is loaded at the first URL, so that a local run neither needs them nor waits for them.
+// The interface to libcurl, aws-c-auth and pugixml. Those libraries are linked into a separate
+// module, which is loaded when the first URL is used, so that a local run neither needs them nor
+// waits for them to load.
 #pragma once
 
 #include <cstdint>
@@ -28,22 +29,23 @@ struct Request {
   std::vector<std::string> headers;  ///< Each as "name: value".
   std::string_view body;
 
-  /// If it is not empty, this takes the body of a successful response.
+  /// If not empty, receives the body of a successful response, in place of `Response::body`.
   std::span<char> into;
-  uint64_t longest_body = uint64_t{64} << 20U;  ///< For any other body.
+  uint64_t longest_body = uint64_t{64} << 20U;  ///< The limit on the size of `Response::body`.
 
   std::optional<AwsKeys> signed_by;
   std::string region;
   std::string service = "s3";  ///< The AWS service that the signature is for.
 
-  std::string certificates;  ///< The file of those to trust. Empty for libcurl's own.
+  std::string certificates;  ///< The path of the CA bundle. Empty for libcurl's default.
   bool bypasses_proxy = false;
+  /// The timeout for connecting, and for a transfer in which no bytes move.
   long patience_seconds = 30;
   std::function<bool()> should_stop;
 };
 
 struct Response {
-  /// Why the exchange did not get to its end. The status and headers may have arrived before that.
+  /// Why the exchange did not complete. The status and headers may have arrived before the fault.
   enum class Fault : uint8_t {
     none,
     transient,    ///< A reset, a stall or a short body.
@@ -55,16 +57,16 @@ struct Response {
   };
 
   Fault fault = Fault::none;
-  std::string reason;  ///< Of the fault. It holds no part of the URL.
+  std::string reason;  ///< Describes the fault. Contains no part of the URL.
   int status = 0;
-  std::map<std::string, std::string, std::less<>> headers;  ///< By their names in lower case.
+  std::map<std::string, std::string, std::less<>> headers;  ///< Keyed by name in lower case.
   std::string body;
   uint64_t received = 0;  ///< How much of the request's `into` was filled.
   std::string redirect;   ///< The absolute URL that a redirection leads to.
 
   [[nodiscard]] bool is_ok() const { return fault == Fault::none && status / 100 == 2; }
 
-  /// Empty if there is none.
+  /// Returns the header's value, or "" if it is absent. `name` must be in lower case.
   [[nodiscard]] std::string header(std::string_view name) const {
     const auto found = headers.find(name);
     return found == headers.end() ? "" : found->second;
@@ -76,7 +78,7 @@ struct XmlElement {
   std::string text;
   std::vector<XmlElement> children;
 
-  /// That of the first child with the name. Empty if there is none.
+  /// Returns the text of the first child with this name, or "" if there is none.
   [[nodiscard]] std::string text_of(std::string_view child_name) const {
     for (const XmlElement& child : children) {
       if (child.name == child_name) return child.text;
@@ -85,23 +87,25 @@ struct XmlElement {
   }
 };
 
-/// Any thread may call any of these.
+/// The module's table of functions. Any thread may call any of them.
 struct Transport {
-  /// One request and its response. It follows no redirection, and tries nothing again.
+  /// Sends one request and returns its response. Follows no redirect, and does not retry.
   Response (*exchange)(const Request&);
 
-  /// The root, and three levels below it. It has no name if the text is not XML.
+  /// Returns the root element, with three levels below it. The root's name is empty if the text is
+  /// not XML.
   XmlElement (*parse_xml)(std::string_view);
 
-  /// The keys of the container's or the instance's role. None in a build without aws-c-auth.
+  /// Returns the keys of the container's or the instance's role. A build without aws-c-auth returns
+  /// nullopt.
   std::optional<AwsKeys> (*find_machine_keys)();
 };
 
-/// The module's one symbol is a Transport. The number in its name changes whenever this file does,
-/// so that a module from another release is refused.
+/// The name of the module's only symbol, which is a Transport. Increase the number whenever a
+/// declaration in this file changes, so that a module from another release is refused.
 constexpr const char* kTransportSymbol = "ckavg_transport_2";
 
-/// Loads the module if need be. It throws if that fails.
+/// Returns the module's functions, and loads the module on first use. Throws if loading fails.
 const Transport& transport();
 
 }  // namespace ckavg::http

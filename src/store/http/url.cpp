@@ -14,7 +14,7 @@
 namespace ckavg::http {
 namespace {
 
-// By the "+02:00" or "-0530" at the end of a time. 0 if it has none.
+// Returns the UTC offset, such as "+02:00" or "-0530", at the end of `time`, or 0 if there is none.
 int64_t seconds_east_of_utc(std::string_view time) {
   static const Pattern offset(R"(.*:\d\d(?:\.\d+)? ?([+-])(\d\d):?(\d\d))");
   const auto groups = time.ends_with('Z') ? std::nullopt : offset.match(time.substr(0, 100));

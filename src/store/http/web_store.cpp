@@ -10,8 +10,9 @@
 namespace ckavg::http {
 namespace {
 
-// A URL with a query or a password goes by an alias, "https://signed@host/path". Two that differ
-// only in what is hidden may be different files, so the second is "https://signed-2@host/path".
+// A URL with a query or a password is replaced by an alias, "https://signed@host/path". Two URLs
+// that differ only in the hidden part may be different files, so the second alias is
+// "https://signed-2@host/path". `aliases` maps each alias to its full URL.
 std::mutex aliases_mutex;
 std::map<Location, std::string> aliases;
 
@@ -20,7 +21,8 @@ bool is_alias(const Location& location) {
   return alias.match(location.native().substr(0, 40)).has_value();
 }
 
-// Empty for an alias that stands for nothing here, as does that of a file beside a signed one.
+// Returns the URL to request for `location`. Returns "" for an alias that this process did not
+// create, such as the name of a file beside a signed one.
 std::string url_of(const Location& location) {
   const Location named = without_secrets(location);
   if (!is_alias(named)) return normal_url(named);
@@ -73,7 +75,8 @@ class WebStore final : public ReadOnlyStore {
     const std::string label = without_secrets(file);
     const std::string url = url_of(file);
     if (url.empty()) {
-      Purpose{"open", label}.fail(Cause::missing, "its signature is not kept. Give the whole URL");
+      Purpose{"open", label}.fail(
+          Cause::missing, "ckavg does not store a URL's signature or password. Give the whole URL");
     }
     return open_remote(label, std::make_unique<WebFile>(url));
   }
@@ -84,8 +87,8 @@ class WebStore final : public ReadOnlyStore {
   }
 
  private:
-  // Buckets and CDNs deny what they do not have. So here that counts as absent, and it is opening
-  // the file that tells the user which it was.
+  // Buckets and CDNs answer "denied" for a missing file, so a denial counts as absent here. `open`
+  // tells the user whether the file was missing or denied.
   static Status examine(const Location& location) {
     const std::string url = url_of(location);
     if (!contains(path_of(location), "/") && !is_alias(location)) return {};
@@ -93,7 +96,7 @@ class WebStore final : public ReadOnlyStore {
     WebFile file(url);
     const std::string label = without_secrets(location);
     const Purpose purpose{"open", label};
-    const Response response = persist(purpose, [&] {
+    const Response response = with_retries(purpose, [&] {
       return file.attempt({.headers = {"Range: bytes=0-0"}, .longest_body = uint64_t{64} << 10U});
     });
     if (response.status / 100 == 4 && response.status != 416) return {};

@@ -4,10 +4,11 @@
 
 namespace ckavg::http {
 
-/// Serves https:// and http://. It has only files, since a web server gives no listings.
+/// Returns the store for https:// and http://. The store has files but no folders, since a web
+/// server has no listings.
 Store& web_store();
 
-/// See `without_secrets`.
+/// Returns the alias that hides a URL's query or password. See `without_secrets` in store/store.h.
 Location alias_of(const std::string& url);
 
 }  // namespace ckavg::http

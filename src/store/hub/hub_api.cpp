@@ -26,7 +26,7 @@ std::string endpoint() {
   return url.empty() ? "https://huggingface.co" : url;
 }
 
-// The header, or nothing if there is no token.
+// Returns the Authorization header, or "" if there is no token.
 std::string credentials() {
   if (is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return {};
   std::string token = trimmed(environment({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}));
@@ -62,7 +62,7 @@ std::string credentials() {
   purpose.fail(response);
 }
 
-// The URL in `Link: <URL>; rel="next"`, or nothing.
+// Returns the URL in the header `Link: <URL>; rel="next"`, or "" if there is none.
 std::string next_page(const Response& response) {
   const std::string links = response.header("link");
   const size_t end = links.rfind('>', links.find("rel=\"next\""));
@@ -71,7 +71,7 @@ std::string next_page(const Response& response) {
   return links.substr(start + 1, end - start - 1);
 }
 
-// Calls `read` with each page of the answer.
+// Requests the repository's API path `question`, and calls `read` with each page of the response.
 template <typename Read>
 void ask(const Address& address, const std::string& question, const Read& read) {
   const std::string root = address.root();
@@ -80,14 +80,14 @@ void ask(const Address& address, const std::string& question, const Read& read) 
                                 percent_encode(address.repository, "/"), question);
   for (std::set<std::string> asked; !url.empty();) {
     const bool is_own = http::origin_of(url) == http::origin_of(endpoint());
-    const Response response = http::persist(purpose, [&] {
+    const Response response = http::with_retries(purpose, [&] {
       http::Request request{.url = url};
       return http::attempt_following(request, is_own ? credentials() : "");
     });
     if (!response.is_ok()) refuse(purpose, response);
     try {
       if (!asked.insert(url).second || asked.size() > http::kMostPages)
-        purpose.fail(Cause::other, "the pages of its listing go round");
+        purpose.fail(Cause::other, "the pages of its listing repeat or never end");
       read(json::parse(response.body), purpose);
     } catch (const json::exception&) {
       purpose.fail(Cause::other, "the answer is not the Hub's. Is HF_ENDPOINT right?");
@@ -96,10 +96,12 @@ void ask(const Address& address, const std::string& question, const Read& read) 
   }
 }
 
-// Commits and hashes become parts of paths and of URLs.
+// Returns `value`, and throws unless it is hexadecimal, since commits and hashes become parts of
+// paths and URLs.
 std::string hash_in(const json& value, Purpose purpose) {
   const std::string hash = value;
-  if (!is_hexadecimal(hash)) purpose.fail(Cause::other, "the Hub gives a hash that is none");
+  if (!is_hexadecimal(hash))
+    purpose.fail(Cause::other, "the Hub gives a hash that is not hexadecimal");
   return hash;
 }
 
@@ -140,7 +142,7 @@ std::optional<Address> Address::of(const Location& location) {
   const size_t at = words[1].find('@');
   address.repository = words[0] + '/' + words[1].substr(0, at);
   if (at != std::string::npos) address.revision = http::percent_decode(words[1].substr(at + 1));
-  // Only these revisions are written with their slashes. Any other has them as %2F.
+  // Only refs/pr/... and refs/convert/... are written with slashes. Any other revision uses %2F.
   const bool is_special =
       address.revision == "refs" && words.size() > 3 && is_one_of(words[2], {"pr", "convert"});
   if (is_special) address.revision += '/' + words[2] + '/' + words[3];
@@ -167,8 +169,8 @@ Tree list_tree(const Address& address, const std::string& commit) {
       if (item.at("type") != "file") continue;
       const bool is_large = item.contains("lfs") && item["lfs"].is_object();
       const json& oid = (is_large ? item["lfs"] : item).at("oid");
-      // A gated repository shows asterisks to those whom it has not let in. The download then
-      // fails with the reason.
+      // A gated repository shows asterisks in place of hashes to users without access. The download
+      // then fails with the reason.
       const bool is_hidden = oid.get<std::string>().starts_with('*');
       const std::string hash = is_hidden ? "" : hash_in(oid, purpose);
       tree[item.at("path")] = {

@@ -1,4 +1,4 @@
-// The Hugging Face Hub's requests.
+// Requests to the Hugging Face Hub's API.
 #pragma once
 
 #include <map>
@@ -17,22 +17,22 @@ struct Address {
   std::string revision;  ///< Empty if none is named.
   std::string path;
 
-  /// Empty if it stops short of a repository.
+  /// Parses an hf:// location. Returns nullopt if the location is too short to name a repository.
   static std::optional<Address> of(const Location& location);
 
-  /// That of the repository at the revision.
+  /// Returns the location of the repository at this revision, without `path`.
   [[nodiscard]] Location root() const;
 };
 
-/// A commit's files, by their paths. Each one's hash is also the name of its blob in the cache.
+/// A commit's files, keyed by path. A file's hash is also the name of its blob in the local cache.
 using Tree = std::map<std::string, Version>;
 
-/// The commit that the address's revision is at now.
+/// Returns the commit that the address's revision currently points to.
 std::string find_commit(const Address& address);
 
 Tree list_tree(const Address& address, const std::string& commit);
 
-/// The commit of each branch, by its name.
+/// Returns the commit of each branch, keyed by the branch's name.
 std::map<std::string, std::string> list_branches(const Address& address);
 
 SourcePtr open_file(const Address& address, const std::string& commit, const Version& listed,

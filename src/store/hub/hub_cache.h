@@ -13,21 +13,23 @@
 
 namespace ckavg::hub {
 
-/// Where its token is too.
+/// Returns huggingface_hub's home folder, which by default holds the cache and the token.
 Location home_folder();
 
-/// `kind` is "models", "datasets" or "spaces", and `name` is "org/name". It may not exist.
+/// Returns a repository's folder in the cache, which may not exist. `kind` is "models", "datasets"
+/// or "spaces", and `name` is "org/name".
 Location cached_repository(const std::string& kind, const std::string& name);
 
-/// The snapshot of a commit, or of a name such as "main" or "refs/pr/1", if the repository's
-/// `folder` has it.
+/// Returns the snapshot folder for `revision`, or nullopt if the repository's `folder` lacks it.
+/// `revision` is a commit, or a name such as "main" or "refs/pr/1".
 std::optional<Location> cached_snapshot(const Location& folder, const std::string& revision);
 
-/// The branches whose snapshots are there. None unless `folder` is a repository's in a cache.
+/// Returns the branches whose snapshots are cached. Returns none unless `folder` is a repository's
+/// folder in a cache.
 std::vector<Revision> cached_revisions(const Location& folder);
 
-/// For a repository's folder in a cache, its snapshot of "main", or else its only one. Any other
-/// location is given back as it is.
+/// For a repository's folder in a cache, returns the snapshot of "main", or else the only snapshot,
+/// or else throws. Returns any other location unchanged.
 Location default_snapshot(const Location& location);
 
 }  // namespace ckavg::hub

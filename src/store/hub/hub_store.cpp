@@ -57,7 +57,8 @@ std::optional<Tree> list_cached_tree(const Address& address, const std::string& 
   return tree;
 }
 
-// The cache may hold only a few of a run's branches, so ckavg does not choose from them unasked.
+// Lists the branches on the Hub. If the Hub is unreachable, only suggests the local cache, which
+// may hold just a few of a training run's branches.
 std::map<std::string, std::string> list_branches_or_advise(const Address& address) try {
   return list_branches(address);
 } catch (const Error& error) {
@@ -69,7 +70,7 @@ std::map<std::string, std::string> list_branches_or_advise(const Address& addres
       error.cause());
 }
 
-// The files at or below `path`, by their names within it.
+// Returns the files at or below `path`, keyed by their names relative to `path`.
 Snapshot files_at(const Tree& tree, const std::string& path) {
   if (const auto file = tree.find(path); file != tree.end()) return {{"", file->second}};
   const std::string prefix = path.empty() ? "" : path + '/';
@@ -87,7 +88,8 @@ class HubStore final : public http::ReadOnlyStore {
     if (!address) return {};
     const std::string identity = fmt::format("hf://{}/{}@{}/{}", address->kind, address->repository,
                                              commit_of(*address), address->path);
-    // A run has a branch for each of hundreds of steps, and most of them are never listed.
+    // Answer for a repository's root without listing it. A training run may have a branch for each
+    // of hundreds of steps, and most never need listing.
     if (address->path.empty()) return {.kind = Status::Kind::folder, .identity = identity};
     const Snapshot files = snapshot(location);
     if (files.empty()) return {};
@@ -165,13 +167,14 @@ class HubStore final : public http::ReadOnlyStore {
   void refresh() override {
     const std::scoped_lock lock(mutex_);
     commits_.clear();
-    // The cache may have grown, though a commit never changes.
+    // A commit never changes, but a listing that came from the local cache may have grown.
     if (is_offline() || !cut_off_.empty()) trees_.clear();
     cut_off_.clear();
   }
 
  private:
-  // Two threads may both ask the Hub, and then the first answer counts.
+  // Returns `known[key]`, and first fills it with `find()` if it is missing. If two threads both
+  // ask the Hub, the first answer is kept.
   template <typename Value, typename Find>
   Value recall(std::map<std::string, Value>& known, const std::string& key, const Find& find) {
     std::unique_lock lock(mutex_);
@@ -187,7 +190,8 @@ class HubStore final : public http::ReadOnlyStore {
     return cut_off_.contains(cache_of(address));
   }
 
-  // Asks the Hub or, if that is down, the local cache. `from_cache` gives an optional.
+  // Returns `from_hub()`, or `from_cache()` if the Hub is down or HF_HUB_OFFLINE is set.
+  // `from_cache` returns an optional.
   template <typename FromHub, typename FromCache>
   auto ask_hub_or_cache(const Address& address, const FromHub& from_hub,
                         const FromCache& from_cache) {

@@ -33,14 +33,14 @@ void add_to_snapshot(const fs::path& path, const std::string& name, Snapshot& fi
       add_to_snapshot(path / item.name, name.empty() ? item.name : name + '/' + item.name, files);
     }
   } catch (const Error&) {
-    if (examine(path, Links::keep)) throw;  // Or else it was deleted meanwhile.
+    if (examine(path, Links::keep)) throw;  // Ignore a folder that was just deleted.
   }
 }
 
 }  // namespace
 
-// A failing disk is not an absent file. Taking it for one could leave out a shard, or miss that an
-// output is an input.
+// A disk error must not be reported as a missing file. That mistake could leave out a shard, or
+// hide that an output is also an input.
 std::optional<struct stat> examine(const fs::path& path, Links links) {
   struct stat status{};
   const char* name = path.c_str();
@@ -51,7 +51,7 @@ std::optional<struct stat> examine(const fs::path& path, Links links) {
   fail_system("examine", path.native(), errno);
 }
 
-// A program can set a file's modification time back, but not the time of its last change.
+// The tag includes the ctime, because a program can set a file's mtime back, but not its ctime.
 Version version_of(const struct stat& status) {
   return {.size = static_cast<uint64_t>(status.st_size),
           .modified = nanoseconds(status.st_mtim),

@@ -30,7 +30,7 @@ class FileSink final : public Sink {
     if (durable_) start_write_back(offset, bytes.size());
   }
 
-  // Sharing waits for the source's own bytes to reach the disk, so it pays only for an output that
+  // A reflink waits for the source's bytes to reach the disk, so it saves time only if the output
   // is flushed too.
   bool share(uint64_t offset, const Source& source, uint64_t from, uint64_t size) override {
     const std::shared_ptr<const Descriptor> file = durable_ ? descriptor_of(source) : nullptr;
@@ -43,8 +43,9 @@ class FileSink final : public Sink {
   }
 
  private:
-  // Lets the disk work while the rest is computed. It is only a hint: fsync reports any failure.
-  // It stays a window behind, clear of the pages that other threads are still filling.
+  // Starts flushing written bytes, so that the disk works while the rest is computed. This is only
+  // a hint: fsync reports any failure. The flushed range stays one window behind the write, clear
+  // of the pages that other threads are still filling.
   void start_write_back(uint64_t offset, uint64_t size) {
     constexpr uint64_t kWindow = uint64_t{8} << 20U;
     const uint64_t window = (offset + size) / kWindow;

@@ -8,8 +8,9 @@
 
 namespace ckavg::local {
 
-/// Writes the file at `path`, which errors call `label`. `size` bytes are reserved at once, so that
-/// a full disk shows early. If `durable`, `finish` returns only when the bytes are on the disk.
+/// Returns a sink for the file at `path`, which errors call `label`. Reserves `size` bytes at once,
+/// so that a full disk fails early. If `durable`, `finish` returns only when the bytes are on the
+/// disk.
 std::unique_ptr<Sink> file_sink(const std::filesystem::path& path, std::string label, uint64_t size,
                                 bool durable);
 

@@ -24,7 +24,8 @@ namespace fs = std::filesystem;
 
 using SharedDescriptor = std::shared_ptr<const Descriptor>;
 
-// Keeps the most recently used descriptors open, since inputs times shards can pass the limit.
+// Keeps only the most recently used descriptors open, since the shards of all inputs together can
+// exceed the limit on open files.
 class DescriptorCache {
  public:
   static DescriptorCache& instance() {
@@ -123,8 +124,9 @@ class InputFile final : public Source {
     note_wait(std::chrono::steady_clock::now() - start - std::chrono::nanoseconds(out.size() / 2));
   }
 
-  // `wait` is what a read took beyond its bytes at 2 GB/s. The file is slow if its last few reads
-  // all waited. A single one proves nothing, since the thread may have lost its core meanwhile.
+  // Updates the file's latency. `wait` is the time that a read took beyond transferring its bytes
+  // at 2 GB/s. The file is slow if its last few reads all waited. One slow read proves nothing,
+  // since the thread may have been preempted.
   void note_wait(std::chrono::nanoseconds wait) const {
     constexpr std::chrono::microseconds kWorthHiding(200);
     const std::scoped_lock lock(waits_mutex_);
@@ -148,7 +150,8 @@ class InputFile final : public Source {
   fs::path path_;
   ino_t inode_;
 
-  // A large read can hide its wait behind the time allowed for its bytes, so it takes many.
+  // A large read can hide its wait in the time allowed for its bytes, so a slow file counts as fast
+  // again only after many quick reads.
   static constexpr int kQuickReadsToBeFast = 32;
   mutable std::mutex waits_mutex_;
   mutable std::array<std::chrono::nanoseconds, 3> waits_{};

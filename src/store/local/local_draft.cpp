@@ -1,5 +1,6 @@
-// A filesystem has no "replace if unchanged". So a commit first moves the old content out of
-// everyone's reach, then compares it with what the caller saw, and puts it back if it differs.
+// A filesystem has no "replace if unchanged". So a commit first moves the old content into a hidden
+// staging folder, then compares that content with what the caller saw, and puts it back if they
+// differ.
 
 #include "store/local/local_draft.h"
 
@@ -66,7 +67,7 @@ class LocalDraft final : public Draft {
   bool commit(const Snapshot& seen, const Names& kept) override {
     if (!is_as_seen(snapshot(destination_), seen, kept)) return false;
     const std::optional<struct stat> old = examine(destination_, Links::keep);
-    for (const std::string& name : kept) link_or_copy(destination_ / name, make_way_for(name));
+    for (const std::string& name : kept) link_or_copy(destination_ / name, prepare_path_for(name));
     if (old) take_group_and_mode(*old);
     if (durable_) std::ranges::for_each(folders_, flush_folder);
     check_complete();
@@ -85,14 +86,15 @@ class LocalDraft final : public Draft {
     fail_system("replace", destination_.native(), errno);
   }
 
-  // Never its parents: if the staging folder is gone, so are the files that were in it.
+  // Creates `folder` but never its parents. If the staging folder was deleted, its files are gone
+  // too, and the draft must fail.
   void make_folder(const fs::path& folder) {
     if (folders_.contains(folder)) return;
     if (::mkdir(folder.c_str(), 0777) != 0) fail_system("write", destination_.native(), errno);
     folders_.insert(folder);
   }
 
-  fs::path make_way_for(const std::string& name) {
+  fs::path prepare_path_for(const std::string& name) {
     fs::path folder = staging_->built();
     for (const fs::path& part : fs::path(name).parent_path()) make_folder(folder /= part);
     return file_in(staging_->built(), name);
@@ -101,7 +103,7 @@ class LocalDraft final : public Draft {
   fs::path enter(const std::string& name, uint64_t size) {
     const std::scoped_lock lock(mutex_);
     sizes_[name] = size;
-    return make_way_for(name);
+    return prepare_path_for(name);
   }
 
   void check_complete() const {
@@ -109,13 +111,14 @@ class LocalDraft final : public Draft {
       const std::optional<struct stat> status =
           examine(file_in(staging_->built(), name), Links::keep);
       if (status && std::cmp_equal(status->st_size, size)) continue;
-      fail(ErrorKind::io, "cannot write {}: something removed or cut it short in {}",
+      fail(ErrorKind::io,
+           "cannot write {}: something removed or truncated its temporary copy in {}",
            quote(file_in(destination_, name).native()), quote(staging_->path().native()));
     }
   }
 
-  // What was private stays private, and what a team could read it still can. Some filesystems have
-  // neither groups nor modes, so a failure here is none of the commit's.
+  // Copies the old output's group and mode, so that a private output stays private and a shared one
+  // stays shared. Failures are ignored, since some filesystems have neither groups nor modes.
   void take_group_and_mode(const struct stat& old) const {
     if (!(form_ == Form::folder ? S_ISDIR(old.st_mode) : S_ISREG(old.st_mode))) return;
     const auto take_group = [&](const fs::path& path) {
@@ -125,12 +128,14 @@ class LocalDraft final : public Draft {
     for (const fs::path& folder : folders_) take_group(folder);
     if (is_in_place_) return;
     mode_t mode = old.st_mode & 07777U;
-    // Only a member may choose a group. The user's own then gets no more than everyone has.
+    // Only a member of a group may assign it. If that fails, the output keeps the user's group,
+    // which must get no more access than "others" have.
     if (!take_group(staging_->built())) mode &= ~mode_t{S_IRWXG} | ((mode & S_IRWXO) << 3U);
     ::chmod(staging_->built().c_str(), mode);
   }
 
-  // `ours` is where the draft now is. A kept file may have changed, if it is still the same file.
+  // Whether the old content, which was moved to `old`, matches `seen`. `ours` is where the draft is
+  // at this point. A kept file may have changed, provided that the draft holds a hard link to it.
   static bool was_as_seen(const fs::path& old, const fs::path& ours, const Snapshot& seen,
                           const Names& kept) {
     const std::set<std::string_view> is_kept(kept.begin(), kept.end());
@@ -170,7 +175,8 @@ class LocalDraft final : public Draft {
     return false;
   }
 
-  // A folder that came with a container's image cannot be renamed, which shows only on trying.
+  // Moves the staging folder into the destination, so that files can be replaced one by one. A
+  // folder that came with a container's image cannot be renamed, and only trying reveals that.
   void move_staging_inside() {
     auto inside = std::make_unique<Staging>(destination_, destination_);
     if (::rename(staging_->built().c_str(), inside->built().c_str()) != 0) fail_to_replace();
@@ -182,8 +188,9 @@ class LocalDraft final : public Draft {
     is_in_place_ = true;
   }
 
-  // As on NFS. A file is renamed over, so that its name is never absent, and a change in the moment
-  // since the commit's own look goes unseen.
+  // Replaces the destination on a filesystem with no atomic swap, such as NFS. A single file is
+  // renamed over, so that its name never disappears. A change to that file since the check at the
+  // start of `commit` goes unnoticed.
   bool replace_without_swap(const Snapshot& seen, const Names& kept) {
     if (form_ == Form::folder) {
       const fs::path old = staging_->set_aside() / destination_.filename();
@@ -194,7 +201,8 @@ class LocalDraft final : public Draft {
     return true;
   }
 
-  // All the old files leave before any new one arrives, so the folder never holds a mix.
+  // Replaces a folder's entries one by one. All the old files leave before any new one arrives, so
+  // the folder never holds a mix.
   bool replace_files(const Snapshot& seen, const Names& kept) {
     make_folder(staging_->set_aside());
     for (const Listed& item : list(destination_)) {

@@ -7,7 +7,8 @@
 
 namespace ckavg::local {
 
-/// A draft in a staging folder. It creates the destination's parent folders if need be.
+/// Starts a draft, which is built in a hidden staging folder until it is committed. Creates the
+/// destination's parent folders if need be.
 std::unique_ptr<Draft> begin_draft(const std::filesystem::path& destination, Form form,
                                    bool durable);
 

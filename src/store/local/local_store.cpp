@@ -23,7 +23,8 @@ namespace {
 namespace fs = std::filesystem;
 using local::Links;
 
-// An absolute path must work even if the working folder has been deleted.
+// Makes `path` absolute. A path that is already absolute must work even if the working folder has
+// been deleted.
 fs::path from_root(const fs::path& path) {
   if (path.is_absolute()) return path;
   const std::optional<fs::path> here = local_working_folder();
@@ -80,8 +81,8 @@ class LocalStore final : public Store {
     return local::begin_draft(without_slash(destination), form, durable);
   }
 
-  // It is moved away first. So nothing can change it between the last look and the deletion, and a
-  // kill cannot leave half a folder under its name.
+  // Moves the target into a staging folder first. That way nothing can change the target between
+  // the last check and the deletion, and a kill cannot leave half a folder under the original name.
   bool remove(const Location& location, const Snapshot& seen) override {
     const fs::path path = without_slash(location);
     const std::optional<struct stat> status = local::examine(path, Links::keep);
@@ -99,7 +100,8 @@ class LocalStore final : public Store {
       return a.first == b.first && local::is_same_but_renamed(a.second, b.second);
     };
     if (!std::ranges::equal(local::snapshot(moved), seen, is_same)) return false;
-    // Until this is gone, the bin gives back what it holds.
+    // Removing `built()` commits the deletion. While it exists, destroying `bin` restores the
+    // target.
     if (::rmdir(bin.built().c_str()) != 0) fail_system("delete", path.native(), errno);
     return true;
   }
@@ -110,7 +112,7 @@ class LocalStore final : public Store {
     return false;
   }
 
-  // The file is never removed, since another caller may be about to lock it.
+  // The lock file is never removed, since another caller may be about to lock it.
   Lock lock(const Location& path, bool durable, const std::function<void()>& waiting) override {
     local::create_folders(local::parent_of(path), durable);
     auto file = std::make_shared<Descriptor>(Descriptor::open(path, O_RDWR | O_CREAT));

@@ -7,13 +7,14 @@
 
 namespace ckavg {
 
-/// The machine's own filesystems, and those that it mounts.
+/// Returns the store for local paths, including mounted network filesystems.
 Store& local_store();
 
 std::optional<Location> local_working_folder();
 
-/// A hidden local folder on the disk that `near` is to be written to, for files that another
-/// program reads. It is removed with the last copy of the pointer.
+/// Creates a hidden local folder for files that another program reads. The folder is on the disk
+/// where `near` will be written, or in the temporary folder if `near` is a URL. It is removed when
+/// the last copy of the pointer is destroyed.
 std::shared_ptr<const Location> make_scratch_folder(const Location& near);
 
 }  // namespace ckavg

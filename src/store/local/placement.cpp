@@ -16,14 +16,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The reason why `path`, which exists, cannot be renamed or renamed over. 0 if it can.
+// Returns the errno that renaming or replacing the existing `path` would fail with, or 0 if none.
 int obstacle_to_renaming(const fs::path& path, const struct stat& status) {
   const fs::path place = place_of(path);
   const std::optional<struct stat> parent = examine(place.parent_path(), Links::follow);
   const bool has_own_device = S_ISDIR(status.st_mode) && parent && parent->st_dev != status.st_dev;
   if (has_own_device || std::ranges::count(os::mount_points(), place) > 0) return EBUSY;
   if (!may_write_in(place.parent_path())) return errno;
-  // In a folder such as /tmp, only an owner may rename.
+  // In a sticky folder such as /tmp, only the owner of the entry or of the folder may rename.
   const uid_t user = ::geteuid();
   const bool is_sticky = parent && (parent->st_mode & S_ISVTX) != 0;
   return is_sticky && user != 0 && user != status.st_uid && user != parent->st_uid ? EPERM : 0;

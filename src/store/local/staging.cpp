@@ -1,12 +1,13 @@
 // A staging folder is called .ckavg-staging-OWNER-XXXXXX, and holds:
 //
-//   lock    locked by its owner
-//   new     what is being built
-//   old/    what was moved out of the way. It goes back for as long as `new` is there
-//   ready/  what `new` becomes once nothing is in its way, if its files go into place one by one
+//   lock    a file that the folder's owner keeps locked
+//   new     the file or folder that is being built
+//   old/    the content that is being replaced. Cleanup restores it if `new` still exists
+//   ready/  `new`, renamed once the old files are out of the way, if files are replaced one by
+//           one. Cleanup moves the remaining files into place
 //
-// On a shared filesystem another machine may not see the lock. So the name says who the owner is,
-// and a folder is cleared only by a process that can tell that the owner is dead.
+// On a shared filesystem another machine may not see the lock. So OWNER is the owner's
+// `os::process_token`, and a process clears a folder only if it can tell that the owner is dead.
 
 #include "store/local/staging.h"
 
@@ -30,8 +31,9 @@ namespace fs = std::filesystem;
 constexpr std::string_view kPrefix = ".ckavg-staging-";
 constexpr std::string_view kRandomPart = "XXXXXX";
 
-// What finds its name taken comes back under another. Staying hidden would be as good as lost.
-bool give_back(const fs::path& from, const fs::path& to) {
+// Moves the entries of `from` into `to`, and returns false on failure. An entry whose name is taken
+// becomes NAME.kept-N, since a file left in a hidden folder would be as good as lost.
+bool restore_entries(const fs::path& from, const fs::path& to) {
   for (const Listed& item : list(from)) {
     fs::path name = to / item.name;
     for (int number = 1; !rename_unless_taken(from / item.name, name); ++number) {
@@ -46,7 +48,7 @@ void remove_tree(const fs::path& folder) {
   std::error_code error;
   fs::remove_all(folder, error);
   if (error != std::errc::permission_denied) return;
-  // What was replaced may have had write-protected folders.
+  // The replaced output may have had write-protected folders.
   for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
        entry.increment(error)) {
     if (fs::is_directory(entry->symlink_status(error))) ::chmod(entry->path().c_str(), 0700);
@@ -54,12 +56,13 @@ void remove_tree(const fs::path& folder) {
   fs::remove_all(folder, error);
 }
 
+// Finishes or undoes the replacement that a staging folder was part of, and deletes the folder.
 // After any failure the folder stays, as it may hold the only copy. The next run tries again.
 void discard(const fs::path& hidden) noexcept {
   try {
     const auto has = [&](const char* name) { return examine(hidden / name, Links::keep); };
-    if (has("ready") && !give_back(hidden / "ready", hidden.parent_path())) return;
-    if (has("new") && has("old") && !give_back(hidden / "old", hidden.parent_path())) return;
+    if (has("ready") && !restore_entries(hidden / "ready", hidden.parent_path())) return;
+    if (has("new") && has("old") && !restore_entries(hidden / "old", hidden.parent_path())) return;
     remove_tree(hidden);
   } catch (const Error&) {
     return;
@@ -85,7 +88,8 @@ void clear_if_dead(const fs::path& hidden) {
   }
 }
 
-// False if a process that cannot see this one took the new folder for dead before it was locked.
+// Locks a new staging folder. Returns false if a process that cannot see this one took the folder
+// for abandoned, and locked or cleared it first.
 bool take_lock(const Descriptor& lock, const fs::path& hidden) {
   if (!lock || (os::try_lock(lock) == os::Outcome::failed && errno == EWOULDBLOCK)) return false;
   struct stat held{};

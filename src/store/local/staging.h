@@ -7,11 +7,11 @@
 
 namespace ckavg::local {
 
-/// A hidden folder for unfinished work. Destroying it does what `clear_dead_staging` would do if
-/// its owner had been killed at that point. staging.cpp says what that is.
+/// A hidden folder for unfinished work. The destructor finishes or undoes that work, exactly as
+/// `clear_dead_staging` would if the owner had been killed. staging.cpp describes the layout.
 class Staging {
  public:
-  /// It is made in `folder`, which must exist. Errors speak of `destination`.
+  /// Creates the staging folder in `folder`, which must exist. Error messages name `destination`.
   Staging(const std::filesystem::path& folder, const std::filesystem::path& destination);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
@@ -22,7 +22,8 @@ class Staging {
   [[nodiscard]] std::filesystem::path set_aside() const;
   [[nodiscard]] std::filesystem::path ready() const;
 
-  /// Moves all that `subfolder` holds out beside the staging folder. It replaces nothing.
+  /// Moves the entries of `subfolder` into the staging folder's parent. Never replaces an existing
+  /// name, and returns false on failure.
   [[nodiscard]] bool move_out(const std::filesystem::path& subfolder) const;
 
  private:

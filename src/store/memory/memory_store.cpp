@@ -23,7 +23,7 @@ class MemoryStore::File final : public Source {
 
  private:
   void read_within_bounds(uint64_t offset, std::span<char> out) const override {
-    store_.announce("read", label());
+    store_.call_before_hook("read", label());
     bytes_->copy(out.data(), out.size(), offset);
   }
 
@@ -37,7 +37,7 @@ class MemoryStore::MemoryDraft final : public Draft {
       : store_(store), destination_(std::move(destination)) {}
 
   std::unique_ptr<Sink> create(const std::string& name, uint64_t size) override {
-    store_.announce("write", file_in(destination_, name));
+    store_.call_before_hook("write", file_in(destination_, name));
     const std::scoped_lock lock(store_.mutex_);
     return memory_sink(files_[name], size);
   }
@@ -48,9 +48,9 @@ class MemoryStore::MemoryDraft final : public Draft {
   }
 
   bool commit(const Snapshot& seen, const std::vector<std::string>& kept) override {
-    store_.announce("commit", destination_);
+    store_.call_before_hook("commit", destination_);
     const std::scoped_lock lock(store_.mutex_);
-    if (!is_as_seen(store_.look_at(destination_), seen, kept)) return false;
+    if (!is_as_seen(store_.snapshot_locked(destination_), seen, kept)) return false;
     const Nodes old = store_.nodes_at(destination_);
     Nodes nodes;
     for (const std::string& name : kept) nodes[name] = old.at(name);
@@ -71,7 +71,7 @@ MemoryStore::MemoryStore(std::string scheme) : scheme_(std::move(scheme)) { moun
 
 MemoryStore::~MemoryStore() { mount(scheme_, nullptr); }
 
-void MemoryStore::announce(std::string_view operation, const Location& location) const {
+void MemoryStore::call_before_hook(std::string_view operation, const Location& location) const {
   if (before) before(operation, location);
 }
 
@@ -105,7 +105,7 @@ MemoryStore::Nodes MemoryStore::nodes_at(const Location& location) {
   return found;
 }
 
-Snapshot MemoryStore::look_at(const Location& location) {
+Snapshot MemoryStore::snapshot_locked(const Location& location) {
   Snapshot files;
   for (const auto& [name, node] : nodes_at(location)) files.emplace(name, node.version);
   return files;
@@ -149,7 +149,7 @@ std::map<std::string, std::string> MemoryStore::contents(const Location& locatio
 }
 
 Status MemoryStore::stat(const Location& location) {
-  announce("stat", location);
+  call_before_hook("stat", location);
   const std::scoped_lock lock(mutex_);
   const std::string own_key = key_of(location);
   const std::string key = target_of(own_key);
@@ -166,7 +166,7 @@ Status MemoryStore::stat(const Location& location) {
 }
 
 std::vector<Listed> MemoryStore::list(const Location& folder) {
-  announce("list", folder);
+  call_before_hook("list", folder);
   const std::scoped_lock lock(mutex_);
   std::map<std::string, Listed> by_name;
   for (const auto& [path, node] : nodes_at(resolve(folder))) {
@@ -181,13 +181,13 @@ std::vector<Listed> MemoryStore::list(const Location& folder) {
 }
 
 Snapshot MemoryStore::snapshot(const Location& location) {
-  announce("snapshot", location);
+  call_before_hook("snapshot", location);
   const std::scoped_lock lock(mutex_);
-  return look_at(location);
+  return snapshot_locked(location);
 }
 
 SourcePtr MemoryStore::open(const Location& file) {
-  announce("open", file);
+  call_before_hook("open", file);
   const std::scoped_lock lock(mutex_);
   const auto found = nodes_.find(resolve(file));
   if (found == nodes_.end()) fail_system("open", file.native(), ENOENT);
@@ -212,15 +212,15 @@ std::unique_ptr<Draft> MemoryStore::begin(const Location& destination, Form /*fo
 }
 
 bool MemoryStore::remove(const Location& location, const Snapshot& seen) {
-  announce("remove", location);
+  call_before_hook("remove", location);
   const std::scoped_lock lock(mutex_);
-  if (const Snapshot now = look_at(location); now != seen) return now.empty();
+  if (const Snapshot now = snapshot_locked(location); now != seen) return now.empty();
   put(location, {});
   return true;
 }
 
 bool MemoryStore::move(const Location& from, const Location& to) {
-  announce("move", from);
+  call_before_hook("move", from);
   const std::scoped_lock lock(mutex_);
   if (!nodes_at(to).empty()) return false;
   put(to, nodes_at(from));
@@ -230,7 +230,7 @@ bool MemoryStore::move(const Location& from, const Location& to) {
 
 Lock MemoryStore::lock(const Location& file, bool /*durable*/,
                        const std::function<void()>& waiting) {
-  announce("lock", file);
+  call_before_hook("lock", file);
   if (!has_locks) return nullptr;
   const std::string key = resolve(file);
   const auto try_lock = [&] {

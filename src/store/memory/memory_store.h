@@ -11,28 +11,29 @@
 
 namespace ckavg {
 
-/// A store in memory, for tests. It serves SCHEME://... for as long as it lives. As in a bucket, a
-/// folder is there only while it holds a file.
+/// An in-memory store for tests, which serves SCHEME://... until it is destroyed. As in a bucket, a
+/// folder exists only while it holds a file.
 class MemoryStore final : public Store {
  public:
   explicit MemoryStore(std::string scheme = "mem");
   ~MemoryStore() override;
 
-  /// Called before each operation, on the caller's thread, with its name: "stat", "list",
-  /// "snapshot", "open", "read", "write", "commit", "remove", "move" or "lock". It may throw to
-  /// fail the operation, sleep to delay it, or change the store.
+  /// Called before each operation, on the caller's thread, with the operation's name: "stat",
+  /// "list", "snapshot", "open", "read", "write", "commit", "remove", "move" or "lock". The hook
+  /// may throw to fail the operation, sleep to delay it, or change the store.
   std::function<void(std::string_view operation, const Location&)> before;
 
-  /// If false, every caller gets the lock at once, as where locks are local to each machine.
+  /// If false, every caller gets the lock at once, as on a filesystem whose locks are local to each
+  /// machine.
   bool has_locks = true;
 
-  // What other programs do. None of these calls `before`.
+  // These methods simulate changes by other programs. None of them calls `before`.
   void write(const Location& file, std::string bytes);
   void link(const Location& name, const Location& target);
   void erase(const Location& location);
   void copy(const Location& from, const Location& to);
 
-  /// The bytes of every file at or below `location`, by its whole name. Links are left out.
+  /// Returns the bytes of every file at or below `location`, keyed by full name. Omits links.
   std::map<std::string, std::string> contents(const Location& location);
 
   Status stat(const Location& location) override;
@@ -58,12 +59,13 @@ class MemoryStore final : public Store {
   };
   using Nodes = std::map<std::string, Node>;
 
-  void announce(std::string_view operation, const Location& location) const;
+  void call_before_hook(std::string_view operation, const Location& location) const;
   Node make_node(std::string bytes, bool is_link = false);
-  std::string key_of(const Location& location);  // A link in its last name is not followed.
-  Nodes nodes_at(const Location& location);      // By their names within it.
-  [[nodiscard]] std::string target_of(const std::string& key) const;  // Itself, unless a link.
-  Snapshot look_at(const Location& location);
+  std::string key_of(const Location& location);  // Follows links, except in the last component.
+  Nodes nodes_at(const Location& location);      // Keyed by name relative to `location`.
+  // Returns a link's target, or `key` itself if it is not a link.
+  [[nodiscard]] std::string target_of(const std::string& key) const;
+  Snapshot snapshot_locked(const Location& location);
   void put(const Location& location, const Nodes& nodes);
 
   std::string scheme_;

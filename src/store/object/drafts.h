@@ -1,4 +1,5 @@
-// The two kinds of Draft in a bucket.
+// The two kinds of Draft (an output that is invisible until committed) in a bucket: file and
+// folder.
 #pragma once
 
 #include <functional>
@@ -10,16 +11,17 @@ namespace ckavg::objects {
 
 /// What a draft needs from its store.
 struct DraftHooks {
-  std::function<Place(const Location&)> place_of;  ///< Finds the files that are adopted.
+  std::function<Place(const Location&)> place_of;  ///< Locates a file that is passed to `adopt`.
   std::function<void()> changed;                   ///< Called after each commit.
-  Guard guard;  ///< For the locks that the caller holds over the destination. Never empty.
+  Guard guard;  ///< Checks the caller's locks that cover the destination. Never empty.
 };
 
 std::unique_ptr<Draft> begin_file(Place destination, DraftHooks hooks);
 std::unique_ptr<Draft> begin_folder(Place destination, DraftHooks hooks);
 
-/// Files up to this size are copied through memory, and those of a folder wait there until it is
-/// committed. A folder may have thousands of files, so this suffices only for configs and the like.
+/// Files up to this size are copied through memory. A folder draft also holds them in memory until
+/// its commit. A folder may have thousands of files, so the size is only enough for configs and the
+/// like.
 constexpr uint64_t kSmallFile = uint64_t{32} << 10U;
 
 }  // namespace ckavg::objects

@@ -1,5 +1,5 @@
-// A file is one upload. The request that publishes it has the version that the caller saw as its
-// condition, so the old file is replaced in one step or not at all.
+// A draft of a single file is one upload. The request that publishes it is conditional on the
+// version that the caller saw, so the old file is replaced atomically or not at all.
 
 #include "base/context.h"
 #include "base/fail.h"
@@ -37,7 +37,8 @@ class BucketFileDraft final : public Draft {
     const std::shared_ptr<void> on_exit(nullptr, [&](void* /*none*/) { hooks_.changed(); });
     if (!is_as_seen(place_.snapshot(), seen, kept)) return false;
     check_stop();
-    // A request that is cut short may still take effect, and the caller must know if it did.
+    // Ignore interrupts from here on. An interrupted request may still take effect, and the caller
+    // must know whether it did.
     const ContextScope to_the_end({.buffer = current_context().buffer});
     const auto old = seen.contains("") ? std::optional(seen.at("")) : std::nullopt;
     if (!upload_->publish(old, hooks_.guard)) {
@@ -47,8 +48,8 @@ class BucketFileDraft final : public Draft {
            "the upload. Run the command again",
            quote(place_.url()));
     }
-    // A folder of the same name goes only now that the file is whole. A file of that folder which
-    // has changed meanwhile stays.
+    // Delete a folder of the same name only after the new file is complete. Any file of that folder
+    // that has changed meanwhile stays.
     for (const auto& [name, version] : seen) {
       if (name.empty()) continue;
       static_cast<void>(place_.bucket.erase(place_.key_of(name), version, hooks_.guard));

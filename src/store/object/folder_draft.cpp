@@ -1,4 +1,6 @@
-// A bucket can make one object appear in one step, but not several. So a folder is replaced thus:
+// A bucket can publish one object atomically, but not several. So a folder is replaced in the steps
+// below. A lease is a lock that expires (lease.h). A file's turn is its rank in the order of
+// publishing (`Draft::turn_of`). The record is the provenance file, which lists what ckavg wrote.
 //
 //   1. Every file is uploaded to a staging folder inside the destination, and none is completed.
 //   2. Under a lease, the destination is compared with what the caller saw.
@@ -9,24 +11,28 @@
 //   5. The server copies the new files into place, from the first turn to the last.
 //   6. The staging folder is deleted.
 //
-// The files that loaders start from have the last turn. So at any moment the destination holds
-// files of one output only, and if it has an entry file, it has all that the entry file refers to.
+// The entry files, which loaders open first, have the last turn. So at any moment the destination
+// holds files of one output only, and an entry file is never there without all the files that it
+// refers to.
 //
 // The copies of step 5 must begin after step 4, because AWS does not complete an upload whose key
 // was deleted after the upload began. Where there is nothing to replace, the files are uploaded to
 // their own keys, and step 5 only completes them.
 //
-// Staged files are completed only under the lease. Any that the lease's holder finds were thus left
-// by an earlier holder, and can go as soon as the server has a newer output whole.
+// Staged files are completed only under the lease. So any staged files that the lease's holder
+// finds were left by an earlier holder, and can be deleted as soon as a newer output is complete on
+// the server.
 //
 // A writer can lose its lease at any moment, so it confirms the lease before each request that
-// changes the destination. A request may still be delayed until a successor is at work:
+// changes the destination. A request may still arrive late, when a successor already holds the
+// lease:
 //
-//   - A late deletion or overwrite has an old file's version as its condition. The successor may
-//     write equal bytes, which in S3 have the same ETag, so it asks for a version unlike the old
-//     one.
-//   - A late new file has its writer's mark. Once the successor has written its record, it deletes
-//     such files. One that lands after that is deleted by its writer, who finds the other's record.
+//   - A late deletion or overwrite is conditional on an old file's version. The successor may
+//     write equal bytes, which in S3 have the same ETag, so the successor asks for a version
+//     unlike the old one (`NewObject::unlike`).
+//   - A late new file carries its writer's mark (`MarkedVersion`). The successor deletes such
+//     files after writing its own record. A file that arrives even later is deleted by its writer,
+//     who finds the successor's record.
 
 #include <algorithm>
 #include <set>
@@ -80,7 +86,7 @@ class BucketFolderDraft final : public Draft {
       hooks_.changed();
     });
     lease_.emplace(place_.bucket, place_.key_of(kPublishingLease), check_stop);
-    const Survey found = place_.survey();
+    const PlaceContents found = place_.survey();
     expects_late_requests_ |= lease_->is_taken_over() || !found.staged.empty();
     if (!is_as_seen(found.files, seen, kept)) return false;
     check_stop();
@@ -109,8 +115,9 @@ class BucketFolderDraft final : public Draft {
  private:
   struct File {
     uint64_t size = 0;
-    std::vector<char> bytes;   // Of a small file.
-    Upload* upload = nullptr;  // Of a large file: first to staging, if any, and then into place.
+    std::vector<char> bytes;  // Only for a small file.
+    // Only for a large file: the upload to staging, if any, and later the copy into place.
+    Upload* upload = nullptr;
     std::optional<Version> staged;
   };
 
@@ -132,8 +139,8 @@ class BucketFolderDraft final : public Draft {
     return turn_of ? turn_of(is_staged ? name.substr(name.find('/') + 1) : name) : 1;
   }
 
-  // Files of one turn are dealt with side by side. An interrupt does not stop this, since stopping
-  // could only leave less than finishing does.
+  // Calls `action` for each file, turn by turn, and in parallel within a turn. Ignores interrupts,
+  // since stopping halfway could only leave a worse state than finishing.
   template <typename Files>
   void in_turns(const Files& files, Order order,
                 const std::function<void(const std::string&)>& action) const {
@@ -152,7 +159,7 @@ class BucketFolderDraft final : public Draft {
     }
   }
 
-  [[noreturn]] static void fail_as_disturbed(const Place& folder, const std::string& name) {
+  [[noreturn]] static void fail_as_concurrent_write(const Place& folder, const std::string& name) {
     fail(ErrorKind::io, "another program wrote {} while the output was being published",
          quote(folder.bucket.url_of(folder.key_of(name))));
   }
@@ -165,7 +172,7 @@ class BucketFolderDraft final : public Draft {
     return object.mark.starts_with(folder_mark_) && !object.mark.starts_with(own_mark_);
   }
 
-  // The old file's version, if a late request may still have that as its condition.
+  // Returns the old file's version, if a late request may still be conditional on that version.
   [[nodiscard]] std::optional<Version> version_to_avoid(const std::string& name) const {
     if (!expects_late_requests_ || !old_.contains(name)) return std::nullopt;
     return old_.at(name);
@@ -191,7 +198,8 @@ class BucketFolderDraft final : public Draft {
     file.upload->copy_from({&place_.bucket, staging_.key_of(name), file.staged.value()});
   }
 
-  // Makes one file appear in the destination. Only an earlier holder's late file gives way to it.
+  // Publishes one file in the destination. Overwrites only the old record, or a late file of an
+  // earlier holder of the lease. Throws if any other file has the name.
   void place(const std::string& name) {
     constexpr int kMostTries = 4;
     const File& file = files_.at(name);
@@ -208,7 +216,7 @@ class BucketFolderDraft final : public Draft {
       start_copy(name);
       uploads_.drain();
     }
-    fail_as_disturbed(place_, name);
+    fail_as_concurrent_write(place_, name);
   }
 
   void place_files() {
@@ -230,7 +238,8 @@ class BucketFolderDraft final : public Draft {
     });
   }
 
-  // Equal bytes may be the successor's, so only the mark shows that a file is ours.
+  // Returns the file's version if this draft wrote it. A successor may have written equal bytes, so
+  // only the upload's mark (see MarkedVersion) shows that a file is ours.
   [[nodiscard]] std::optional<Version> own_version(const std::string& name) const {
     const std::optional<MarkedVersion> there = place_.bucket.head(place_.key_of(name));
     if (!there || !there->mark.starts_with(own_mark_)) return std::nullopt;
@@ -242,14 +251,15 @@ class BucketFolderDraft final : public Draft {
     if (own) static_cast<void>(place_.bucket.erase(place_.key_of(name), *own, guard));
   }
 
-  // Throws if the lease turns out to be lost, after taking our files out of the successor's output.
-  void stop_if_succeeded() {
+  // If the lease turns out to be lost, removes our files from the successor's output and throws.
+  void throw_if_lease_lost() {
     const ContextScope tidying(Context::for_tidying_up());
     try {
       lease_->confirm();
     } catch (const Error&) {
       if (!lease_->is_lost()) return;
-      // While our record stands, our files are an earlier output, which the successor replaces.
+      // While our record is in place, our files count as an earlier output, which the successor
+      // replaces.
       std::atomic<bool> has_own_record = false;
       const bool is_known = tidy(files_, [&](const std::string& name) {
         if (turn(name) == 0 && own_version(name)) has_own_record = true;
@@ -266,15 +276,16 @@ class BucketFolderDraft final : public Draft {
     try {
       place_files();
     } catch (const Error& error) {
-      stop_if_succeeded();
-      // A write that was never answered may land later, and then needs the record beside it.
+      throw_if_lease_lost();
+      // A write that got no response may still take effect later, and its file then needs the
+      // record beside it.
       const bool keeps_record = error.cause() == Cause::transient;
       tidy(files_, [&](const std::string& name) {
         if (turn(name) != 0 || !keeps_record) withdraw(name, guard_);
       });
       throw;
     }
-    stop_if_succeeded();
+    throw_if_lease_lost();
   }
 
   void stage() {
@@ -284,9 +295,10 @@ class BucketFolderDraft final : public Draft {
         Upload& upload =
             file.upload != nullptr ? *file.upload : upload_small(staging_, name, std::nullopt);
         file.staged = upload.publish(std::nullopt, {});
-        if (!file.staged) fail_as_disturbed(staging_, name);
+        if (!file.staged) fail_as_concurrent_write(staging_, name);
       });
-      // This shows that what was found staged is no successor's, and that none has deleted ours.
+      // Still holding the lease proves that the staged files that `commit` found are not a
+      // successor's, and that no successor has deleted ours.
       guard_();
       check_stop();
     } catch (const Error&) {
@@ -301,7 +313,7 @@ class BucketFolderDraft final : public Draft {
       in_turns(old_, Order::backwards, [&](const std::string& name) {
         if (is_overwritten(name)) return;
         if (!place_.bucket.erase(place_.key_of(name), old_.at(name), guard_)) {
-          fail_as_disturbed(place_, name);
+          fail_as_concurrent_write(place_, name);
         }
       });
       for (const auto& [name, file] : files_) {
@@ -310,17 +322,18 @@ class BucketFolderDraft final : public Draft {
       uploads_.drain();
       place_files();
     } catch (const Error& error) {
-      stop_if_succeeded();
+      throw_if_lease_lost();
       throw Error(error.kind(),
                   fmt::format("{}\n  The new output is whole in {}. Run the command again, or copy "
                               "it from there",
                               error.what(), shell_word(staging_.url())),
                   error.cause());
     }
-    stop_if_succeeded();
+    throw_if_lease_lost();
   }
 
-  // False if it failed. That leaves what a kill would have left, which the next commit deals with.
+  // Runs a cleanup `action` on each file, and returns false on failure. A failure leaves the same
+  // state as a kill would, which the next commit deals with.
   template <typename Files>
   bool tidy(const Files& files, const std::function<void(const std::string&)>& action) const {
     const ContextScope tidying(Context::for_tidying_up());
@@ -343,8 +356,8 @@ class BucketFolderDraft final : public Draft {
   bool uploads_to_staging_;
   std::mutex mutex_;
   std::map<std::string, File> files_;
-  std::string folder_mark_;  // How the marks start of all who publish this folder.
-  std::string own_mark_;     // How those of this draft start.
+  std::string folder_mark_;  // The prefix of the marks of all writers of this folder.
+  std::string own_mark_;     // The prefix of this draft's marks.
   bool expects_late_requests_ = false;
   const Guard guard_ = [this] {
     hooks_.guard();

@@ -16,7 +16,7 @@ namespace {
 constexpr double kRenewalSeconds = 10;
 constexpr std::chrono::seconds kLeaseLife{60};
 
-// Tells when another's lease may be taken over.
+// Decides when another holder's lease may be taken over.
 class LeaseObserver {
  public:
   bool is_abandoned(const LockObject& lease) {
@@ -25,7 +25,8 @@ class LeaseObserver {
       text_ = lease.text;
       unchanged_since_ = now;
     }
-    // Where the server gives no times, the wait for a renewal has to be timed here.
+    // If the server reports no times, measure locally how long the lease has gone without a
+    // renewal.
     return (lease.age ? *lease.age > kLeaseLife : now - unchanged_since_ > kLeaseLife) ||
            os::liveness_of(text_.substr(0, text_.find(' '))) == os::Liveness::dead;
   }
@@ -60,22 +61,24 @@ Lease::~Lease() {
   }
 }
 
-// Reading first also keeps others out on a server that has no conditional writes.
+// Reads the lock before writing it, which keeps others out even on a server that has no conditional
+// writes.
 void Lease::acquire(const std::function<void()>& waiting) {
   constexpr int kMostConflicts = 10;
   LeaseObserver observer;
-  // Losing a race shows as another's lease at the next look. Conflicts with no such holder in
-  // between mean that the server will never accept the condition.
+  // After a lost race, the next read shows the winner's lease. Repeated conflicts with no such
+  // holder in between mean that the server will never accept the condition.
   for (int conflicts = 0; conflicts < kMostConflicts;) {
     std::optional<LockObject> found;
     std::exception_ptr denial;
     try {
       found = bucket_.read_lock(key_);
     } catch (const Forbidden&) {
-      // Without leave to list, a missing object is denied. Writing then shows which it was.
+      // Without permission to list, reading a missing object is denied too. The write below shows
+      // whether the lock was missing.
       denial = std::current_exception();
     }
-    if (is_own(found)) return;  // The answer to the last write was lost.
+    if (is_own(found)) return;  // Our last write succeeded, but its response was lost.
     if (found && !observer.is_abandoned(*found)) {
       conflicts = 0;
       waiting();
@@ -91,8 +94,9 @@ void Lease::acquire(const std::function<void()>& waiting) {
   fail_as_rejected();
 }
 
-// The lock exists, so a write that is only to go over nothing has to fail. One success could mean
-// that the lock was lost and released meanwhile, but a second cannot.
+// Tests whether the server enforces conditional writes. The lock exists, so a create-only write
+// must fail. One success could mean that the lock was lost and released meanwhile, but a second
+// cannot.
 void Lease::test_conditions() try {
   const bool is_ignored = write(std::nullopt) && write(std::nullopt);
   bucket_.note_conditions(is_ignored ? Bucket::Conditions::ignored : Bucket::Conditions::heeded);
@@ -134,7 +138,7 @@ void Lease::renew() {
   const std::scoped_lock lock(renewing_);
   const Clock::time_point started = Clock::now();
   const Version seen = read_own().version;
-  // A conflict is either a takeover, or a repetition of a write whose answer was lost.
+  // A conflict means either a takeover, or the retry of a write whose response was lost.
   if (!write(seen) && read_own().version.tag == seen.tag) fail_as_rejected();
   renewed_at_ = started;
 }
@@ -143,7 +147,8 @@ void Lease::keep_renewing() {
   while (!is_lost_ && !current_context().should_stop()) {
     try {
       pause_for(kRenewalSeconds);
-      // If it were cut short, it could land after the deletion, and bring the lease back.
+      // Do not interrupt a renewal. The write could then arrive after the lock is deleted, and
+      // recreate the lock.
       const ContextScope whole(Context::for_tidying_up());
       renew();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next one may succeed.
@@ -153,7 +158,7 @@ void Lease::keep_renewing() {
 
 void Lease::confirm() {
   if (read_own().age > kLeaseLife / 2) renew();
-  check();  // The answer itself may have been held up.
+  check();  // The response itself may have been delayed.
 }
 
 void Lease::check() {

@@ -1,6 +1,7 @@
-// A lock in a bucket is an object that is created only if there is none. It names its holder, who
-// writes it again every few seconds. It may be taken over once its holder is known to be dead, or
-// has not written it for a minute. A holder that was only stalled can thus lose it at any moment.
+// A lease is a lock in a bucket: an object that is created only if it does not exist. The object
+// names its holder, who rewrites it every few seconds. Another process may take the lease over once
+// the holder is known to be dead, or has not renewed for a minute. A holder that was only stalled
+// can thus lose the lease at any moment.
 //
 // The object's text is "PROCESS WORD v2 COUNT". PROCESS is the holder's `os::process_token`, WORD
 // is random, and COUNT numbers the renewals. Version 1 has only the first two fields. The count
@@ -19,26 +20,29 @@
 
 namespace ckavg::objects {
 
-/// Holds the lock until it is destroyed or lost. Any thread may call any of its functions.
+/// Holds the lock until this object is destroyed or the lock is lost. Any thread may call any
+/// method.
 class Lease {
  public:
-  /// While another has the lock, `waiting` is called again and again, and may throw.
+  /// Acquires the lock. While another process holds it, `waiting` is called repeatedly, and may
+  /// throw to give up.
   Lease(Bucket& bucket, std::string key, const std::function<void()>& waiting);
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   ~Lease();
 
-  /// Asks the server. It throws unless the lock has been ours all along, and has at least half of
-  /// its life left.
+  /// Asks the server, and throws unless the lock has been ours all along. Renews the lock if less
+  /// than half of its lifetime is left.
   void confirm();
 
-  /// The same, but it asks only if the last renewal is overdue by this machine's clock.
+  /// Like `confirm`, but asks the server only if a renewal is overdue by the local clock.
   void check();
 
-  /// Whether the server has shown that the lock is no longer ours. That is final.
+  /// Whether the server has shown that the lock is no longer ours. A lost lock is never regained.
   [[nodiscard]] bool is_lost() const { return is_lost_; }
 
-  /// Whether an earlier holder never released the lock. Its requests may still be on their way.
+  /// Whether the lock was taken over from a holder that never released it. That holder's requests
+  /// may still be in flight.
   [[nodiscard]] bool is_taken_over() const { return is_taken_over_; }
 
  private:
@@ -57,7 +61,7 @@ class Lease {
 
   Bucket& bucket_;
   std::string key_;
-  std::string holder_;  // The first two fields of the text.
+  std::string holder_;  // PROCESS and WORD, the first two fields of the lock's text.
   bool is_taken_over_ = false;
   std::atomic<bool> is_lost_ = false;
   std::atomic<Clock::time_point> renewed_at_;
@@ -67,7 +71,7 @@ class Lease {
   Workers renewer_;
 };
 
-/// Text that no other process or call will come up with.
+/// Returns 32 random hexadecimal digits, which no other process or call will generate.
 std::string unique_word();
 
 }  // namespace ckavg::objects

@@ -33,8 +33,9 @@ Children children_in(const Place& folder, const Listing& listing) {
   return children;
 }
 
-// A folder outlives its files if a tool has left a marker for it, or if the server keeps real
-// folders, as SeaweedFS does. Deleting "FOLDER/" removes either, and never a file below it.
+// Removes what remains of a folder whose files were deleted. A folder outlives its files if a tool
+// has left a marker object for it, or if the server keeps real folders, as SeaweedFS does. Deleting
+// "FOLDER/" removes either kind, and never a file below it.
 void delete_markers(const Place& folder, const Snapshot& deleted) {
   if (folder.key.empty()) return;
   const Listing siblings = folder.bucket.list(folder.parent().prefix(), Depth::first_page);
@@ -51,8 +52,9 @@ void delete_markers(const Place& folder, const Snapshot& deleted) {
   }
 }
 
-// Recognising a checkpoint asks about dozens of names, and one listing of their folder answers them
-// all. So `stat` and `list` remember, until this process writes or learns that something changed.
+// Recognising a checkpoint checks dozens of names, and one listing of their folder answers for them
+// all. So `stat` and `list` use a cache, which is cleared when this process writes or learns that
+// something changed.
 class ObjectStore final : public Store {
  public:
   explicit ObjectStore(Service service) : service_(std::move(service)) {}
@@ -62,10 +64,10 @@ class ObjectStore final : public Store {
   Status stat(const Location& location) override {
     if (http::path_of(location).empty()) return {};
     const Place place = place_of(location);
-    if (const std::optional<Status> known = recall(place)) return *known;
+    if (const std::optional<Status> known = cached_status(place)) return *known;
     const uint64_t era = era_;
-    if (!place.key.empty()) look_into(place.parent());
-    if (const std::optional<Status> known = recall(place)) return *known;
+    if (!place.key.empty()) cache_listing(place.parent());
+    if (const std::optional<Status> known = cached_status(place)) return *known;
     const Status status = place.examine();
     const std::scoped_lock lock(mutex_);
     if (era == era_) statuses_[place.url()] = status;
@@ -75,7 +77,7 @@ class ObjectStore final : public Store {
   std::vector<Listed> list(const Location& folder) override {
     const Place place = place_of(folder);
     std::shared_ptr<const Children> children = listing_of(place).value_or(nullptr);
-    if (!children) children = list_anew(place, Depth::children);
+    if (!children) children = fetch_listing(place, Depth::children);
     std::vector<Listed> listed;
     for (const auto& [name, status] : *children) {
       listed.push_back({.name = name, .is_folder = status.kind == Status::Kind::folder});
@@ -86,13 +88,14 @@ class ObjectStore final : public Store {
   Snapshot snapshot(const Location& location) override {
     const Place place = place_of(location);
     Snapshot files = place.snapshot();
-    learn(place, files.empty()        ? Status()
-                 : files.contains("") ? place.as_file(files.at(""))
-                                      : place.as_folder());
+    drop_stale_cache(place, files.empty()        ? Status()
+                            : files.contains("") ? place.as_file(files.at(""))
+                                                 : place.as_folder());
     return files;
   }
 
-  // A killed upload is never ended, so one counts only while its key has no object.
+  // The server keeps reporting the upload of a killed writer, so an upload counts only while its
+  // key has no object.
   std::vector<std::string> uploads_in_progress(const Location& folder) override {
     const Place place = place_of(folder);
     std::vector<std::string> names;
@@ -111,33 +114,34 @@ class ObjectStore final : public Store {
   SourcePtr open(const Location& file) override {
     const Place place = place_of(file);
     if (place.key.empty()) {
-      place.bucket.list("", Depth::first_object);  // It says so if there is no such bucket.
+      place.bucket.list("", Depth::first_object);  // Throws if the bucket does not exist.
       fail(ErrorKind::io, "cannot read {}: it is a bucket", quote(file.native()));
     }
     SourcePtr source = place.bucket.open(place.key, file);
-    learn(place, place.as_file(source->version()));
+    drop_stale_cache(place, place.as_file(source->version()));
     return source;
   }
 
   Location absolute(const Location& location) override { return http::normal_url(location); }
   Location resolve(const Location& location) override { return http::normal_url(location); }
 
-  // Only writing shows whether the keys may write. This finds a missing bucket and wrong keys.
+  // Detects a missing bucket and wrong credentials. Only a write could show whether the credentials
+  // permit writing.
   void check_writable(const Location& destination, Form /*form*/) override {
     const Place place = place_of(destination);
-    if (!place.bucket.has_let_in()) place.bucket.list(place.prefix(), Depth::first_object);
+    if (!place.bucket.has_had_success()) place.bucket.list(place.prefix(), Depth::first_object);
   }
 
-  // In S3 a killed upload leaves only parts, which nobody sees, and nothing says whose they are. A
-  // staging folder may be the only whole copy of an output, so it stays until a commit has made
-  // another.
+  // Deletes only abandoned pieces (see pieces.h). In S3 a killed upload leaves only invisible
+  // parts, and nothing says whose they are. A staging folder may be the only complete copy of an
+  // output, so it stays until a commit has made another.
   void recover(const Location& destination) override {
     const Place pieces = pieces_beside(place_of(destination));
     if (!pieces.bucket.uploads_pieces()) return;
     try {
       delete_abandoned(pieces, pieces.bucket.list(pieces.prefix(), Depth::all_below).objects);
     } catch (const Error& error) {
-      // If the bucket is missing or closed, the work itself will say so in better words.
+      // If the bucket is missing or denies access, a later request will give a clearer error.
       if (is_no_fault_of_the_file(error)) throw;
     }
   }
@@ -152,7 +156,7 @@ class ObjectStore final : public Store {
 
   bool remove(const Location& location, const Snapshot& seen) override {
     const Place place = place_of(location);
-    const Survey found = place.survey();
+    const PlaceContents found = place.survey();
     const Snapshot& now = found.files;
     if (!now.empty() && now != seen) return false;
     check_stop();
@@ -163,7 +167,7 @@ class ObjectStore final : public Store {
       return place.bucket.erase(place.key_of(file.first), file.second, guard);
     });
     if (is_gone && !found.staged.empty()) {
-      // With the lease in hand, what is staged cannot be that of a commit in progress.
+      // While we hold the lease, the staged files cannot belong to a commit in progress.
       const Lease lease(place.bucket, place.key_of(kPublishingLease), check_stop);
       for (const auto& [name, version] : found.staged) place.bucket.discard(place.key_of(name));
     }
@@ -172,7 +176,7 @@ class ObjectStore final : public Store {
     return is_gone;
   }
 
-  // The original goes only once its copy is whole, and stays if it has changed meanwhile.
+  // Deletes the original only once the copy is complete, and only if the original has not changed.
   bool move(const Location& from, const Location& to) override {
     const Snapshot files = snapshot(from);
     if (files.empty()) return false;
@@ -185,7 +189,7 @@ class ObjectStore final : public Store {
   Lock lock(const Location& file, bool /*durable*/, const std::function<void()>& waiting) override {
     const Place place = place_of(file);
     auto lease = std::make_shared<Lease>(place.bucket, place.key, waiting);
-    refresh();  // Whoever had it before will have changed something.
+    refresh();  // The lock's previous holder has probably changed something.
     const std::scoped_lock lock(mutex_);
     std::erase_if(leases_, [](const auto& item) { return item.second.expired(); });
     leases_.emplace_back(place.parent().url() + '/', lease);
@@ -200,6 +204,7 @@ class ObjectStore final : public Store {
   }
 
  private:
+  // Returns the service's environment variables and their values, as one string.
   [[nodiscard]] std::string configuration() const {
     std::string text;
     for (char* const* entry = environ; *entry != nullptr; ++entry) {
@@ -220,7 +225,8 @@ class ObjectStore final : public Store {
     return {*bucket, slash == std::string::npos ? "" : path.substr(slash + 1)};
   }
 
-  // A lock stands for the folder that it is in. Once it is lost, this process writes no more there.
+  // Returns a guard that throws once a lock over `place` is lost. A lock covers the folder that
+  // holds it, and this process must not write in that folder after losing the lock.
   Guard guard_over(const Place& place) {
     std::vector<std::weak_ptr<Lease>> held;
     const std::scoped_lock lock(mutex_);
@@ -234,14 +240,15 @@ class ObjectStore final : public Store {
     };
   }
 
-  // Empty if it has not been tried, and null if it is too large or may not be listed.
+  // Returns the cached listing of `folder`: nullopt if none was tried, and a null pointer if the
+  // folder is too large or may not be listed.
   std::optional<std::shared_ptr<const Children>> listing_of(const Place& folder) {
     const std::scoped_lock lock(mutex_);
     const auto found = listings_.find(folder.url());
     return found == listings_.end() ? std::nullopt : std::optional(found->second);
   }
 
-  std::shared_ptr<const Children> list_anew(const Place& folder, Depth depth) {
+  std::shared_ptr<const Children> fetch_listing(const Place& folder, Depth depth) {
     const uint64_t era = era_;
     const Listing listing = folder.bucket.list(folder.prefix(), depth);
     std::shared_ptr<const Children> children;
@@ -251,13 +258,13 @@ class ObjectStore final : public Store {
     return children;
   }
 
-  void look_into(const Place& folder) {
-    // Inputs are opened side by side, and would each list the one folder that holds them.
+  void cache_listing(const Place& folder) {
+    // Inputs are opened in parallel. Without this lock, each would list the same parent folder.
     const std::scoped_lock one_at_a_time(
         listing_mutexes_.at(std::hash<std::string>()(folder.key) % listing_mutexes_.size()));
     if (listing_of(folder)) return;
     try {
-      list_anew(folder, Depth::first_page);
+      fetch_listing(folder, Depth::first_page);
     } catch (const Error& error) {
       if (error.cause() != Cause::denied && error.cause() != Cause::missing) throw;
       const std::scoped_lock lock(mutex_);
@@ -265,7 +272,8 @@ class ObjectStore final : public Store {
     }
   }
 
-  std::optional<Status> recall(const Place& place) {
+  // Returns the cached status of `place`, or nullopt if the cache cannot tell.
+  std::optional<Status> cached_status(const Place& place) {
     // A staging folder is in no listing, but can be read by its name.
     const bool is_listed = is_file_name(Location(place.key).filename());
     const auto siblings = is_listed ? listing_of(place.parent()) : std::nullopt;
@@ -278,9 +286,9 @@ class ObjectStore final : public Store {
     return found == statuses_.end() ? std::nullopt : std::optional(found->second);
   }
 
-  // `now` is fresh from the server. What is remembered must not be older.
-  void learn(const Place& place, const Status& now) {
-    const std::optional<Status> known = recall(place);
+  // Drops any cache entries that may be older than `now`, a status that is fresh from the server.
+  void drop_stale_cache(const Place& place, const Status& now) {
+    const std::optional<Status> known = cached_status(place);
     if (known && (known->kind != now.kind || known->version != now.version)) refresh();
     if (now.kind != Status::Kind::folder) return;
     const std::scoped_lock lock(mutex_);
@@ -293,12 +301,14 @@ class ObjectStore final : public Store {
   Service service_;
   std::mutex mutex_;
   std::array<std::mutex, 64> listing_mutexes_;
-  // By configuration and name.
+  // Keyed by `configuration()` and the bucket's name.
   std::map<std::pair<std::string, std::string>, std::unique_ptr<Bucket>> buckets_;
-  std::vector<std::pair<std::string, std::weak_ptr<Lease>>> leases_;  // By their folders' URLs.
+  // Each with the URL of the folder that it covers.
+  std::vector<std::pair<std::string, std::weak_ptr<Lease>>> leases_;
   std::map<std::string, std::shared_ptr<const Children>> listings_;
-  std::map<std::string, Status> statuses_;  // Of those whose folder has no listing.
-  std::atomic<uint64_t> era_ = 0;           // An answer from before a refresh is not remembered.
+  std::map<std::string, Status> statuses_;  // For places whose folder has no cached listing.
+  // Counts refreshes, so that a response requested before one is not cached.
+  std::atomic<uint64_t> era_ = 0;
 };
 
 }  // namespace

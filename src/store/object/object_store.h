@@ -10,15 +10,16 @@
 
 namespace ckavg::objects {
 
+/// An object storage service, such as S3.
 struct Service {
-  /// How the names of the environment variables start that configure the service. A program may
-  /// change such a variable between two calls, and the next call then connects anew.
+  /// The prefixes of the environment variables that configure the service. If a program changes
+  /// such a variable between two calls, the second call connects again.
   std::vector<std::string> variables;
 
   std::function<std::unique_ptr<Bucket>(const std::string& name)> connect;
 };
 
-/// The store of all of a service's buckets, at SCHEME://BUCKET/KEY.
+/// Returns a store for all of a service's buckets, at SCHEME://BUCKET/KEY.
 std::unique_ptr<Store> make_object_store(Service service);
 
 }  // namespace ckavg::objects

@@ -8,7 +8,7 @@
 namespace ckavg::objects {
 namespace {
 
-// These are shared by all outboxes, and guard each one's own members too.
+// All outboxes share this state. The mutex also guards each outbox's own members.
 std::mutex outbox_mutex;
 std::condition_variable outbox_changed;
 uint64_t bytes_in_outboxes = 0;
@@ -32,7 +32,7 @@ void Outbox::post(uint64_t bytes, std::function<void()> send) {
   bytes_in_outboxes += bytes;
   ++unsent_;
   lock.unlock();
-  // The room is given back when the task is destroyed, whether it has run or was dropped.
+  // The reserved bytes are released when the task is destroyed, whether it ran or was dropped.
   const std::shared_ptr<void> ticket(nullptr, [this, bytes](void* /*none*/) {
     const std::scoped_lock returning(outbox_mutex);
     bytes_in_outboxes -= bytes;

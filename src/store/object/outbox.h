@@ -9,18 +9,19 @@
 
 namespace ckavg::objects {
 
-/// Sends in the background. All outboxes together hold at most half of the buffer, or one part.
+/// A queue that sends the parts of uploads in the background. All outboxes together hold at most
+/// half of `Context::buffer`, or one part if that is larger.
 class Outbox {
  public:
   ~Outbox() { stop(); }
 
-  /// Waits for room for `bytes`, and then starts `send`. It throws if an earlier one has failed.
+  /// Waits for room for `bytes`, and then starts `send`. Throws if an earlier send has failed.
   void post(uint64_t bytes, std::function<void()> send);
 
-  /// Waits until all is sent. It throws if anything failed.
+  /// Waits until everything is sent. Throws if any send failed.
   void drain();
 
-  /// Gives up what has not been sent.
+  /// Drops the queued sends, and interrupts those in progress.
   void stop() { workers_.stop(); }
 
  private:

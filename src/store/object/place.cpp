@@ -19,14 +19,15 @@ Found find(const Place& place, Depth depth) {
     const auto object = place.key.empty() ? std::nullopt : place.bucket.head(place.key);
     if (object) found.object = object->version;
   } catch (const Forbidden&) {  // NOLINT(bugprone-empty-catch)
-    // The answer to HEAD has no body that could say why, and the listing's will.
+    // The response to HEAD has no body that could give the reason, so leave the error to the
+    // listing.
   }
   // Hadoop marks a folder with an empty object of its name.
   if (found.object && found.object->size > 0) return found;
   try {
     found.below = place.bucket.list(place.prefix(), depth);
   } catch (const Forbidden&) {
-    if (!place.bucket.has_let_in()) throw;
+    if (!place.bucket.has_had_success()) throw;
   } catch (const Error& error) {
     if (error.cause() != Cause::missing) throw;
   }
@@ -52,15 +53,15 @@ Status Place::as_folder() const { return {.kind = Status::Kind::folder, .identit
 Status Place::examine() const {
   const Found found = find(*this, Depth::first_object);
   if (found.object) return as_file(*found.object);
-  return !found.below.objects.empty() || (key.empty() && bucket.has_let_in()) ? as_folder()
-                                                                              : Status();
+  return !found.below.objects.empty() || (key.empty() && bucket.has_had_success()) ? as_folder()
+                                                                                   : Status();
 }
 
-Survey Place::survey() const {
+PlaceContents Place::survey() const {
   Found found = find(*this, Depth::all_below);
   if (found.object) return {.files = {{"", *found.object}}};
   const std::string staging = std::string(kStagingStem).append(kStagingVersion);
-  Survey survey;
+  PlaceContents survey;
   for (auto& [name, version] : found.below.objects) {
     if (is_file_name(name)) {
       survey.files.emplace(name, std::move(version));

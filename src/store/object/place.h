@@ -1,4 +1,4 @@
-// A bucket's objects as files and folders. A folder is a prefix that some key has.
+// Presents a bucket's objects as files and folders. A folder is a prefix of at least one key.
 #pragma once
 
 #include <string>
@@ -7,21 +7,23 @@
 
 namespace ckavg::objects {
 
-/// The lease of whoever is publishing a folder. It stands in that folder, and is never listed.
+/// The name of the lock object (see lease.h) that a writer holds while it publishes a folder. The
+/// object is in that folder, and listings omit it.
 constexpr const char* kPublishingLease = ".ckavg-publishing";
 
-/// How the name of a staging folder starts. Such a folder holds a new output while the old one is
-/// being replaced, and is never listed. The version of its layout and a random word follow.
+/// The prefix of a staging folder's name, which the layout's version and a random word follow. A
+/// staging folder holds a new output while the old one is being replaced, and listings omit it.
 constexpr std::string_view kStagingStem = ".ckavg-staging-";
 constexpr std::string_view kStagingVersion = "v1-";
 
-/// What is at a place. All parts are by names relative to that place.
-struct Survey {
+/// All the objects at a Place, by kind. Names are relative to the place.
+struct PlaceContents {
   Snapshot files;
   Snapshot staged;  ///< The objects in the place's own staging folders.
-  Snapshot pieces;  ///< Those of uploads to anything below the place.
+  Snapshot pieces;  ///< The pieces (see pieces.h) of uploads to anything below the place.
 };
 
+/// A key in a bucket, which may name a file, a folder or nothing.
 struct Place {
   Bucket& bucket;
   std::string key;  ///< Empty for the bucket itself.
@@ -31,24 +33,25 @@ struct Place {
 
   [[nodiscard]] Place parent() const { return {bucket, Location(key).parent_path()}; }
 
-  /// That of a file in a snapshot of this place.
+  /// Returns the key of the entry `name` in a snapshot of this place.
   [[nodiscard]] std::string key_of(const std::string& name) const {
     return name.empty() ? key : prefix() + name;
   }
 
-  /// These three ask the server. To keys that may not list, S3 says "denied" for whatever is
-  /// missing. So once the keys have been let in anywhere in the bucket, that counts as absent.
+  /// These three methods ask the server. If the credentials may not list, S3 answers "denied" for
+  /// anything that is missing. So once any request to the bucket has succeeded, "denied" counts as
+  /// absent.
   [[nodiscard]] Status examine() const;
-  [[nodiscard]] Survey survey() const;
+  [[nodiscard]] PlaceContents survey() const;
   [[nodiscard]] Snapshot snapshot() const { return survey().files; }
 
   [[nodiscard]] Status as_file(const Version& version) const;
   [[nodiscard]] Status as_folder() const;
 };
 
-/// False for a lease, a piece or a staged file, and for the marker that some tools leave for a
-/// folder. Also for a key such as "a/../b", which no URL can name: a request for it would reach
-/// another object.
+/// Whether `name` is an ordinary file's. Returns false for a lease, a piece or a staged file, and
+/// for the marker that some tools leave for a folder. Also returns false for a key such as
+/// "a/../b", which no URL can name: a request for that key would reach another object.
 bool is_file_name(const std::string& name);
 
 }  // namespace ckavg::objects

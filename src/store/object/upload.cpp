@@ -35,7 +35,8 @@ Upload::Upload(NewObject object, Outbox& outbox) : object_(std::move(object)), o
   divide_into(part_size_for(object_.size));
 }
 
-// Several parts are being filled while others wait to be sent, so the buffer bounds their size.
+// Several parts are being filled while others wait to be sent, so `Context::buffer` bounds the size
+// of a part.
 uint64_t Upload::part_size_for(uint64_t size) {
   constexpr uint64_t kMostParts = 10'000;
   const uint64_t affordable = std::min(divide_up(size, kFewParts), current_context().buffer / 8);

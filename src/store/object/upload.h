@@ -1,5 +1,5 @@
-// An object on its way into a bucket. Nobody sees the object until it is published, which the
-// server does in one step.
+// Uploads of objects to a bucket. An object is invisible until it is published, which the server
+// does atomically.
 #pragma once
 
 #include <memory>
@@ -14,14 +14,14 @@
 
 namespace ckavg::objects {
 
-/// The object that an upload is a copy of.
-struct Original {
+/// The source object of a server-side copy.
+struct CopySource {
   Bucket* bucket;  ///< Of the same service as the copy's bucket.
   std::string key;
   Version version;
 };
 
-/// Gathers what is written into parts. A subclass sends the parts as its service wants them.
+/// Gathers written bytes into parts. Each service's subclass sends the parts in its own way.
 class Upload {
  public:
   Upload(NewObject object, Outbox& outbox);
@@ -29,25 +29,26 @@ class Upload {
   Upload& operator=(const Upload&) = delete;
   virtual ~Upload() = default;
 
-  /// A part is sent as soon as all of its bytes have been written, each of them once.
+  /// Writes a range. Each byte may be written only once. A part is sent as soon as it is full.
   void write(uint64_t offset, std::string_view bytes);
 
-  /// Sends what is left. Bytes that were never written are zeros.
+  /// Sends the remaining parts. Bytes that were never written are zeros.
   void finish();
 
-  /// For the engine, which writes through this. The sink must not outlive the upload.
+  /// Returns a Sink that forwards to `write` and `finish`. The sink must not outlive the upload.
   [[nodiscard]] std::unique_ptr<Sink> sink();
 
-  /// Whether the bytes stay in memory until `publish`, so that the outbox has no part in it.
+  /// Whether the bytes stay in memory until `publish`, and so bypass the outbox.
   [[nodiscard]] bool is_held() const {
     return object_.most_held > 0 && object_.size <= object_.most_held;
   }
 
-  /// In place of writing: the server copies another object.
-  virtual void copy_from(Original original) = 0;
+  /// Has the server copy another object. Call this in place of `write`.
+  virtual void copy_from(CopySource original) = 0;
 
-  /// Once the outbox is drained, this gives the new version. If the key is not as `seen`, it gives
-  /// nothing, and can be called again unless the upload is overtaken.
+  /// Makes the object visible, and returns its version. The outbox must be drained first. Returns
+  /// nullopt if the key's version is not `seen`, where a `seen` of nullopt means that the key must
+  /// not exist. The call can then be repeated, unless `is_overtaken`.
   [[nodiscard]] virtual std::optional<Version> publish(const std::optional<Version>& seen,
                                                        const Guard& guard) = 0;
 
@@ -55,16 +56,16 @@ class Upload {
   /// if the key was written or deleted after the upload began.
   [[nodiscard]] virtual bool is_overtaken() const { return false; }
 
-  /// Deletes the parts that are on the server. False if the server could not be told.
+  /// Deletes the parts that are on the server. Returns false if that request failed.
   virtual bool abort() = 0;
 
   static constexpr uint64_t kPartSize = uint64_t{8} << 20U;
 
  protected:
-  /// AWS allows ten times as many parts, but Scaleway only these.
+  /// Scaleway's limit on the parts of an upload. AWS allows ten times as many.
   static constexpr uint64_t kFewParts = 1000;
 
-  /// The outbox calls this, for several parts at once. Parts are numbered from 0.
+  /// Sends one part. The outbox calls this for several parts at once. Parts are numbered from 0.
   virtual void send_part(size_t number, std::string_view bytes) = 0;
 
   [[nodiscard]] static uint64_t part_size_for(uint64_t size);
@@ -95,7 +96,8 @@ class Upload {
   std::vector<Part> parts_;
 };
 
-/// The uploads of one draft, with their outbox. Destroying it aborts those that are not published.
+/// The uploads of one draft, with their outbox. The destructor aborts any upload that is not
+/// published.
 class Uploads {
  public:
   /// Each upload's mark starts with `mark_stem`.
@@ -105,8 +107,8 @@ class Uploads {
   Uploads& operator=(const Uploads&) = delete;
   ~Uploads();
 
-  /// Gives the object its mark and the place for its pieces, and starts its upload. Any thread may
-  /// call this.
+  /// Fills in the object's `mark` and `pieces_prefix`, and starts its upload. Any thread may call
+  /// this.
   Upload& add(NewObject object);
 
   void drain() { outbox_.drain(); }
@@ -121,7 +123,7 @@ class Uploads {
 
 inline uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
-/// A CRC as both S3 and Google write it: the four bytes in Base64, the highest first.
+/// Encodes a CRC as both S3 and Google expect: four big-endian bytes in Base64.
 std::string in_base64(uint32_t checksum);
 
 }  // namespace ckavg::objects

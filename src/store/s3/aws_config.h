@@ -1,4 +1,5 @@
-// AWS's config and credentials files, read by botocore's rules, since users write them for that.
+// Reads AWS's config and credentials files. Follows botocore's rules, since users write the files
+// for botocore.
 #pragma once
 
 #include <initializer_list>
@@ -13,42 +14,44 @@ struct AwsProfile {
   std::string name;
   std::map<std::string, std::string> settings;
 
-  /// Keys in the credentials file come before a `credential_process`, and those in the config file
-  /// after it.
+  /// Keys in the credentials file take precedence over a `credential_process`, but keys in the
+  /// config file do not.
   bool has_keys_in_credentials_file = false;
 
-  /// Empty if the profile lacks the setting.
+  /// Returns the setting, or "" if the profile lacks it.
   [[nodiscard]] std::string get(const std::string& setting) const;
 
-  /// The first of the environment variables that is set, or else the profile's setting.
+  /// Returns the first of the environment variables that is set, or else the profile's setting.
   [[nodiscard]] std::string get(std::initializer_list<const char*> variables,
                                 const std::string& setting) const;
 };
 
 class AwsConfig {
  public:
-  /// Reads the files. It throws if the environment names a profile that neither file has.
+  /// Reads both files. Throws if the environment names a profile that neither file has.
   AwsConfig();
 
   /// The profile that the environment names, or else the default one, which may be empty.
   [[nodiscard]] const AwsProfile& profile() const { return profile_; }
 
-  /// Throws if there is no such profile. `named_by` says where the name stood, for the message.
+  /// Returns the profile `name`, and throws if there is none. `named_by` is the variable or setting
+  /// that gave the name, for the error message.
   [[nodiscard]] AwsProfile find(const std::string& name, const std::string& named_by) const;
 
-  /// The server that is configured for "s3" or "sts", with no trailing slash. Empty for AWS itself.
+  /// Returns the endpoint configured for "s3" or "sts", with no trailing slash, or "" for AWS
+  /// itself.
   [[nodiscard]] std::string endpoint_of(const std::string& service) const;
 
-  /// Empty if none is configured.
+  /// Returns the configured region, or "" if there is none.
   [[nodiscard]] std::string region() const;
 
-  /// The file of the certificates to trust. Empty for the system's.
+  /// Returns the path of the configured CA bundle, or "" for the system's.
   [[nodiscard]] std::string certificates() const;
 
  private:
   using Sections = std::map<std::string, std::map<std::string, std::string>>;
 
-  Sections config_;  // By "profile NAME" or "services NAME".
+  Sections config_;  // Keyed by "profile NAME" or "services NAME".
   Sections credentials_;
   AwsProfile profile_;
 };
@@ -56,7 +59,7 @@ class AwsConfig {
 /// Whether `text` can be part of a host's name without being able to name another host.
 bool is_plain_name(const std::string& text);
 
-/// "https://s3.eu-west-1.amazonaws.com".
+/// Returns a URL such as "https://s3.eu-west-1.amazonaws.com".
 std::string aws_endpoint(const std::string& service, const std::string& region);
 
 }  // namespace ckavg::s3

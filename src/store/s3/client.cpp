@@ -29,7 +29,7 @@ std::string message_in(const Response& response) {
   return http::transport().parse_xml(response.body).text_of("Message");
 }
 
-// The header, if the environment variable is set.
+// Adds `header` with the value of the environment variable, if the variable is set.
 void add_header(std::vector<std::string>& headers, const char* header, const char* variable) {
   const std::string value = trimmed(environment({variable}));
   if (value != printable(value)) fail(ErrorKind::usage, "{} has a line break in it", variable);
@@ -42,7 +42,7 @@ bool blames_region(const Response& response) {
                                           "IllegalLocationConstraintException"});
 }
 
-// The region that a refusal names as the right one, or nothing.
+// Returns the bucket's region as an error response names it, or "".
 std::string region_named_in(const Response& response) {
   std::string region = response.header("x-amz-bucket-region");
   if (region.empty()) region = http::transport().parse_xml(response.body).text_of("Region");
@@ -68,7 +68,7 @@ bool is_conflict(const Response& response) {
   return response.status == 412 || error_code(response) == "NoSuchKey";
 }
 
-// Google gives this code with the status 400.
+// Google sends the code NotImplemented with the status 400.
 bool is_not_implemented(const Response& response) {
   return response.status == 501 || error_code(response) == "NotImplemented";
 }
@@ -134,7 +134,8 @@ Response Client::exchange(const Call& call, const std::string& region) {
     request.signed_by = keys_.current();
     response = http::attempt(request);
   }
-  // A gateway may send a read on to a CDN. That request is unsigned, and has no session token.
+  // A gateway may redirect a read to a CDN. The redirected request is sent unsigned, and without
+  // the session token.
   const bool is_read = request.method == "GET" && !call.key.empty();
   if (!is_read || (response.status != 302 && response.status != 303)) return response;
   request.signed_by.reset();
@@ -142,7 +143,8 @@ Response Client::exchange(const Call& call, const std::string& region) {
   return http::follow(request, std::move(response), "");
 }
 
-// Empty unless the response blames the region that was used, and the right one can be learned.
+// Returns the bucket's real region if the response shows that `used` was wrong. Returns ""
+// otherwise, or if the real region cannot be learned.
 std::string Client::right_region(const Response& response, const std::string& used) {
   if (response.status != 301 && response.status != 307 && response.status != 400) return {};
   std::string region = region_named_in(response);
@@ -164,9 +166,10 @@ Response Client::attempt(const Call& call) {
     lock.unlock();
     response = exchange(call, right);
   }
-  if (response.status / 100 == 2) has_let_in_ = true;
+  if (response.status / 100 == 2) has_had_success_ = true;
 
-  // A write that takes long answers 200 at once, and only then says whether it failed.
+  // For a slow write the server sends the status 200 at once, and reports a failure only in the
+  // body.
   const bool may_be_error = response.status / 100 != 2 || call.request.method != "GET";
   const std::string code = may_be_error ? error_code(response) : "";
   if (code == "PreconditionFailed") response.status = 412;
@@ -182,8 +185,10 @@ Response Client::attempt(const Call& call) {
   return response;
 }
 
-// Ceph compares a write's If-Match with the bare ETag, so a quoted one always fails.
-Response Client::attempt_in_form_of_etag(Call call) {
+// Like `attempt`, but retries without the quotes in If-Match if the condition failed although the
+// ETag matches. Ceph compares a write's If-Match with the unquoted ETag, so a quoted one always
+// fails.
+Response Client::attempt_with_etag_fallback(Call call) {
   const auto condition = std::ranges::find_if(call.request.headers, [](const std::string& header) {
     return header.starts_with("If-Match");
   });
@@ -203,33 +208,35 @@ Response Client::attempt_in_form_of_etag(Call call) {
   return response;
 }
 
-// "Not implemented" does not say what is not, so this leaves out as little as it can.
+// "Not implemented" does not say which feature is missing. So retry without the checksum, then
+// without the condition, and only then without both.
 Response Client::attempt_adapting(const Call& call) {
-  Response response = attempt_in_form_of_etag(call);
+  Response response = attempt_with_etag_fallback(call);
   for (const auto& [drops_checksum, drops_condition] :
        {std::pair{true, false}, {false, true}, {true, true}}) {
     if (!is_not_implemented(response)) break;
     Call plainer = call;
     if (drops_checksum && std::erase_if(plainer.request.headers, is_checksum) == 0) continue;
     if (drops_condition && std::erase_if(plainer.request.headers, is_condition) == 0) continue;
-    response = attempt_in_form_of_etag(std::move(plainer));
+    response = attempt_with_etag_fallback(std::move(plainer));
     if (!response.is_ok()) continue;
-    if (drops_checksum) settle_for(Checksums::none);
-    // Callers have looked just before, which has to do. Few servers have conditions on deletions.
+    if (drops_checksum) downgrade_checksums(Checksums::none);
+    // Callers check the version just before writing, which has to suffice. A refused DELETE is not
+    // noted, since few servers support conditional deletes.
     if (drops_condition && call.request.method != "DELETE") has_refused_condition_ = true;
   }
   return response;
 }
 
 Response Client::send(std::string_view action, const Call& call) {
-  return http::persist({action, url_of(call.key)}, [&] { return attempt_adapting(call); });
+  return http::with_retries({action, url_of(call.key)}, [&] { return attempt_adapting(call); });
 }
 
 void Client::refuse(std::string_view action, const std::string& key, const Response& response) {
   refuse({action, url_of(key)}, response);
 }
 
-// Only the error's code is shown. Its other fields repeat the request, with the session token.
+// Shows only the error's code. The error's other fields repeat the request, with the session token.
 void Client::refuse(Purpose purpose, const Response& response) {
   const std::string code = error_code(response);
   if (code == "NoSuchBucket") {

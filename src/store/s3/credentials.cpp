@@ -25,7 +25,8 @@ using http::AwsKeys;
               Cause::denied);
 }
 
-// Nothing that the command prints is shown, since that may hold a key.
+// Runs `command` and parses the keys that it prints. Returns nullopt on failure. The output is
+// never shown, since it may hold a key.
 std::optional<AwsKeys> keys_printed_by(const std::vector<std::string>& command) {
   try {
     const ProcessResult result = run_process(
@@ -48,7 +49,7 @@ std::optional<AwsKeys> keys_printed_by(const std::vector<std::string>& command) 
   }
 }
 
-// AWS's own command knows every way to log in.
+// Returns the AWS CLI command that prints keys. The CLI supports every way to log in.
 std::vector<std::string> aws_command() {
   return {"aws", "configure", "export-credentials", "--format", "process"};
 }
@@ -58,7 +59,7 @@ AwsKeys keys_of_login(const AwsProfile& profile) {
   command.push_back("--profile=" + profile.name);
   if (const std::optional<AwsKeys> keys = keys_printed_by(command)) return *keys;
   fail_to_get_keys(profile,
-                   "'aws configure export-credentials' gives none. Log in with the aws "
+                   "'aws configure export-credentials' gives no keys. Log in with the aws "
                    "command, as by 'aws sso login'");
 }
 
@@ -96,11 +97,11 @@ class ProfileChain {
       return own_keys_of(profile);
     }
     if (!profile.get("mfa_serial").empty()) return keys_of_login(profile);
-    return assume_role(config_, profile, keys_that_assume(profile));
+    return assume_role(config_, profile, source_keys_of(profile));
   }
 
  private:
-  // The keys that need no other keys.
+  // Returns the profile's keys from any source that needs no other keys.
   [[nodiscard]] std::optional<AwsKeys> own_keys_of(const AwsProfile& profile) const {
     const auto has = [&](const char* setting) { return !profile.get(setting).empty(); };
     if (const std::optional<AwsKeys> keys = keys_of_web_identity(profile)) return keys;
@@ -128,18 +129,18 @@ class ProfileChain {
     return assume_role_with_token(config_, profile, token_file);
   }
 
-  AwsKeys keys_that_assume(const AwsProfile& role) {
+  AwsKeys source_keys_of(const AwsProfile& role) {
     const std::string profile_name = role.get("source_profile");
     const std::string source = lowercase(role.get("credential_source"));
     if (profile_name.empty() == source.empty()) {
       fail_to_get_keys(role, "its role_arn needs either a source_profile or a credential_source");
     }
     if (!visited_.insert(role.name).second)
-      fail_to_get_keys(role, "its source_profile leads back to it");
+      fail_to_get_keys(role, "its source_profile leads back to itself");
     std::optional<AwsKeys> keys;
     if (!profile_name.empty()) {
       const AwsProfile profile = config_.find(profile_name, "source_profile");
-      // A source with keys written in it ends the chain, so a profile can be its own source.
+      // A source profile with static keys ends the chain, so a profile can be its own source.
       keys = keys_written_in(profile) ? own_keys_of(profile) : keys_of(profile);
     } else if (source == "environment") {
       keys = keys_in_environment();
@@ -165,7 +166,7 @@ std::optional<AwsKeys> find_keys() {
   }
   if (!keys) keys = http::transport().find_machine_keys();
   if (!keys) keys = keys_printed_by(aws_command());  // For a build without aws-c-auth.
-  // These two go into headers, where a line break would start another one.
+  // The key ID and the token go into headers, where a line break would start another header.
   if (keys && (keys->id + keys->session_token).find_first_of("\r\n") != std::string::npos) {
     fail(ErrorKind::usage, "the AWS access key or session token has a line break in it");
   }

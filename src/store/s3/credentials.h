@@ -6,9 +6,9 @@
 
 namespace ckavg::s3 {
 
-/// Looks for keys where botocore does, and in its order. With no keys, requests go unsigned, which
-/// a public bucket accepts. If a source is configured and fails, this throws: going on to the next
-/// source would act under another identity.
+/// Looks for keys where botocore does, in the same order. Returns nullopt if there are none, and
+/// requests are then unsigned, which a public bucket accepts. Throws if a configured source fails,
+/// since falling back to the next source would act under another identity.
 std::optional<http::AwsKeys> find_keys();
 
 }  // namespace ckavg::s3

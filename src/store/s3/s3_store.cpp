@@ -12,8 +12,8 @@
 namespace ckavg::s3 {
 namespace {
 
-// An ETag is a hash of the bytes, or of the parts' hashes, or is random. So equal ones mean equal
-// bytes, also under different keys.
+// An ETag is a hash of the bytes, or of the parts' hashes, or is random. So equal ETags mean equal
+// bytes, even under different keys.
 Version version_with(uint64_t size, const std::string& time, const std::string& etag) {
   return {.size = size,
           .modified = http::nanoseconds_of(time),
@@ -56,14 +56,14 @@ class S3Bucket final : public objects::Bucket {
   [[nodiscard]] std::string url_of(const std::string& key) const override {
     return client_.url_of(key);
   }
-  [[nodiscard]] bool has_let_in() const override { return client_.has_let_in(); }
+  [[nodiscard]] bool has_had_success() const override { return client_.has_had_success(); }
 
   std::optional<objects::MarkedVersion> head(const std::string& key) override {
     const http::Response response =
         client_.send("open", {.key = key, .request = {.method = "HEAD"}});
     if (response.status == 404) return std::nullopt;
     if (response.status == 400) {
-      // That can mean an expired token, but only the answer to a GET has a body that says so.
+      // A 400 can mean an expired token, but only the response to a GET has a body that says so.
       const http::Response explained =
           client_.send("open", {.key = key, .request = {.headers = {"Range: bytes=0-0"}}});
       if (explained.status == 400) client_.refuse("open", key, explained);
@@ -82,7 +82,7 @@ class S3Bucket final : public objects::Bucket {
     return s3::start_upload(client_, std::move(object), outbox);
   }
 
-  // The keys may lack the right to ask, and the answer then names no upload.
+  // Returns no uploads if the credentials lack permission to list them.
   std::vector<std::string> uploads_in_progress(const std::string& prefix) override {
     const http::Response response =
         client_.send("list", {.query = {{"uploads", ""}, {"prefix", prefix}}});
@@ -96,9 +96,10 @@ class S3Bucket final : public objects::Bucket {
     return keys;
   }
 
-  // Many servers ignore the condition on a deletion, so each attempt looks first.
+  // Many servers ignore the condition on a DELETE, so each attempt first checks the version by
+  // HEAD.
   bool erase(const std::string& key, const Version& seen, const Guard& guard) override {
-    const http::Response response = http::persist({"delete", url_of(key)}, [&] {
+    const http::Response response = http::with_retries({"delete", url_of(key)}, [&] {
       http::Response found = client_.attempt({.key = key, .request = {.method = "HEAD"}});
       if (!found.is_ok()) return found;
       if (version_of(found, 0).tag != seen.tag) return http::Response{.status = 412};
@@ -149,7 +150,8 @@ class S3Bucket final : public objects::Bucket {
     if (!token.empty()) call.query["continuation-token"] = token;
     const std::string url = url_of(prefix);
     const http::Purpose purpose{"list", url};
-    const http::Response response = http::persist(purpose, [&] { return client_.attempt(call); });
+    const http::Response response =
+        http::with_retries(purpose, [&] { return client_.attempt(call); });
     if (!response.is_ok()) client_.refuse(purpose, response);
 
     const http::XmlElement root = http::transport().parse_xml(response.body);

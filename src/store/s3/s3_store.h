@@ -4,7 +4,7 @@
 
 namespace ckavg::s3 {
 
-/// Serves s3://BUCKET/KEY, on AWS or on any server that speaks its protocol.
+/// Returns the store for s3://BUCKET/KEY, on AWS or on any S3-compatible server.
 Store& s3_store();
 
 }  // namespace ckavg::s3

@@ -18,11 +18,12 @@ namespace {
 using objects::divide_up;
 using objects::in_base64;
 
-constexpr uint64_t kSmallestPart = uint64_t{5} << 20U;  // But for the last.
+constexpr uint64_t kSmallestPart = uint64_t{5} << 20U;  // The last part may be smaller.
 constexpr uint64_t kCopiedPartSize = uint64_t{256} << 20U;
 
-// A server may say nothing while it copies a part, or joins them all.
-constexpr long kPatienceWithServersWork = 300;
+// The timeout, in seconds, for copying a part or joining all parts. A server may be silent
+// meanwhile.
+constexpr long kServerSideTimeoutSeconds = 300;
 
 constexpr const char* kFullObjectHeader = "x-amz-checksum-type: FULL_OBJECT";
 
@@ -30,14 +31,15 @@ std::string checksum_header(uint32_t checksum) {
   return "x-amz-checksum-crc32: " + in_base64(checksum);
 }
 
-// How many parts an object was sent in, by its ETag. 0 if it was sent by one request.
+// Returns how many parts an object was uploaded in, by its ETag, or 0 if it was sent in one
+// request.
 uint64_t parts_in(const Version& version) {
   const size_t dash = version.tag.rfind('-');
   if (dash == std::string::npos) return 0;
   return static_cast<uint64_t>(parse_integer(version.tag.substr(dash + 1)).value_or(0));
 }
 
-std::vector<std::string> copy_headers(const objects::Original& original) {
+std::vector<std::string> copy_headers(const objects::CopySource& original) {
   const std::string path = fmt::format("/{}/{}", original.bucket->name(), original.key);
   return {"x-amz-copy-source: " + http::percent_encode(path, "/"),
           fmt::format("x-amz-copy-source-if-match: \"{}\"", original.version.tag)};
@@ -48,12 +50,13 @@ class S3Upload final : public objects::Upload {
   S3Upload(Client& client, objects::NewObject object, objects::Outbox& outbox)
       : Upload(std::move(object), outbox), client_(client) {}
 
-  // If the server cannot copy, `publish` fetches the bytes and sends them back.
-  void copy_from(objects::Original original) override {
+  // If the server cannot copy, `publish` downloads the bytes and uploads them again.
+  void copy_from(objects::CopySource original) override {
     original_ = std::move(original);
     const uint64_t size = object().size;
     divide_into(std::max(kCopiedPartSize, divide_up(size, kFewParts)));
-    // Equal bytes get another ETag if they are sent in another number of parts.
+    // To avoid the ETag of `unlike`, use a different number of parts. That gives even equal bytes a
+    // different ETag.
     if (object().unlike && parts_in(*object().unlike) == part_count()) {
       divide_into(std::max(kSmallestPart, divide_up(size, part_count() + 1)));
       copies_whole_ = size <= kSmallestPart;
@@ -83,7 +86,7 @@ class S3Upload final : public objects::Upload {
     std::string etag = response.header("etag");
     if (!is_held()) etag = http::transport().parse_xml(response.body).text_of("ETag");
     if (!response.is_ok() || etag.empty()) {
-      // An attempt whose answer was lost may have published the object, and the next then failed.
+      // An attempt whose response was lost may have published the object, so that the retry failed.
       const http::Response there =
           client_.send("write", {.key = object().key, .request = {.method = "HEAD"}});
       if (there.header(kMarkHeader) != object().mark) {
@@ -131,15 +134,16 @@ class S3Upload final : public objects::Upload {
     std::vector<std::string>& headers = call.request.headers;
     if (sends_checksums()) headers.emplace_back("x-amz-checksum-algorithm: CRC32");
     if (checksums_ == Checksums::full_object) headers.emplace_back(kFullObjectHeader);
-    // An attempt that was cut short could start an upload whose id nobody learns.
-    return http::persist({"write", client_.url_of(call.key)}, [&] {
+    // Do not interrupt an attempt, which could then start an upload whose ID nobody learns.
+    return http::with_retries({"write", client_.url_of(call.key)}, [&] {
       check_stop();
       const ContextScope whole({});
       return client_.attempt(call);
     });
   }
 
-  // Starts the multipart upload if need be, with the best checksums that the server accepts.
+  // Returns the upload's ID. First starts the multipart upload if need be, with the best checksums
+  // that the server accepts.
   const std::string& id() {
     const std::scoped_lock lock(id_mutex_);
     if (!id_.empty()) return id_;
@@ -150,7 +154,7 @@ class S3Upload final : public objects::Upload {
             is_one_of(error_code(response), {"InvalidArgument", "InvalidRequest"}))) {
       checksums_ = checksums_ == Checksums::full_object ? Checksums::composite : Checksums::none;
       response = initiate();
-      if (response.is_ok()) client_.settle_for(checksums_);
+      if (response.is_ok()) client_.downgrade_checksums(checksums_);
     }
     if (response.is_ok()) id_ = http::transport().parse_xml(response.body).text_of("UploadId");
     if (id_.empty()) client_.refuse("write", object().key, response);
@@ -184,13 +188,13 @@ class S3Upload final : public objects::Upload {
     if (copies_whole_) return;
     const uint64_t start = start_of_part(number);
     Call call = call_for_part(number);
-    call.request.patience_seconds = kPatienceWithServersWork;
+    call.request.patience_seconds = kServerSideTimeoutSeconds;
     call.request.headers = copy_headers(original_.value());
     call.request.headers.push_back(fmt::format("x-amz-copy-source-range: bytes={}-{}", start,
                                                start + size_of_part(number) - 1));
     const http::Response response = client_.send("write", call);
     const std::string etag = http::transport().parse_xml(response.body).text_of("ETag");
-    // rclone takes the request for the upload of an empty part, and so gives no result of a copy.
+    // rclone mistakes the request for the upload of an empty part, and so returns no copy result.
     if (is_not_implemented(response) || (response.is_ok() && etag.empty())) {
       copies_whole_ = true;
       return;
@@ -200,7 +204,7 @@ class S3Upload final : public objects::Upload {
 
   // Turns a copy into an ordinary upload.
   void relay_original() {
-    const objects::Original from = std::exchange(original_, std::nullopt).value();
+    const objects::CopySource from = std::exchange(original_, std::nullopt).value();
     const SourcePtr source = from.bucket->open(from.key, from.bucket->url_of(from.key));
     if (source->version().tag != from.version.tag) {
       fail(ErrorKind::io, "{} changed while it was being copied", quote(source->label()));
@@ -213,11 +217,12 @@ class S3Upload final : public objects::Upload {
     outbox().drain();
   }
 
-  // The call refers to `body`.
+  // Returns the CompleteMultipartUpload call. Writes its XML into `body`, which must outlive the
+  // call.
   [[nodiscard]] Call completion(std::string& body) {
     Call call{.key = object().key,
               .query = {{"uploadId", id()}},
-              .request = {.method = "POST", .patience_seconds = kPatienceWithServersWork}};
+              .request = {.method = "POST", .patience_seconds = kServerSideTimeoutSeconds}};
     uint32_t whole = 0;
     body = "<CompleteMultipartUpload xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\">";
     for (size_t number = 0; number < part_count(); ++number) {
@@ -238,14 +243,14 @@ class S3Upload final : public objects::Upload {
     return call;
   }
 
-  // Sends the held bytes, or has the server copy the whole original.
+  // Returns a PUT that sends the bytes held in memory, or has the server copy the whole original.
   [[nodiscard]] Call single_request() const {
     Call call{.key = object().key, .request = {.method = "PUT", .body = held_bytes()}};
     std::vector<std::string>& headers = call.request.headers;
     if (original_) {
       headers = copy_headers(*original_);
       headers.emplace_back("x-amz-metadata-directive: REPLACE");
-      call.request.patience_seconds = kPatienceWithServersWork;
+      call.request.patience_seconds = kServerSideTimeoutSeconds;
     }
     headers.push_back(mark_header());
     if (!original_ && client_.checksums() != Checksums::none) {
@@ -255,8 +260,8 @@ class S3Upload final : public objects::Upload {
   }
 
   Client& client_;
-  std::optional<objects::Original> original_;
-  std::atomic<bool> copies_whole_ = false;  // By one request, and not part by part.
+  std::optional<objects::CopySource> original_;
+  std::atomic<bool> copies_whole_ = false;  // Copy in one request, and not part by part.
   bool is_overtaken_ = false;
 
   std::mutex sent_mutex_;
@@ -264,14 +269,16 @@ class S3Upload final : public objects::Upload {
 
   std::mutex id_mutex_;
   std::string id_;  // Empty before the upload is started, and after it is published.
-  std::atomic<Checksums> checksums_ = Checksums::none;  // As the upload was started.
+  // The mode that the upload was started with.
+  std::atomic<Checksums> checksums_ = Checksums::none;
 };
 
 }  // namespace
 
 std::unique_ptr<objects::Upload> start_upload(Client& client, objects::NewObject object,
                                               objects::Outbox& outbox) {
-  // An object that is sent as one part has another ETag than equal bytes that were sent by PUT.
+  // To avoid the ETag of an object that was sent by PUT, force a multipart upload. Even with one
+  // part, equal bytes then get a different ETag.
   if (object.unlike && parts_in(*object.unlike) == 0) object.most_held = 0;
   return std::make_unique<S3Upload>(client, std::move(object), outbox);
 }

@@ -7,7 +7,7 @@
 
 namespace ckavg::s3 {
 
-/// A multipart upload, or one PUT for an object that is held in memory.
+/// Starts a multipart upload. An object that is held in memory takes one PUT instead.
 std::unique_ptr<objects::Upload> start_upload(Client& client, objects::NewObject object,
                                               objects::Outbox& outbox);
 

@@ -40,10 +40,11 @@ http::AwsKeys ask_for_role(const AwsConfig& config, const AwsProfile& profile,
       .service = "sts",
       .certificates = config.certificates()};
   const http::Purpose purpose{"assume the role", role};
-  const http::Response response = http::persist(purpose, [&] { return http::attempt(request); });
+  const http::Response response =
+      http::with_retries(purpose, [&] { return http::attempt(request); });
 
   const http::XmlElement root = http::transport().parse_xml(response.body);
-  // Only the error's code is shown, since its message may repeat the token.
+  // Show only the error's code, since the error's message may repeat the token.
   if (const std::string code = child_of(root, "Error").text_of("Code"); is_plain_name(code)) {
     purpose.fail(Cause::denied, "STS answers " + code);
   }

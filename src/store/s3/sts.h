@@ -1,4 +1,4 @@
-// AWS's Security Token Service, which gives a role's temporary keys.
+// Requests to AWS's Security Token Service, which issues a role's temporary keys.
 #pragma once
 
 #include <string>
@@ -8,11 +8,12 @@
 
 namespace ckavg::s3 {
 
-/// The keys of the profile's `role_arn`, for a caller who has the keys `source`.
+/// Returns keys for the profile's `role_arn`. Signs the request with the keys `source`.
 http::AwsKeys assume_role(const AwsConfig& config, const AwsProfile& profile,
                           const http::AwsKeys& source);
 
-/// The same for a caller who has an OpenID token in a file, as a pod in Kubernetes does.
+/// Like `assume_role`, but authenticates with an OpenID token in a file, as a pod in Kubernetes
+/// does.
 http::AwsKeys assume_role_with_token(const AwsConfig& config, const AwsProfile& profile,
                                      const std::string& token_file);
 

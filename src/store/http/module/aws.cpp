@@ -24,7 +24,7 @@ aws_allocator* allocator() {
 
 std::string text_of(aws_byte_cursor bytes) { return {bytes.ptr, bytes.ptr + bytes.len}; }
 
-// The providers that ask a server make their connections through this.
+// Creates the bootstrap through which credential providers connect to their servers.
 aws_client_bootstrap* make_bootstrap() {
   aws_event_loop_group* loop = aws_event_loop_group_new_default(allocator(), 1, nullptr);
   const aws_host_resolver_default_options resolving{.max_entries = 4, .el_group = loop};
@@ -52,7 +52,8 @@ void take_answer(aws_credentials* found, int /*error*/, void* waiting) {
               .expires = static_cast<int64_t>(std::min<uint64_t>(expires, INT64_MAX))});
 }
 
-// ckavg reads the environment's keys and the profiles itself, so the chain is given none of them.
+// Creates AWS's default chain of providers, without the environment's keys and the profiles, which
+// ckavg reads itself.
 aws_credentials_provider* make_chain() {
   const aws_byte_buf no_text = aws_byte_buf_from_c_str("");
   const aws_credentials_provider_chain_default_options options{

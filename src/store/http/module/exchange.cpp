@@ -15,12 +15,12 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Fault = Response::Fault;
 
-// Each handle keeps its connection open, so they are used again. They are never destroyed, since
-// other threads may still be at work while the process exits.
-class Handles {
+// A pool of libcurl handles, which are reused because each keeps its connection open. Handles are
+// never destroyed, since other threads may still be using them while the process exits.
+class CurlHandlePool {
  public:
   static std::shared_ptr<CURL> take() {
-    static auto* const all = new Handles;
+    static auto* const all = new CurlHandlePool;
     const std::scoped_lock lock(all->mutex_);
     if (all->idle_.empty()) all->idle_.push_back(curl_easy_init());
     CURL* handle = all->idle_.back();
@@ -34,7 +34,7 @@ class Handles {
   }
 
  private:
-  Handles() { curl_global_init(CURL_GLOBAL_DEFAULT); }
+  CurlHandlePool() { curl_global_init(CURL_GLOBAL_DEFAULT); }
 
   std::mutex mutex_;
   std::vector<CURL*> idle_;
@@ -96,7 +96,7 @@ class Exchange {
   void set_up() {
     set(CURLOPT_URL, request_.url.c_str());
     set(CURLOPT_PROTOCOLS_STR, "http,https");
-    // Several connections carry more than one does, and each then needs only HTTP/1.1.
+    // Several connections carry more than one does, so use HTTP/1.1 and do not multiplex.
     set(CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_1_1});
     set(CURLOPT_USERAGENT, "ckavg");
     set(CURLOPT_NOSIGNAL, 1L);
@@ -110,8 +110,8 @@ class Exchange {
     set(CURLOPT_XFERINFODATA, this);
     set(CURLOPT_NOPROGRESS, 0L);
 
-    // libcurl signs each header of ours, but not one that it adds itself. Google rewrites this one
-    // before it checks the signature.
+    // Let libcurl add Accept-Encoding, because it signs only the headers that we add. Google
+    // rewrites this header before it checks the signature.
     set(CURLOPT_ACCEPT_ENCODING, "identity");
     set(CURLOPT_HTTP_CONTENT_DECODING, 0L);
     if (request_.method == "PUT" || request_.method == "POST") {
@@ -146,7 +146,7 @@ class Exchange {
     return static_cast<int>(number);
   }
 
-  // Taking less than is offered ends the exchange.
+  // libcurl's write callback. Returning less than `count` aborts the exchange.
   static size_t receive(char* bytes, size_t /*one*/, size_t count, void* exchange) {
     auto& self = *static_cast<Exchange*>(exchange);
     Response& response = self.response_;
@@ -162,7 +162,8 @@ class Exchange {
     return count;
   }
 
-  // libcurl calls this whenever bytes move, and otherwise about once a second.
+  // libcurl's progress callback, which runs whenever bytes move, and otherwise about once a second.
+  // Aborts the exchange on a stall or an interrupt.
   static int watch(void* exchange, curl_off_t /*to_receive*/, curl_off_t received,
                    curl_off_t /*to_send*/, curl_off_t sent) {
     auto& self = *static_cast<Exchange*>(exchange);
@@ -180,7 +181,7 @@ class Exchange {
   Response response_;
   std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers_{nullptr,
                                                                        curl_slist_free_all};
-  std::shared_ptr<CURL> handle_ = Handles::take();
+  std::shared_ptr<CURL> handle_ = CurlHandlePool::take();
   curl_off_t moved_ = 0;
   Clock::time_point moved_at_ = Clock::now();
   Clock::time_point asked_at_ = Clock::now();
