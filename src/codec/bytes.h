@@ -13,14 +13,14 @@ namespace ckavg {
 
 static_assert(std::endian::native == std::endian::little, "tensors are used as they are stored");
 
-/// The bytes ended in the middle of something.
+/// Thrown when the input ends in the middle of a field or structure.
 class EndOfBytes : public Error {
  public:
   explicit EndOfBytes(std::string_view what, uint64_t lacking = 1)
       : Error(ErrorKind::corrupt, std::string(what) + " ends too soon: it is truncated or damaged"),
         missing(lacking) {}
 
-  uint64_t missing;  ///< At least this many more are needed.
+  uint64_t missing;  ///< A lower bound on how many more bytes are needed.
 };
 
 /// A bounds-checked cursor over bytes in memory.
@@ -48,7 +48,7 @@ class ByteReader {
     return value;
   }
 
-  /// The bytes up to the next newline, which is skipped.
+  /// Returns the bytes up to the next newline, and moves past the newline.
   std::string_view line() {
     const size_t end = bytes_.find('\n', position_);
     if (end == std::string_view::npos) throw EndOfBytes(what_);
@@ -70,7 +70,7 @@ void put(std::string& out, auto value) {
   out.append(reinterpret_cast<const char*>(&field), sizeof field);
 }
 
-/// Bytes that go at a given place in an output.
+/// Bytes to be written at a given offset of an output file.
 struct Patch {
   uint64_t offset = 0;
   std::string bytes;

@@ -46,7 +46,7 @@ const Message& only(const Messages& messages, Type type) {
   return messages.find(type)->second;
 }
 
-// Empty for a dataset that has no value at all.
+// Returns nullopt for a null dataspace, which means that the dataset has no value at all.
 std::optional<std::vector<uint64_t>> read_shape(const Message& dataspace) {
   ByteReader in(dataspace.bytes, kWhat);
   const auto version = in.read<uint8_t>();
@@ -59,7 +59,7 @@ std::optional<std::vector<uint64_t>> read_shape(const Message& dataspace) {
   return shape;
 }
 
-// Keras stores bfloat16 as two opaque bytes, and gives such a dataset alone an attribute "dtype".
+// Keras stores bfloat16 as two opaque bytes. Only those datasets get an attribute named "dtype".
 bool has_dtype_attribute(const Messages& messages) {
   const auto [first, last] = messages.equal_range(Type::attribute);
   return std::any_of(first, last, [](const auto& item) {
@@ -68,7 +68,7 @@ bool has_dtype_attribute(const Messages& messages) {
   });
 }
 
-// Empty for text, which is never a weight.
+// Returns the value for `Dataset::dtype`, or nullopt for text, which is never a weight.
 std::optional<std::string> read_dtype(const Messages& messages) {
   enum Class : uint8_t { integer, floating, string = 3, opaque = 5, enumerated = 8, variable };
   ByteReader in(only(messages, Type::datatype).bytes, kWhat);
@@ -141,7 +141,7 @@ class FileReader {
          count_of(file_.size, "byte"), count, offset);
   }
 
-  // The structures are small and lie close together, so they are read a page at a time.
+  // HDF5's structures are small and lie close together, so reads go through a cache of pages.
   std::string read(uint64_t offset, uint64_t count) {
     constexpr uint64_t kPage = 16384;
     constexpr size_t kMostPages = 64;
@@ -201,7 +201,7 @@ class FileReader {
     const Messages messages = read_messages(header);
     if (messages.contains(Type::link_info)) refuse("it is HDF5 of a newer kind");
     if (messages.contains(Type::layout)) add_dataset(messages, name);
-    // A group that has a second name, or holds itself, is listed once.
+    // A group that is linked under a second name, or that contains itself, is listed only once.
     if (!messages.contains(Type::symbol_table) || !groups_.insert(header).second) return;
 
     ByteReader in(only(messages, Type::symbol_table).bytes, kWhat);
@@ -216,7 +216,8 @@ class FileReader {
     }
   }
 
-  // Each one's name, as an offset in the heap, and its header.
+  // Walks a group's B-tree. Returns, for each member, the offset of the name in the group's heap
+  // and the address of the object header.
   std::vector<std::pair<uint64_t, uint64_t>> members_of(uint64_t tree) {
     constexpr uint32_t kSoftLink = 2;
     std::vector<std::pair<uint64_t, uint64_t>> members;

@@ -12,7 +12,8 @@ class Scratch;
 /// Gives random access to deflated records by inflating them into one scratch file.
 class Inflater {
  public:
-  /// The `size` bytes that `deflated` stands for. Nothing is inflated until they are read.
+  /// Returns a source for the `size` bytes that `deflated` inflates to. Nothing is inflated until
+  /// the first read from that source.
   SourcePtr inflate_lazily(const Record& deflated, uint64_t size);
 
  private:

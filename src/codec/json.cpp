@@ -16,7 +16,8 @@ namespace {
 
 constexpr std::string_view kSpace = " \t\r\n";
 
-// The string, bare word, run of space or punctuation mark that starts `text`.
+// Returns the first token of `text`: a string, a bare word, a run of whitespace or a punctuation
+// mark.
 std::string_view first_token(std::string_view text) {
   if (text.front() == '"') {
     size_t end = 1;
@@ -28,7 +29,7 @@ std::string_view first_token(std::string_view text) {
   return text.substr(0, std::max<size_t>(end, 1));
 }
 
-// Rewrites `text` token by token. Space is copied.
+// Rewrites `text` token by token. Whitespace is copied unchanged.
 template <typename Rewrite>
 std::string map_tokens(std::string_view text, Rewrite rewrite) {
   std::string out;
@@ -40,7 +41,8 @@ std::string map_tokens(std::string_view text, Rewrite rewrite) {
   return out;
 }
 
-// Checks what the library's own parser lets pass. Its callback could too, but in quadratic time.
+// Enforces what nlohmann's parser does not: unique keys, and limits on depth and on the number of
+// values. That parser's callback could do the same, but takes quadratic time.
 class Validator final : public nlohmann::json_sax<Json> {
  public:
   bool start_object(size_t /*size*/) override { return enter(); }
@@ -94,7 +96,8 @@ bool has_byte_order_mark(std::string_view text) {
          text.starts_with("\xff\xfe");
 }
 
-// Windows PowerShell redirects to UTF-16. Escapes spell any unit of it, surrogates too.
+// Windows PowerShell writes redirected output as UTF-16. A JSON escape can express any UTF-16 code
+// unit, including a surrogate, so non-ASCII units are escaped and need no decoding.
 std::string without_byte_order_mark(std::string_view text) {
   if (!has_byte_order_mark(text)) return std::string(text);
   if (text.starts_with("\xef\xbb\xbf")) return std::string(text.substr(3));
@@ -148,7 +151,7 @@ std::string to_text(const OrderedJson& value, int indent) {
 }
 
 std::string edit_json(std::string_view text, const JsonEdit& edit) {
-  std::vector<std::string_view> keys;  // One for each open container. A list's is empty.
+  std::vector<std::string_view> keys;  // The current key of each open container, or "" for a list.
   std::string_view last;
   const std::string clean = without_byte_order_mark(text);
   std::string replacement;

@@ -1,5 +1,6 @@
-// Pickles as data. Reading gives an inert graph, in which a class is only a name and a call is only
-// a node: nothing is imported or run. Writing gives a pickle that builds the same objects.
+// Reads and writes Python pickles as plain data. Reading produces an inert graph, in which a class
+// is only a name and a call is only a node: nothing is imported or run. Writing produces a pickle
+// that builds the same objects.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +18,9 @@ namespace ckavg::pickle {
 
 using Id = uint32_t;
 
-/// In three runs: those with a `number`, those with a `text`, and the containers.
+/// The type of a node. Each comment names the accessor of `Node` that has the content. `Node`
+/// relies on the order: first the kinds with a `number`, then the kinds with a `text`, then the
+/// containers.
 enum class Kind : uint8_t {
   none,
   boolean,        ///< `number`
@@ -34,12 +37,12 @@ enum class Kind : uint8_t {
   dict,           ///< `updates`
   set,            ///< `updates`
   call,           ///< `parts` are a callable and a tuple of arguments
-  new_object,     ///< `parts` are a class, a tuple of arguments and perhaps a dict of them
+  new_object,     ///< `parts` are a class, an argument tuple and optionally a keyword dict
   old_instance,   ///< `parts` are a Python 2 class and its arguments
   persistent_id,  ///< `parts` is the id
 };
 
-/// Something that is done to an object once it exists. Only updates can close a cycle.
+/// A mutation of an object that already exists, such as an append. Only updates can close a cycle.
 struct Update {
   enum class Op : uint8_t {
     append,
@@ -53,8 +56,8 @@ struct Update {
   Id value;
 };
 
-/// One object. A distributed checkpoint's metadata has tens of millions, so it is kept small.
-/// What its kind does not have is 0 or empty.
+/// One Python object. Nodes are kept small, because a distributed checkpoint's metadata has tens of
+/// millions. An accessor that does not apply to the node's kind returns 0 or an empty value.
 class Node {
  public:
   [[nodiscard]] Kind kind() const { return kind_; }
@@ -64,7 +67,7 @@ class Node {
     return kind_ >= Kind::text && kind_ < Kind::tuple ? std::string_view(text_, size_) : "";
   }
 
-  /// The two halves of a global's text. Either may hold dots of its own.
+  /// The module and the name of a global. Either may itself contain dots.
   [[nodiscard]] std::string_view module() const { return text().substr(0, module_size_); }
   [[nodiscard]] std::string_view name() const { return text().substr(module_size_ + 1U); }
 
@@ -78,7 +81,7 @@ class Node {
   }
   std::span<Update> updates() { return updates_ != nullptr ? *updates_ : std::span<Update>(); }
 
-  /// Calls `visit` with each node that this refers to, in the order that they are written.
+  /// Calls `visit` with the id of each child, in the order in which a pickle stores the children.
   template <typename Visit>
   void for_each_child(const Visit& visit) const {
     for (const Id part : parts()) visit(part);
@@ -95,7 +98,7 @@ class Node {
 
   Kind kind_ = Kind::none;
   uint16_t module_size_ = 0;
-  uint32_t size_ = 0;  // Of the text or the parts.
+  uint32_t size_ = 0;  // The length of the text, or the number of parts.
   union {
     int64_t number_ = 0;
     const char* text_;
@@ -104,13 +107,15 @@ class Node {
   std::pmr::vector<Update>* updates_ = nullptr;
 };
 
-/// Owns its nodes and all that they point to. References to them stay valid when more are added.
+/// The objects of one pickle. A graph owns its nodes and all the memory that they point to.
+/// References to nodes stay valid when more nodes are added.
 class Graph {
  public:
-  /// The longest module or name of a global.
+  /// The maximum length of a global's module or name.
   static constexpr size_t kLongestName = 1000;
 
-  /// Text that lies within `source` is not copied. All else counts towards `limit`.
+  /// Node text that lies within `source` is referenced and not copied. All other memory counts
+  /// towards `limit`.
   explicit Graph(std::string source = {}, const Limit& limit = limits::kPickleGraph);
   Graph(Graph&&) noexcept;
   Graph& operator=(Graph&&) = delete;
@@ -125,7 +130,8 @@ class Graph {
 
   [[nodiscard]] std::string_view source() const;
 
-  /// Memory that lasts as long as the graph, and counts towards the limit on its size.
+  /// Returns an allocator whose memory lasts as long as the graph and counts towards the graph's
+  /// limit.
   [[nodiscard]] std::pmr::memory_resource* memory() const;
 
   Id add_number(Kind kind, int64_t number);
@@ -141,23 +147,27 @@ class Graph {
   Id add_call(Id callable, Id arguments);
   Id add_ordered_dict();
 
-  /// A second object with the same children, which can be edited apart from the first.
+  /// Adds a shallow copy of a node. The copy has the same children, and can be edited without
+  /// affecting the original.
   Id add_copy(Id original);
 
-  /// For adding and removing updates, which may move them.
+  /// Returns a node's updates for adding or removing. Doing so may invalidate spans from
+  /// `Node::updates`.
   std::pmr::vector<Update>& edit_updates(Id id);
   void set_item(Id mapping, std::string_view key, Id value);
 
   /// Turns a dict into an OrderedDict with the same items.
   void make_ordered(Id dict);
 
-  /// "module.name" for a global, and otherwise empty.
+  /// Returns "module.name" for a global, and an empty string for any other node.
   [[nodiscard]] std::string_view global_name(Id id) const;
 
-  /// The name of the function or class that makes an object, and otherwise empty.
+  /// Returns "module.name" of the function or class that is called to make an object. Returns an
+  /// empty string if the node is not made by a call to a global.
   [[nodiscard]] std::string_view maker_name(Id id) const;
 
-  /// How many references lead to each node from the root, which has one. 0 means unreachable.
+  /// Returns each node's reference count, counting only references from reachable nodes. The root
+  /// starts with a count of 1. A count of 0 means that the node is unreachable.
   [[nodiscard]] std::vector<uint32_t> count_references() const;
 
  private:
@@ -174,11 +184,13 @@ struct Parsed {
   size_t size = 0;  ///< How many bytes the pickle took.
 };
 
-/// Reads the pickle that starts `bytes`, of protocol 2 to 5. Throws EndOfBytes if it goes on.
+/// Reads the pickle at the start of `bytes`, of protocol 2 to 5. Throws EndOfBytes if the pickle
+/// continues past the end of `bytes`.
 Parsed read(std::string bytes, const Limit& limit = limits::kPickleGraph);
 
-/// Writes what the root reaches, with no opcode that the graph's kinds and protocol do not call
-/// for, so that a file that `weights_only` accepted is still accepted.
+/// Pickles the nodes that are reachable from the root. Uses only the opcodes that those nodes'
+/// kinds and the graph's protocol require, so a file that torch.load accepted with `weights_only`
+/// is still accepted after a rewrite.
 std::string write(const Graph& graph);
 
 }  // namespace ckavg::pickle

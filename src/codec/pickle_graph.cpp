@@ -7,7 +7,8 @@
 
 namespace ckavg::pickle {
 
-// Nothing in it is freed or destroyed by itself, so building and dropping a graph are both quick.
+// A bump allocator. No object is freed or destroyed individually, so building a graph and dropping
+// a graph are both quick.
 class Graph::Arena final : public std::pmr::memory_resource {
  public:
   Arena(std::string bytes, const Limit& limit) : source(std::move(bytes)), allowance_(limit) {}
@@ -31,7 +32,8 @@ class Graph::Arena final : public std::pmr::memory_resource {
   static constexpr size_t kSmallestBlock = size_t{4} << 10U;
   static constexpr size_t kLargestBlock = size_t{64} << 10U;
 
-  // Not monotonic_buffer_resource, whose blocks grow without end and so overshoot the limit.
+  // std::pmr::monotonic_buffer_resource will not do: its blocks keep growing, and so would
+  // overshoot the limit.
   void* do_allocate(size_t size, size_t alignment) override {
     if (size > kLargestBlock / 8) return add_block(size);
     if (std::align(alignment, size, free_, room_) == nullptr) {

@@ -1,5 +1,5 @@
 // A pickle is a program for a stack machine: one byte of opcode, then its argument.
-// These are the opcodes under the names that Python's pickletools gives them.
+// The opcodes below are named as in Python's pickletools.
 #pragma once
 
 #include <cstdint>

@@ -193,14 +193,14 @@ class Reader {
     build(Kind::old_instance, count);
   }
 
-  // Replaces the top `count` objects with one that is made of them.
+  // Replaces the top `count` objects on the stack with a new object that has them as its parts.
   void build(Kind kind, size_t count) {
     const Id made = graph_.add_object(kind, operands(count));
     drop(count);
     push(made);
   }
 
-  // Applies the top `count` objects to the one below them.
+  // Pops the top `count` objects, and records them as updates of the object below them.
   void update(Update::Op op, size_t count) {
     const size_t step = op == Update::Op::set_item ? 2 : 1;
     if (count % step != 0) reject("a key has no value");
@@ -214,7 +214,9 @@ class Reader {
     drop(count);
   }
 
-  // A reducer's state setter is written as setter(object, state) and popped. It must not be lost.
+  // Handles POP. Python writes a reducer's state setter as the call setter(object, state), followed
+  // by a POP. Such a call is recorded as an update of the object, since the state would otherwise
+  // be lost.
   void discard_top() {
     const Id dropped = pop();
     if (graph_[dropped].kind() != Kind::call || available() == 0) return;
@@ -224,7 +226,8 @@ class Reader {
     update(Update::Op::call_setter, 1);
   }
 
-  // Picklers number objects as they write them, so no key can be far ahead of the bytes.
+  // Stores the top of the stack in the memo. Picklers number objects as they write them, so a valid
+  // key cannot be much larger than the number of bytes read so far.
   void remember(uint32_t key) {
     if (key > in_.position() + 256) reject("an object's number is impossibly large");
     if (key >= memo_.size()) memo_.resize(key + size_t{1}, kUndefined);
@@ -258,9 +261,9 @@ class Reader {
     return popped;
   }
 
-  // How many objects were pushed since the last mark, which is removed.
+  // Removes the last mark, and returns how many objects were pushed after that mark.
   size_t close_mark() {
-    if (marks_.empty()) reject("a sequence ends that did not start");
+    if (marks_.empty()) reject("an opcode needs a MARK, but none is open");
     const size_t count = available();
     marks_.pop_back();
     return count;
@@ -275,8 +278,9 @@ class Reader {
 
   Graph graph_;
   ByteReader in_;
-  size_t start_ = 0;  // Of the current opcode.
-  // In the graph's memory, so that one limit bounds all that a pickle can make us hold.
+  size_t start_ = 0;  // The offset of the current opcode.
+  // These containers use the graph's memory, so that one limit bounds everything that a pickle can
+  // make the reader allocate.
   std::pmr::vector<Id> stack_{graph_.memory()};
   std::pmr::vector<uint32_t> marks_{graph_.memory()};
   std::pmr::deque<Id> memo_{graph_.memory()};

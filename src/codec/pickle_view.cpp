@@ -34,8 +34,9 @@ std::vector<Member> direct_items(const Graph& graph, Id container, Allowance& wo
   return found;
 }
 
-void add_behind(const std::vector<Edge>& route, std::vector<Member> members,
-                std::vector<Member>& found) {
+// Appends `members` to `found`, with `route` prepended to the route of each member.
+void append_with_route(const std::vector<Edge>& route, std::vector<Member> members,
+                       std::vector<Member>& found) {
   if (route.empty() && found.empty()) {
     found = std::move(members);
     return;
@@ -66,8 +67,8 @@ std::optional<Id> first_argument(const Graph& graph, Id id) {
   return arguments.parts().front();
 }
 
-// At protocol 2, bytes are spelled as _codecs.encode(text, "latin1"). A number needs only the first
-// few.
+// Returns the start of a bytes object, which is enough to decode a number. Protocol 2 stores bytes
+// as the call _codecs.encode(text, "latin1").
 std::string first_bytes(const Graph& graph, Id id) {
   constexpr size_t kEnough = 32;
   const std::optional<Id> text = first_argument(graph, id);
@@ -116,14 +117,14 @@ std::vector<Member> items(const Graph& graph, Id container, Allowance& work) {
                                      {graph[container].parts()[1], 0, false}};
     const std::string_view maker = graph.maker_name(container);
     if (maker == "collections.OrderedDict") {
-      add_behind(route, paired_items(graph, *first, work), found);
+      append_with_route(route, paired_items(graph, *first, work), found);
     }
-    // LibTorch wraps its containers in calls that give them back with a type.
+    // LibTorch wraps each container in a call that only tags the container with a type.
     if (maker.starts_with("torch.jit._pickle.")) {
-      add_behind(route, direct_items(graph, *first, work), found);
+      append_with_route(route, direct_items(graph, *first, work), found);
     }
   }
-  add_behind({}, direct_items(graph, container, work), found);
+  append_with_route({}, direct_items(graph, container, work), found);
   return found;
 }
 
@@ -132,7 +133,7 @@ std::vector<Member> attributes(const Graph& graph, Id object, Allowance& work) {
   const std::span<const Update> updates = graph[object].updates();
   for (uint32_t i = 0; i < updates.size(); ++i) {
     if (updates[i].op != Update::Op::set_state) continue;
-    add_behind({{object, i, true}}, items(graph, updates[i].value, work), found);
+    append_with_route({{object, i, true}}, items(graph, updates[i].value, work), found);
   }
   return found;
 }
@@ -166,7 +167,7 @@ std::vector<uint64_t> as_sizes(const Graph& graph, Id id, Allowance& work) {
   const Id sequence =
       graph.maker_name(id) == "torch.Size" ? first_argument(graph, id).value_or(id) : id;
   if (!is_sequence(graph, sequence))
-    fail(ErrorKind::corrupt, "the pickle is damaged: a shape is no sequence");
+    fail(ErrorKind::corrupt, "the pickle is damaged: a shape is not a sequence");
   std::vector<uint64_t> sizes;
   for (const Member& size : items(graph, sequence, work)) {
     sizes.push_back(as_size(graph, size.value, "a size"));

@@ -1,4 +1,5 @@
-// Python's containers and numbers as they appear in a pickle graph, whichever way they were built.
+// Accessors for Python's containers and numbers in a pickle graph. They hide the different ways in
+// which a pickle can build the same value.
 #pragma once
 
 #include <optional>
@@ -15,7 +16,7 @@ namespace ckavg::pickle {
 struct Edge {
   Id from;
   uint32_t index;
-  bool is_update;  ///< Whether `index` counts the node's updates or its parts.
+  bool is_update;  ///< Whether `index` refers to the node's updates rather than its parts.
 };
 
 Id& target(Graph& graph, Edge edge);
@@ -24,31 +25,33 @@ Id& target(Graph& graph, Edge edge);
 struct Member {
   std::string name;
   Id value;
-  std::vector<Edge> route;  ///< From the container to the value.
+  std::vector<Edge> route;  ///< The edges from the container to the value.
 };
 
-/// The items of a dict or any other mapping, or the elements of a list or tuple under their
-/// positions. Keys that are neither text nor integers are named by their position too.
+/// Returns the items of a dict or any other mapping, or the elements of a list or tuple, which are
+/// named by position. An item whose key is neither text nor an integer is named by position too, as
+/// in "#3".
 ///
-/// A pickle can use one container or key any number of times, so what is listed is charged to
-/// `work`.
+/// A small pickle can reuse one container or key any number of times, so the size of the result is
+/// charged to `work`.
 std::vector<Member> items(const Graph& graph, Id container, Allowance& work);
 
-/// The attributes of an instance.
+/// Returns the attributes of an instance.
 std::vector<Member> attributes(const Graph& graph, Id object, Allowance& work);
 
-/// The value that a dict has under the text `key`.
+/// Returns the value that a dict has under the text `key`, or nullopt.
 std::optional<Id> find_item(const Graph& graph, Id dict, std::string_view key);
 
 bool is_sequence(const Graph& graph, Id id);
 
-/// The value of a Python or NumPy number.
+/// Returns the value of a Python or NumPy number, or nullopt for any other node.
 std::optional<double> as_number(const Graph& graph, Id id);
 
-/// The value of an integer that is not negative. Anything else is damage; `what` names it.
+/// Returns the value of a non-negative integer. For any other node, throws an error that calls the
+/// pickle damaged and names the value as `what`.
 uint64_t as_size(const Graph& graph, Id id, std::string_view what);
 
-/// The same for each element of a tuple, a list or a torch.Size.
+/// Applies `as_size` to each element of a tuple, a list or a torch.Size.
 std::vector<uint64_t> as_sizes(const Graph& graph, Id id, Allowance& work);
 
 }  // namespace ckavg::pickle

@@ -33,7 +33,8 @@ class Writer {
     if (marked) emit(Opcode::mark);
     for (const Id part : node.parts()) write(part, depth + 1);
 
-    // A cycle through its own parts has already built it. Use that one, and drop the parts.
+    // Writing the parts has already built this node, through a cycle. Drop the parts from the
+    // stack, and fetch the node from the memo.
     if (memo_[id] != kUnwritten) {
       const Opcode drop = marked ? Opcode::pop_mark : Opcode::pop;
       out_.append(marked ? 1 : node.parts().size(), static_cast<char>(drop));
@@ -41,7 +42,8 @@ class Writer {
       return;
     }
     construct(node);
-    // One that has updates can be met again within them, through a parent that is not yet built.
+    // A node with updates is memoised even if it has only one reference, because the updates can
+    // lead back to the node through a parent that is not yet built.
     if (references_[id] > 1 || !node.updates().empty()) remember(id);
     write_updates(node.updates(), depth + 1);
   }
@@ -171,7 +173,7 @@ class Writer {
 
   const Graph& graph_;
   std::vector<uint32_t> references_;
-  std::vector<uint32_t> memo_;  // Each node's key.
+  std::vector<uint32_t> memo_;  // Each node's memo key, or kUnwritten.
   uint32_t remembered_ = 0;
   std::string out_;
 };

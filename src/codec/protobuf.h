@@ -1,6 +1,6 @@
 // Protocol Buffers' wire format: each field is a varint of (number << 3 | type), then its value.
-// The few messages that TensorFlow stores are read with this, which spares the build protoc and a
-// second copy of the library beside LibTorch's.
+// This is enough for the few messages that TensorFlow stores. The build thus needs neither protoc
+// nor a second copy of the protobuf library beside LibTorch's.
 #pragma once
 
 #include <cstdint>
@@ -17,19 +17,19 @@ void put_varint(std::string& out, uint64_t value);
 
 struct Field {
   uint64_t number = 0;
-  uint64_t value = 0;       ///< If it is a number.
-  std::string_view bytes;   ///< If it is text or a message.
-  std::string_view stored;  ///< All of it, for copying.
+  uint64_t value = 0;       ///< The value of a numeric field.
+  std::string_view bytes;   ///< The value of a string or nested message.
+  std::string_view stored;  ///< The whole encoded field, tag included, for copying.
 };
 
-/// Views into `bytes`, which must outlive it.
+/// A parsed message. The fields are views into `bytes`, which must outlive the message.
 class Message {
  public:
   explicit Message(std::string_view bytes);
 
   [[nodiscard]] const std::vector<Field>& fields() const { return fields_; }
 
-  /// An absent field is 0 or empty.
+  /// Returns the last field with this number. If there is none, the result is 0 or empty.
   [[nodiscard]] Field field(uint64_t number) const;
   [[nodiscard]] std::vector<Message> messages(uint64_t number) const;
 

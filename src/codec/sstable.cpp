@@ -25,7 +25,7 @@ constexpr uint32_t kMaskDelta = 0xa282ead8;
 std::string uncompress(std::string_view block) {
   size_t size = 0;
   std::string bytes;
-  // Checking first keeps a false size from being allocated.
+  // Validate first, so that a false size in a damaged block is never allocated.
   if (!snappy::GetUncompressedLength(block.data(), block.size(), &size) ||
       !snappy::IsValidCompressedBuffer(block.data(), block.size())) {
     fail(ErrorKind::corrupt, "it is damaged: a block is not valid Snappy");
@@ -60,7 +60,9 @@ void read_entries(std::string_view block, Table& table, Allowance& key_bytes) {
     const uint64_t shared = read_varint(in);
     const uint64_t added = read_varint(in);
     const uint64_t value_size = read_varint(in);
-    if (shared > key.size()) fail(ErrorKind::corrupt, "it is damaged: a key shares too much");
+    if (shared > key.size())
+      fail(ErrorKind::corrupt,
+           "it is damaged: a key shares a prefix that is longer than the previous key");
     key.resize(shared);
     key += in.take(added);
     key_bytes.spend(key.size());  // Shared prefixes let a small table repeat long keys.
@@ -72,7 +74,8 @@ void read_entries(std::string_view block, Table& table, Allowance& key_bytes) {
   }
 }
 
-// Prefixes are not shared: the table is tiny beside the data that it indexes.
+// Builds a block without prefix compression, since the table is tiny beside the data that it
+// indexes.
 class BlockBuilder {
  public:
   void add(std::string_view key, std::string_view value) {
@@ -83,7 +86,7 @@ class BlockBuilder {
 
   [[nodiscard]] size_t size() const { return bytes_.size(); }
 
-  // Appends the block to `file`, starts a new one, and gives its handle.
+  // Appends the block to `file`, resets the builder, and returns the block's handle.
   std::string finish(std::string& file) {
     if (starts_.empty()) starts_.push_back(0);
     for (const size_t start : starts_) put<uint32_t>(bytes_, start);

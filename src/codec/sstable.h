@@ -1,4 +1,4 @@
-// LevelDB's sorted table:
+// Reads and writes LevelDB's sorted table (SSTable), the format of a TensorFlow checkpoint's index:
 //
 //   data blocks, a metaindex block, an index block that has a handle for each data block
 //   footer   the handles of those two (varint offset and size), padding to 40 bytes, a magic number
@@ -21,7 +21,8 @@ using Table = std::map<std::string, std::string>;
 Table read(std::string_view bytes);
 std::string write(const Table& table);
 
-/// Checksums are stored scrambled, since the CRC of bytes that hold their own CRC is degenerate.
+/// Convert a CRC to and from its stored form. LevelDB scrambles stored CRCs, because the CRC of
+/// bytes that contain their own CRC is degenerate.
 uint32_t mask(uint32_t checksum);
 uint32_t unmask(uint32_t masked);
 

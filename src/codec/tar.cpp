@@ -37,7 +37,8 @@ uint64_t number_in(std::string_view header, Field field) {
   const std::string digits = trimmed(text_in(header, field));
   const char* end = digits.data() + digits.size();
   if (std::from_chars(digits.data(), end, number, 8).ptr != end) {
-    fail(ErrorKind::corrupt, "the tar archive is damaged: {} is no number", quote(digits));
+    fail(ErrorKind::corrupt, "the tar archive is damaged: {} is not an octal number",
+         quote(digits));
   }
   return number;
 }
@@ -49,12 +50,12 @@ uint64_t sum_of(std::string header) {
   return sum;
 }
 
-// What earlier headers say of a member, in place of what its own does.
+// Values from extended headers, which override the fields of the next member's own header.
 struct Overrides {
   std::optional<std::string> name;
   std::optional<uint64_t> size;
 
-  // Each record is such as "21 path=./model.ckpt\n", and starts with its own length.
+  // Parses pax records, such as "21 path=./model.ckpt\n". Each record starts with its own length.
   void read_records(std::string_view records) {
     while (!records.empty()) {
       const size_t space = records.find(' ');
@@ -118,7 +119,7 @@ std::optional<Member> read_member(const Source& archive, uint64_t start) {
 std::string header_for(const Source& archive, const Member& member, uint64_t size) {
   std::string header = archive.read(member.offset - kBlock, kBlock);
   std::string field = fmt::format("{:011o}", size) + '\0';
-  if (field.size() > kSize.size) {  // From 8 GiB.
+  if (field.size() > kSize.size) {  // A size of 8 GiB or more needs the binary form.
     field.assign(kSize.size, '\0');
     field.front() = '\x80';
     for (size_t i = 0; i < sizeof size; ++i) {

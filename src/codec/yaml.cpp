@@ -19,7 +19,7 @@ std::string text_of(const yaml_char_t* text) {
   return text != nullptr ? reinterpret_cast<const char*>(text) : "";
 }
 
-// What a value without quotes stands for.
+// Converts an unquoted scalar to null, a boolean, a number or a string.
 Json plain_value(const std::string& text) {
   const std::string word = lowercase(text);
   if (is_one_of(word, {"", "~", "null", ".nan", ".inf", "-.inf"})) return {};
@@ -61,7 +61,7 @@ class YamlReader {
     return event_.type;
   }
 
-  // The node that the present event starts.
+  // Reads the node that begins at the current event.
   Json read_node(size_t depth) {
     limits::kNesting.check(depth);
     if (event_.type == YAML_SCALAR_EVENT) return read_scalar();
@@ -91,7 +91,8 @@ class YamlReader {
     return anchors_[name];
   }
 
-  // Aliases of aliases grow exponentially, in size and in depth.
+  // Counts a copy of `node` against a limit, because nested aliases grow exponentially, in size and
+  // in depth.
   void count_copy(const Json& node) {
     constexpr uint64_t kMostCopied = uint64_t{64} << 10U;
     copied_ += node.dump(-1, ' ', false, Json::error_handler_t::replace).size();

@@ -8,16 +8,17 @@
 
 namespace ckavg {
 
-/// Aliases of aliases can stand for no end of data.
+/// Which aliases to expand. Expansion must be bounded, because nested aliases grow exponentially.
 enum class Aliases : uint8_t {
-  of_scalars,  ///< An alias of a list, a mapping or a long text gives null.
-  all,         ///< The file is refused if its aliases stand for more than 64 KiB.
+  of_scalars,  ///< An alias of a list, a mapping or a long string becomes null.
+  all,         ///< Expands every alias, and throws if the copies exceed 64 KiB.
 };
 
-/// The first document. Tags are ignored, so nothing is built or run.
+/// Parses the first document in `text`. Tags are ignored, so no object is constructed and no code
+/// runs.
 Json parse_yaml(std::string_view text, Aliases aliases = Aliases::of_scalars);
 
-/// The mapping that a file holds. Errors name the file.
+/// Reads a file that must hold a YAML mapping. Errors name the file.
 Json read_yaml_mapping(const std::filesystem::path& path);
 
 }  // namespace ckavg

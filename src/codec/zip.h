@@ -31,25 +31,29 @@ constexpr std::string_view kZip64Locator = "PK\x06\x07";
 constexpr uint16_t kZip64Field = 1;
 constexpr uint32_t kSeeZip64 = 0xffffffff;
 
-/// The name of an archive's first member, from its first bytes. Empty if they are not a zip's.
+/// Returns the name of an archive's first member, given the archive's first bytes. Returns an empty
+/// string if `head` is not the start of a zip.
 std::string_view first_name(std::string_view head);
 
-/// Reads the directory at once. Where a member's data starts is said only by its own header, which
-/// would cost a read for each tensor. In an archive that is packed as PyTorch packs it, that place
-/// follows from the directory, and so no header but the first is read. One thread uses each.
+/// Finds the members of a zip archive. The constructor reads the whole directory. Not thread-safe.
+///
+/// Only a member's local header states where the data starts, and reading every header would cost a
+/// read per tensor. In an archive that is packed as PyTorch packs it, the data offsets can be
+/// deduced from the directory, so only the first header is read.
 class Reader {
  public:
-  /// The archive takes `size` bytes of `source` from `start`.
+  /// Opens the archive that occupies `size` bytes of `source`, from offset `start`.
   Reader(SourcePtr source, uint64_t start, uint64_t size);
   Reader(const Reader&) = delete;
   Reader& operator=(const Reader&) = delete;
 
-  /// In the order of the directory, without folders.
+  /// Returns the members' names in directory order, leaving out folders.
   [[nodiscard]] const std::vector<std::string_view>& names() const { return names_; }
 
   [[nodiscard]] const std::string& comment() const { return comment_; }
 
-  /// The same record for each call with a name, or null if there is no such member.
+  /// Returns the byte range of a member's data, or null if there is no such member. Calls with the
+  /// same name return the same pointer.
   ///
   /// A deflated member is inflated to scratch space when it is first read. A checksum of 0 counts
   /// as absent, since PyTorch stores that when checksums are switched off.
@@ -64,8 +68,8 @@ class Reader {
     uint64_t stored_size = 0;
     uint64_t size = 0;
     uint64_t header_offset = 0;
-    uint64_t next_offset = 0;  // Of the header after it, or of the directory.
-    std::string header;        // Empty unless it has been read ahead.
+    uint64_t next_offset = 0;  // The offset of the next member's header, or of the directory.
+    std::string header;        // The local header, if it has been prefetched.
     RecordPtr record;
   };
   struct Directory {
@@ -98,28 +102,29 @@ class Reader {
   Inflater inflater_;
 };
 
-/// Plans an archive of stored members, so that their data can be written in any order.
+/// Lays out an archive of uncompressed members, so that their data can be written in any order.
 class Builder {
  public:
   /// Each member's data starts at a multiple of this, as PyTorch's memory-mapped loading expects.
   static constexpr uint64_t kAlignment = 64;
 
-  /// The archive's comment. One that is too long for the format is left out.
+  /// The archive's comment, which is omitted if it exceeds the format's limit of 65,535 bytes.
   std::string comment;
 
-  /// Reserves room for a member, and gives the offset of its data.
+  /// Reserves room for a member, and returns the offset of the member's data.
   uint64_t add(std::string name, uint64_t size);
 
-  /// The same for a copy of a record. A large one gets the place within a block that it has in its
-  /// own file, so that a filesystem can let the two share their bytes.
+  /// Like `add`, for a member that is a copy of `record`. A large record is padded to the same
+  /// offset within a filesystem block as in the source file, so that the filesystem can share
+  /// blocks between the two files.
   uint64_t add_copy(std::string name, const Record& record);
 
   [[nodiscard]] uint64_t size() const;
 
-  /// The header of a member, by its place in the order that they were added.
+  /// Returns a member's local header. Members are numbered in the order in which they were added.
   [[nodiscard]] Patch header(size_t member, uint32_t checksum) const;
 
-  /// All that follows the last member's data, given the checksums of them all.
+  /// Returns the directory and the end records. `checksums` has one CRC32 for each member.
   [[nodiscard]] Patch ending(std::span<const uint32_t> checksums) const;
 
  private:

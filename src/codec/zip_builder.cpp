@@ -14,7 +14,8 @@ uint32_t narrowed(uint64_t value) {
   return static_cast<uint32_t>(std::min<uint64_t>(value, kSeeZip64));
 }
 
-// The extra field for those of `values` that do not fit their 32-bit fields.
+// Returns the zip64 extra field for the `values` that do not fit in 32 bits. The result is empty if
+// all of them fit.
 std::string zip64_field(std::initializer_list<uint64_t> values) {
   std::string wide;
   for (const uint64_t value : values) {
@@ -27,8 +28,8 @@ std::string zip64_field(std::initializer_list<uint64_t> values) {
   return field + wide;
 }
 
-// The fields that a local header and a directory entry share. The date is fixed, so that the same
-// inputs give the same bytes.
+// Appends the fields that a local header and a directory entry share. The date is fixed, so that
+// the same inputs produce the same bytes.
 void put_description(std::string& out, std::string_view name, uint64_t size, uint32_t checksum,
                      bool zip64) {
   constexpr uint16_t kUtf8Names = 0x0800;
@@ -44,7 +45,7 @@ void put_description(std::string& out, std::string_view name, uint64_t size, uin
   put<uint16_t>(out, name.size());
 }
 
-// All but the comment's size and text.
+// Appends the end records to the directory in `out`, except for the comment's size and text.
 void put_end_records(std::string& out, uint64_t count, uint64_t directory_offset) {
   const uint64_t directory_size = out.size();
   out += kZip64EndRecord;
@@ -57,7 +58,7 @@ void put_end_records(std::string& out, uint64_t count, uint64_t directory_offset
   }
 
   out += kZip64Locator;
-  put<uint32_t>(out, 0);  // Its disk.
+  put<uint32_t>(out, 0);  // The disk that holds the zip64 end record.
   put<uint64_t>(out, directory_offset + directory_size);
   put<uint32_t>(out, 1);  // The number of disks.
 

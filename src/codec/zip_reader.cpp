@@ -39,7 +39,8 @@ std::string_view first_name(std::string_view head) {
 Reader::Reader(SourcePtr source, uint64_t start, uint64_t size)
     : source_(std::move(source)), start_(start), size_(size) {
   source_->check_range(start, size);
-  // That is three reads, one after another, and most directories fit into this.
+  // Finding and reading the directory takes three dependent reads, so prefetch the end of the file.
+  // Most directories fit in 128 KiB.
   const uint64_t tail = size == source_->size() ? std::min(size, uint64_t{128} << 10U) : 0;
   const Fetch ending({{source_.get(), start + size - tail, tail}});
   const Directory directory = find_directory();
@@ -58,7 +59,7 @@ Reader::Reader(SourcePtr source, uint64_t start, uint64_t size)
     names_.push_back(entry.name);
     entries_.push_back(std::move(entry));
   }
-  // Members that share their bytes would get round the limit on inflation.
+  // Members that overlap could otherwise evade the limit on inflation.
   if (stored > size_) {
     fail(ErrorKind::corrupt, "the zip archive is damaged: it has {}, but its members claim {}",
          count_of(size_, "byte"), stored);
@@ -142,9 +143,11 @@ Reader::Directory Reader::read_zip64_end(uint64_t offset) const {
   return {in.read<uint64_t>(), in.read<uint64_t>(), in.read<uint64_t>()};
 }
 
-// Counting back from the next header must lead to the first aligned place after the member's own.
+// Deduces the offset of a member's data without reading the local header, by counting back from the
+// next member's header. Returns nullopt unless the result is aligned and lies just after the
+// member's own header.
 std::optional<uint64_t> Reader::deduce_data(const Entry& entry) {
-  constexpr uint16_t kHasDescriptor = 8;  // It follows the data, and has 16 or 24 bytes.
+  constexpr uint16_t kHasDescriptor = 8;  // A descriptor of 16 or 24 bytes follows the data.
   constexpr uint64_t kMostExtraBytes = 32 + Builder::kAlignment;
   if (entry.header_offset > entry.next_offset) return std::nullopt;
   const uint64_t room = entry.next_offset - entry.header_offset;
@@ -158,7 +161,7 @@ std::optional<uint64_t> Reader::deduce_data(const Entry& entry) {
   return std::nullopt;
 }
 
-// It pads each header with an extra field that has the id "FB".
+// PyTorch pads each local header with an extra field that has the id "FB".
 bool Reader::is_packed_by_pytorch(const Entry& first) const {
   const std::optional<uint64_t> deduced = deduce_data(first);
   if (!deduced || read_header(first) != *deduced) return false;
@@ -189,7 +192,7 @@ uint64_t Reader::find_data(const Entry& entry) {
   return start_ + *offset;
 }
 
-// It gives where the data starts.
+// Checks a member's local header, and returns the offset of the data within the archive.
 uint64_t Reader::read_header(const Entry& entry) const {
   const std::string header = entry.header.empty()
                                  ? read(entry.header_offset, kHeaderSize + entry.name.size())
@@ -224,7 +227,9 @@ RecordPtr Reader::locate(const Entry& entry) {
     record.offset = 0;
     record.size = entry.size;
   } else if (entry.size != entry.stored_size) {
-    fail(ErrorKind::corrupt, "the zip archive is damaged: {} has two sizes", quote(entry.name));
+    fail(ErrorKind::corrupt,
+         "the zip archive is damaged: {} has two sizes, though it is not compressed",
+         quote(entry.name));
   }
   record.crc = entry.checksum == 0 ? Crc::none : Crc::crc32;
   record.checksum = entry.checksum;
