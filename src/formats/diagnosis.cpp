@@ -10,17 +10,18 @@
 namespace ckavg {
 namespace {
 
+// A layout that ckavg recognises but cannot read, with the ways to recognise it.
 struct UnreadLayout {
   std::string_view what;
   std::string_view advice;
-  std::string_view magic;       // A file starts with this, and has the name if there is one,
-  std::optional<Pattern> name;  // or just has this name,
-  bool (*starts_like)(std::string_view head) = nullptr;  // or passes this test,
-  std::optional<Pattern> member;  // or a folder holds something of this name.
+  std::string_view magic;       // A file starts with this, and also matches `name` if that is set,
+  std::optional<Pattern> name;  // or, with no `magic`, a file's name matches this,
+  bool (*starts_like)(std::string_view head) = nullptr;  // or a file's first bytes pass this test,
+  std::optional<Pattern> member;                         // or a name in a folder matches this.
 };
 
-// Flax calls its files checkpoint_100. They are a small MessagePack map that starts with such a
-// key.
+// Flax's files have names such as checkpoint_100, with no suffix, so they are recognised by
+// content: a small MessagePack map whose first key is one of those below.
 bool is_flax_state(std::string_view head) {
   if (head.size() < 16 || (static_cast<unsigned char>(head.front()) & 0xf0U) != 0x80) return false;
   const size_t length = static_cast<unsigned char>(head[1]) ^ 0xa0U;
@@ -105,7 +106,7 @@ std::string_view diagnose(std::string_view head) {
   if (head.starts_with('{')) {
     return "it is JSON. If it is a model's index or config, give the folder";
   }
-  return "it starts as no format that ckavg reads";
+  return "its first bytes match no format that ckavg reads";
 }
 
 }  // namespace ckavg

@@ -1,4 +1,5 @@
-// Says what something is that no driver reads.
+// Identifies files and folders that no format driver reads, so that the error can say what they
+// are.
 #pragma once
 
 #include <filesystem>
@@ -9,10 +10,12 @@
 
 namespace ckavg {
 
-/// The refusal for a checkpoint in a layout that ckavg knows by name and cannot read.
+/// Returns the error to report if the probed path is in a layout that ckavg recognises but cannot
+/// read, such as Orbax or GGUF. Otherwise returns nullopt.
 std::optional<Error> unsupported_layout(const Probe& probe);
 
-/// What a file that is no checkpoint looks like, from its first bytes, and what to do about it.
+/// Returns a message for a file that is not a checkpoint: what the file's first bytes look like,
+/// and what the user can do.
 std::string_view diagnose(std::string_view head);
 
 }  // namespace ckavg

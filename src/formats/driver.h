@@ -1,5 +1,5 @@
-// What a format gives to the table in open.cpp. A driver knows how bytes hold tensors, and nothing
-// of what they mean to a trainer.
+// The interface that each format implements for the table in open.cpp. A driver knows how the
+// format's bytes hold tensors, but not what the tensors mean to a trainer.
 #pragma once
 
 #include <algorithm>
@@ -11,13 +11,13 @@
 
 namespace ckavg {
 
-/// A first look at a path, which all the drivers share.
+/// The facts about a path that are read once and shared by all the drivers.
 struct Probe {
-  std::filesystem::path path;  ///< Empty where there is only `file`, as for a folder's shard.
+  std::filesystem::path path;  ///< Empty if only `file` is known, as for a shard within a folder.
   bool is_folder = false;
-  SourcePtr file;                  ///< Null unless it is a file.
+  SourcePtr file;                  ///< Null unless the path is a file.
   std::string head;                ///< The file's first bytes.
-  std::vector<std::string> names;  ///< Those in the folder, sorted.
+  std::vector<std::string> names;  ///< The names in the folder, sorted.
   Opening opening = Opening::eager;
 
   [[nodiscard]] bool has(std::string_view name) const {
@@ -32,22 +32,23 @@ struct Probe {
 
 Probe probe_path(const std::filesystem::path& path);
 
-/// Only the first two are required.
+/// The entry points of one format. Only `recognises` and `open` are required.
 struct Driver {
-  /// True also for one that is damaged or unfinished, of which `open` then says so.
+  /// Returns true even for a damaged or unfinished checkpoint, so that `open` can report the fault.
   bool (*recognises)(const Probe&);
   CheckpointPtr (*open)(const Probe&, Scope);
 
-  /// For a format that can give its metadata more quickly than by opening it.
+  /// Reads only the metadata. Set by formats that can do so more quickly than `open`.
   Metadata (*read_metadata)(const Probe&) = nullptr;
 
-  // The rest is for a format whose checkpoint is several files side by side.
+  // The remaining fields are for formats whose checkpoint is several files side by side, such as
+  // TensorFlow's.
 
-  /// Those that exist of the checkpoint at a path, even if some are gone. The one without which the
-  /// others are of no use comes first.
+  /// Returns the existing files of the checkpoint at a path, even if other files are missing. The
+  /// file without which the others are useless, such as an index, comes first.
   std::vector<std::filesystem::path> (*files)(const std::filesystem::path&) = nullptr;
 
-  /// In a folder's sorted names, puts each checkpoint's one name in the place of its files'.
+  /// Edits a folder's sorted listing, replacing the files of each checkpoint with a single name.
   void (*group_names)(std::vector<std::string>&) = nullptr;
 };
 

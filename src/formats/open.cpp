@@ -24,7 +24,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The first that recognises a path opens it.
+// Order matters: the first driver that recognises a path opens that path.
 constexpr std::array kDrivers = {&dcp::kDriver,
                                  &composite::kDeepSpeed,
                                  &composite::kTrainerFolder,
@@ -69,7 +69,7 @@ const Driver& driver_of(const Probe& probe) {
   if (const Driver* driver = find_driver(probe)) return *driver;
   if (const std::optional<Error> refusal = unsupported_layout(probe)) throw Error(*refusal);
   if (probe.is_folder) return kAnyFolder;
-  // Where there is no file, opening it gives the system's reason.
+  // If the path is not a file, `open_input` throws with the system's reason.
   const Probe opened = probe.file ? probe : probe_file(open_input(probe.path));
   fail(ErrorKind::corrupt, "{} is not a checkpoint: {}", quote(opened.file->label()),
        diagnose(opened.head));
@@ -79,7 +79,8 @@ CheckpointPtr open_with(const Driver& driver, const Probe& probe, Scope scope) {
   try {
     return driver.open(probe, scope);
   } catch (const Error& error) {
-    // Other frameworks write zip archives and pickles too, and those are not damaged.
+    // Other frameworks write zip archives and pickles too. Report such a file as unsupported, not
+    // as damaged.
     const bool may_be_other = error.kind() == ErrorKind::corrupt && !probe.is_folder;
     throw Error(may_be_other ? unsupported_layout(probe).value_or(error) : error);
   }
@@ -114,7 +115,7 @@ Metadata read_metadata(const fs::path& path) {
 
 bool is_own_output(const fs::path& path) {
   try {
-    // Of a folder that no driver recognises, only the record is worth reading.
+    // For a folder that no driver recognises, read only the provenance record.
     if (is_folder(path) && !looks_like_checkpoint(path))
       return !read_folder_provenance(path).empty();
     return !read_metadata(path).provenance.empty();
@@ -129,7 +130,7 @@ bool looks_like_checkpoint(const fs::path& path) {
     return find_driver(probe_path(path)) != nullptr;
   } catch (const Error& error) {
     if (is_no_fault_of_the_file(error)) throw;
-    // One that cannot be read may well be one. Passing it over could pick the wrong checkpoints.
+    // An unreadable path may well be a checkpoint. Skipping it could select the wrong checkpoints.
     return is_file(path) || is_folder(path);
   }
 }

@@ -1,4 +1,4 @@
-// Tells a checkpoint's format from its content, and opens it.
+// Detects a checkpoint's format from its content, and opens the checkpoint.
 #pragma once
 
 #include <filesystem>
@@ -8,44 +8,46 @@
 
 namespace ckavg {
 
-/// Reads names, shapes and places, but no weights. If it is not a checkpoint, the error says what
-/// it looks like.
+/// Reads the tensors' names, shapes and offsets, but no weights. If `path` is not a checkpoint, the
+/// error says what the path seems to hold.
 CheckpointPtr open_checkpoint(const std::filesystem::path& path, Scope scope = Scope::whole,
                               Opening opening = Opening::eager);
 
-/// The same for a format that is one file.
+/// Like `open_checkpoint`, for a checkpoint that is a single, already opened file.
 CheckpointPtr open_checkpoint_file(const SourcePtr& file, Scope scope = Scope::whole);
 
-/// A quick look: whether it starts as a checkpoint does. It may yet be damaged.
+/// Returns whether some driver recognises `path`, or the path exists but cannot be probed. This
+/// check is quick, and does not rule out damage.
 bool looks_like_checkpoint(const std::filesystem::path& path);
 
-/// Whether a folder holds one save of a training, with weights anywhere in it, and is no run.
-/// `looks_like_checkpoint` is false for such a folder unless it has a known layout. This opens the
-/// files in the folder.
+/// Returns whether a folder holds a single save of a training, with weights anywhere inside, as
+/// opposed to a run of many saves. `looks_like_checkpoint` is false for such a folder unless the
+/// folder has a known layout. This check opens the files in the folder.
 bool is_checkpoint_tree(const std::filesystem::path& path);
 
-/// The refusal, if `path` is a checkpoint in a layout that ckavg knows by name and cannot read. Ask
-/// only of what no driver reads.
+/// Returns the error to report if `path` is in a layout that ckavg recognises but cannot read. Call
+/// this only for a path that no driver recognises.
 std::optional<Error> unsupported_layout(const std::filesystem::path& path);
 
-/// The names in a folder, where a checkpoint of several files has one name for them all.
+/// Lists a folder. A checkpoint that consists of several files appears once, under a single name.
 std::vector<std::string> list_checkpoint_names(const std::filesystem::path& folder);
 
-/// The name that `list_checkpoint_names` has for the checkpoint at `path`, which may be one of its
-/// files.
+/// Returns the name under which `list_checkpoint_names` lists the checkpoint at `path`. `path` may
+/// be one of the checkpoint's files.
 std::string checkpoint_name(const std::filesystem::path& path);
 
-/// The files and folders that make up the checkpoint at `path`, if they exist.
+/// Returns the existing files and folders that make up the checkpoint at `path`.
 std::vector<std::filesystem::path> paths_of_checkpoint(const std::filesystem::path& path);
 
-/// Whether all that is left at `path` is a bundle's data without its index, as when deleting it was
-/// cut short.
+/// Returns whether all that is left at `path` is a TensorFlow bundle's data without the index, as
+/// after an interrupted deletion.
 bool is_remnant(const std::filesystem::path& path);
 
-/// The metadata alone, which is much quicker than opening it.
+/// Reads only a checkpoint's metadata, which is much quicker than `open_checkpoint`.
 Metadata read_metadata(const std::filesystem::path& path);
 
-/// Whether it has ckavg's record. False for what does not open.
+/// Returns whether the checkpoint has a provenance record, which shows that ckavg wrote it. Returns
+/// false if `path` is damaged or is not a checkpoint.
 bool is_own_output(const std::filesystem::path& path);
 
 }  // namespace ckavg

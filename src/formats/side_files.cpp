@@ -36,13 +36,14 @@ void list_files(const fs::path& root, const std::string& folder, const std::set<
   }
 }
 
-// DeepSpeed and FSDP resume from these. If no layout has claimed them, they are not averaged.
-bool is_resumed_from(const std::string& path) {
+// DeepSpeed and FSDP resume training from these paths. They are averaged only if a driver has
+// opened them as parts of the checkpoint.
+bool is_resume_state(const std::string& path) {
   static const Pattern names(R"(latest|global_step\d+/|pytorch_model_fsdp.*)");
   return names.match(path).has_value();
 }
 
-// What trainers save beside the weights. These are not worth opening.
+// Matches the trainer state that is saved beside the weights, and is not worth opening.
 bool is_bookkeeping_file(std::string_view name) {
   static const Pattern names(
       R"((training_args|scheduler|scaler|rng_state|random_states|sampler|dl_state_dict)(_\d+)?\.\w+|)"
@@ -76,7 +77,7 @@ SideFiles find_side_files(const fs::path& folder, const Names& used) {
   SideFiles side;
   for (const std::string& path : files) {
     if (path == kProvenanceFile) continue;
-    if (is_resumed_from(path)) {
+    if (is_resume_state(path)) {
       side.stale.push_back(path);
     } else if (path.ends_with('/')) {
       side.checkpoints.push_back(path);
@@ -98,7 +99,7 @@ CheckpointPtr open_side_weights(const fs::path& folder, const std::string& name,
   const std::string suffix = lowercase(file.extension().native());
   if (!is_one_of(suffix, {".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar", ".safetensors"}) ||
       is_optimizer_file(name) || is_bookkeeping_file(file.filename().native()) ||
-      is_resumed_from(name) || !looks_like_checkpoint(file)) {
+      is_resume_state(name) || !looks_like_checkpoint(file)) {
     return nullptr;
   }
   try {
@@ -122,7 +123,8 @@ OutputFile copy_side_file(const fs::path& folder, const std::string& name) {
 }
 
 bool is_weight_file(std::string_view name) {
-  // A trainer's state has the suffixes of the second line too, so there the name must say so.
+  // Trainer state also uses .bin, .pt, .pth and .npz, so with those suffixes the rest of the name
+  // must suggest weights.
   static const Pattern weights(
       R"(.*\.(safetensors|ckpt|h5|keras|msgpack|onnx|onnx_data|ot|gguf|tflite|mlmodel|distcp|pb))"
       R"((\.index.*\.json)?|.*\.(index|data-\d+-of-\d+)|)"
@@ -133,7 +135,7 @@ bool is_weight_file(std::string_view name) {
 int publishing_turn(const std::string& path) {
   const std::string name = fs::path(path).filename();
   if (path == kProvenanceFile) return 0;
-  // These name indexes, or folders that have their own.
+  // These files refer to indexes, or to subfolders that have their own indexes.
   if (is_one_of(path, {"checkpoint", "model_index.json", "modules.json", "latest", "CKPT.yaml",
                        "saved_model.pb"}))
     return 4;

@@ -1,4 +1,5 @@
-// The files of a checkpoint's folder other than its model's weights.
+// Side files: the files in a checkpoint's folder other than the model's weights, such as the
+// config, the tokenizer and the optimizer's state.
 #pragma once
 
 #include <filesystem>
@@ -11,42 +12,45 @@
 
 namespace ckavg {
 
-/// Names within the folder, sorted by what their names say of them.
+/// Paths relative to the folder, classified by name.
 struct SideFiles {
   std::vector<std::string> copied;
   std::vector<std::string> stale;  ///< Weights that a loader might take in place of the average.
-  std::vector<std::string> checkpoints;  ///< Subfolders that are checkpoints of their own.
+  std::vector<std::string> checkpoints;  ///< Subfolders that are separate checkpoints.
   std::vector<std::string> dangling;     ///< Links that lead nowhere.
 
-  /// Names all that is not copied.
+  /// Returns diagnostics that name everything that is not copied to the output.
   [[nodiscard]] Diagnostics diagnostics() const;
 };
 
-/// Everything in the folder other than `used`, which are the weights and their indexes, or whole
-/// subfolders.
+/// Classifies everything in the folder other than `used`. `used` lists the weight files and their
+/// indexes, and may also list whole subfolders.
 SideFiles find_side_files(const std::filesystem::path& folder,
                           const std::vector<std::string>& used);
 
-/// The side file, if it holds floating arrays that are neither an optimizer's nor a trainer's
-/// bookkeeping. Otherwise null, with a warning if it does not open.
+/// Opens a side file if it holds floating-point tensors that are neither optimizer state nor a
+/// trainer's bookkeeping. Otherwise returns null. Adds a warning if the file fails to open.
 CheckpointPtr open_side_weights(const std::filesystem::path& folder, const std::string& name,
                                 Diagnostics& diagnostics);
 
-/// A copy. JSON loses its byte-order mark, which Python's json module would reject.
+/// Lays out a copy of a side file. A JSON file loses its byte-order mark, which Python's json
+/// module would reject.
 OutputFile copy_side_file(const std::filesystem::path& folder, const std::string& name);
 
-/// Whether a file of this name holds a model's weights in any framework's format, or indexes them.
+/// Returns whether `name` is that of a file of model weights, in any framework's format, or of an
+/// index of such files.
 bool is_weight_file(std::string_view name);
 
-/// Where a folder cannot appear in one step, its files appear by this number, lowest first. The
-/// record comes first, so that what a kill leaves is known to be ckavg's, and last comes whatever a
-/// loader starts from.
+/// Returns a file's position in the publishing order, lowest first, for stores that cannot publish
+/// a folder atomically. The provenance record comes first, so that the remains of a killed process
+/// can be recognised as ckavg's. The files that a loader opens first come last.
 int publishing_turn(const std::string& path);
 
-/// By its name or its path within the folder.
+/// Returns whether a file holds optimizer state, judging by its name or its path within the folder.
 bool is_optimizer_file(std::string_view name);
 
-/// A trainer's output folder holds the final model, and beside it the run's checkpoints.
+/// Returns whether a subfolder is a checkpoint in its own right, and not a part of its parent. A
+/// trainer's output folder often holds the final model beside the run's checkpoints.
 bool is_separate_checkpoint(const std::filesystem::path& folder);
 
 }  // namespace ckavg

@@ -40,7 +40,7 @@ std::vector<NamedValue> model_values(const Checkpoint& donor, const Weights& wei
   return {changes.grown_model.begin(), changes.grown_model.end()};
 }
 
-// `write` takes the named values and the record of the inputs.
+// Returns a weights-only writer. `write` receives the named values and the provenance record.
 template <typename Write>
 Writer weights_alone(const Checkpoint& donor, std::string_view suffix, Write write) {
   return {.suffix = suffix,
@@ -69,8 +69,9 @@ Writer file_of_weights(const Checkpoint& donor) {
   });
 }
 
-// An output that ends in a slash is a folder, even where the writer makes one file. That file gets
-// the donor's name, or "model" if it holds the weights alone.
+// Wraps `writer` for an output whose name ends in a slash, and which must therefore be a folder. If
+// `writer` makes a single file, that file gets the donor's name, or "model" plus the suffix if it
+// holds only weights.
 Writer into_folder(Writer writer, const Checkpoint& donor) {
   const std::string name =
       writer.keeps_the_rest ? base_name(donor.path) : "model" + std::string(writer.suffix);
@@ -94,7 +95,9 @@ Writer writer_for_format(const Checkpoint& donor, OutputFormat format,
   const bool named_safetensors = output.extension() == safetensors::kFormat.suffix;
   if (format != OutputFormat::same && format != OutputFormat::safetensors) {
     if (named_safetensors) {
-      fail(ErrorKind::usage, "torch.load takes {} for safetensors. Choose another name or format",
+      fail(ErrorKind::usage,
+           "torch.load would take {} for safetensors, because of its suffix. Choose another name "
+           "or format",
            quote(output.native()));
     }
     if (format == OutputFormat::state_dict) {
@@ -108,10 +111,11 @@ Writer writer_for_format(const Checkpoint& donor, OutputFormat format,
       return Layout::single(pytorch::lay_out_weights(values, loader, provenance));
     });
   }
-  // Lightning saves the checkpoints of a NeMo run, but its users want the archive back.
+  // Lightning saves the checkpoints of a NeMo run as torch files, but NeMo's users want a .nemo
+  // archive as the output.
   if (format == OutputFormat::same && output.extension() == nemo::kFormat.suffix &&
       donor.format.name.starts_with("torch")) {
-    return nemo::writer_by_neighbour(donor, output);
+    return nemo::writer_from_sibling_archive(donor, output);
   }
   const bool converts = named_safetensors && donor.format.name != safetensors::kFormat.name;
   if (format == OutputFormat::same && !converts) return own_format(donor, output);

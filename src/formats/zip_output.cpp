@@ -10,7 +10,8 @@ namespace {
 
 constexpr std::string_view kCommentStart = "ckavg ";
 
-// Writes each member's header as soon as the last of its ranges has its checksum.
+// Produces each member's local header as soon as the checksums of all that member's ranges are
+// known.
 class Framer {
  public:
   zip::Builder builder;
@@ -60,7 +61,8 @@ class Framer {
   std::vector<uint32_t> checksums_;
 };
 
-// The CRC32 of a file whose ranges have theirs, and whose other bytes are `patches` or zeros.
+// Returns the CRC32 of a whole file, from the known checksums of its ranges. Every byte outside the
+// ranges comes from `patches` or is zero.
 uint32_t checksum_of_file(const OutputFile& file, const std::vector<Patch>& patches) {
   ChecksumLedger ledger(Crc::crc32, file.size);
   for (const Range& range : file.ranges) {
@@ -72,12 +74,13 @@ uint32_t checksum_of_file(const OutputFile& file, const std::vector<Patch>& patc
   return ledger.total().value_or(0);
 }
 
-// Files that are set one after another into a zip archive.
+// Output files that become consecutive members of one zip archive.
 struct NestedFiles {
   zip::Builder builder;
   std::vector<OutputFile> members;
   std::vector<uint64_t> starts;
-  std::vector<std::pair<size_t, size_t>> ranges;  // For each: its member, and its number there.
+  // For each range of the archive: the member, and the range's index within that member.
+  std::vector<std::pair<size_t, size_t>> ranges;
 
   [[nodiscard]] std::vector<Patch> moved(std::vector<Patch> patches, size_t member) const {
     for (Patch& patch : patches) patch.offset += starts[member];

@@ -5,8 +5,8 @@
 //   zero_pp_rank_R_mp_rank_M_model_states.pt         the same at ZeRO stage 3, with placeholders
 //   [bf16_]zero_pp_rank_R_mp_rank_M_optim_states.pt  from stage 1: master weights in float32
 //
-// A step of training rounds the masters into the module, so they are the real weights. They are
-// flat vectors, in which the parameters follow each other as "param_shapes" lists them:
+// Each training step rounds the master weights into the module, so the masters are the real
+// weights. They are stored as flat vectors, with the parameters in the order of "param_shapes":
 //
 //   stages 1 and 2   a parameter group is one long vector, which is cut into a piece for each rank
 //   stage 3          each parameter is cut into equal pieces, and a rank has its piece of each
@@ -38,11 +38,12 @@ struct Parameter {
   Shape shape;
 };
 
-// What a model file says of the parameters, in an order that its metadata does not keep.
-struct Listing {
+// The parameter lists of a model file. They are read from the pickle itself, because
+// `Metadata::state` does not preserve their order.
+struct ParameterListing {
   std::vector<std::vector<Parameter>> groups;
   std::vector<Parameter> frozen;
-  std::map<std::string, std::string> originals;  // By the names that are tied to them.
+  std::map<std::string, std::string> originals;  // Maps a tied name to the name that it is tied to.
 
   void read(const pickle::Graph& graph) {
     Allowance work(limits::kNamingWork);
@@ -67,10 +68,11 @@ struct Listing {
   }
 };
 
-// What an optimizer's file says of its flat vectors.
+// How the flat vectors are divided among the ranks, as an optimizer file states it.
 struct Partitioning {
   uint64_t ranks = 0;
-  std::vector<std::vector<uint64_t>> paddings;  // After each parameter of each group, or none.
+  // The padding after each parameter of each group. May be empty.
+  std::vector<std::vector<uint64_t>> paddings;
 
   void read(const pickle::Graph& graph) {
     Allowance work(limits::kNamingWork);
@@ -133,7 +135,8 @@ class ModelReader {
 
   void run() && {
     open_first(model_names_, "model", [&](const auto& graph) { listing_.read(graph); }, models_);
-    // At stages 1 and 2 the module is whole, so it will do if the optimizer's files were deleted.
+    // At stages 1 and 2 the module holds whole tensors, so the module is enough if the optimizer's
+    // files were deleted.
     if (is_stage_3_ || !optimizer_names_.empty()) {
       open_first(
           optimizer_names_, "optim", [&](const auto& graph) { partitioning_.read(graph); },
@@ -152,7 +155,7 @@ class ModelReader {
  private:
   using Names = std::map<uint64_t, std::string>;  // By rank.
 
-  // A part, with its entries by name.
+  // One rank's file: its part number in the folder, and an index of its entries by name.
   struct RankFile {
     size_t part;
     std::unordered_map<std::string_view, size_t> entries;
@@ -174,12 +177,12 @@ class ModelReader {
   }
 
   [[nodiscard]] FolderPart open(const std::string& name, std::string_view kind,
-                                const pytorch::Look& look) const {
+                                const pytorch::PickleCallback& on_pickle) const {
     const bool is_optimizer = kind == "optim";
     const SourcePtr file = open_input(folder_.path / name);
     return {.name = name,
-            .checkpoint =
-                pytorch::open_rank_file(file, is_optimizer ? Scope::whole : folder_.scope(), look),
+            .checkpoint = pytorch::open_rank_file(
+                file, is_optimizer ? Scope::whole : folder_.scope(), on_pickle),
             .use = is_optimizer ? FolderPart::Use::optimizer : FolderPart::Use::model,
             .file = file};
   }
@@ -193,8 +196,10 @@ class ModelReader {
   void open_first(const Names& names, std::string_view kind,
                   const std::function<void(const pickle::Graph&)>& read,
                   std::vector<RankFile>& files) {
-    const auto look = [&](const pickle::Graph& graph, const pytorch::Catalog&) { read(graph); };
-    add(open(name_of_rank(names, 0, kind), kind, look), files);
+    const auto on_pickle = [&](const pickle::Graph& graph, const pytorch::Catalog&) {
+      read(graph);
+    };
+    add(open(name_of_rank(names, 0, kind), kind, on_pickle), files);
   }
 
   void open_others(const Names& names, std::string_view kind, std::vector<RankFile>& files) {
@@ -288,7 +293,8 @@ class ModelReader {
     }
   }
 
-  // Every model file may repeat a tensor: in its module, and among its frozen parameters.
+  // Registers every further copy of a tensor. Each model file may repeat the tensor, both in its
+  // module and among its frozen parameters.
   void add_copies(const std::string& name, size_t tensor) {
     for (const RankFile& file : models_) {
       for (const char* key : {"module.", "frozen_param_fragments."}) {
@@ -308,12 +314,14 @@ class ModelReader {
     }
   }
 
-  // What has no master, such as a buffer, is taken from the first rank, as DeepSpeed itself does.
+  // Adds the module's tensors. A tensor with no master weights, such as a buffer, is taken from the
+  // first rank, as DeepSpeed itself does.
   void add_module() {
     const size_t part = models_.front().part;
     const Checkpoint& file = folder_.part(part);
     const Weights module = in_file(file.path.native(), [&] { return file.weights({"module"}); });
-    // Older releases list no ties, but then the module's tensors are one.
+    // Older releases do not list tied names, but tied tensors still share their storage in the
+    // module.
     std::unordered_map<std::string, size_t> by_identity;
     for (const auto& [name, index] : module.items) {
       const Tensor* stored = file.entries[index].tensor();
@@ -350,9 +358,9 @@ class ModelReader {
   Names optimizer_names_;
   std::vector<RankFile> models_;
   std::vector<RankFile> optimizers_;
-  Listing listing_;
+  ParameterListing listing_;
   Partitioning partitioning_;
-  std::map<std::string, size_t> tensors_;  // The folder's, by their names in the module.
+  std::map<std::string, size_t> tensors_;  // Maps a name in the module to its entry in the folder.
 };
 
 bool is_deepspeed(const Probe& probe) {
@@ -393,7 +401,8 @@ std::shared_ptr<PartedFolder> assemble(const Probe& probe, Scope scope) {
 
 CheckpointPtr open_deepspeed(const Probe& probe, Scope scope) {
   const std::shared_ptr<PartedFolder> folder = assemble(probe, scope);
-  // The loader looks for the tag that this names. So the output can be loaded as a run of one.
+  // DeepSpeed's loader opens the tag that "latest" names. With ".", the output can be loaded as if
+  // it were a run with a single checkpoint.
   folder->replace_file("latest", ".");
   folder->finish();
   return folder;

@@ -6,21 +6,24 @@
 
 namespace ckavg {
 
-/// Stored vectors that are read as one, from start to end, and hold tensors in row-major order.
+/// A cursor over stored vectors, which are read from start to end as if concatenated. The vectors
+/// hold flattened tensors in row-major order, as ZeRO's master weights do.
 class FlatVectors {
  public:
   explicit FlatVectors(const PartedFolder& folder) : folder_(&folder) {}
 
   void append(PartedFolder::Stored vector);
 
-  /// The next `count` elements are those of a tensor from its element `start`. Adds their shares.
+  /// Consumes the next `count` elements, which hold a tensor of `shape` from its element `start`
+  /// on. Appends the corresponding shares to `shares`.
   void take(const Shape& shape, uint64_t start, uint64_t count,
             std::vector<PartedFolder::Share>& shares);
 
-  /// Passes over padding, which may have been cut off at the end.
+  /// Skips `count` elements of padding. Padding that is missing at the very end is no error.
   void skip(uint64_t count);
 
-  /// Throws if more than this is left, since then the tensors are not where they were looked for.
+  /// Throws if more than `most` elements are unread, which means that the tensors were not at the
+  /// assumed offsets.
   void check_leftover(uint64_t most) const;
 
  private:
@@ -34,7 +37,7 @@ class FlatVectors {
   const PartedFolder* folder_;
   std::vector<Vector> vectors_;
   size_t current_ = 0;
-  uint64_t offset_ = 0;  // In the current one.
+  uint64_t offset_ = 0;  // Within the current vector.
   uint64_t left_ = 0;
 };
 

@@ -1,4 +1,5 @@
-// The layouts that are parted folders. Each has a file of its own here, which describes it.
+// The drivers for checkpoints that are folders of other checkpoints (see parted_folder.h). Each
+// layout is described at the top of its own source file in this folder.
 #pragma once
 
 #include "formats/driver.h"
@@ -15,7 +16,8 @@ extern const Driver kSpeechBrain;
 extern const Driver kNemoFolder;
 extern const Driver kSavedModel;
 
-/// One of DeepSpeed's tags, as a part of a folder that has its own file "latest".
+/// Opens a DeepSpeed tag (the folder of one save) that lies within a trainer's folder. Unlike
+/// `kDeepSpeed`, adds no file "latest" to the output, since the enclosing folder has its own.
 CheckpointPtr open_deepspeed_tag(const Probe& probe, Scope scope);
 
 }  // namespace ckavg::composite

@@ -12,7 +12,8 @@ namespace {
 
 constexpr Format kNemoFolderFormat = {.name = "nemo-folder"};
 
-// Lightning's own state, with the step and the scores, is in what Megatron does not shard.
+// Lightning's own state, with the step and the scores, is in common.pt, which holds whatever
+// Megatron does not shard.
 Metadata read_nemo_folder_metadata(const Probe& probe) {
   Metadata metadata = folder_metadata(probe.path, kNemoFolderFormat);
   const std::filesystem::path common = probe.path / "weights" / "common.pt";

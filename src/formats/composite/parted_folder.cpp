@@ -1,4 +1,4 @@
-// Putting a parted folder together. parted_layout.cpp has the way back, to an output.
+// Assembles a PartedFolder from its parts. parted_layout.cpp does the reverse, for an output.
 
 #include "formats/composite/parted_folder.h"
 
@@ -17,7 +17,8 @@ namespace fs = std::filesystem;
 
 namespace {
 
-// A part has made sure that its own files were there together, so one of them stands for all.
+// Returns any one of a part's files, or null. The part has already checked that its own files
+// existed together, so checking one file stands for checking them all.
 const Source* any_source_of(const Checkpoint& part) {
   for (const Entry& entry : part.entries) {
     const Tensor* tensor = entry.tensor();
@@ -70,7 +71,7 @@ void PartedFolder::take_tensor(const std::string& name, Stored stored) {
 const Tensor& PartedFolder::dense(Stored stored) const {
   const Tensor* tensor = entry(stored).tensor();
   if (tensor == nullptr || tensor->pieces().size() != 1 || tensor->conjugated || tensor->negated) {
-    fail(ErrorKind::unsupported, "{}: {} is a share of a weight, but is no plain array",
+    fail(ErrorKind::unsupported, "{}: {} is a share of a weight, but is not a plain array",
          quote(part(stored.part).path.native()), quote(entry(stored).name));
   }
   return *tensor;
@@ -134,9 +135,10 @@ void PartedFolder::take_side_files() {
   std::vector<std::string> used = kept_;
   for (const auto& [name, text] : replaced_) used.push_back(name);
   for (const FolderPart& part : parts_) {
-    if (part.name.empty()) return;  // That part has seen to them.
+    // This part is the folder itself, and has handled the side files.
+    if (part.name.empty()) return;
     used.push_back(part.name);
-    std::ranges::copy(part.attendants, std::back_inserter(used));
+    std::ranges::copy(part.companion_files, std::back_inserter(used));
   }
   others_ = find_side_files(path, used);
   inner_checkpoints = others_.checkpoints;
@@ -150,7 +152,8 @@ void PartedFolder::take_side_files() {
   for (const std::string& name : others_.copied) files.push_back(path / name);
 }
 
-// Whatever is not the model's is named after its part, and only that name selects it.
+// Adds a part's entries that are not the model's. Their names start with the part's key, and only
+// that key selects them.
 void PartedFolder::take_leftovers(size_t number) {
   const FolderPart& part = parts_[number];
   const std::string prefix = part.key.empty() ? "" : part.key + '.';

@@ -1,9 +1,10 @@
-// A checkpoint that is a folder of parts, each of which is a checkpoint in a format that ckavg
-// reads anyway: a file for each rank, a file for each object, a subfolder for each model.
+// A checkpoint that is a folder of parts. Each part is itself a checkpoint in a format that ckavg
+// reads: a file for each rank, a file for each object, or a subfolder for each model.
 //
-// A layout's driver opens the parts, and says where in them the model's tensors are. The rest of
-// ckavg then sees whole tensors under the model's own names, however they are split. In an output,
-// each part is the donor's, with the average in every place that holds some of such a tensor.
+// A layout's driver opens the parts, and declares where in them the model's tensors are. The rest
+// of ckavg then sees whole tensors under the model's own names, however the tensors are split. An
+// output is a copy of each part of the donor (the input that supplies whatever is not averaged),
+// with the average written to every place that stores some of an averaged tensor.
 #pragma once
 
 #include <map>
@@ -16,80 +17,87 @@ namespace ckavg {
 
 struct FolderPart {
   enum class Use : uint8_t {
-    model,      ///< It holds some of the model.
-    further,    ///< It has weights of its own, which are averaged with the same part's elsewhere.
-    resuming,   ///< The same, but it only repeats the model for a trainer to resume from.
-    optimizer,  ///< It is dropped with the optimizer.
+    model,      ///< Holds some of the model.
+    further,    ///< Holds other weights, which are averaged with the same part of the other inputs.
+    resuming,   ///< Like `further`, but only repeats the model for a trainer to resume from.
+    optimizer,  ///< Holds optimizer state, which --drop-optimizer leaves out.
   };
 
-  std::string name;  ///< Its file or subfolder. Empty if it is the folder itself.
+  std::string name;  ///< The part's file or subfolder. Empty if the part is the folder itself.
   CheckpointPtr checkpoint;
   Use use = Use::model;
   SourcePtr file;  ///< Null for a folder.
 
-  /// What the inputs' parts are matched by, where the name has a step in it.
+  /// The name by which parts are matched across inputs. Differs from `name` if `name` contains a
+  /// step number.
   std::string key = name;
 
-  /// Files that are of no use without it.
-  std::vector<std::string> attendants;
+  /// Files that are useless without this part, and are copied only if the part is written.
+  std::vector<std::string> companion_files;
 };
 
 class PartedFolder final : public Checkpoint {
  public:
-  /// One of a part's entries.
+  /// Identifies a stored tensor: one entry of one part.
   struct Stored {
     size_t part;
     size_t entry;
   };
 
-  /// A box of a whole tensor, and its place in a stored one. As in a Join, that is either a box of
-  /// the same extent or a run of a vector.
+  /// Says that `box` of a whole tensor is stored at `place` in the tensor `stored`. As in a Join,
+  /// `place` is either a box of the same extent or a contiguous range of a flat vector.
   struct Share {
     Stored stored;
     Box place;
     Box box;
   };
 
-  /// `kind` must outlive it.
+  /// `kind` must outlive the folder.
   PartedFolder(const Probe& probe, const Format& kind, Scope scope);
 
-  /// Its weights are nowhere but in the optimizer's files.
+  /// Whether the weights exist only in the optimizer's files, which therefore cannot be dropped.
   bool needs_optimizer = false;
 
-  // A driver calls these in any order, and then `finish`.
+  // A driver calls the following methods in any order, and then calls `finish`.
 
   size_t add_part(FolderPart part);
 
-  /// Opens the file or subfolder `name`, whatever its format.
+  /// Opens the file or subfolder `name`, whatever its format, and adds it as a part. Returns the
+  /// part's number.
   size_t open_part(const std::string& name, FolderPart::Use use);
 
-  /// Makes a part's weights under `keys` the model's, as they are.
+  /// Adds the weights under `keys` in part `number` to the model, unchanged except that `prefix` is
+  /// prepended to their names.
   void take_model(size_t number, const std::vector<std::string>& keys,
                   const std::string& prefix = {});
 
-  /// The same for one tensor.
+  /// Adds one stored tensor to the model, unchanged, under `name`.
   void take_tensor(const std::string& name, Stored stored);
 
-  /// Adds a tensor of the model, which is read from shares that fill it. It gives its number.
+  /// Adds a model tensor that is assembled from `shares`, which must cover it exactly. Returns the
+  /// tensor's index in `entries`.
   size_t add_tensor(const std::string& name, DType dtype, const Shape& shape,
                     std::span<const Share> shares);
 
-  /// A second name for it.
+  /// Adds `name` as a second name for the model tensor with index `tensor`.
   void add_tie(const std::string& name, size_t tensor);
 
-  /// A further place that has some of it, perhaps in another dtype. That is written but not read.
+  /// Registers a further place that stores some of `tensor`, perhaps in another dtype. The average
+  /// is written to that place, but the place is not read for averaging.
   void add_copy(size_t tensor, const Share& share);
 
-  /// A stored tensor that is no more than a placeholder.
+  /// Marks a stored tensor as a mere placeholder, so that the folder gets no entry for it.
   void ignore(Stored stored) { value_sources_[stored.part][stored.entry].is_claimed = true; }
 
-  /// A file that is copied, though its name is that of a file of weights.
+  /// Has a file copied to the output even though its name suggests stale weights.
   void keep_file(const std::string& name) { kept_.push_back(name); }
 
-  /// A file that would be untrue of the output, which has `text` in its place unless that is empty.
+  /// Replaces a file that would be wrong for the output with `text`. If `text` is empty, the file
+  /// is left out.
   void replace_file(const std::string& name, const std::string& text) { replaced_[name] = text; }
 
-  /// Takes in all else that the folder holds.
+  /// Adds everything that the driver has not claimed: the side files, and the parts' remaining
+  /// entries.
   void finish();
 
   [[nodiscard]] Scope scope() const { return scope_; }
@@ -98,7 +106,7 @@ class PartedFolder final : public Checkpoint {
     return part(stored.part).entries[stored.entry];
   }
 
-  /// A share that is all of a stored tensor, and starts at `origin` in the whole one.
+  /// Returns the share for a whole stored tensor that starts at `origin` in the model tensor.
   [[nodiscard]] Share share_at(Stored stored, Shape origin = {}) const;
 
   [[nodiscard]] bool knows_its_model() const override { return true; }
@@ -110,11 +118,14 @@ class PartedFolder final : public Checkpoint {
   // Where the new value of a stored tensor comes from.
   struct ValueSource {
     bool is_claimed = false;
-    std::optional<size_t> entry;                   // It is this entry of the folder,
-    std::vector<std::pair<size_t, Share>> shares;  // or holds shares of these.
+    // The folder's entry that equals the stored tensor.
+    std::optional<size_t> entry;
+    // Otherwise, the folder's entries of which the stored tensor holds shares.
+    std::vector<std::pair<size_t, Share>> shares;
   };
 
-  // The means in the dtypes that they are stored in. Tied tensors share one, and so stay tied.
+  // Caches each mean after its cast to a stored dtype. Tied tensors get the same cast, and so stay
+  // tied.
   using Casts = std::map<std::pair<const Value*, DType>, ValuePtr>;
 
   [[nodiscard]] const Tensor& dense(Stored stored) const;
@@ -141,14 +152,15 @@ class PartedFolder final : public Checkpoint {
   bool is_sharded_ = false;
 };
 
-/// The groups of `pattern` as numbers, by each of the folder's names that it matches.
+/// Maps each name in the folder that matches `pattern` to the pattern's groups, parsed as numbers.
+/// Groups that matched nothing are left out.
 std::map<std::string, std::vector<uint64_t>> numbered_names(const Probe& probe,
                                                             const Pattern& pattern);
 
 [[noreturn]] void fail_for_missing_rank(const std::filesystem::path& folder, uint64_t rank,
                                         const std::string& name);
 
-/// The metadata of a folder that says nothing of itself but for our record.
+/// Returns the metadata of a folder that stores none except ckavg's provenance record.
 Metadata folder_metadata(const std::filesystem::path& folder, const Format& format);
 
 }  // namespace ckavg

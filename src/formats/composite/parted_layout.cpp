@@ -1,4 +1,5 @@
-// Laying out a parted folder: each part is given the new values of what it stores.
+// Lays out the output of a PartedFolder: each part receives the new values of the tensors that it
+// stores.
 
 #include <algorithm>
 
@@ -107,7 +108,7 @@ void PartedFolder::add_to_layout(const FolderPart& part, const Changes& changes,
     file.name = file.name.empty() ? part.name : (fs::path(part.name) / file.name).native();
     layout.files.push_back(std::move(file));
   }
-  for (const std::string& name : part.attendants)
+  for (const std::string& name : part.companion_files)
     layout.files.push_back(copy_side_file(path, name));
   layout.diagnostics.add(own.diagnostics);
 }
@@ -147,7 +148,7 @@ Layout PartedFolder::lay_out(const Changes& changes) const {
   }
   layout.diagnostics.add(left_out.diagnostics());
   layout.diagnostics.add(unread_);
-  check_in_place();  // The side files were opened only now.
+  check_in_place();  // Check again, because copying has only just opened the side files.
   return layout;
 }
 

@@ -2,8 +2,9 @@
 //
 //   shard-RRRRR-model-00001-of-00001.safetensors, where R counts from 1
 //
-// In each one's metadata, DCP_SHARDING_INFO is JSON: {name: {"saved_offsets": [6, 0]}}. Nothing
-// states the whole shapes or the number of ranks, so a shape reaches as far as its shares do.
+// In each file's metadata, DCP_SHARDING_INFO is JSON: {name: {"saved_offsets": [6, 0]}}. Nothing
+// states the whole shapes or the number of ranks, so a tensor's shape is taken to be the smallest
+// that contains all its shares.
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -68,7 +69,8 @@ CheckpointPtr open_safetensors_ranks(const Probe& probe, Scope scope) {
       folder->add_tensor(name, folder->entry(own.front().stored).tensor()->dtype(), shape, own);
     }
   } catch (const Error&) {
-    // A rank that only repeats another's shares writes nothing, so a gap alone is no fault.
+    // A rank that only replicates another's shares writes no file. So a gap in the rank numbers is
+    // reported only when a tensor could not be assembled.
     for (uint64_t rank = 1; rank < *ranks.rbegin(); ++rank) {
       if (ranks.contains(rank)) continue;
       fail_for_missing_rank(probe.path, rank - 1, fmt::format("shard-{:05}-model-*", rank));

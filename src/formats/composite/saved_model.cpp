@@ -27,7 +27,8 @@ CheckpointPtr open_saved_model(const Probe& probe, Scope scope) {
   for (const std::string& name : probe.names) {
     if (is_one_of(name, {"saved_model.pb", "keras_metadata.pb"})) folder->keep_file(name);
   }
-  // It holds a hash of the donor's variables, and loaders do without it.
+  // The fingerprint holds a hash of the donor's variables, which the output would not match.
+  // Loaders do not need the file.
   folder->replace_file("fingerprint.pb", "");
   folder->finish();
   return folder;

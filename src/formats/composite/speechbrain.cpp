@@ -1,5 +1,5 @@
 // SpeechBrain saves a folder with CKPT.yaml, and a file NAME.ckpt for each object that the recipe
-// names. A module's is a bare state dict. Others hold an optimizer, a scheduler or plain text.
+// A module's file is a bare state dict. Other files hold an optimizer, a scheduler or plain text.
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -35,7 +35,8 @@ bool is_module(const Checkpoint& file) {
 CheckpointPtr open_speechbrain(const Probe& probe, Scope scope) {
   const auto folder = std::make_shared<PartedFolder>(probe, kSpeechBrainFormat, scope);
   folder->metadata = read_speechbrain_metadata(probe);
-  // A recipe that has no object called "model" names each of its modules.
+  // If the recipe has no object called "model", every module's file is part of the model, and the
+  // file's name prefixes the names of its tensors.
   const bool has_model = probe.has("model.ckpt");
   for (const std::string& name : probe.names) {
     if (!name.ends_with(".ckpt")) continue;
@@ -64,7 +65,7 @@ CheckpointPtr open_speechbrain(const Probe& probe, Scope scope) {
     }
   }
   if (folder->entries.empty()) {
-    fail(ErrorKind::corrupt, "{} has no file of a module. Did its save finish?",
+    fail(ErrorKind::corrupt, "{} has no file with a module's weights. Did its save finish?",
          quote(probe.path.native()));
   }
   folder->finish();

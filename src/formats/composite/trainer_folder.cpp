@@ -4,8 +4,8 @@
 //   pytorch_model_fsdp_0/ and optimizer_0/           distributed checkpoints, with sharded FSDP
 //   pytorch_model_fsdp.bin and optimizer.bin         state dicts, with full FSDP
 //
-// If it also has weights as save_pretrained writes them, those are the model. The parts above then
-// repeat it, and are what training resumes from.
+// If the folder also has weights as save_pretrained writes them, those weights are the model. The
+// parts above then only repeat the model, for training to resume from.
 
 #include <algorithm>
 
@@ -28,7 +28,8 @@ constexpr Format kTrainerFolderFormat = {
 
 bool is_fsdp(const std::string& name) { return name.starts_with("pytorch_model_fsdp"); }
 
-// In the order of their numbers. Empty for a run of DeepSpeed's own, which has a tag for each step.
+// Returns the names of the DeepSpeed or FSDP parts, in the order of their numbers. Returns nothing
+// for a folder with several global_step tags, which is a DeepSpeed run and not one checkpoint.
 Names find_parts(const Probe& probe) {
   static const Pattern fsdp(R"(pytorch_model_fsdp(_\d+)?(\.bin)?)");
   static const Pattern tag(R"(global_step\d+|checkpoint|pytorch_model(_\d+)?)");
@@ -55,7 +56,7 @@ FolderPart open_part(const Probe& probe, const std::string& name, Scope scope,
   return part;
 }
 
-Names attendants_in(const Probe& probe) {
+Names companion_files_in(const Probe& probe) {
   Names found;
   std::ranges::copy_if(probe.names, std::back_inserter(found), [](const std::string& name) {
     return is_one_of(name, {"latest", "zero_to_fp32.py", "zero_to_torch.py"});
@@ -63,7 +64,8 @@ Names attendants_in(const Probe& probe) {
   return found;
 }
 
-// The model is whole without them, so one that does not open is only left out, with a warning.
+// Adds the save_pretrained weights as the model, and `names` as parts to resume from. The model is
+// complete without those parts, so a part that fails to open is only left out, with a warning.
 void add_beside_model(PartedFolder& folder, const Probe& probe, const Names& names) {
   std::vector<FolderPart> parts;
   Names claimed;
@@ -76,8 +78,8 @@ void add_beside_model(PartedFolder& folder, const Probe& probe, const Names& nam
     }
   }
   if (!parts.empty() && !is_fsdp(parts.front().name)) {
-    parts.front().attendants = attendants_in(probe);
-    std::ranges::copy(parts.front().attendants, std::back_inserter(claimed));
+    parts.front().companion_files = companion_files_in(probe);
+    std::ranges::copy(parts.front().companion_files, std::back_inserter(claimed));
   }
   folder.add_part({.checkpoint = huggingface::open_without(probe.path, claimed)});
   for (FolderPart& part : parts) folder.add_part(std::move(part));
@@ -88,7 +90,7 @@ void add_as_model(PartedFolder& folder, const Probe& probe, const Names& names) 
     const bool is_first = name == names.front();
     FolderPart part = open_part(probe, name, folder.scope(),
                                 is_first ? FolderPart::Use::model : FolderPart::Use::further);
-    if (is_first) part.attendants = attendants_in(probe);
+    if (is_first) part.companion_files = companion_files_in(probe);
     folder.add_part(std::move(part));
   }
   const bool is_distributed = is_fsdp(names.front()) && !names.front().ends_with(".bin");
@@ -98,7 +100,7 @@ void add_as_model(PartedFolder& folder, const Probe& probe, const Names& names) 
 
 bool has_own_weights(const Probe& probe) { return !huggingface::find_weights(probe.path).empty(); }
 
-// With weights of its own, it is a model folder to all who ask.
+// A folder that has save_pretrained weights reports the format of an ordinary model folder.
 const Format& format_of(const Probe& probe) {
   return has_own_weights(probe) ? huggingface::kFormat : kTrainerFolderFormat;
 }

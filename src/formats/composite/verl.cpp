@@ -4,7 +4,7 @@
 //   huggingface/     the config and the tokenizer, and on request the whole weights too
 //   lora_adapter/    if it trains one
 //
-// In reinforcement learning those are in global_step_N/actor, perhaps beside a critic.
+// In reinforcement learning, these files are in global_step_N/actor, perhaps beside a critic.
 
 #include <algorithm>
 #include <set>
@@ -31,7 +31,7 @@ const Pattern& verl_model_files() {
   return pattern;
 }
 
-// In the order of their ranks.
+// Returns the names of the model files, in rank order. Throws if a rank is missing.
 std::vector<std::string> list_ranks(const Probe& probe) {
   const auto found = numbered_names(probe, verl_model_files());
   const uint64_t count = found.begin()->second.front();
@@ -47,7 +47,8 @@ std::vector<std::string> list_ranks(const Probe& probe) {
   return names;
 }
 
-// Where the share of each rank is in the whole. A share starts where those before it end.
+// Returns the position of each rank's share in the whole tensor. Along each axis, a share starts
+// where the preceding shares end.
 std::vector<Share> place_shares(const PartedFolder& folder, const std::vector<Shardings>& ranks,
                                 size_t entry) {
   const size_t axes = ranks.front().at(entry).whole.size();
@@ -75,7 +76,8 @@ std::vector<Share> place_shares(const PartedFolder& folder, const std::vector<Sh
   return shares;
 }
 
-// Ranks that replicate a share have the same box. The first of them is read.
+// Ranks that replicate a share have the same box. Only the first replica is read, and all are
+// written.
 void add_tensor(PartedFolder& folder, const std::string& name, const Shape& shape,
                 std::vector<Share> shares) {
   std::set<std::pair<Shape, Shape>> boxes;
@@ -121,12 +123,12 @@ CheckpointPtr open_ranks(const Probe& probe, Scope scope) {
   std::vector<FolderPart> parts(names.size());
   std::vector<Shardings> ranks(names.size());
   for_each_waiting(names.size(), [&](size_t rank) {
-    const auto look = [&](const pickle::Graph& /*graph*/, const pytorch::Catalog& catalog) {
+    const auto on_pickle = [&](const pickle::Graph& /*graph*/, const pytorch::Catalog& catalog) {
       ranks[rank] = catalog.shardings;
     };
     const SourcePtr file = open_input(probe.path / names[rank]);
     parts[rank] = {.name = names[rank],
-                   .checkpoint = pytorch::open_rank_file(file, scope, look),
+                   .checkpoint = pytorch::open_rank_file(file, scope, on_pickle),
                    .file = file};
   });
   for (FolderPart& part : parts) folder->add_part(std::move(part));

@@ -22,7 +22,7 @@ Piece read_chunk(const SourcePtr& file, const Item& item, const Blob& blob) {
   }
   Piece piece = chunk.pieces().front();
   piece.box.origin = blob.box.origin;
-  // In its zip it is "data/0", as every other chunk is.
+  // Every chunk's record is called "data/0" in its zip, so name the record after the tensor.
   Record record = *piece.record;
   record.name = item.name;
   piece.record = std::make_shared<Record>(std::move(record));
@@ -37,8 +37,10 @@ void refuse_if_safetensors(const Source& file) {
        quote(file.label()));
 }
 
-// A chunk's zip has its pickle just before the data, and its directory just after.
-std::vector<Span> ends_of(const Source& file, const Index& index, std::span<const size_t> blobs) {
+// Returns the first and last bytes of each blob, for prefetching. A chunk's zip has its pickle just
+// before the data, and its directory just after.
+std::vector<Span> head_and_tail_spans(const Source& file, const Index& index,
+                                      std::span<const size_t> blobs) {
   constexpr uint64_t kEndSize = 1024;
   std::vector<Span> spans;
   for (const size_t number : blobs) {
@@ -57,10 +59,10 @@ std::vector<Piece> read_chunks(const SourcePtr& file, const Index& index,
   constexpr size_t kBatch = 1024;
   std::vector<Piece> pieces;
   while (!blobs.empty()) {
-    // Only reading from a file shows whether it is slow.
+    // A file is known to be slow only after some reads, so go one blob at a time until then.
     const std::span<const size_t> batch =
         blobs.first(file->is_slow() ? std::min(kBatch, blobs.size()) : 1);
-    const Fetch ends(ends_of(*file, index, batch));
+    const Fetch ends(head_and_tail_spans(*file, index, batch));
     for (const size_t number : batch) {
       const Blob& blob = index.blobs[number];
       try {

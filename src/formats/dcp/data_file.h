@@ -1,4 +1,5 @@
-// One of a distributed checkpoint's data files: its blobs stand one after another.
+// Reads and lays out the data files of a distributed checkpoint. A data file is a sequence of
+// blobs, each of which is a whole torch.save zip.
 #pragma once
 
 #include <map>
@@ -13,14 +14,15 @@
 
 namespace ckavg::dcp {
 
-/// Opens the zips of the numbered blobs, which are in `file` and are chunks of tensors. It gives
-/// where each one's elements are.
+/// Opens the zips of `blobs`, which are indexes into `index.blobs`. Every blob must be a chunk of a
+/// tensor, and lie in `file`. Returns the location of each chunk's elements.
 std::vector<Piece> read_chunks(const SourcePtr& file, const Index& index,
                                std::span<const size_t> blobs);
 
+/// Lays out one data file of the output, blob by blob.
 class DataFileBuilder {
  public:
-  /// Chunks of one dtype and shape share the bytes around their data.
+  /// A cache of the zip bytes around a chunk's data, which chunks of one dtype and shape share.
   using Frames = std::map<std::pair<DType, Shape>, std::shared_ptr<const pytorch::TensorZip>>;
 
   explicit DataFileBuilder(std::string name) : file_{.name = std::move(name)} {}
@@ -29,7 +31,8 @@ class DataFileBuilder {
 
   void add_mean(const ValuePtr& value, const Box& box, Frames& frames);
 
-  /// A tensor's `storage` is copied as its own record, so that its checksum is verified on the way.
+  /// Appends a copy of `blob`. If the blob is a tensor, `storage` is the byte range of the
+  /// elements. That range is copied separately, so that its checksum is verified during the copy.
   void add_copy(const SourcePtr& source, const Blob& blob, const RecordPtr& storage);
 
   OutputFile finish() &&;

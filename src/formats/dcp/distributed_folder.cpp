@@ -27,7 +27,7 @@ constexpr const char* kMetadataFile = ".metadata";
 
 constexpr Format kFormat = {.name = "distributed", .is_sharded = true};
 
-// It throws for an unfinished save.
+// Throws if the folder has no .metadata, as after an unfinished save.
 Metadata read_metadata(const fs::path& folder) {
   if (is_file(folder / kMetadataFile))
     return {.provenance = read_folder_provenance(folder), .format = kFormat.name};
@@ -42,17 +42,18 @@ Metadata read_metadata(const fs::path& folder) {
 
 using Prefixes = std::set<std::string, std::less<>>;  // Each ends in a dot.
 
-// The names that hold an optimizer: those called so, and whatever has param_groups.
+// Returns the name prefixes that hold optimizer state: keys that are named like an optimizer, and
+// keys that contain param_groups.
 Prefixes find_optimizers(const std::vector<Item>& items) {
   Prefixes prefixes;
   for (const Item& item : items) {
-    // Megatron flattens the state itself, which leaves only the dots.
+    // Megatron flattens the state itself, so the only trace of the nesting is the dots in the name.
     const std::vector<std::string> path = item.path.size() > 1 ? item.path : split(item.name, '.');
     std::string prefix;
     for (size_t i = 0; i + 1 < path.size(); ++i) {
       prefix += path[i] + '.';
-      // With several optimizers, as for a mixture of experts, it puts "chained_0." before each
-      // one's.
+      // With several optimizers, as for a mixture of experts, Megatron gives each optimizer a
+      // prefix such as "chained_0.".
       const bool is_outermost = i == 0 || (i == 1 && path[0].starts_with("chained_"));
       if ((is_optimizer_key(path[i]) && (is_outermost || item.path.size() > 1)) ||
           path[i + 1] == "param_groups") {
@@ -64,7 +65,7 @@ Prefixes find_optimizers(const std::vector<Item>& items) {
   return prefixes;
 }
 
-// The size of the shortest of `prefixes` that starts `name`, or 0.
+// Returns the length of the shortest of `prefixes` that `name` starts with, or 0 if there is none.
 size_t prefix_size(std::string_view name, const Prefixes& prefixes) {
   for (size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
     if (prefixes.contains(name.substr(0, dot + 1))) return dot + 1;
@@ -116,14 +117,15 @@ class DistributedFolder final : public Checkpoint {
 
     Layout layout;
     DataFileBuilder::Frames frames;
-    const auto fates = std::make_shared<const Fates>(Fates{std::move(values), dropped});
+    const auto item_changes =
+        std::make_shared<const ItemChanges>(ItemChanges{std::move(values), dropped});
     for (size_t file = 0; file < data_files_.size(); ++file) {
-      OutputFile output = lay_out_data(file, *fates, frames, &written);
+      OutputFile output = lay_out_data(file, *item_changes, frames, &written);
       if (is_lazy_) {
-        output.lay_out_in_full = [this, file, fates] {
+        output.lay_out_in_full = [this, file, item_changes] {
           DataFileBuilder::Frames own_frames;
           open_data(file);
-          return lay_out_data(file, *fates, own_frames, nullptr);
+          return lay_out_data(file, *item_changes, own_frames, nullptr);
         };
       }
       if (output.size > 0) layout.files.push_back(std::move(output));
@@ -140,10 +142,11 @@ class DistributedFolder final : public Checkpoint {
     for (const std::string& name : side_files_.copied) {
       if (!open_side_weights(path, name, layout.diagnostics)) continue;
       layout.diagnostics.add(Code::weights_not_averaged,
-                             "{} holds weights, and is the donor's. Average those files apart",
+                             "{} holds weights, and is the donor's, unchanged. Average that file "
+                             "of each input separately",
                              quote(name));
     }
-    check_in_place();  // The side files were opened only now.
+    check_in_place();  // Check again, because copying has only just opened the side files.
     return layout;
   }
 
@@ -152,12 +155,14 @@ class DistributedFolder final : public Checkpoint {
     std::vector<size_t> blobs;  // In the order that they are stored.
     std::mutex mutex;
     bool is_open = false;
-    SourcePtr source;           // Until it is open, one that only has its name.
-    std::vector<Piece> chunks;  // For each of the blobs. Without a record if it is not wanted.
+    // Until the file is opened, an empty source that has only the file's name.
+    SourcePtr source;
+    // One for each blob. The record is null if the blob's item is not wanted.
+    std::vector<Piece> chunks;
   };
 
-  // What becomes of each item.
-  struct Fates {
+  // For each item: its new value (null to copy the item), and whether the item is left out.
+  struct ItemChanges {
     std::vector<ValuePtr> values;
     std::vector<bool> dropped;
   };
@@ -196,7 +201,8 @@ class DistributedFolder final : public Checkpoint {
                      [&](size_t i) { data_files_[i].source->check_in_place(); });
   }
 
-  // It is large, and only the donor's is needed twice, so it is not kept.
+  // Reads .metadata. The bytes are not cached, because they are large and are needed twice only for
+  // the donor (the input that the output is modelled on).
   [[nodiscard]] std::string read_pickle() const {
     std::string bytes = whole_record(metadata_file_)->read(limits::kPickleBytes);
     metadata_file_->check_unchanged();
@@ -222,7 +228,8 @@ class DistributedFolder final : public Checkpoint {
     const std::scoped_lock lock(file.mutex);
     if (file.is_open) return file;
     const SourcePtr source = open_input(path / index_.files[number]);
-    // The metadata is written last, so if it is still in place, this file belongs to it.
+    // The metadata is written last. So if .metadata has not been replaced, this data file is from
+    // the same save.
     if (is_lazy_) metadata_file_->check_in_place();
     std::vector<size_t> wanted;
     for (const size_t blob : file.blobs) {
@@ -238,17 +245,18 @@ class DistributedFolder final : public Checkpoint {
     return file;
   }
 
-  // If there is a `written`, it is told where each blob goes.
-  OutputFile lay_out_data(size_t number, const Fates& fates, DataFileBuilder::Frames& frames,
-                          Index* written) const {
+  // Lays out one data file. If `written` is not null, records each blob's new offset and size
+  // there.
+  OutputFile lay_out_data(size_t number, const ItemChanges& item_changes,
+                          DataFileBuilder::Frames& frames, Index* written) const {
     const DataFile& file = data_files_[number];
     DataFileBuilder builder(index_.files[number]);
     for (size_t i = 0; i < file.blobs.size(); ++i) {
       const Blob& blob = index_.blobs[file.blobs[i]];
-      if (fates.dropped[blob.item]) continue;
+      if (item_changes.dropped[blob.item]) continue;
       const uint64_t start = builder.size();
-      if (fates.values[blob.item]) {
-        builder.add_mean(fates.values[blob.item], blob.box, frames);
+      if (item_changes.values[blob.item]) {
+        builder.add_mean(item_changes.values[blob.item], blob.box, frames);
       } else {
         builder.add_copy(file.source, blob, file.is_open ? file.chunks[i].record : nullptr);
       }
@@ -259,9 +267,9 @@ class DistributedFolder final : public Checkpoint {
     return std::move(builder).finish();
   }
 
-  // It stands for a chunk whose file has not been opened, and has room for one element of any
-  // dtype.
-  Piece stand_in(size_t file, size_t chunk) {
+  // Returns a placeholder for a chunk whose file has not been opened. `locate` maps the placeholder
+  // to the real chunk. The placeholder's record has room for one element of any dtype.
+  Piece placeholder_piece(size_t file, size_t chunk) {
     const Box& box = index_.blobs[data_files_[file].blobs[chunk]].box;
     const Record record{.source = data_files_[file].source, .size = sizeof(double) * 2};
     Piece piece{std::make_shared<Record>(record), 0, box, Shape(box.extent.size())};
@@ -269,8 +277,8 @@ class DistributedFolder final : public Checkpoint {
     return piece;
   }
 
-  [[nodiscard]] const Piece& locate(const Piece& stand_in) const {
-    const auto [file, chunk] = places_.at(stand_in.record.get());
+  [[nodiscard]] const Piece& locate(const Piece& placeholder) const {
+    const auto [file, chunk] = places_.at(placeholder.record.get());
     return open_data(file).chunks[chunk];
   }
 
@@ -282,7 +290,7 @@ class DistributedFolder final : public Checkpoint {
         const size_t item = index_.blobs[file.blobs[i]].item;
         if (!is_wanted(item)) continue;
         // Laying out a copy needs only the record.
-        pieces[item].push_back(is_lazy_ ? stand_in(number, i)
+        pieces[item].push_back(is_lazy_ ? placeholder_piece(number, i)
                                         : std::exchange(file.chunks[i], {file.chunks[i].record}));
       }
     }
@@ -312,8 +320,9 @@ class DistributedFolder final : public Checkpoint {
   Index index_;
   mutable std::deque<DataFile> data_files_;  // One for each of the index's files.
   std::unordered_map<const Record*, std::pair<size_t, size_t>>
-      places_;                           // Of the stand-ins' chunks.
-  std::vector<size_t> optimizer_sizes_;  // How much of each item's name is an optimizer's, or 0.
+      places_;  // The file and chunk of each placeholder.
+  // For each item, the length of the optimizer prefix in its name, or 0.
+  std::vector<size_t> optimizer_sizes_;
   SideFiles side_files_;
 };
 

@@ -1,5 +1,5 @@
-// A folder of torch.distributed.checkpoint: .metadata, and data files that are each a run of whole
-// torch.save zips, one for each chunk.
+// The driver for a torch.distributed.checkpoint folder. The folder holds .metadata, and data files
+// that are each a sequence of whole torch.save zips, one for each chunk.
 #pragma once
 
 #include "formats/driver.h"

@@ -16,7 +16,7 @@ void add_integrity_file(Layout& layout) {
   const auto hashes = std::make_shared<std::map<std::string, std::string>>();
   for (OutputFile& file : layout.files) {
     if (contains(file.name, "/")) continue;
-    // A hash has a fixed length, so the list has its final size before any is known.
+    // A hash has a fixed length, so the list's final size is known before any hash is.
     std::string& hash = (*hashes)[file.name] = std::string(64, '0');
     file.take_sha256 = [hashes, &hash](std::string found) { hash = std::move(found); };
   }

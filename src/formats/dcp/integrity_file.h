@@ -1,4 +1,5 @@
-// On request, Megatron lists the SHA-256 of each file of a checkpoint, and checks them on loading:
+// On request, Megatron lists the SHA-256 of each file of a checkpoint, and verifies the hashes when
+// loading:
 //
 //   {"algorithm": "sha256", "files": {".metadata": "9f86...", "__0_0.distcp": "..."}}
 #pragma once
@@ -11,10 +12,10 @@ namespace ckavg::dcp {
 
 constexpr const char* kIntegrityFile = "integrity.json";
 
-/// Whether the folder has such a list.
+/// Returns whether the folder has an integrity.json that lists files.
 bool has_integrity_file(const std::filesystem::path& folder);
 
-/// Adds the list to a layout, and has the engine compute the hashes for it.
+/// Adds integrity.json to a layout, and has the engine compute the hashes of the other files.
 void add_integrity_file(Layout& layout);
 
 }  // namespace ckavg::dcp

@@ -22,9 +22,9 @@ using pickle::Update;
   fail(ErrorKind::corrupt, "it is not a distributed checkpoint's metadata: {}", what);
 }
 
-// It grows with tensors times ranks, so no fixed limit is above every real one. Unlike a zip's
-// pickle it is never compressed, so its own size can vouch for it. Real ones take about 12 times
-// that.
+// The metadata grows with tensors times ranks, so no fixed limit on the graph fits every real file.
+// Unlike a zip's pickle, the metadata is never compressed, so the limit can safely scale with the
+// file's size. The graph of a real file takes about 12 times that size.
 Graph read_graph(std::string metadata) {
   const Limit limit{std::max<uint64_t>(limits::kPickleGraph.most, 32 * metadata.size()),
                     "1 GiB for a pickle's objects, or 32 times the file's size"};
@@ -39,7 +39,7 @@ Id& state_of(Graph& graph, Id object) {
   return updates.back().value;
 }
 
-// The place of an attribute's value. Unset ones may be missing or None, and give null.
+// Returns a pointer to an attribute's value, or null if the attribute is missing or None.
 Id* find_field(Graph& graph, Id object, std::string_view name) {
   if (graph[object].updates().empty()) return nullptr;
   const std::span<Update> fields = graph[state_of(graph, object)].updates();
@@ -201,7 +201,7 @@ Index read_index(std::string metadata) { return IndexReader(std::move(metadata))
 std::string write_index(std::string metadata, const Index& index,
                         const std::vector<bool>& dropped) {
   Graph graph = read_graph(std::move(metadata));
-  // Objects may be shared, so each is copied with its state before it is changed.
+  // The pickle may share objects, so copy each object and its state before editing.
   const auto own = [&](Id& object) {
     object = graph.add_copy(object);
     state_of(graph, object) = graph.add_copy(state_of(graph, object));

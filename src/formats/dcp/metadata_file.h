@@ -14,7 +14,8 @@
 
 namespace ckavg::dcp {
 
-/// A chunk of a tensor, or a value that is not one. Either is a whole torch.save in a data file.
+/// One chunk of a tensor, or one value that is not a tensor. Either is stored as a whole torch.save
+/// zip within a data file. `item` and `file` are indexes into the vectors of `Index`.
 struct Blob {
   size_t item = 0;
   Box box;
@@ -26,7 +27,7 @@ struct Blob {
 struct Item {
   std::string name;
   std::vector<std::string> path;
-  std::optional<DType> dtype;  ///< Empty if it is not a tensor.
+  std::optional<DType> dtype;  ///< Empty if the item is not a tensor.
   Shape shape;
 };
 
@@ -38,8 +39,9 @@ struct Index {
 
 Index read_index(std::string metadata);
 
-/// `metadata`, from which `index` came, with the blobs' places and the items' dtypes as they now
-/// are there, and without the items that are `dropped`.
+/// Returns an edited copy of `metadata`, the pickle that `index` was read from. The copy has the
+/// blob offsets, blob sizes and dtypes of `index`, and omits the items that are marked in
+/// `dropped`.
 std::string write_index(std::string metadata, const Index& index, const std::vector<bool>& dropped);
 
 }  // namespace ckavg::dcp

@@ -20,8 +20,8 @@ const Pattern& step_in_name() {
   return step;
 }
 
-// Whether the part's matrices are all in one mapping, with vectors beside them. An optimizer has
-// its matrices in several mappings or in lists, and masks have no vectors.
+// Returns whether exactly one mapping in the part holds both matrices and vectors, as a state dict
+// does. An optimizer has its matrices in several mappings or in lists, and masks have no vectors.
 bool is_one_state_dict(const Part& part) {
   std::set<std::string> with_matrices;
   std::set<std::string> with_vectors;
@@ -34,9 +34,10 @@ bool is_one_state_dict(const Part& part) {
   return with_matrices.size() == 1;
 }
 
-// Every part is averaged, so the choice matters mostly to an output of the weights alone. It
-// prefers a large part that is called a model, and is not called a copy of one.
-auto merit_as_main(const Part& part, uint64_t most_bytes, uint64_t own_bytes) {
+// Returns a sort key, and the part with the greatest key becomes the main part. The key favours a
+// large part whose name says "model" and does not suggest a copy, such as "ema". Every part is
+// averaged, so the choice matters mostly for a weights-only output.
+auto main_part_sort_key(const Part& part, uint64_t most_bytes, uint64_t own_bytes) {
   static const Pattern copy(
       R"((^|[^a-z])(ema|swa|target|teacher|disc\w*|critic|opt\w*)([^a-z]|$))");
   const std::string name = lowercase(part.name);
@@ -51,7 +52,8 @@ uint64_t bytes_of_weights(const Part& part) {
   return bytes;
 }
 
-// The main part's state, with each other part's under that part's name. The step may be in any.
+// Returns the main part's state, with each other part's state nested under that part's name. Any of
+// the parts may hold the step.
 std::shared_ptr<const Json> state_of_all(const std::vector<Part>& parts) {
   Json all = Json::object();
   for (const Part& part : parts) {
@@ -85,12 +87,12 @@ Tree::Tree(const std::filesystem::path& location, const Format& kind, std::vecto
     : Checkpoint(location, kind), parts_(std::move(parts)) {
   const uint64_t most = bytes_of_weights(std::ranges::max(parts_, {}, bytes_of_weights));
   const auto first = std::ranges::max_element(parts_, {}, [&](const Part& part) {
-    return merit_as_main(part, most, bytes_of_weights(part));
+    return main_part_sort_key(part, most, bytes_of_weights(part));
   });
   std::rotate(parts_.begin(), first, first + 1);
 
-  // A part's name may have the checkpoint's step, which must not keep it from matching its
-  // counterparts in the other inputs.
+  // A part's name may contain the checkpoint's step. Replace the step with "N", so that the part
+  // matches its counterparts in the other inputs.
   std::vector<std::string> stepless;
   for (const Part& part : parts_) stepless.push_back(step_in_name().replace(part.name, "N"));
   for (size_t i = 0; i < parts_.size(); ++i) {
@@ -113,7 +115,7 @@ Tree::Tree(const std::filesystem::path& location, const Format& kind, std::vecto
   metadata = {.state = state_of_all(parts_), .format = kind.name};
 }
 
-// The main part's entries come first, so their numbers are the same in the part and in the tree.
+// The main part's entries come first, so their indexes are the same in the part and in the tree.
 Weights Tree::weights(const std::vector<std::string>& keys) const {
   return keys.empty() ? main().weights(keys) : Checkpoint::weights(keys);
 }

@@ -1,7 +1,7 @@
-// A checkpoint that no layout describes: a folder or a zip archive of files, some of which are
-// checkpoints in formats that ckavg reads.
+// A tree is a checkpoint in no known layout: a folder or a zip archive of files, some of which are
+// checkpoints in formats that ckavg reads. Those files are the tree's parts.
 //
-// One of those parts is the main one, and its tensors keep their own names, so that keys and
+// One part is the main part. Its tensors keep their own names, so that --key and the trainers'
 // profiles apply as they would to that part alone. The names of the other parts' tensors start with
 // the part's name.
 #pragma once
@@ -14,7 +14,7 @@
 namespace ckavg::tree {
 
 struct Part {
-  std::string name;  ///< Its path within the tree.
+  std::string name;  ///< The part's path within the tree.
   CheckpointPtr checkpoint;
 
   /// Whether the part has floating arrays that are not known to be an optimizer's.
@@ -38,20 +38,21 @@ class Tree : public Checkpoint {
   [[nodiscard]] const Checkpoint& main() const { return *parts_.front().checkpoint; }
   [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
 
-  /// The files of the parts, each named by its path within the tree. A part that --drop-optimizer
-  /// leaves out has none.
+  /// Lays out the files of the parts, each named by its path within the tree. Parts that
+  /// --drop-optimizer leaves out get no files.
   [[nodiscard]] Layout lay_out_parts(const Changes& changes) const;
 
  private:
-  std::vector<Part> parts_;        // The main one comes first.
-  std::vector<std::string> keys_;  // What the names of each part's tensors start with.
+  std::vector<Part> parts_;        // The main part comes first.
+  std::vector<std::string> keys_;  // The prefix of each part's tensor names.
 };
 
 /// Whether a number in a file's name looks like a step, as in "model_500.pt" but not in "q2.pt".
 bool has_step_in_name(std::string_view name);
 
-/// Opens a folder that holds one save of a training. No driver claims such a folder, since a run is
-/// a folder of checkpoints too. Null if the folder holds no weights, or looks like a run.
+/// Opens a folder that holds one save of a training. No driver recognises such a folder, because a
+/// run is also a folder of checkpoints. Returns null if the folder holds no weights or looks like a
+/// run.
 CheckpointPtr open_folder(const Probe& probe, Scope scope);
 
 /// A zip archive of files that torch.save wrote, as Stable-Baselines3 saves.

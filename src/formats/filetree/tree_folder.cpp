@@ -56,8 +56,8 @@ bool is_named_as_weights(const fs::path& name) {
          is_one_of(name.extension().native(), {".pt", ".pth"});
 }
 
-// The paths of what may be checkpoints. Returns false if the folder has too many entries for one
-// save.
+// Appends to `names` the paths that may be checkpoints. Returns false if the folder has too many
+// entries to be a single save.
 bool list_parts(const fs::path& root, const fs::path& relative, std::vector<std::string>& names,
                 size_t& entries_left) {
   static const Pattern never(R"((?i)\..*|.*\.(json|ya?ml|txt|md|log|csv|png|jpe?g|wav|mp4|py))");
@@ -86,7 +86,8 @@ std::set<int64_t> numbers_in_name(const std::string& name) {
   return numbers;
 }
 
-// The checkpoints of a run are called "best" or "last", or have numbers of their own.
+// Returns whether a name suggests one checkpoint of a run, and not a part of a single save: the
+// name has a word such as "best" or "last", or a step number that the folder's name lacks.
 bool is_named_as_one_of_a_run(const std::string& name, const fs::path& folder) {
   static const Pattern singled_out(R"((?i)(^|[^a-z])(best|last|latest|final)([^a-z]|$))");
   const std::string stem = fs::path(name).replace_extension();
@@ -95,7 +96,7 @@ bool is_named_as_one_of_a_run(const std::string& name, const fs::path& folder) {
           !std::ranges::includes(numbers_in_name(base_name(folder)), numbers_in_name(stem)));
 }
 
-// Null for a file that only starts as checkpoints do, such as an archive of source code.
+// Returns null for a file that merely starts like a checkpoint, such as a zip of source code.
 CheckpointPtr open_tree_part(const Probe& probe, const std::string& name, Scope scope) {
   const fs::path path = probe.path / name;
   try {

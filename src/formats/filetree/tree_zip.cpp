@@ -4,7 +4,8 @@
 //   policy.pth              a state dict
 //   policy.optimizer.pth
 //
-// The output has the same members in the same order. ckavg's record is the archive's comment.
+// The output has the same members in the same order, and ckavg's provenance record as the archive's
+// comment.
 
 #include <nlohmann/json.hpp>
 
@@ -70,7 +71,8 @@ class TreeZip final : public Tree {
   std::vector<RecordPtr> members_;
 };
 
-// torch.save puts all its records in one folder, and none is named as a checkpoint is.
+// Tells a plain zip from torch.save's, whose members are all in one folder and never have a
+// checkpoint's suffix.
 bool recognises_zip(const Probe& probe) {
   const std::string_view first = zip::first_name(probe.head);
   return !first.empty() && (!contains(first, "/") || is_named_as_checkpoint(first));

@@ -13,7 +13,9 @@ namespace {
 using Keys = std::span<const std::string_view>;
 using NewValue = std::optional<std::string>;
 
-// A part's config is any object at the top, or deeper one that only "*_config" keys lead to.
+// Returns whether a member describes the model or a sub-model. A sub-model's config is any
+// top-level object, or a deeper object that only "*_config" keys lead to. Quantisation settings
+// never count.
 bool is_about_the_model(Keys keys) {
   const Keys owners = keys.first(keys.size() - 1);
   return std::ranges::all_of(owners, [&](std::string_view key) {
@@ -47,7 +49,7 @@ std::string with_untied_head(std::string_view config) {
     is_stated = is_stated || keys.size() == 1;
     return "false";
   });
-  // A config leaves the key out where it has the default, which for many models is to tie.
+  // A config omits the key if the value is the default, and many models tie by default.
   return is_stated ? edited : with_member(edited, kKey, "false");
 }
 

@@ -1,5 +1,5 @@
-// Keeps a model folder's JSON true of the output. It is edited as text, so that fields that we do
-// not know stay exactly as they were.
+// Edits a model folder's JSON files to match the output. The JSON is edited as text, so that
+// unknown fields stay exactly as they were.
 #pragma once
 
 #include <cstdint>
@@ -14,10 +14,11 @@ namespace ckavg::huggingface {
 /// to something else, such as a quantiser or an input, stays.
 std::string with_dtype(std::string_view config, DType dtype);
 
-/// Stops transformers from overwriting the head with the embedding when it loads them.
+/// Sets "tie_word_embeddings" to false, so that transformers does not overwrite the output head
+/// with the embedding on loading.
 std::string with_untied_head(std::string_view config);
 
-/// Changes each "vocab_size" of the model that is `before`.
+/// Changes each of the model's "vocab_size" fields that equals `before` to `after`.
 std::string with_vocabulary_size(std::string_view config, uint64_t before, uint64_t after);
 
 std::string with_total_size(std::string_view index, uint64_t bytes);

@@ -16,7 +16,8 @@ using Names = std::vector<std::string>;
 
 bool has(const Names& names, std::string_view name) { return std::ranges::count(names, name) > 0; }
 
-// The first of `choices` that is there, whole or by index. That is how the loaders choose.
+// Returns the first of `choices` that exists, as a single file or as an index. Hugging Face's
+// loaders choose in the same way.
 std::optional<WeightSet> find_named(const Names& names,
                                     std::initializer_list<const char*> choices) {
   for (const std::string choice : choices) {
@@ -26,8 +27,8 @@ std::optional<WeightSet> find_named(const Names& names,
   return std::nullopt;
 }
 
-// A folder may hold only variants. That called "fp16" is in model.fp16.safetensors, or has an index
-// such as model.safetensors.index.fp16.json.
+// Finds weights in a folder that holds only variants. The variant "fp16", for example, is in
+// model.fp16.safetensors, or has an index such as model.safetensors.index.fp16.json.
 std::optional<WeightSet> find_variant(const Names& names) {
   static const Pattern index(R"((model|pytorch_model|diffusion_pytorch_model)\.(safetensors|bin))"
                              R"(\.(index\.[^.]+|[^.]+\.index)\.json)");

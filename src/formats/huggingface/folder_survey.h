@@ -1,4 +1,4 @@
-// Tells by name which files of a model folder are its weights.
+// Finds a model folder's weight files by their names.
 #pragma once
 
 #include <filesystem>
@@ -9,16 +9,18 @@ namespace ckavg::huggingface {
 
 /// One model's weights. Names are relative to the surveyed folder.
 struct WeightSet {
-  std::string component;            ///< Its subfolder, as in a diffusers pipeline, or empty.
-  std::string index;                ///< Empty if it has none.
-  std::vector<std::string> shards;  ///< Empty if it has an index, which names them.
+  std::string component;            ///< The subfolder, as in a diffusers pipeline, or empty.
+  std::string index;                ///< The index file, or empty if there is none.
+  std::vector<std::string> shards;  ///< Empty if there is an index, which names the shards.
 };
 
-/// Empty if the folder is not a model's.
+/// Returns the weights of each model in the folder. The result is empty if the folder is not a
+/// model folder.
 std::vector<WeightSet> find_weights(const std::filesystem::path& folder);
 
-/// Whether a file repeats the model in a format that the loaders pass over, as pytorch_model.bin
-/// does beside model.safetensors. Averaging it too would double the work.
+/// Returns whether a file repeats the model in a format that the loaders ignore, as
+/// pytorch_model.bin does beside model.safetensors. Averaging the second copy too would double the
+/// work.
 bool is_second_copy(const std::filesystem::path& file);
 
 }  // namespace ckavg::huggingface

@@ -48,7 +48,7 @@ WeightMap read_weight_map(const fs::path& index) {
   return map;
 }
 
-// With no index, only the names can tell that a shard is missing.
+// Without an index, only names such as "model-00001-of-00003" can show that a shard is missing.
 void check_shard_count(const fs::path& folder, const std::vector<std::string>& shards) {
   static const Pattern numbered(R"(.*-\d+-of-(\d+)\.[a-z]+)");
   const auto groups = numbered.match(shards.front());
@@ -126,7 +126,7 @@ class ModelFolder final : public Checkpoint {
     SideFiles left_out = others_;
     left_out.stale.clear();
     for (const std::string& name : others_.stale) {
-      if (indexes_only(name, written)) {
+      if (is_index_of_written_shards(name, written)) {
         layout.files.push_back(copy_side_file(path, name));
       } else if (!written.contains(name) && !changes.drops(name)) {
         left_out.stale.push_back(name);
@@ -134,7 +134,7 @@ class ModelFolder final : public Checkpoint {
     }
     layout.diagnostics = left_out.diagnostics();
     layout.diagnostics.add(unread_side_files_);
-    check_in_place();  // The side files were opened only now.
+    check_in_place();  // Check again, because copying has only just opened the side files.
     return layout;
   }
 
@@ -207,7 +207,7 @@ class ModelFolder final : public Checkpoint {
     if (is_stale && is_second_copy(path / name)) return;
     Diagnostics unread;
     CheckpointPtr opened = open_side_weights(path, name, unread);
-    if (!is_stale) unread_side_files_.add(unread);  // A stale one is named as left out.
+    if (!is_stale) unread_side_files_.add(unread);  // A stale file is reported as left out instead.
     if (!opened) return;
     add_shard({name, nullptr, entries.size(), open_input(path / name), std::move(opened)}, name,
               Segment::Kind::file);
@@ -225,8 +225,8 @@ class ModelFolder final : public Checkpoint {
   }
 
   // Whether `name` is a variant's index, all of whose shards are among `written`.
-  [[nodiscard]] bool indexes_only(const fs::path& name,
-                                  const std::set<std::string>& written) const {
+  [[nodiscard]] bool is_index_of_written_shards(const fs::path& name,
+                                                const std::set<std::string>& written) const {
     if (name.extension() != ".json") return false;
     try {
       return std::ranges::all_of(read_weight_map(path / name), [&](const auto& item) {
@@ -293,7 +293,7 @@ class ModelFolder final : public Checkpoint {
   }
 
   std::vector<WeightSet> sets_;
-  std::vector<Shard> shards_;  // The model's, and then the side files that hold weights.
+  std::vector<Shard> shards_;  // The model's shards, then the side files that hold weights.
   SideFiles others_;
   Diagnostics unread_side_files_;
 };

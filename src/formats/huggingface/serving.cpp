@@ -21,7 +21,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kTemplatesFolder = "additional_chat_templates";
 
-// These take a file's path within a model's folder.
+// The predicates below take a file's path relative to the model's folder.
 
 bool is_record_of_training(const fs::path& path) {
   static const Pattern records(
@@ -55,8 +55,8 @@ bool is_pipeline(const fs::path& folder) {
   return is_file(folder / "model_index.json") || is_file(folder / "modules.json");
 }
 
-// The paths of the folder's own files and of its chat templates, and for a pipeline those of its
-// components' files.
+// Returns the paths that may belong to the description: the folder's own files, its chat templates
+// and, for a pipeline, the files of its components.
 std::vector<std::string> list_described(const fs::path& folder) {
   const bool has_components = is_pipeline(folder);
   std::vector<std::string> paths;
@@ -73,7 +73,7 @@ std::vector<std::string> list_described(const fs::path& folder) {
   return paths;
 }
 
-// What the loader for the config in `folder` expects the weights' file to be called.
+// Returns the stem of the weight file's name that the loader for the config in `folder` expects.
 std::string stem_for(const fs::path& folder) {
   if (folder.empty()) return "model";
   if (describes_adapter(folder)) {
@@ -123,8 +123,9 @@ bool has_computed_ranges(const OutputFile& file) {
   });
 }
 
-// A folder that is only for serving needs no other copy of the weights, so none is missed.
-void excuse_weights_left_out(Layout& layout) {
+// Reports weights that were left out as merely passed over. A folder that is only for serving needs
+// no other copy of the weights.
+void downgrade_weights_left_out(Layout& layout) {
   Diagnostics rest;
   for (const Diagnostic& diagnostic : layout.diagnostics) {
     if (diagnostic.code == name_of(Code::weights_left_out)) {
@@ -192,7 +193,7 @@ void keep_only_for_inference(Layout& layout) {
         is_weight_file(fs::path(file.name).filename().native()) || has_computed_ranges(file);
     return !is_weights && !is_description(file.name);
   });
-  excuse_weights_left_out(layout);
+  downgrade_weights_left_out(layout);
 }
 
 void remove_past_of_base(Layout& layout) {
@@ -200,7 +201,7 @@ void remove_past_of_base(Layout& layout) {
     return is_record_of_training(file.name) || file.name.starts_with("adapter_model.") ||
            file.name == "adapter_config.json";
   });
-  excuse_weights_left_out(layout);
+  downgrade_weights_left_out(layout);
 }
 
 bool has_tokenizer(const fs::path& folder) {
@@ -210,8 +211,8 @@ bool has_tokenizer(const fs::path& folder) {
 void replace_tokenizer(Layout& layout, const fs::path& folder) {
   const std::vector<std::string> paths = list_described(folder);
   const bool has_vocabulary = std::ranges::any_of(paths, is_vocabulary);
-  // A template may also be in tokenizer_config.json, and a file of its own would then hide that
-  // one.
+  // A template may also be in tokenizer_config.json. A template file left in the layout would
+  // override the new template there, so such files must go too.
   const bool has_template =
       std::ranges::any_of(paths, is_chat_template) ||
       (has_vocabulary &&

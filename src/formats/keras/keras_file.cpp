@@ -14,12 +14,13 @@ namespace ckavg::keras {
 namespace {
 
 constexpr Format kArchive = {.name = "keras", .suffix = ".keras", .keeps_integers = true};
-// Keras goes by this suffix to tell its own weights from those of Keras 2.
+// Keras 3 uses this suffix to tell its own weight files from those of Keras 2.
 constexpr Format kWeights = {.name = "hdf5", .suffix = ".weights.h5", .keeps_integers = true};
 constexpr Format kOtherHdf5 = {.name = "hdf5", .suffix = ".h5", .keeps_integers = true};
 constexpr std::string_view kWeightsMember = "model.weights.h5";
 
-// A bare HDF5 file has our record after its end, where the library does not look.
+// In a plain HDF5 file, the provenance record follows the end of the HDF5 data, where libhdf5 does
+// not look.
 constexpr std::string_view kTrailerStart = "\nckavg ";
 
 Entry entry_for(const hdf5::Dataset& dataset, const RecordPtr& file) {
@@ -123,7 +124,8 @@ class KerasFile final : public Checkpoint {
     return weights;
   }
 
-  // The HDF5 file, with the new values in the places of the old.
+  // Returns the contents of the output's HDF5 file: this file's bytes, with the new values in place
+  // of the old.
   [[nodiscard]] std::vector<Content> patched(const Changes& changes) const {
     const std::vector<hdf5::Dataset>& datasets = contents_.datasets;
     const ValuePtr donor = Value::copy_of(path, bytes_.value());
@@ -137,7 +139,8 @@ class KerasFile final : public Checkpoint {
       const ValuePtr& value = changes.values[i];
       if (!value || value.get() == last || datasets[i].size == 0) continue;
       if (datasets[i].offset < end) {
-        fail(ErrorKind::corrupt, "{} shares its bytes with another", quote(datasets[i].name));
+        fail(ErrorKind::corrupt, "{} shares its bytes with another dataset",
+             quote(datasets[i].name));
       }
       copy_up_to(datasets[i].offset);
       contents.emplace_back(Elements::whole(value));
@@ -148,9 +151,9 @@ class KerasFile final : public Checkpoint {
     return contents;
   }
 
-  std::vector<RecordPtr> members_;  // Of the zip, if there is one.
-  hdf5::File contents_;             // It has a dataset for each entry.
-  std::optional<Tensor> bytes_;     // All of the HDF5 file.
+  std::vector<RecordPtr> members_;  // The zip's members. Empty for a plain HDF5 file.
+  hdf5::File contents_;             // Has one dataset for each entry.
+  std::optional<Tensor> bytes_;     // The whole HDF5 file, as a tensor of bytes.
 };
 
 bool is_archive(const Probe& probe) {

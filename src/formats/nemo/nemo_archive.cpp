@@ -20,7 +20,7 @@ constexpr std::string_view kWeightsMember = "model_weights.ckpt";
 tar::Member find_weights_member(const Source& archive) {
   std::optional<tar::Member> found;
   Allowance members(limits::kTensors);
-  // To the end, so that an archive that is cut short is noticed.
+  // Scan to the end, so that a truncated archive is noticed.
   for (auto member = tar::read_member(archive, 0); member;
        member = tar::read_member(archive, member->end())) {
     members.spend(1);
@@ -37,7 +37,7 @@ tar::Member find_weights_member(const Source& archive) {
   return *found;
 }
 
-// `inner`, with some records before it and some after.
+// Returns a file that consists of the byte ranges `before`, then `inner`, then the ranges `after`.
 OutputFile enclose(const std::vector<RecordPtr>& before, OutputFile inner,
                    const std::vector<RecordPtr>& after) {
   OutputFile file;
@@ -111,7 +111,8 @@ class Archive final : public Checkpoint {
   CheckpointPtr weights_;
 };
 
-// Data is kept in tar archives too, so it takes the suffix or one of NeMo's names near the start.
+// Datasets are kept in tar archives too. So a tar counts only if it has the suffix .nemo, or one of
+// NeMo's file names among its first members.
 bool recognises(const Probe& probe) {
   if (!tar::is_tar(probe.head)) return false;
   if (lowercase(probe.file->label()).ends_with(kFormat.suffix)) return true;
@@ -133,7 +134,7 @@ CheckpointPtr open(const Probe& probe, Scope scope) {
   return std::make_shared<Archive>(probe.file, scope);
 }
 
-fs::path find_neighbour(const Checkpoint& donor, const fs::path& output) {
+fs::path find_sibling_archive(const Checkpoint& donor, const fs::path& output) {
   const fs::path folder = absolute_normal(donor.path).parent_path();
   std::vector<std::string> names = list_folder(folder);
   std::erase_if(names, [&](const std::string& name) {
@@ -152,12 +153,13 @@ fs::path find_neighbour(const Checkpoint& donor, const fs::path& output) {
   return folder / names.front();
 }
 
-// The new value for each of the archive's entries.
+// Returns the new value for each of the archive's entries, matched by name. Throws if the weights'
+// names or shapes differ.
 std::vector<ValuePtr> match(const Checkpoint& archive, const std::vector<NamedValue>& weights) {
   std::map<std::string, ValuePtr> unused;
   for (const auto& [name, value] : weights) unused[name] = value;
   const auto refuse = [&](const std::string& name) {
-    fail(ErrorKind::mismatch, "{} is of another model than the inputs: they differ in {}",
+    fail(ErrorKind::mismatch, "{} holds a different model from the inputs: they differ in {}",
          quote(archive.path.native()), quote(name));
   };
   std::vector<ValuePtr> values;
@@ -180,8 +182,8 @@ std::vector<ValuePtr> match(const Checkpoint& archive, const std::vector<NamedVa
 
 const Driver kDriver = {.recognises = recognises, .open = open};
 
-Writer writer_by_neighbour(const Checkpoint& donor, const fs::path& output) {
-  const CheckpointPtr archive = open_checkpoint(find_neighbour(donor, output));
+Writer writer_from_sibling_archive(const Checkpoint& donor, const fs::path& output) {
+  const CheckpointPtr archive = open_checkpoint(find_sibling_archive(donor, output));
   return {.suffix = kFormat.suffix,
           .lay_out = [&donor, archive](const Weights& weights, const Changes& changes) {
             const std::vector<ValuePtr> values =

@@ -1,5 +1,5 @@
 // NeMo's NAME.nemo is a tar of model_config.yaml, perhaps a tokenizer, and model_weights.ckpt,
-// which is a state dict that torch.save wrote. That member is read where it is.
+// which is a state dict that torch.save wrote. The weights are read in place, without unpacking.
 #pragma once
 
 #include "formats/driver.h"
@@ -11,8 +11,9 @@ constexpr Format kFormat = {.name = "nemo", .suffix = ".nemo"};
 
 extern const Driver kDriver;
 
-/// For a donor of another format, such as the .ckpt that Lightning saves during training. The
-/// output is the archive that NeMo saved beside it, with the average in the place of its weights.
-Writer writer_by_neighbour(const Checkpoint& donor, const std::filesystem::path& output);
+/// Returns a writer of a .nemo output for inputs in another format, such as the .ckpt files that
+/// Lightning saves during training. The output is a copy of the archive that NeMo saved in the same
+/// folder as `donor`, with the weights replaced by the average.
+Writer writer_from_sibling_archive(const Checkpoint& donor, const std::filesystem::path& output);
 
 }  // namespace ckavg::nemo

@@ -44,7 +44,7 @@ constexpr auto kDescriptions = std::to_array<std::pair<std::string_view, DType>>
 });
 
 struct Header {
-  uint64_t size = 0;  // With the magic.
+  uint64_t size = 0;  // In bytes, including the magic string.
   std::string description;
   bool is_fortran = false;
   Shape shape;
@@ -74,7 +74,7 @@ Header read_header(const Record& member) {
 
   static const Pattern fields(
       R"(\{'descr': ?'([^']{1,20})', ?'fortran_order': ?(True|False), ?'shape': ?\(([\d, L]*)\),? ?\})");
-  // Any other is of records, and is no weight.
+  // A header that does not match describes a structured array, which is never a weight.
   const auto groups = text.size() < 2000 ? fields.match(text) : std::nullopt;
   if (!groups) return header;
   header.description = groups->at(0);
@@ -98,7 +98,7 @@ std::string header_for(const Header& old, DType dtype) {
   std::string text = fmt::format("{{'descr': '{}', 'fortran_order': {}, 'shape': ({}{}), }}",
                                  row->first, old.is_fortran ? "True" : "False",
                                  fmt::join(old.shape, ", "), old.shape.size() == 1 ? "," : "");
-  constexpr size_t kBefore = 10;  // The elements are to start at a multiple of 64.
+  constexpr size_t kBefore = 10;  // Bytes before the text. Padding aligns the elements to 64.
   text.resize(((kBefore + text.size()) / 64 * 64) + 63 - kBefore, ' ');
   std::string header = std::string(kMagic) + '\x01' + '\0';
   put<uint16_t>(header, text.size() + 1);
@@ -133,7 +133,8 @@ Entry entry_for(const RecordPtr& member, const Header& header) {
   return entry;
 }
 
-// The value of an array of no dimensions, which is how np.savez stores a step or a score.
+// Returns the value of a zero-dimensional array, which is how np.savez stores a step or a score.
+// Returns null for any other array.
 Json scalar_in(const RecordPtr& member) {
   const Header header = read_header(*member);
   if (!header.shape.empty() || header.size >= member->size) return {};
@@ -212,7 +213,7 @@ class NpzFile final : public Checkpoint {
   struct Member {
     RecordPtr record;
     Header header;
-    std::optional<size_t> entry;  // Empty if it is not an array.
+    std::optional<size_t> entry;  // Empty if the member is not an array.
   };
 
   std::vector<Member> members_;

@@ -56,7 +56,7 @@ Item read_item(const SourcePtr& file, uint64_t data_start, const std::string& na
   return item;
 }
 
-// Sorts the items as they are stored, and checks that they fill the file exactly.
+// Sorts the items by offset, and checks that they fill the file exactly.
 void check_tiling(const Source& file, uint64_t data_start, std::vector<Item>& items) {
   std::ranges::stable_sort(items, {}, [](const Item& item) {
     return std::pair(record_of(item).offset, record_of(item).size);
@@ -96,7 +96,8 @@ Item computed_item(const std::string& name, const ValuePtr& value) {
 
 OutputFile lay_out_items(std::vector<Item> items, Annotations annotations,
                          const std::string& provenance) {
-  // These are hashes of the donor's own weights, by which kohya's tools and web UIs know a model.
+  // kohya's tools and web UIs identify a model by these hashes of the weights. Averaging makes the
+  // hashes wrong.
   for (const char* key : {"sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256"}) {
     annotations.erase(key);
   }
@@ -190,7 +191,8 @@ bool recognises(const Probe& probe) {
   if (head.size() < 9) return false;
   const size_t start = head.find_first_not_of(" \t\r\n", 8);
   const auto header_size = ByteReader(head, "the header").read<uint64_t>();
-  // Text, such as JSON, spells a far larger number than any header's size.
+  // In a text file, such as JSON, the first 8 bytes decode to a far larger number than any header's
+  // size.
   return header_size >> 40U == 0 && start < std::min<uint64_t>(8 + header_size, head.size()) &&
          head[start] == '{';
 }

@@ -17,7 +17,8 @@ constexpr Format kFormat = {.name = "safetensors", .suffix = ".safetensors"};
 
 extern const Driver kDriver;
 
-/// The format has no ties, so a value with two names is written twice.
+/// Lays out a file that holds only `weights`. The format cannot tie tensors, so a value with two
+/// names is written twice.
 OutputFile lay_out_weights(std::span<const NamedValue> weights, const std::string& provenance);
 
 }  // namespace ckavg::safetensors

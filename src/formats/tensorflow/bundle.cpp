@@ -30,7 +30,8 @@ constexpr Format kFormat = {.name = "tensorflow",
 
 constexpr const char* kGlobalStep = "global_step";
 
-// Some are floats, but their mean belongs to no step.
+// Returns whether a variable tracks the training step. Some counters, such as Adam's beta1_power,
+// are floats, but their mean would correspond to no step.
 bool is_counter(const std::string& name) {
   static const Pattern power(R"(beta[12]_power(_\d{1,9})?)");
   const std::string last = name.substr(name.rfind('/') + 1, 100);
@@ -68,7 +69,7 @@ class Bundle final : public Checkpoint {
     read_step_and_provenance();
   }
 
-  // Its output is the index and the data alone, under the name that it has.
+  // If set, the output is only the index and the data, under the bundle's present name.
   bool is_bare = false;
 
   [[nodiscard]] bool knows_its_model() const override { return true; }
@@ -117,7 +118,7 @@ class Bundle final : public Checkpoint {
     for (const char* file : {"model_description.py", "model_description.pkl"}) {
       copy_if_there(folder_of(prefix_) / file, file);
     }
-    index_->check_in_place();  // Those files were opened only now.
+    index_->check_in_place();  // Check again, because copying has only just opened the files above.
     if (!tables_.empty()) {
       layout.diagnostics.add(Code::lookup_tables,
                              "lookup tables are saved in no fixed order, so they are not averaged "
@@ -156,7 +157,8 @@ class Bundle final : public Checkpoint {
     }
   }
 
-  // Entries are renamed by their paths outside any optimizer. What has none is the optimizer's own.
+  // Renames each variable to its path in the object graph that avoids every optimizer. A variable
+  // with no such path is optimizer state, unless a Keras 3 optimizer lists the variable as trained.
   void assign_roles_by_graph() {
     for (Entry& entry : entries) {
       entry.role = entry.tensor() == nullptr ? Role::bookkeeping : Role::optimizer;
@@ -207,7 +209,8 @@ class Bundle final : public Checkpoint {
     }
     metadata.state = std::make_shared<const Json>(step_ ? Json{{kGlobalStep, *step_}} : Json());
     metadata.format = format.name;
-    // Training may have gone on in an output folder, and those checkpoints are no averages.
+    // Training may have continued in an output folder. The checkpoints that it added are not
+    // averages, so the folder's provenance applies only to the bundle that the record lists.
     const std::string record = read_folder_provenance(folder_of(prefix_));
     if (!record.empty() && std::ranges::count(listed_files(record), name + ".index") > 0) {
       metadata.provenance = record;
@@ -259,7 +262,7 @@ CheckpointPtr open(const Probe& probe, Scope /*scope*/) {
 
 std::vector<fs::path> files(const fs::path& path) {
   if (const std::optional<fs::path> prefix = find_prefix(path)) return files_of(*prefix);
-  // A deletion that was cut short leaves the data without the index.
+  // An interrupted deletion leaves the data without the index.
   std::vector<fs::path> left = is_file(path) ? std::vector<fs::path>() : files_of(path);
   if (!left.empty() && !left.back().extension().native().starts_with(".data")) left.clear();
   return left;

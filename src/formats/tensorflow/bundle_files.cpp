@@ -40,7 +40,7 @@ std::optional<fs::path> find_prefix(const fs::path& path) {
   }
   const std::optional<std::string> name = prefix_of(path.filename().native());
   if (!name) return std::nullopt;
-  // Other programs call their files .index too, so it takes both an index and data.
+  // Other programs use the suffix .index too, so a bundle must have both an index and data.
   const std::vector<fs::path> files = files_of(path.parent_path() / *name);
   if (files.size() < 2 || files.front().extension() != ".index") return std::nullopt;
   return path.parent_path() / *name;

@@ -14,13 +14,15 @@ std::filesystem::path with_suffix(const std::filesystem::path& prefix, std::stri
 std::filesystem::path folder_of(const std::filesystem::path& prefix);
 std::string shard_suffix(uint64_t shard, uint64_t count);
 
-/// The prefix that `path` means: itself, that of its ".index", or that of a folder's only bundle.
+/// Returns the prefix of the bundle that `path` refers to, or nullopt. `path` may be the prefix
+/// itself, one of the bundle's files, or a folder that holds exactly one bundle.
 std::optional<std::filesystem::path> find_prefix(const std::filesystem::path& path);
 
-/// The prefix that a file's name has, if it is an index, a data shard or a graph.
+/// Returns the prefix in the name of an index, a data shard or a .meta graph. Returns nullopt for
+/// any other name.
 std::optional<std::string> prefix_of(std::string_view name);
 
-/// Those of a bundle's files that exist, the index first and the data last.
+/// Returns the bundle's files that exist, with the index first and the data last.
 std::vector<std::filesystem::path> files_of(const std::filesystem::path& prefix);
 
 }  // namespace ckavg::tensorflow

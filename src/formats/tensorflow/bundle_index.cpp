@@ -15,7 +15,8 @@ enum EntryField : uint8_t { kDType = 1, kShape, kShard, kOffset, kSize, kChecksu
 enum HeaderField : uint8_t { kShardCount = 1, kEndianness };
 constexpr uint64_t kString = 7;
 
-// TensorFlow's OrderedCode: big-endian, behind as many one bits as the code has bytes.
+// Appends `value` in TensorFlow's OrderedCode: big-endian, after a prefix of as many 1 bits as the
+// code has bytes.
 void put_ordered(std::string& key, int64_t value) {
   const auto bits =
       static_cast<size_t>(std::bit_width(static_cast<uint64_t>(value < 0 ? ~value : value)));
@@ -59,7 +60,7 @@ class IndexReader {
  public:
   IndexReader(const sstable::Table& table, const OpenShard& open_shard) : table_(table) {
     if (!table.contains("")) {
-      fail(ErrorKind::corrupt, "it is a table, but has no checkpoint's header");
+      fail(ErrorKind::corrupt, "it is a table, but has no TensorFlow checkpoint header");
     }
     const Message header(table.at(""));
     if (header.field(kEndianness).value != 0) {
@@ -81,7 +82,7 @@ class IndexReader {
 
     std::vector<Stored> stored;
     for (const Message& message : entry.messages(kSlices)) {
-      naming_.spend(name.size() + (32 * shape.size()));  // Each slice repeats these.
+      naming_.spend(name.size() + (32 * shape.size()));  // Each slice repeats the name and shape.
       stored.push_back(locate(name, read_slice(name, shape, message), dtype));
     }
     if (stored.empty()) stored.push_back(locate(name, {name, Box::whole(shape)}, dtype));
@@ -110,8 +111,10 @@ class IndexReader {
     const uint64_t size = entry.field(kSize).value;
     if (shard >= shards_.size() ||
         (dtype && size != checked_multiply(volume(slice.box.extent), size_of(*dtype)))) {
-      fail(ErrorKind::corrupt, "{} is said to have {} in shard {}, which cannot be", quote(name),
-           count_of(size, "byte"), shard);
+      fail(ErrorKind::corrupt,
+           "{} is said to have {} in shard {}, but either that shard does not exist or the size "
+           "does not fit the shape",
+           quote(name), count_of(size, "byte"), shard);
     }
     const uint32_t checksum = sstable::unmask(static_cast<uint32_t>(entry.field(kChecksum).value));
     const Record record{
@@ -146,8 +149,8 @@ std::vector<Variable> read_variables(const sstable::Table& table, const OpenShar
   return variables;
 }
 
-// It is stored as a varint length, a checksum of that, and the text. The entry's checksum is of
-// the same, but with the length as 32 bits.
+// A string is stored as a varint length, a checksum of the length, and the text. The entry's
+// checksum covers the same three fields, but with the length as 32 bits.
 std::string read_string(const Variable& variable) {
   const Stored& stored = variable.stored.front();
   const std::string bytes = stored.record->read(limits::kTensorFlowMessage);

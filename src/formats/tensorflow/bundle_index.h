@@ -16,12 +16,12 @@
 
 namespace ckavg::tensorflow {
 
-/// An entry that has data.
+/// An index entry that has data: a whole variable, or one slice of a partitioned variable.
 struct Stored {
   std::string key;
   RecordPtr record;
-  Box box;            ///< Within its variable.
-  uint32_t checksum;  ///< For strings and variants, it is not that of the record's bytes.
+  Box box;            ///< The part of the variable that this entry holds.
+  uint32_t checksum;  ///< For strings and variants, this differs from the CRC of the stored bytes.
 };
 
 struct Variable {
@@ -32,18 +32,19 @@ struct Variable {
 
 using OpenShard = std::function<SourcePtr(uint64_t shard, uint64_t shard_count)>;
 
-/// In the order of their names.
+/// Returns the variables in the index, sorted by name.
 std::vector<Variable> read_variables(const sstable::Table& table, const OpenShard& open_shard);
 
-/// The text of a scalar string variable, verified.
+/// Returns the text of a scalar string variable, after verifying its checksum.
 std::string read_string(const Variable& variable);
 
-/// `entry` with its data at the given place in the only shard.
+/// Returns a copy of `entry` that places the data at `offset` in shard 0, with the given size and
+/// checksum.
 std::string relocated(std::string_view entry, uint64_t offset, uint64_t size, uint32_t checksum);
 
 std::string header_for_one_shard(std::string_view header);
 
-/// An entry, yet to be given its place.
+/// Returns the index entry for a scalar, with no location yet. `relocated` adds the location.
 std::string scalar_entry(DType dtype);
 
 }  // namespace ckavg::tensorflow

@@ -13,10 +13,11 @@ class BundleWriter {
  public:
   BundleWriter(std::string prefix, sstable::Table table);
 
-  /// With its new `value`, or as a copy if that is null. Variables are stored in the order added.
+  /// Adds a variable with its new `value`, or as a copy if `value` is null. Variables are stored in
+  /// the order in which they are added.
   void add(const Variable& variable, const ValuePtr& value);
 
-  /// A scalar, which need not be in the index yet.
+  /// Adds a scalar with the value 0. The index need not have an entry called `name` yet.
   void add_zero(const std::string& name, DType dtype);
 
   Layout finish() &&;
@@ -24,7 +25,7 @@ class BundleWriter {
  private:
   struct Placement {
     std::string key;
-    std::optional<uint32_t> checksum;  // Of a copy. The engine works out the others.
+    std::optional<uint32_t> checksum;  // Set for a copy. The engine computes the others.
   };
 
   void place(Placement placement, const Content& content);

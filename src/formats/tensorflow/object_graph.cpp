@@ -16,7 +16,7 @@ ObjectGraph::ObjectGraph(std::string_view bytes) {
     Node& node = nodes_.emplace_back();
     for (const protobuf::Message& link : message.messages(1)) {
       if (link.field(1).value >= nodes.size()) {
-        fail(ErrorKind::corrupt, "its object graph refers to no object");
+        fail(ErrorKind::corrupt, "its object graph refers to an object that does not exist");
       }
       node.children.push_back({std::string(link.field(2).bytes), link.field(1).value});
     }
@@ -65,7 +65,7 @@ std::vector<ObjectGraph::Found> ObjectGraph::trained() const {
   return walk(std::move(lists));
 }
 
-// Breadth first, as TensorFlow names things.
+// Walks breadth first, as TensorFlow does when it names variables.
 std::vector<ObjectGraph::Found> ObjectGraph::walk(std::vector<Child> starts) const {
   Allowance naming(limits::kNamingWork);
   std::vector<Child> queue = std::move(starts);

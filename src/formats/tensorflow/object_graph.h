@@ -1,5 +1,6 @@
-// The objects of a tf.train.Checkpoint. A variable is saved once, under its shortest path, which
-// with Keras 3 leads through the optimizer. So keys do not tell what is a weight, and this does.
+// The object graph of a tf.train.Checkpoint. A variable is saved once, under its shortest path, and
+// with Keras 3 that path leads through the optimizer. So only the graph, and not a variable's key,
+// shows whether the variable is a weight. The protobuf fields, by number:
 //
 //   node        children (1), attributes (2), slot variables (3)
 //   child       node (1), name (2)
@@ -17,17 +18,19 @@ class ObjectGraph {
   static constexpr std::string_view kKey = "_CHECKPOINTABLE_OBJECT_GRAPH";
 
   struct Found {
-    std::string path;  ///< From where the walk began.
+    std::string path;  ///< Relative to the object at which the walk began.
     std::string key;
-    bool is_variable;  ///< Or else other state, such as a lookup table's.
+    bool is_variable;  ///< False for other state, such as a lookup table's.
   };
 
   explicit ObjectGraph(std::string_view bytes);
 
-  /// What the object at `root` holds, without entering an optimizer. Empty if there is no such one.
+  /// Returns the state reachable from the object at path `root` without entering an optimizer. The
+  /// result is empty if there is no such object.
   [[nodiscard]] std::vector<Found> under(std::string_view root) const;
 
-  /// The variables that Keras 3 optimizers train, wherever else they may be.
+  /// Returns the variables that Keras 3 optimizers list as trainable, whether or not another object
+  /// holds them too.
   [[nodiscard]] std::vector<Found> trained() const;
 
  private:

@@ -10,7 +10,8 @@
 namespace ckavg::tensorflow {
 namespace {
 
-// Takes one of C's escapes, less its backslash, from the start of `text`.
+// Consumes a C escape sequence from the start of `text`, and returns the decoded character. The
+// caller has already consumed the backslash.
 std::string take_escape(std::string_view& text) {
   const bool hexadecimal = text.starts_with('x');
   const std::string_view digits = text.substr(hexadecimal ? 1 : 0, hexadecimal ? 2 : 3);

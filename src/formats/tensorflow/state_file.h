@@ -14,8 +14,9 @@ namespace ckavg::tensorflow {
 
 constexpr const char* kStateFile = "checkpoint";
 
-/// Base names only. A folder in the file may be that of the original of a copied run, so the
-/// checkpoints are always looked for beside it.
+/// The checkpoints that a state file lists, as base names only. In a copied run, the file's paths
+/// may still point to the original folder, so checkpoints are always looked up beside the state
+/// file.
 struct RunState {
   std::string latest;
   std::vector<std::string> all;
@@ -23,9 +24,10 @@ struct RunState {
 
 RunState parse_state(std::string_view text);
 
-/// Empty if the folder has no such file.
+/// Reads the folder's state file. Returns an empty state if there is none.
 RunState read_state(const std::filesystem::path& folder);
 
+/// Returns the text of a state file that lists `prefix` as the only checkpoint.
 std::string state_naming(std::string_view prefix);
 
 }  // namespace ckavg::tensorflow

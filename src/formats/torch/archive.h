@@ -1,4 +1,5 @@
-// The two containers of torch.save. Both hold one pickle, and the storages that it names by key.
+// The two container formats of torch.save: zip and legacy. Each holds one pickle, and the storages
+// that the pickle refers to by key.
 #pragma once
 
 #include <functional>
@@ -17,10 +18,12 @@ struct Archive {
   RecordPtr pickle;
   RecordPtr provenance;  ///< May be null.
 
-  /// The same record for each call with a key, or null if there is no such storage.
+  /// Returns a storage's byte range, or null if there is no such storage. Calls with the same key
+  /// return the same pointer.
   std::function<RecordPtr(std::string_view key)> find_storage;
 
-  /// What is carried over unread: a zip's other records, or the pickles before a legacy file's own.
+  /// Data that is copied to the output unparsed: a zip's other members, or the pickles that precede
+  /// a legacy file's main pickle.
   std::map<std::string, RecordPtr> extras;
 };
 
@@ -33,11 +36,11 @@ struct OutputStorage {
 bool is_zip(std::string_view head);
 bool is_legacy(std::string_view head);
 
-/// Reads the zip that takes `size` bytes of `source` from `start`.
+/// Reads the zip that occupies `size` bytes of `source`, from offset `start`.
 Archive read_zip(const SourcePtr& source, uint64_t start, uint64_t size);
 Archive read_legacy(const SourcePtr& source);
 
-/// These take the extras from `donor`. An empty `provenance` is left out.
+/// Both functions copy the `extras` of `donor` into the output. An empty `provenance` is left out.
 OutputFile lay_out_zip(const Archive& donor, const RecordPtr& pickle,
                        const std::vector<OutputStorage>& storages, const std::string& provenance);
 OutputFile lay_out_legacy(const Archive& donor, const RecordPtr& pickle,

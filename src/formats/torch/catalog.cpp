@@ -19,9 +19,9 @@ bool is_numpy_array(const Graph& graph, Id id) {
   return maker.ends_with("multiarray._reconstruct") || maker.ends_with("numeric._frombuffer");
 }
 
-// Marks the nodes from which an array can be reached. The walk need not enter the others, which
-// spares it the cycles of a config.
-std::vector<bool> find_holders(const Graph& graph) {
+// Marks the nodes from which a tensor or a NumPy array can be reached. The walk can skip all other
+// nodes, and so avoids the cycles in a pickled config.
+std::vector<bool> find_array_ancestors(const Graph& graph) {
   std::vector<std::pair<Id, Id>> parents;  // Child, then parent.
   std::vector<Id> pending;
   std::vector<bool> seen(graph.size());
@@ -54,7 +54,8 @@ std::vector<bool> find_holders(const Graph& graph) {
   return holds;
 }
 
-Member behind(const Member& outer, Member inner) {
+// Returns `inner` with the route of `outer` prepended to its own route.
+Member with_route_through(const Member& outer, Member inner) {
   inner.route.insert(inner.route.begin(), outer.route.begin(), outer.route.end());
   return inner;
 }
@@ -63,21 +64,21 @@ bool is_registry(const Member& attribute) {
   return is_one_of(attribute.name, {"_parameters", "_buffers", "_modules"});
 }
 
-// A pickled nn.Module's members under the names that its state_dict() gives them.
+// Returns a pickled nn.Module's members, under the names that state_dict() would use.
 std::vector<Member> registered_members(const Graph& graph, const std::vector<Member>& attributes,
                                        Allowance& work) {
   std::vector<Member> members;
   for (const Member& attribute : attributes) {
     if (!is_registry(attribute)) continue;
     for (const Member& item : pickle::items(graph, attribute.value, work)) {
-      members.push_back(behind(attribute, item));
+      members.push_back(with_route_through(attribute, item));
     }
   }
   return members;
 }
 
-// The tensors that a module holds as plain attributes, or in plain lists and dicts. An RNN, for
-// one, lists its parameters again in _flat_weights, and computes with that list.
+// Returns the tensors that a module holds as plain attributes, or in plain lists and dicts. For
+// example, an RNN lists its parameters again in _flat_weights, and computes with that list.
 std::vector<Member> unregistered_tensors(const Graph& graph, const std::vector<Member>& attributes,
                                          Allowance& work) {
   std::vector<Member> tensors;
@@ -89,7 +90,7 @@ std::vector<Member> unregistered_tensors(const Graph& graph, const std::vector<M
         if (!is_tensor_node(graph, item.value)) continue;
         work.spend(attribute.name.size());
         item.name = attribute.name + '.' + item.name;
-        tensors.push_back(behind(attribute, item));
+        tensors.push_back(with_route_through(attribute, item));
       }
     }
   }
@@ -103,7 +104,7 @@ class Walker {
         archive_(archive),
         scope_(scope),
         opens_shards_(opens_shards),
-        holds_(find_holders(graph)),
+        holds_(find_array_ancestors(graph)),
         open_(graph.size()) {}
 
   Catalog run() && {
@@ -129,8 +130,8 @@ class Walker {
   };
 
   void visit(Id id, Place place) {
-    // Shared containers multiply the paths through a graph, so a small file could name no end of
-    // them. A visit costs about as much as a name of this many bytes.
+    // Shared containers multiply the paths through a graph, so a small file could have
+    // exponentially many paths. Each visit is charged as much as a name of this many bytes.
     constexpr uint64_t kWorkPerVisit = 100;
     work_.spend(kWorkPerVisit + place.name.size() + (sizeof(pickle::Edge) * place.route.size()) +
                 (sizeof(Segment) * place.path.size()) + graph_[id].updates().size());
@@ -193,7 +194,7 @@ class Walker {
 
   void visit_members(Id container, const std::vector<Member>& members, const Place& place) {
     for (const Member& member : members) {
-      // An optimizer with no state yet holds no tensor, but is dropped all the same.
+      // An optimizer with no state yet holds no tensor, but --drop-optimizer must still remove it.
       const bool may_be_optimizer = container == graph_.root && is_optimizer_key(member.name);
       if (!holds_[member.value] && !may_be_optimizer) continue;
       Place inner = place.of(member);
@@ -206,7 +207,8 @@ class Walker {
   }
 
   [[nodiscard]] bool is_optimizer(Id id, const Place& place) const {
-    // Some scripts save the optimizer's name under such a key, and need it to load.
+    // Some scripts save the optimizer's name, as text, under a key such as "optimizer". They need
+    // that name in order to load, so it must not be dropped.
     return (is_optimizer_key(place.name) && !graph_[id].is_text()) ||
            is_optimizer_state(graph_, id);
   }
@@ -216,7 +218,7 @@ class Walker {
   Scope scope_;
   bool opens_shards_;
   std::vector<bool> holds_;
-  std::vector<bool> open_;  // The containers that the walk is within.
+  std::vector<bool> open_;  // Marks the containers on the current path, to stop at cycles.
   Allowance work_{limits::kNamingWork};
   Catalog catalog_;
 };

@@ -1,3 +1,4 @@
+// Finds and names the tensors in a torch.save pickle.
 #pragma once
 
 #include <map>
@@ -11,14 +12,15 @@
 
 namespace ckavg::pytorch {
 
-/// The way from the pickle's root to one of its objects.
+/// The edges that lead from the pickle's root to one of its objects.
 using Route = std::vector<pickle::Edge>;
 
 struct Routes {
   std::vector<Route> entries;
   std::vector<Route> optimizers;
 
-  /// By name, the mappings, lists and objects that hold tensors, outside optimizers and modules.
+  /// The mappings, lists and objects that hold tensors, by name. Those inside optimizers and
+  /// modules are left out.
   std::map<std::string, Route> containers;
 };
 
@@ -27,10 +29,13 @@ struct Catalog {
   std::vector<Entry> entries;
   Routes routes;  ///< Only for Scope::whole.
   std::vector<std::string> numpy_arrays;
-  std::map<size_t, Sharding> shardings;  ///< By entry, for those that are a DTensor's share.
+  /// By entry index, for entries that are a DTensor's share.
+  std::map<size_t, Sharding> shardings;
 };
 
-/// A DTensor is opaque, unless the caller has the other ranks' files too and `opens_shards`.
+/// Lists the tensors in `graph`. If `opens_shards` is set, a DTensor's entry is this rank's share,
+/// which is of use only to a caller that has the other ranks' files too. Otherwise a DTensor is
+/// opaque.
 Catalog make_catalog(const pickle::Graph& graph, const Archive& archive, Scope scope,
                      bool opens_shards);
 

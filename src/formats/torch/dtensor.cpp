@@ -15,7 +15,8 @@ using pickle::Member;
 Member named(const std::vector<Member>& members, std::string_view name) {
   const auto found = std::ranges::find(members, name, &Member::name);
   if (found == members.end()) {
-    fail(ErrorKind::unsupported, "it has a DTensor with no {}, as no known torch saves", name);
+    fail(ErrorKind::unsupported,
+         "it has a DTensor with no {}, which every known version of torch saves", name);
   }
   return *found;
 }

@@ -3,7 +3,7 @@
 //   _rebuild_from_type_v2(_rebuild_wrapper_subclass, DTensor, (class, dtype, whole shape, ...),
 //                         (None, {"_local_tensor": this rank's share, "_spec": spec}))
 //
-// The spec has a mesh of ranks with this one's coordinates in it, and a placement for each
+// The spec has a mesh of ranks, this rank's coordinates in the mesh, and a placement for each
 // dimension of the mesh: Shard(dim) or Replicate().
 #pragma once
 
@@ -15,7 +15,7 @@
 
 namespace ckavg::pytorch {
 
-/// How a rank's share stands to the whole tensor.
+/// Where one rank's share lies within the whole tensor.
 struct Sharding {
   struct Cut {
     size_t axis;
@@ -23,7 +23,7 @@ struct Sharding {
   };
 
   Shape whole;
-  std::vector<Cut> cuts;  ///< Each along another axis. None if every rank has all of it.
+  std::vector<Cut> cuts;  ///< At most one for each axis. Empty if every rank has the whole tensor.
 };
 
 struct LocalShard {
@@ -31,7 +31,7 @@ struct LocalShard {
   Sharding sharding;
 };
 
-/// Empty if the node is not a DTensor.
+/// Returns this rank's share of a DTensor, or nullopt if the node is not a DTensor.
 std::optional<LocalShard> find_local_shard(const pickle::Graph& graph, pickle::Id id,
                                            Allowance& work);
 

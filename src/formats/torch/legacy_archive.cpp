@@ -18,7 +18,8 @@ constexpr std::string_view kMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x5
 constexpr std::string_view kMagicAsText = "L119547037146038801333356L\n";  // At protocol 1.
 constexpr const char* kPreamble = "preamble";
 
-// Nothing states a pickle's length, so this reads more until it ends.
+// Reads the pickle at `position`, and advances `position` past it. Nothing states a pickle's
+// length, so the parse is retried with a larger window until the pickle fits.
 pickle::Graph read_pickle(const Source& source, uint64_t& position) {
   const uint64_t available = source.size() - position;
   for (uint64_t window = std::min(uint64_t{32} << 10U, available);;) {
@@ -41,9 +42,10 @@ RecordPtr record_between(const SourcePtr& source, std::string name, uint64_t sta
 
 using Storages = std::map<std::string_view, StorageId>;
 
-// Each count says where the next one is, but the pickle has them too, so all can be read at once.
-std::vector<Span> foresee_counts(const Source& source, uint64_t position, const pickle::Graph& keys,
-                                 const Storages& storages) {
+// Predicts where each storage's 8-byte count lies, so that all the counts can be prefetched at
+// once. Each count determines the offset of the next, but the main pickle has the same counts.
+std::vector<Span> predict_count_spans(const Source& source, uint64_t position,
+                                      const pickle::Graph& keys, const Storages& storages) {
   std::vector<Span> counts;
   for (const pickle::Update& item : keys[keys.root].updates()) {
     const auto storage = storages.find(keys[item.value].text());
@@ -77,7 +79,7 @@ Archive read_legacy(const SourcePtr& source) {
 
   const pickle::Graph keys = read_pickle(*source, position);
   limits::kTensors.check(keys[keys.root].updates().size());
-  const Fetch counts(foresee_counts(*source, position, keys, mentioned));
+  const Fetch counts(predict_count_spans(*source, position, keys, mentioned));
   std::map<std::string, RecordPtr, std::less<>> storages;
   for (const pickle::Update& item : keys[keys.root].updates()) {
     const std::string key(keys[item.value].text());
@@ -110,7 +112,7 @@ OutputFile lay_out_legacy(const Archive& donor, const RecordPtr& pickle,
   }
 
   OutputFile file;
-  std::vector<std::string> preceding(1);  // What comes just before each range.
+  std::vector<std::string> preceding(1);  // The literal bytes just before each range.
   const auto add_range = [&](const Content& content) {
     file.ranges.push_back({file.size, content});
     file.size = checked_add(file.size, size_of(content));

@@ -16,7 +16,8 @@ using pickle::Kind;
 
 class Converter {
  public:
-  // If there is a `wanted`, scalars are not read, and their places are added to it.
+  // If `wanted` is not null, scalar tensors are not read. Their byte ranges are appended to
+  // `wanted` for prefetching.
   Converter(const pickle::Graph& graph, const Archive& archive, std::vector<Span>* wanted = nullptr)
       : graph_(graph), archive_(archive), wanted_(wanted) {}
 
@@ -88,7 +89,7 @@ class Converter {
   const pickle::Graph& graph_;
   const Archive& archive_;
   std::vector<Span>* wanted_;
-  size_t budget_ = 200'000;  // Members yet to be converted.
+  size_t budget_ = 200'000;  // How many more members may be converted.
   Allowance work_{limits::kNamingWork};
 };
 

@@ -6,9 +6,9 @@
 
 namespace ckavg::pytorch {
 
-/// The numbers and text in a pickle, nested as there, for finding steps and metrics. Objects give
-/// their attributes, and tensors of one element their value. What is large or deep is left out, but
-/// a key at the top stays, as null.
+/// Converts the numbers and text in a pickle to JSON with the same nesting, for finding steps and
+/// metrics. An object becomes its attributes, and a one-element tensor becomes its value. Large or
+/// deeply nested values are left out, but every top-level key is kept, with null if need be.
 std::shared_ptr<const Json> plain_state(const pickle::Graph& graph, const Archive& archive);
 
 }  // namespace ckavg::pytorch

@@ -57,9 +57,10 @@ class Rewriter {
     Id node;
   };
 
-  // Follows a route, copying each container on it that something else refers to as well. Thus an
-  // EMA that is the very same dict as the model keeps its values. Gives the last edge.
-  Edge claim(const Route& route) {
+  // Follows a route, and replaces each shared container on the way with a private copy, so that an
+  // edit at the route's end affects nothing else. For example, an EMA that is the very same dict as
+  // the model keeps its values. Returns the route's last edge.
+  Edge unshare_route(const Route& route) {
     Id current = graph_.root;
     for (size_t i = 0; i + 1 < route.size(); ++i) {
       Id& child = pickle::target(graph_, {current, route[i].index, route[i].is_update});
@@ -74,12 +75,13 @@ class Rewriter {
     return {current, route.back().index, route.back().is_update};
   }
 
-  // With these gone, what the root still reaches is what must keep the donor's values.
+  // Replaces each averaged tensor with None for the time being. Any storage that the root still
+  // reaches afterwards must keep the donor's values.
   void detach_averaged_tensors() {
     for (size_t i = 0; i < entries_.size(); ++i) {
       if (!changes_.values[i]) continue;
       const Route& route = routes_.entries[i];
-      Id& slot = route.empty() ? graph_.root : pickle::target(graph_, claim(route));
+      Id& slot = route.empty() ? graph_.root : pickle::target(graph_, unshare_route(route));
       detached_.push_back({i, &slot, slot});
     }
     const Id none = graph_.add_none();
@@ -94,12 +96,13 @@ class Rewriter {
         routes.push_back(container->second);
         continue;
       }
-      // In a flat mapping the key is only the start of some names.
+      // In a flat mapping the key has no container, and is only a prefix of some names.
       for (size_t i = 0; i < entries_.size(); ++i) {
         if (is_within_key(entries_[i].name, key)) routes.push_back(routes_.entries[i]);
       }
     }
-    // One optimizer may hold another, and a route cannot be followed through what is detached.
+    // Deepest first: one optimizer may hold another, and a route cannot be followed through a
+    // detached node.
     std::ranges::stable_sort(routes, std::greater(), &Route::size);
     return routes;
   }
@@ -109,7 +112,7 @@ class Rewriter {
     if (!changes_.drop_optimizer) return edges;
     for (const Route& route : routes_to_optimizers()) {
       if (route.empty()) continue;
-      edges.push_back(claim(route));
+      edges.push_back(unshare_route(route));
       pickle::target(graph_, edges.back()) = graph_.add_none();
       edited_ = true;
     }
@@ -117,7 +120,7 @@ class Rewriter {
   }
 
   void attach_averaged_tensors() {
-    // For each storage, the values that would overwrite it. Null stands for the donor's own.
+    // For each storage, the values that would be written to it. Null means the donor's old bytes.
     std::unordered_map<std::string_view, std::set<const Value*>> claims;
     for (const StorageId& storage : reachable_storages(graph_)) claims[storage.key].insert(nullptr);
     for (const Detached& tensor : detached_) {
@@ -129,7 +132,7 @@ class Rewriter {
       const ValuePtr& value = changes_.values[tensor.entry];
       const std::optional<AxisOrder> packing = piece.packing();
       Elements elements = Elements::whole(value);
-      if (packing) elements.order = *packing;  // Channels-last weights stay so.
+      if (packing) elements.order = *packing;  // Channels-last weights stay channels-last.
 
       if (packing && old.bytes() == piece.record->size && old.dtype() == value->dtype &&
           old.shape() == value->shape && !old.conjugated && !old.negated &&
@@ -165,7 +168,8 @@ class Rewriter {
     return node->second;
   }
 
-  // A dict loses the item. A list or an object keeps the None that is there now.
+  // Removes detached items from their dicts. A list or an object keeps the None that replaced the
+  // item.
   void erase_items(std::vector<Edge> edges) {
     std::ranges::sort(edges, std::greater(), &Edge::index);
     for (const Edge& edge : edges) {
@@ -176,7 +180,7 @@ class Rewriter {
     }
   }
 
-  // As fairseq's script does, whatever mapping the input had.
+  // Turns a plain dict under "model" into an OrderedDict, as fairseq's averaging script does.
   void make_model_ordered() {
     if (std::ranges::count(changes_.keys, "model") == 0) return;
     const std::optional<Id> model = pickle::find_item(graph_, graph_.root, "model");

@@ -17,7 +17,8 @@ using pickle::Id;
 using pickle::Kind;
 using pickle::Node;
 
-// Not a node: _rebuild_from_type is passed the inner function and its arguments uncalled.
+// A function and its argument tuple. A Call need not be a node of the graph, because
+// _rebuild_from_type receives the inner function and its arguments separately.
 struct Call {
   Id function;
   Id arguments;
@@ -25,7 +26,8 @@ struct Call {
 
 constexpr std::string_view kFromCpu = "_rebuild_device_tensor_from_cpu_tensor";
 
-// Modules have moved between versions, so only the last part of a name counts.
+// Returns a torch global's name without its module, since functions have moved between modules
+// across versions. Returns an empty string for any other node.
 std::string_view short_name(const Graph& graph, Id global) {
   const Node& node = graph[global];
   return node.kind() == Kind::global && node.text().starts_with("torch.") ? node.name() : "";
@@ -42,7 +44,7 @@ Id argument(const Graph& graph, Call call, size_t index) {
   return arguments.parts()[index];
 }
 
-// The call `id` and those that it wraps, outermost first.
+// Returns the call `id` and the calls that it wraps, outermost first.
 std::vector<Call> unwrap(const Graph& graph, Id id) {
   std::vector<Call> calls = {call_of(graph, id)};
   while (calls.size() < 8) {
@@ -63,7 +65,8 @@ std::vector<Call> unwrap(const Graph& graph, Id id) {
 std::optional<StorageId> decode_storage(const Graph& graph, Id id) {
   if (graph[id].kind() != Kind::persistent_id) return std::nullopt;
   const std::span<const Id> fields = graph[graph[id].parts()[0]].parts();
-  // A legacy save of a whole model stores each module's class this way, with its source code.
+  // A legacy save of a whole model also uses persistent ids for each module's class and its source
+  // code.
   if (!fields.empty() && graph[fields[0]].text() == "module") return std::nullopt;
   if (fields.size() < 5 || graph[fields[0]].text() != "storage" || !graph[fields[2]].is_text() ||
       graph[fields[2]].text().size() > pickle::Graph::kLongestName) {
@@ -114,7 +117,8 @@ std::string kind_of_opaque(std::string_view function) {
   return fmt::format("a tensor made by {}", quote(function));
 }
 
-// Describes all that a node reaches, in a way that does not depend on memo numbers or storage keys.
+// Describes everything reachable from a node, in a form that does not depend on memo numbers or
+// storage keys, so that the descriptions from different files can be compared.
 Opaque decode_opaque(const Graph& graph, const Archive& archive, Id id, std::string_view name,
                      Allowance& work) {
   Opaque opaque{.what = kind_of_opaque(short_name(graph, unwrap(graph, id).back().function))};

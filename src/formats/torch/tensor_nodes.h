@@ -1,4 +1,4 @@
-// How PyTorch spells storages and tensors in a pickle:
+// How PyTorch represents storages and tensors in a pickle:
 //
 //   storage   the persistent id ("storage", class, key, device, count), and a view in legacy files
 //   tensor    _rebuild_tensor_v2(storage, offset, shape, strides, requires_grad, hooks[, flags])
@@ -19,26 +19,29 @@
 namespace ckavg::pytorch {
 
 struct StorageId {
-  std::string_view key;  ///< Within the graph.
-  DType dtype;           ///< uint8 if it is untyped.
+  std::string_view key;  ///< A view into the graph's memory.
+  DType dtype;           ///< uint8 for an untyped storage.
   uint64_t count;
   uint64_t view_offset = 0;  ///< In elements.
 };
 
-/// The storages that the root reaches, each once, in the order of their first mention.
+/// Returns the storages that are reachable from the root, each once, in order of first mention.
 std::vector<StorageId> reachable_storages(const pickle::Graph& graph);
 
-/// The bytes of a storage. They must be there, and of the stated size.
+/// Returns the byte range of a storage. Throws if the storage is missing or does not have the
+/// stated size.
 RecordPtr storage_record(const Archive& archive, const StorageId& storage);
 
 /// Whether a node builds a tensor of any kind.
 bool is_tensor_node(const pickle::Graph& graph, pickle::Id id);
 
-/// Where the data of a tensor node is, if it is a plain array. `name` is for the errors.
+/// Returns the location of a tensor node's data, or nullopt if the tensor is not a plain array.
+/// `name` is used in error messages.
 std::optional<Tensor> decode_dense(const pickle::Graph& graph, const Archive& archive,
                                    pickle::Id id, std::string_view name);
 
-/// The same for a tensor of any kind. Many may share their parts, so the cost is charged to `work`.
+/// Like `decode_dense`, but returns an Opaque for any other kind of tensor. Many tensors may share
+/// the same child nodes, so the cost is charged to `work`.
 std::variant<Tensor, Opaque> decode_tensor(const pickle::Graph& graph, const Archive& archive,
                                            pickle::Id id, std::string_view name, Allowance& work);
 

@@ -1,4 +1,5 @@
-// A torch.save of one tensor, as a distributed checkpoint holds by the thousand.
+// Reads and lays out a torch.save zip of a single tensor. A distributed checkpoint holds thousands
+// of these.
 #pragma once
 
 #include <string>
@@ -9,11 +10,12 @@
 
 namespace ckavg::pytorch {
 
-/// The tensor in the zip that takes `size` bytes of `source` from `start`.
+/// Returns the tensor in the zip that occupies `size` bytes of `source`, from offset `start`.
 Tensor read_tensor_zip(const SourcePtr& source, uint64_t start, uint64_t size,
                        std::string_view name);
 
-/// The bytes around the data of any row-major tensor of one dtype and shape.
+/// A template for the zip's bytes around the data. One template serves every row-major tensor of
+/// the given dtype and shape.
 class TensorZip {
  public:
   TensorZip(DType dtype, const Shape& shape);
@@ -21,12 +23,12 @@ class TensorZip {
   [[nodiscard]] uint64_t size() const { return size_; }
   [[nodiscard]] uint64_t data_offset() const { return data_offset_; }
 
-  /// What comes before and after data with the given checksum.
+  /// Returns the bytes before and the bytes after the data, given the data's CRC32.
   [[nodiscard]] std::pair<std::string, std::string> frame(uint32_t checksum) const;
 
  private:
   zip::Builder builder_;
-  std::vector<Patch> members_;  // All but the data, which is last.
+  std::vector<Patch> members_;  // Every member except the tensor's data, which comes last.
   std::vector<uint32_t> checksums_;
   uint64_t data_offset_ = 0;
   uint64_t size_ = 0;

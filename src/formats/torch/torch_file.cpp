@@ -15,7 +15,8 @@ namespace {
 constexpr Format kZip = {.name = "torch", .suffix = ".pt"};
 constexpr Format kLegacy = {.name = "torch-legacy", .suffix = ".pt"};
 
-// torch.serialization.skip_data leaves holes for the storages, and no checksums on them alone.
+// Detects a file saved under torch.serialization.skip_data, which leaves holes for the storages. In
+// such a file the pickle has a checksum, but no storage does.
 bool has_placeholder_data(const Archive& archive, std::span<const Entry> entries) {
   bool filled = false;
   for (const Entry& entry : entries) {
@@ -28,14 +29,15 @@ bool has_placeholder_data(const Archive& archive, std::span<const Entry> entries
   return filled && archive.pickle->crc != Crc::none;
 }
 
-// The pickle's graph is large and only the donor's is needed again, so it is not kept.
+// The pickle's graph is large, so it is not kept. `lay_out` parses the pickle again, which happens
+// only for the donor (the input that the output is modelled on).
 class TorchFile final : public Checkpoint {
  public:
-  TorchFile(const Source& file, Archive archive, Scope scope, const Look& look = {})
+  TorchFile(const Source& file, Archive archive, Scope scope, const PickleCallback& on_pickle = {})
       : Checkpoint(file.label(), archive.legacy ? kLegacy : kZip) {
     const pickle::Graph graph = pickle::read(archive.pickle->read(limits::kPickleBytes)).graph;
-    Catalog catalog = make_catalog(graph, archive, scope, look != nullptr);
-    if (look) look(graph, catalog);
+    Catalog catalog = make_catalog(graph, archive, scope, on_pickle != nullptr);
+    if (on_pickle) on_pickle(graph, catalog);
     entries = std::move(catalog.entries);
     routes_ = std::move(catalog.routes);
     numpy_arrays_ = std::move(catalog.numpy_arrays);
@@ -51,8 +53,8 @@ class TorchFile final : public Checkpoint {
           quote(file.label()));
     }
     if (scope != Scope::whole) return;
-    // The routes hold only for these very bytes, so the second reading must be checked against
-    // them.
+    // The routes are valid only for these exact bytes. Record their checksum, so that the second
+    // read in `lay_out` fails if the pickle has changed.
     Record pinned = *archive.pickle;
     pinned.crc = Crc::crc32;
     pinned.checksum = checksum(Crc::crc32, graph.source());
@@ -97,10 +99,10 @@ DType stated_dtype(const Value& value, Loader loader) {
 bool recognises(const Probe& probe) { return is_zip(probe.head) || is_legacy(probe.head); }
 
 CheckpointPtr open_file(const SourcePtr& file, std::string_view head, Scope scope,
-                        const Look& look) {
+                        const PickleCallback& on_pickle) {
   return in_file(file->label(), [&] {
     Archive archive = is_legacy(head) ? read_legacy(file) : read_zip(file, 0, file->size());
-    return std::make_shared<TorchFile>(*file, std::move(archive), scope, look);
+    return std::make_shared<TorchFile>(*file, std::move(archive), scope, on_pickle);
   });
 }
 
@@ -133,8 +135,8 @@ OutputFile fill_state_dict(pickle::Graph& graph, pickle::Id model,
 
 const Driver kDriver = {.recognises = recognises, .open = open};
 
-CheckpointPtr open_rank_file(const SourcePtr& file, Scope scope, const Look& look) {
-  return open_file(file, file->read(0, std::min<uint64_t>(file->size(), 64)), scope, look);
+CheckpointPtr open_rank_file(const SourcePtr& file, Scope scope, const PickleCallback& on_pickle) {
+  return open_file(file, file->read(0, std::min<uint64_t>(file->size(), 64)), scope, on_pickle);
 }
 
 CheckpointPtr open_zip_within(const SourcePtr& file, uint64_t start, uint64_t size, Scope scope) {

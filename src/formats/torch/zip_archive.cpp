@@ -18,8 +18,9 @@ constexpr std::string_view kPickleName = "data.pkl";
 constexpr std::string_view kStorageFolder = "data/";
 constexpr std::string_view kProvenanceName = "ckavg.json";
 
-// These describe the donor's own bytes. With .format_version, a loader may work out the storages'
-// offsets without looking, and would read garbage from any layout but torch's own.
+// These members describe the input's own byte layout or identity, and would be wrong in an output.
+// With .format_version, a loader may compute the storages' offsets without reading the headers, and
+// would read garbage from any layout but torch's own.
 bool is_stale_when_copied(std::string_view name) {
   return is_one_of(name, {".format_version", ".storage_alignment", ".data/serialization_id"});
 }
