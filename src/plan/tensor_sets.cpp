@@ -134,6 +134,41 @@ class Classifier {
     return has_both_values;
   }
 
+  [[nodiscard]] std::vector<std::string_view> names_within(const ClassifiedSet& set) const {
+    std::vector<std::string_view> names;
+    for (const size_t i : set.entries) {
+      const std::string_view name = entries_[i].name;
+      names.push_back(name.substr(std::min(set.key.size(), name.size())));
+    }
+    return names;
+  }
+
+  // Returns whether a set of single numbers is the state of a module with one feature, such as the
+  // normaliser of a critic's value. Such a module stores vectors of length 1 where a log would
+  // store scalars, and they have the names of a mean and a variance, or those of another set's
+  // arrays.
+  [[nodiscard]] bool is_one_feature_module(const ClassifiedSet& set) const {
+    const auto is_vector = [&](size_t i) {
+      const Tensor* tensor = entries_[i].tensor();
+      return tensor != nullptr && !tensor->shape().empty() &&
+             family_of(tensor->dtype()) == Family::real;
+    };
+    if (set.entries.size() < 2 || std::ranges::none_of(set.entries, is_vector)) return false;
+    const std::vector<std::string_view> names = names_within(set);
+    const auto has_name = [&](std::string_view word) {
+      return std::ranges::any_of(names,
+                                 [&](std::string_view name) { return contains(name, word); });
+    };
+    const auto is_twin = [&](const ClassifiedSet& other) {
+      return other.role == Role::weight && other.entries.size() == names.size() &&
+             std::ranges::any_of(other.entries,
+                                 [&](size_t i) { return looks_like_weight(entries_[i]); }) &&
+             names_within(other) == names;
+    };
+    return (has_name("mean") && (has_name("var") || has_name("std"))) ||
+           std::ranges::any_of(result_.sets, is_twin);
+  }
+
   void judge(ClassifiedSet& set) const {
     std::vector<size_t> arrays;
     std::ranges::copy_if(set.entries, std::back_inserter(arrays),
@@ -141,7 +176,10 @@ class Classifier {
     const bool repeats_model =
         std::ranges::any_of(set.entries, [&](size_t i) { return repeats_a_name_of_the_model(i); });
     const bool is_in_file = std::ranges::count(checkpoint_.side_files, set.key, &SideFile::key) > 0;
-    if (arrays.empty() && !(repeats_model && set.key != entries_[set.entries.front()].name)) {
+    if (arrays.empty() && is_one_feature_module(set)) {
+      set.reason = "it holds single numbers, under the names of a module's arrays";
+    } else if (arrays.empty() &&
+               !(repeats_model && set.key != entries_[set.entries.front()].name)) {
       set.role = Role::bookkeeping;
       set.reason = "it holds only integers and single numbers";
     } else if (!arrays.empty() && !is_in_file && holds_only_masks(arrays)) {

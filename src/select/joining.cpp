@@ -150,9 +150,11 @@ class Joiner {
       std::vector<Fit> found;
       for (const int64_t offset : offsets) {
         Fit fit = fit_numbers(axis, unit, members_, number_of, offset);
-        // A log of every step has rows 1, 2 and 3 too, but those rows are not epochs 1 to 3.
+        // A log of every step has rows 1, 2 and 3 too, but those rows are not epochs 1 to 3. Even
+        // with two steps in an epoch, such a log is twice as long as the run of checkpoints.
+        const int64_t saves = fit.highest + (fit.lowest == 0 ? 1 : 0);
         const bool goes_far_beyond = is_guess && !is_named_by_user_ && !fit.rows.empty() &&
-                                     axis.last.value_or(0) / 3 > fit.highest &&
+                                     axis.last.value_or(0) / 2 >= saves &&
                                      axis.cells.contains(fit.highest + 1);
         const bool covers_most = 2 * fit.numbered >= members_.size();
         if (is_possible(fit) && covers_most && !goes_far_beyond) found.push_back(std::move(fit));
