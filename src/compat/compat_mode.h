@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "ckavg/average.h"
+#include "ckavg/weights.h"
 #include "compat/tool_series.h"
 
 namespace ckavg {
@@ -22,5 +22,8 @@ struct CompatMode {
 AverageResult average(const std::vector<std::filesystem::path>& inputs,
                       const std::filesystem::path& output, const AverageOptions& options,
                       const CompatMode& mode);
+
+AverageResult read_weights(const std::vector<std::filesystem::path>& inputs, WeightSink& sink,
+                           const AverageOptions& options, const CompatMode& mode);
 
 }  // namespace ckavg

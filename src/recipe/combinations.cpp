@@ -126,7 +126,7 @@ std::span<const OptionDeclaration> option_declarations() {
       // A search's own options.
       {"--strategy mix", {{refuses, {"--weighting"}, "The search itself finds the weights"}}},
       {"--ask", {}},
-      {"--send-weights", {}},
+      {"--send-weights", {{refuses, {"--dry-run", "--part"}, ""}}},
       {"--keep-optimizer",
        {{ignored_by,
          {"--for-inference", "--drop-optimizer", "--format", "--base", "--send-weights"},

@@ -95,7 +95,9 @@ Job::Job(const Choice& choice, Recipe recipe, const fs::path& output,
   if (inputs_.base.model) {
     plan_merge_into_base(weights, output);
   } else {
-    plan_average(weights, output);
+    plan_average(weights);
+    if (!plan_.texts.empty() && !is_folder(donor().path) && !own_writer)
+      writer_ = adapter_folder_writer(donor(), output);
   }
   report(plan_.diagnostics);
 
@@ -125,7 +127,7 @@ Job::Job(const Choice& choice, Recipe recipe, const fs::path& output,
   }
 }
 
-void Job::plan_average(const InputWeights& weights, const fs::path& output) {
+void Job::plan_average(const InputWeights& weights) {
   const AveragedSets sets = !writer_.keeps_the_rest      ? AveragedSets::weights_alone
                             : recipe_.tensors.leaves_ema ? AveragedSets::model
                                                          : AveragedSets::all;
@@ -137,8 +139,6 @@ void Job::plan_average(const InputWeights& weights, const fs::path& output) {
                     order_within_run(inputs_));
   if (!recipe_.merging.is_one_sum())
     apply_mixings(inputs_.checkpoints, recipe_, *weights.arithmetic, std::move(mixer), plan_);
-  if (!plan_.texts.empty() && !is_folder(donor().path))
-    writer_ = adapter_folder_writer(donor(), output);
 }
 
 void Job::plan_merge_into_base(const InputWeights& weights, const fs::path& output) {

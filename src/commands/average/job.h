@@ -76,7 +76,7 @@ class Job {
   [[nodiscard]] const AverageResult& result() const { return result_; }
 
  private:
-  void plan_average(const InputWeights& weights, const std::filesystem::path& output);
+  void plan_average(const InputWeights& weights);
   void plan_merge_into_base(const InputWeights& weights, const std::filesystem::path& output);
 
   Recipe recipe_;
