@@ -14,6 +14,13 @@
 
 namespace ckavg {
 
+/// Where a training took up its work. The ring then need not infer this from the checkpoints.
+struct ResumePoint {
+  bool is_restart = false;        ///< The training began from nothing. The other fields are unused.
+  int64_t epoch = 0;              ///< Of the checkpoint that the training was resumed from.
+  std::optional<int64_t> offset;  ///< Of that checkpoint. Empty for the epoch's end.
+};
+
 struct RingOptions {
   std::filesystem::path save_dir;  ///< The folder for the averages and the ring's state file.
   int64_t window = 1;              ///< How many of the newest checkpoints to average.
@@ -30,6 +37,13 @@ struct RingOptions {
   /// If set, one running average of the whole training is kept instead of averages of a window.
   /// Either "mean", or the decay of an exponential moving average, such as "0.9".
   std::string running;
+
+  /// The end of the averages' names, such as ".ckpt". Empty for the format's usual suffix.
+  std::string suffix;
+
+  /// For the first call of `ring` after a training starts. Whatever the ring has from after this
+  /// point enters no further average. If the call names several checkpoints, no others do either.
+  std::optional<ResumePoint> resumed_from;
 };
 
 /// Appends `checkpoints`, oldest first, to the ring in `options.save_dir`, and averages the ring's

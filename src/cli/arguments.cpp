@@ -7,11 +7,13 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "cli/console.h"
 
 namespace ckavg::cli {
 namespace {
 
-// Values are all text, since cxxopts would split a list at the commas in a path or a pattern.
+// Every value is declared as text, since cxxopts would split a list at the commas in a path or a
+// pattern.
 cxxopts::Options make_parser(const Syntax& syntax) {
   cxxopts::Options parser("ckavg", fmt::format("{}\n", syntax.summary));
   parser.custom_help(std::string(syntax.usage)).set_width(100);
@@ -66,6 +68,21 @@ std::string Syntax::help() const {
   return fmt::format("{}Examples:\n{}", text, examples);
 }
 
+std::string Syntax::brief_help() const {
+  if (common.empty()) return help();
+  std::vector<std::vector<std::string>> rows;
+  for (const auto& [long_name, text] : common) {
+    const Option& option = find_option(*this, fmt::format("--{}", long_name));
+    const std::string short_form =
+        option.short_name().empty() ? "" : "-" + option.short_name() + ", ";
+    rows.push_back(
+        {"", fmt::format("{}--{} {}", short_form, long_name, option.value), std::string(text)});
+  }
+  return fmt::format(
+      "{}\n\nUsage: ckavg {}\n\nCommon options (--help has all of them):\n{}\nExamples:\n{}",
+      summary, usage, table(rows), examples);
+}
+
 // cxxopts has no abbreviations and no option with several values, so the words are first brought
 // into the one form "--name value".
 Arguments::Arguments(const Syntax& syntax, const std::vector<std::string>& words) {
@@ -92,7 +109,7 @@ Arguments::Arguments(const Syntax& syntax, const std::vector<std::string>& words
     if (value.has_value() == option.value.empty()) {
       fail(ErrorKind::usage, "{} takes {}", name, value ? "no value" : option.value);
     }
-    // Such an option only introduces paths, and the rest of them follow as ordinary ones.
+    // In "--inputs a b", the value a is a path, and b follows as an ordinary path.
     if (value && option.value.ends_with("...")) paths.emplace_back(*value);
     plain.push_back(name);
     if (value) plain.push_back(*value);

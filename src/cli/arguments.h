@@ -17,12 +17,12 @@ struct Option {
   std::string_view name;   ///< "output", or "o,output" with a short form.
   std::string_view value;  ///< What the help calls its value. Empty for a flag.
   std::string_view help;
-  bool abbreviates = false;  ///< Any prefix that no other such option has will do, as in argparse.
+  bool abbreviates = false;      ///< Accept any unambiguous prefix of the name, as argparse does.
   std::string_view suggestions;  ///< For a shell to offer, as "a|b", if `value` does not list them.
   bool repeats = false;          ///< Every value counts. For other options, only the last one does.
 
   [[nodiscard]] std::string long_name() const;
-  [[nodiscard]] std::string short_name() const;  ///< Empty if it has none.
+  [[nodiscard]] std::string short_name() const;  ///< Empty if the option has no short form.
 };
 
 struct OptionGroup {
@@ -38,10 +38,15 @@ struct Syntax {
   std::string_view examples;
   bool takes_command = false;  ///< Whether "--" starts a command of the user's, or more paths.
 
-  [[nodiscard]] std::string help() const;
+  /// The options that -h shows, each by its long name and with a text that fits 80 columns. If
+  /// there are none, -h shows them all.
+  std::vector<std::pair<std::string_view, std::string_view>> common;
+
+  [[nodiscard]] std::string help() const;        ///< For --help.
+  [[nodiscard]] std::string brief_help() const;  ///< For -h.
 };
 
-/// Every getter throws a usage error for a value of the wrong kind.
+/// The parsed words. Every getter throws a usage error for a value of the wrong kind.
 class Arguments {
  public:
   Arguments(const Syntax& syntax, const std::vector<std::string>& words);
@@ -49,7 +54,7 @@ class Arguments {
   [[nodiscard]] bool has(std::string_view name) const { return !all(name).empty(); }
   [[nodiscard]] std::vector<std::string> all(std::string_view name) const;
 
-  /// Where an option is repeated, the last counts.
+  /// If an option is repeated, these return its last value.
   [[nodiscard]] std::optional<std::string> text(std::string_view name) const;
   [[nodiscard]] std::optional<int64_t> integer(std::string_view name) const;
   [[nodiscard]] std::optional<double> seconds(std::string_view name) const;

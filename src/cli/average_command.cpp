@@ -42,12 +42,46 @@ void follow_plan(const std::string& file, AverageOptions& options, Console& cons
   }
 }
 
+// Prints the list of tensors as a line of JSON, and then each piece after a line with its size.
+class PrintingSink final : public WeightSink {
+ public:
+  explicit PrintingSink(Console& console) : console_(console) {}
+
+  void begin(const std::vector<WeightInfo>& tensors) override {
+    OrderedJson list = OrderedJson::array();
+    for (const auto& [name, dtype, shape, bytes, tied_to] : tensors) {
+      list.push_back({{"name", name},
+                      {"dtype", dtype},
+                      {"shape", shape},
+                      {"bytes", bytes},
+                      {"tied_to", tied_to ? OrderedJson(tensors[*tied_to].name) : OrderedJson()}});
+    }
+    console_.print_json({{"weights", list}});
+  }
+
+  void write(size_t /*tensor*/, uint64_t /*offset*/, std::string_view bytes) override {
+    console_.print_json({{"size", bytes.size()}});
+    console_.print(bytes);
+    if (console_.lost_output()) fail(ErrorKind::io, "cannot write the weights to standard output");
+  }
+
+ private:
+  Console& console_;
+};
+
 void run_average(const Arguments& arguments, Console& console) {
   AverageOptions options = read_average_options(arguments, console);
   std::vector<std::filesystem::path> inputs = arguments.paths;
   const CompatMode mode = apply_other_tools_flags(arguments, inputs, options);
   if (const auto file = arguments.text("inputs-from")) follow_plan(*file, options, console);
-  arguments.at_most_one({"output", "output_dir"});
+  arguments.at_most_one({"output", "output_dir", "send-weights"});
+  if (arguments.has("send-weights")) {
+    if (!console.json) fail(ErrorKind::usage, "--send-weights needs --json");
+    options.run.progress = nullptr;  // The sink prints from other threads.
+    PrintingSink sink(console);
+    report(read_weights(inputs, sink, options, mode), true, console);
+    return;
+  }
   const std::string output = arguments.text("output").value_or(
       arguments.text("output_dir").value_or(mode.thumt_layout ? "average" : ""));
 
@@ -61,32 +95,45 @@ Command average_command() {
       {.name = "average",
        .usage = "[average] INPUT... -o OUTPUT [OPTION...]",
        .summary = "Average checkpoints into one that the same framework loads.",
-       .groups = {output_group({{"o,output", "PATH", "The file or folder to write", true}}),
-                  selection_group(),
-                  content_group(),
-                  merge_group(
-                      {{.name = "weights-for",
-                        .value = "REGEX=A,B",
-                        .help = "Other weights for the tensors whose names match. Repeatable",
-                        .repeats = true}}),
-                  {"Listed inputs'",
-                   {{"weights", "A,B,C", "One for each input, scaled to sum to 1"},
-                    {"no-normalize", "", "Use --weights as they are"},
-                    {"metadata-from", "first|last",
-                     "The donor of all that is not averaged (default: first)"}}},
-                  fairseq_group(),
-                  opennmt_group(),
-                  thumt_group(),
-                  run_group({kPartOption,
-                             {"inputs-from", "FILE",
-                              "Take the inputs and their weights from an earlier --json result"},
-                             kDryRunOption,
-                             {"version", "", "Print the version"}})},
+       .groups =
+           {output_group({{"o,output", "PATH", "The file or folder to write", true}}),
+            selection_group(),
+            content_group(),
+            merge_group({{.name = "weights-for",
+                          .value = "REGEX=A,B",
+                          .help = "Other weights for the tensors whose names match. Repeatable",
+                          .repeats = true}}),
+            {"Listed inputs'",
+             {{"weights", "A,B,C", "One for each input, scaled to sum to 1"},
+              {"no-normalize", "", "Use --weights as they are"},
+              {"metadata-from", "first|last",
+               "The donor: the input that supplies all that is not averaged (default: first)"}}},
+            run_group({kPartOption,
+                       {"inputs-from", "FILE",
+                        "Take the inputs and their weights from an earlier --json result"},
+                       kDryRunOption,
+                       {"send-weights", "", "With --json, print the weights and write no file"},
+                       {"version", "", "Print the version"}}),
+            fairseq_group(),
+            opennmt_group(),
+            thumt_group()},
        .examples = "  ckavg a.pt b.pt c.pt -o average.pt\n"
                    "  ckavg runs/bert --last 5 -o average\n"
                    "  ckavg checkpoints --best 3 --drop-optimizer -o average.pt\n"
                    "  ckavg runs/lora --last 5 --base hf://org/model -o merged\n"
-                   "  ckavg --inputs checkpoints --num-epoch-checkpoints 5 --output average.pt\n"},
+                   "  ckavg --inputs checkpoints --num-epoch-checkpoints 5 --output average.pt\n",
+       .common = {{"output", "The file or folder to write"},
+                  {"last", "Take the newest N checkpoints of a run"},
+                  {"best", "Take the best N, by a metric that the run recorded"},
+                  {"metric", "The metric for --best (default: the run's own)"},
+                  {"weights", "One weight for each listed checkpoint"},
+                  {"key", "Where the weights are (default: detected)"},
+                  {"base", "Merge LoRA adapters or fine-tunes into this model"},
+                  {"dtype", "Cast the weights, as in float32 or bfloat16"},
+                  {"drop-optimizer", "Leave out the optimizer's state"},
+                  {"for-inference", "Write only what serving needs"},
+                  {"dry-run", "Show what would be averaged, and write nothing"},
+                  {"json", "Print the result, or the error, as JSON"}}},
       run_average};
 }
 

@@ -40,7 +40,13 @@ std::string show_run(const OrderedJson& run, Console& console) {
     rows.push_back({cell(item["path"]), cell(item["step"]), cell(item["epoch"]),
                     item["problem"].is_null() ? pairs(item["metrics"]) : cell(item["problem"])});
   }
-  return rows.size() == 1 ? "no checkpoints\n" : table(rows);
+  Rows averages = {{"average", "epoch", "offset", "score", "status"}};
+  for (const OrderedJson& item : run["averages"]) {
+    averages.push_back({cell(item["path"]), cell(item["epoch"]), cell(item["offset"]),
+                        cell(item["score"]), cell(item["status"])});
+  }
+  if (averages.size() == 1) return rows.size() == 1 ? "no checkpoints\n" : table(rows);
+  return (rows.size() == 1 ? "" : table(rows) + '\n') + table(averages);
 }
 
 std::string show_checkpoint(const OrderedJson& checkpoint, bool all) {

@@ -25,8 +25,7 @@ std::string list_commands(const std::vector<Command>& commands) {
   return "\nCommands, each with its own --help:\n" + table(rows);
 }
 
-// The first word may be an input, so it is taken for a mistyped command only if nothing has its
-// name.
+// The first word may be an input, so it counts as a mistyped command only if no file has that name.
 void check_spelling(const std::string& word, const std::vector<Command>& commands) {
   if (word.find_first_of("./") != std::string::npos || word.starts_with('-') || is_file(word) ||
       is_folder(word))
@@ -39,7 +38,8 @@ void check_spelling(const std::string& word, const std::vector<Command>& command
   }
 }
 
-// Before anything can print them. What follows "--" is the user's own command, and stays as it is.
+// Replaces URLs that hold secrets by aliases, before any message can show them. The words after
+// "--" are the user's own command, and stay as they are.
 void hide_secrets(std::vector<std::string>& words) {
   for (auto word = words.begin(); word != words.end() && *word != "--"; ++word) {
     const size_t start = word->starts_with("--") ? word->find('=') + 1 : 0;
@@ -58,7 +58,7 @@ bool is_input_called_merge(const std::vector<std::string>& words) {
 
 void dispatch(std::vector<std::string> words, Console& console) {
   const std::vector<Command> commands = all_commands();
-  if (words.empty()) fail(ErrorKind::usage, "no inputs are named. 'ckavg --help' shows how");
+  if (words.empty()) fail(ErrorKind::usage, "no inputs are named. 'ckavg -h' shows how");
   hide_secrets(words);
   if (words.front() == "help" && words.size() <= 2) {
     words.erase(words.begin());
@@ -74,7 +74,9 @@ void dispatch(std::vector<std::string> words, Console& console) {
   const Arguments arguments(command.syntax, words);
   console.quiet = arguments.has("quiet");
   if (arguments.has("help")) {
-    console.print(command.syntax.help() + (named == commands.end() ? list_commands(commands) : ""));
+    const bool is_brief = std::ranges::count(words, "--help") == 0;
+    console.print((is_brief ? command.syntax.brief_help() : command.syntax.help()) +
+                  (named == commands.end() ? list_commands(commands) : ""));
   } else if (arguments.has("version")) {
     console.print(fmt::format("ckavg {}\n", version()));
   } else {

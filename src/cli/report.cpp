@@ -17,6 +17,35 @@ std::string describe_merge(const AverageResult& result) {
          fmt::format(", by the method {}", name_of(result.method));
 }
 
+// Says what the averaged tensors are, as in "12 model tensors and 12 master copies in the
+// optimizer".
+std::string describe_averaged(const AverageResult& result) {
+  constexpr size_t kMostNamed = 3;
+  std::vector<TensorSet> weights;
+  uint64_t masters = 0;
+  for (const TensorSet& set : result.sets) {
+    if (set.role == "optimizer") masters += set.averaged;
+    if (set.role != "optimizer" && set.averaged > 0) weights.push_back(set);
+  }
+  std::vector<std::string> parts;
+  if (weights.size() <= 1 || weights.size() > kMostNamed) {
+    parts.push_back(count_of(result.tensors.averaged - masters, "model tensor"));
+    if (weights.size() == 1 && !weights[0].key.empty())
+      parts[0] += " under " + quote(weights[0].key);
+    if (weights.size() > 1) parts[0] += fmt::format(" in {} sets", weights.size());
+  } else {
+    for (const TensorSet& set : weights) {
+      parts.push_back(set.key.empty()
+                          ? count_of(set.averaged, "model tensor")
+                          : count_of(set.averaged, "tensor") + " under " + quote(set.key));
+    }
+  }
+  if (masters > 0) parts.push_back(count_of(masters, "master weight") + " in the optimizer");
+  const std::string last = parts.back();
+  parts.pop_back();
+  return parts.empty() ? last : join(parts, ", ") + " and " + last;
+}
+
 std::string table_of_mixes(const std::vector<TensorMix>& mixes) {
   const auto list = [](const std::vector<double>& numbers) {
     return fmt::format("{:.4g}", fmt::join(numbers, ", "));
@@ -49,15 +78,12 @@ std::string table_of_sets(const OrderedJson& sets) {
 
 void summarise(const AverageResult& result, bool written, Console& console) {
   console.show(result.diagnostics, Severity::note);
-  std::vector<std::string> named = result.keys;
   const bool is_merge = !result.base.empty() || result.method != Method::mean;
-  const bool at_top = std::erase(named, "") > 0;
   console.note(fmt::format(
-      "{} {}{} from {}{}:",
+      "{} {}{}: {}.",
       is_merge ? (written ? "Merged" : "Would merge") : (written ? "Averaged" : "Would average"),
-      count_of(result.tensors.averaged, "tensor"),
-      named.empty() ? "" : (at_top ? ", with those under " : " under ") + quote_some(named),
-      count_of(result.inputs.size(), "checkpoint"), is_merge ? describe_merge(result) : ""));
+      count_of(result.inputs.size(), "checkpoint"), is_merge ? describe_merge(result) : "",
+      describe_averaged(result)));
   std::vector<std::vector<std::string>> rows;
   for (const AveragedInput& input : result.inputs) {
     rows.push_back({"", input.path.string(), input.step ? fmt::format("step {}", *input.step) : "",
@@ -68,10 +94,11 @@ void summarise(const AverageResult& result, bool written, Console& console) {
   std::string lines = table(rows);
   lines.pop_back();
   console.note(lines);
-  console.note(fmt::format("Kept {} from the {} and dropped {}. The output {} {}.",
-                           count_of(result.tensors.kept, "tensor"),
-                           result.base.empty() ? "donor" : "base", result.tensors.dropped,
-                           written ? "has" : "would have", byte_count(result.output_bytes)));
+  console.note(fmt::format(
+      "{} {} unchanged from the {}{}. The output {} {}.", written ? "Copied" : "Would copy",
+      count_of(result.tensors.kept, "other tensor"), result.base.empty() ? "donor" : "base",
+      result.tensors.dropped == 0 ? "" : fmt::format(", leaving out {}", result.tensors.dropped),
+      written ? "has" : "would have", byte_count(result.output_bytes)));
   for (const InputScore& score : result.scores) {
     console.note(fmt::format("{} has {} {:.6g}, from {}.", quote(score.path.native()),
                              quote(score.metric), score.value, score.source));

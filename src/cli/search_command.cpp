@@ -244,7 +244,16 @@ Command search_command() {
            "  ckavg search base tuned -o best --strategy mix --align --maximize -- ./score.sh {}\n"
            "  ckavg search checkpoints -o best.pt --minimize --score-regex '\\| loss (\\S+)' \\\n"
            "      -- fairseq-validate data-bin --task translation --batch-size 64 --path {}\n",
-       .takes_command = true},
+       .takes_command = true,
+       .common = {{"output", "Where the best candidate goes"},
+                  {"maximize", "A higher score is better"},
+                  {"minimize", "A lower score is better"},
+                  {"strategy", "Which candidates to try"},
+                  {"last", "Search among the newest N checkpoints"},
+                  {"max-evals", "Score at most this many candidates"},
+                  {"score-regex", "Where the score is in the output of CMD"},
+                  {"jobs", "Score this many candidates at once"},
+                  {"json", "Print the result, or the error, as JSON"}}},
       run_search};
 }
 

@@ -103,9 +103,11 @@ OptionGroup content_group() {
        {"lora", "factors|exact",
         "Average LoRA's factors (default), or give the mean of the updates at a higher rank"},
        {"missing", "donor|mean",
-        "With --align, what only some inputs have is the donor's (default), or their mean"},
+        "With --align, a tensor that some inputs lack is the donor's (default) or the others' "
+        "mean"},
        {"integers", "mean|keep",
-        "What becomes of integer tensors (default: mean, but keep for TensorFlow, Keras and "
+        "Average integer tensors, or keep the donor's (default: mean, but keep for TensorFlow, "
+        "Keras and "
         "NumPy)"},
        {"accumulate", "float64", "Sum in float64"}}};
 }
@@ -151,7 +153,8 @@ OptionGroup ring_group(std::vector<Option> own) {
       {{"save-dir", "DIR", "Where the averages and the ring's state go"},
        {"window", "N", "How many of the newest checkpoints to average"},
        {"running", "mean|DECAY", "In place of a window, keep one average of the whole run"},
-       {"max-checkpoints-kept", "K", "How many averages to keep (default: -1, for all)"}},
+       {"max-checkpoints-kept", "K", "How many averages to keep (default: -1, for all)"},
+       {"suffix", "TEXT", "End the averages' names in this, such as .ckpt"}},
       std::move(own));
 }
 
@@ -168,9 +171,9 @@ OptionGroup run_group(std::vector<Option> own) {
 }
 
 OptionGroup report_group(std::vector<Option> own) {
-  return group(
-      "Run", std::move(own),
-      {{"json", "", "Print the result, or the error, as JSON"}, {"h,help", "", "Print this help"}});
+  return group("Run", std::move(own),
+               {{"json", "", "Print the result, or the error, as JSON"},
+                {"h,help", "", "Print this help. -h prints only the common options"}});
 }
 
 Selection read_selection(const Arguments& arguments) {

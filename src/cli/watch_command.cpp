@@ -19,7 +19,8 @@ WatchOptions read_watch_options(const Arguments& arguments, Console& console) {
                    .window = arguments.has("running") ? 1 : arguments.required_integer(count),
                    .max_checkpoints_kept = arguments.integer("max-checkpoints-kept").value_or(-1),
                    .average = read_average_options(arguments, console),
-                   .running = arguments.text("running").value_or("")},
+                   .running = arguments.text("running").value_or(""),
+                   .suffix = arguments.text("suffix").value_or("")},
           .poll_seconds = arguments.seconds("poll").value_or(2),
           .idle_exit_seconds = arguments.seconds("idle-exit")};
 }
@@ -72,7 +73,14 @@ Command watch_command() {
            .examples =
                "  ckavg watch checkpoints --save-dir averages --window 5 --max-checkpoints-kept 2\n"
                "  ckavg watch checkpoints --save-dir averages --window 5 -- ./evaluate.sh {}\n",
-           .takes_command = true},
+           .takes_command = true,
+           .common = {{"save-dir", "Where the averages go"},
+                      {"window", "How many of the newest checkpoints to average"},
+                      {"running", "Instead, keep one average of the whole run"},
+                      {"max-checkpoints-kept", "How many averages to keep (default: all)"},
+                      {"idle-exit", "Stop once the run has been idle for this long"},
+                      {"drop-optimizer", "Leave out the optimizer's state"},
+                      {"json", "Print each result as a line of JSON"}}},
           run_watch};
 }
 

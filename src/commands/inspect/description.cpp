@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/fail.h"
 #include "commands/average/result.h"
+#include "commands/ring/ring_state.h"
 #include "formats/open.h"
 #include "frameworks/weights.h"
 #include "model/weight_keys.h"
@@ -101,6 +103,26 @@ OrderedJson describe_checkpoint(const fs::path& path, const CheckpointPtr& check
   return description;
 }
 
+// The averages that a ring has saved in this folder, if a ring uses it.
+OrderedJson describe_averages(const fs::path& folder) {
+  OrderedJson averages = OrderedJson::array();
+  const fs::path file = folder / RingState::kFileName;
+  if (!is_file(file)) return averages;
+  const RingState state =
+      in_file(file.native(), [&] { return RingState::parse(read_small_file(file)); });
+  for (const Tracked& item : state.averages) {
+    const fs::path path = folder / item.path.filename();
+    if (!is_taken(path)) continue;
+    const auto [epoch, offset] = item.position;
+    averages.push_back({{"path", path.native()},
+                        {"epoch", epoch},
+                        {"offset", offset == Position::kEnd ? OrderedJson() : OrderedJson(offset)},
+                        {"status", name_of(item.status)},
+                        {"score", or_null(item.score)}});
+  }
+  return averages;
+}
+
 OrderedJson describe_run(const fs::path& path, const Selection& selection) {
   CheckpointCache cache;
   Run run = scan_run({path}, {.pattern = selection.pattern}, cache);
@@ -126,7 +148,8 @@ OrderedJson describe_run(const fs::path& path, const Selection& selection) {
           {"checkpoints", checkpoints},
           {"notes", said.notes},
           {"warnings", said.warnings},
-          {"diagnostics", to_json(said.diagnostics)}};
+          {"diagnostics", to_json(said.diagnostics)},
+          {"averages", describe_averages(path)}};
 }
 
 }  // namespace

@@ -61,6 +61,24 @@ std::optional<Resumption> find_resumption(const RingState& state, CheckpointOnDi
                     .number = number};
 }
 
+Resumption declared_resumption(const RingState& state, const ResumePoint& point,
+                               const std::vector<Location>& named) {
+  const Position last = {point.epoch, point.offset.value_or(Position::kEnd)};
+  const auto is_given_up = [&](const Tracked& item) {
+    return item.is_live() && (point.is_restart || item.position > last);
+  };
+  Resumption resumption{.is_restart = point.is_restart, .is_declared = true};
+  std::ranges::copy_if(state.averages, std::back_inserter(resumption.averages), is_given_up);
+  for (const Tracked& item : state.checkpoints) {
+    if (!is_given_up(item)) continue;
+    if (resumption.number == 0 && !point.is_restart) resumption.number = item.number;
+    // The newest of the named is a new file, although it may have the name of an old one.
+    if (std::count(named.begin(), named.end() - 1, item.path) == 0)
+      resumption.checkpoints.push_back(item);
+  }
+  return resumption;
+}
+
 void Resumption::apply_to(RingState& state) const {
   const auto leave = [&](std::vector<Tracked>& list, const std::vector<Tracked>& left) {
     std::set<std::pair<Location, Position>> keys;
@@ -87,17 +105,17 @@ Diagnostics Resumption::warning(const Location& arrival) const {
   }
   Diagnostics found;
   if (is_restart) {
-    found.add(
-        Code::restarted,
-        "training has begun again at {}. These are from before, so they enter no average, and "
-        "ckavg will not delete them: {}",
-        quote(base_name(arrival)), join(lists, "; "));
+    found.add(Code::restarted,
+              "training has begun again at {}. These files are from the earlier training, so they "
+              "enter no average, and "
+              "ckavg will not delete them: {}",
+              quote(base_name(arrival)), join(lists, "; "));
   } else {
-    found.add(
-        Code::resumed,
-        "training was resumed, as {} has new weights. These are from before, so they enter no "
-        "average, and are the first to go: {}",
-        quote(base_name(arrival)), join(lists, "; "));
+    found.add(Code::resumed,
+              "training was resumed from an earlier point, and {} has new weights. These files are "
+              "from the steps that it gave up, so they enter no "
+              "average, and are the first to be deleted: {}",
+              quote(base_name(arrival)), join(lists, "; "));
   }
   return found;
 }

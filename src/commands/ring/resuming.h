@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/diagnostics.h"
+#include "ckavg/ring.h"
 #include "commands/ring/checkpoint_on_disk.h"
 #include "commands/ring/ring_state.h"
 
@@ -24,6 +25,9 @@ struct Resumption {
   int64_t number = 0;
 
   /// Marks the obsolete entries as abandoned or, after a restart, as spared.
+  /// The caller said where the training resumed, so the ring did not infer it from the weights.
+  bool is_declared = false;
+
   void apply_to(RingState& state) const;
 
   [[nodiscard]] Diagnostics warning(const Location& arrival) const;
@@ -43,5 +47,10 @@ int64_t next_number(const RingState& state, Position position);
 
 /// Warns if an average has fewer inputs than the window, though training has saved enough.
 void check_window(const Tracked& newest, size_t inputs, int64_t window, Diagnostics& found);
+
+/// Returns what a training that resumed from `point` leaves behind, other than the `named`
+/// checkpoints, which are its own.
+Resumption declared_resumption(const RingState& state, const ResumePoint& point,
+                               const std::vector<Location>& named);
 
 }  // namespace ckavg

@@ -55,14 +55,15 @@ class RingCall {
     // A link such as "last" will point elsewhere later, so its target is recorded.
     for (const Location& path : named) given_.push_back(resolved(path));
     CheckpointOnDisk newest(given_.back(), run_options());
-    check_one_model(state(), newest, position_, folder_.recipe());
     const std::vector<Location> companions(given_.begin(), given_.end() - 1);
+    if (options_.resumed_from) {
+      resume(declared_resumption(state(), *options_.resumed_from, given_), named.back());
+      if (!companions.empty()) forget_all_but_given();
+    }
+    check_one_model(state(), newest, position_, folder_.recipe());
     if (const auto resumption =
             find_resumption(state(), newest, position_, run_options(), companions)) {
-      is_resumed_ = true;
-      least_number_ = resumption->number;
-      found_.add(resumption->warning(named.back()));
-      folder_.file().apply([resumption](RingState& state) { resumption->apply_to(state); });
+      resume(*resumption, named.back());
     }
     for (size_t i = 0; i < companions.size(); ++i) {
       CheckpointOnDisk companion(companions[i], run_options());
@@ -73,6 +74,27 @@ class RingCall {
     } else {
       enter_checkpoint(newest, named.back());
     }
+  }
+
+  void resume(const Resumption& resumption, const Location& arrival) {
+    if (resumption.checkpoints.empty() && resumption.averages.empty() && resumption.is_declared)
+      return;
+    is_resumed_ = true;
+    least_number_ = resumption.number;
+    found_.add(resumption.warning(arrival));
+    folder_.file().apply([resumption](RingState& state) { resumption.apply_to(state); });
+  }
+
+  // The given checkpoints may be copies of those that the ring has, which must not count twice.
+  void forget_all_but_given() {
+    least_number_ = std::max(least_number_, next_number(state(), position_));
+    folder_.file().apply([given = given_](RingState& state) {
+      for (Tracked& item : state.checkpoints) {
+        if (item.is_live() && std::ranges::count(given, item.path) == 0)
+          item.status = Tracked::Status::abandoned;
+      }
+      sort_by_age(state.checkpoints);
+    });
   }
 
   // Returns the entry at this position that `copy` duplicates, as "best.pt" may, or null.

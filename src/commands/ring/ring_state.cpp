@@ -81,7 +81,8 @@ Tracked parse_tracked(const Json& fields, const Location& folder) {
           .recipe = text_at(fields, "recipe").value_or(""),
           .step = integer_at(fields, "step"),
           .step_before = integer_at(fields, "step_before"),
-          .is_borrowed = at_path(fields, "borrowed") == true};
+          .is_borrowed = at_path(fields, "borrowed") == true,
+          .score = number_at(fields, "score")};
 }
 
 OrderedJson to_json(const Tracked& item, const Location& folder) {
@@ -89,7 +90,7 @@ OrderedJson to_json(const Tracked& item, const Location& folder) {
   OrderedJson entry = {{"path", escape_path(relative_to(folder, item.path))},
                        {"epoch", epoch},
                        {"offset", offset == Position::kEnd ? OrderedJson() : OrderedJson(offset)},
-                       {"status", kStatusNames.at(static_cast<size_t>(item.status))}};
+                       {"status", name_of(item.status)}};
   if (!item.versions.empty()) entry["versions"] = item.versions;
   if (!item.contents.empty()) entry["contents"] = item.contents;
   if (!item.weights.empty()) entry["weights"] = item.weights;
@@ -102,6 +103,7 @@ OrderedJson to_json(const Tracked& item, const Location& folder) {
   if (item.step) entry["step"] = *item.step;
   if (item.step_before) entry["step_before"] = *item.step_before;
   if (item.is_borrowed) entry["borrowed"] = true;
+  if (item.score) entry["score"] = *item.score;
   return entry;
 }
 
@@ -114,6 +116,10 @@ OrderedJson list_to_json(const std::vector<Tracked>& list, const Location& folde
 std::pair<bool, Position> age_of(const Tracked& item) { return {item.is_live(), item.position}; }
 
 }  // namespace
+
+std::string_view name_of(Tracked::Status status) {
+  return kStatusNames.at(static_cast<size_t>(status));
+}
 
 void sort_by_age(std::vector<Tracked>& list) { std::ranges::stable_sort(list, {}, age_of); }
 

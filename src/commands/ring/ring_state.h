@@ -66,6 +66,8 @@ struct Tracked {
   /// deleted.
   bool is_borrowed = false;
 
+  std::optional<double> score;  ///< For an average, the score that the caller recorded.
+
   /// Returns whether the entry is part of the training's current history.
   [[nodiscard]] bool is_live() const {
     return status == Status::current || status == Status::unannounced;
@@ -74,6 +76,9 @@ struct Tracked {
   /// Compares the paths as strings, which is faster than comparing them component by component.
   [[nodiscard]] bool is_at(const Location& place) const { return path.native() == place.native(); }
 };
+
+/// Returns the status as the state file spells it.
+std::string_view name_of(Tracked::Status status);
 
 struct RingState {
   static constexpr const char* kFileName = "ckavg-ring.json";

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/fail.h"
+#include "base/pattern.h"
 #include "base/text.h"
 #include "commands/average/result.h"
 #include "commands/ring/running.h"
@@ -12,14 +13,6 @@
 
 namespace ckavg {
 namespace {
-
-Lock lock_save_folder(const RingOptions& options, const std::function<void()>& waiting) {
-  Store& store = store_of(options.save_dir);
-  const Location lock = options.save_dir / ".ckavg-ring.lock";
-  Lock held = store.lock(lock, options.average.run.fsync, waiting);
-  store.recover(lock);
-  return held;
-}
 
 // Returns the versions of the average's files, which let pruning delete the average without reading
 // it. Returns "" if the files are not exactly the `written` ones, since files that someone else
@@ -35,6 +28,25 @@ std::string versions_if_only_ours(const Location& average, const Contents& writt
 
 }  // namespace
 
+Lock lock_save_folder(const Location& folder, const RunOptions& options,
+                      const std::function<void()>& waiting) {
+  Store& store = store_of(folder);
+  const Location lock = folder / ".ckavg-ring.lock";
+  Lock held = store.lock(lock, options.fsync, waiting);
+  store.recover(lock);
+  return held;
+}
+
+Diagnostics prune_and_store(StateFile& file, const RunOptions& options) {
+  const Pruning done = prune(file.state(), options);
+  if (!done.gone.empty() || !done.changed.empty()) {
+    file.apply([done](RingState& state) { done.apply_to(state); });
+    file.store();
+    file.settle();
+  }
+  return done.diagnostics;
+}
+
 Recipe resolve(const RingOptions& options) {
   if (options.save_dir.empty()) fail(ErrorKind::usage, "--save-dir is missing");
   if (options.window < 1) {
@@ -43,6 +55,9 @@ Recipe resolve(const RingOptions& options) {
   if (options.max_checkpoints_kept == 0) {
     fail(ErrorKind::usage, "--max-checkpoints-kept cannot be 0. Below 0 keeps every average");
   }
+  static const Pattern suffix(R"((\.[A-Za-z]\w*)+)");
+  if (!options.suffix.empty() && !suffix.match(options.suffix))
+    fail(ErrorKind::usage, "--suffix takes one such as .ckpt, not {}", quote(options.suffix));
   check_running(options.running);
   OptionNames context = {"a ring"};
   if (options.window != 1) context.emplace_back("--window");
@@ -56,7 +71,7 @@ SaveFolder::SaveFolder(const RingOptions& options, Recipe recipe, const std::str
                        const std::function<void()>& waiting)
     : options_(options),
       recipe_(std::move(recipe)),
-      lock_(lock_save_folder(options, waiting)),
+      lock_(lock_save_folder(options.save_dir, options.average.run, waiting)),
       file_(options.save_dir, command, options.average.run) {
   check_same_kind(state(), options);
 }
@@ -69,14 +84,15 @@ AverageResult SaveFolder::save_average(const Step& step) {
       is_running ? continue_running(state(), step.position, options_.running, choice, recipe)
                  : RunningStep{.count = 0};
   spare(running.to_spare);
-  Job job(choice, std::move(recipe), {});
+  Job job(choice, std::move(recipe), options_.suffix.empty() ? "" : step.stem + options_.suffix);
   // Once the inputs are open, the engine notices any change. This check covers the time between
   // choosing and opening them.
   for (const CheckpointOnDisk* input : step.inputs) {
     if (input->is_still_current()) continue;
     fail(ErrorKind::io, "{} changed while it was being read", quote(input->path().native()));
   }
-  const std::string name = step.stem + std::string(job.writer().suffix);
+  const std::string name =
+      step.stem + (options_.suffix.empty() ? std::string(job.writer().suffix) : options_.suffix);
   if (running.done) {
     job.lay_out(options_.save_dir / running.done->path.filename());
     job.report(finish());
@@ -202,13 +218,7 @@ void SaveFolder::store() {
 Diagnostics SaveFolder::finish() {
   store();
   file_.settle();
-  const Pruning done = prune(state(), options_.average.run);
-  if (!done.gone.empty() || !done.changed.empty()) {
-    file_.apply([done](RingState& state) { done.apply_to(state); });
-    store();
-    file_.settle();
-  }
-  return done.diagnostics;
+  return prune_and_store(file_, options_.average.run);
 }
 
 // Entries for deleted checkpoints that are still in the window are kept, so that a warning can name

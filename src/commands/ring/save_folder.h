@@ -16,6 +16,14 @@ namespace ckavg {
 /// Checks a ring's own options, and resolves the options of its averages.
 Recipe resolve(const RingOptions& options);
 
+/// Waits for the other callers that use the save folder. `waiting` is called meanwhile, and may
+/// throw.
+Lock lock_save_folder(const Location& folder, const RunOptions& options,
+                      const std::function<void()>& waiting);
+
+/// Deletes what has expired, and stores the state without it. Returns warnings.
+Diagnostics prune_and_store(StateFile& file, const RunOptions& options);
+
 /// One average that the ring is to save.
 struct Step {
   Choice choice;

@@ -407,6 +407,7 @@ void watch(const Location& run, const WatchOptions& options) {
   if (ring.window < 1) selection.last.reset();  // So that the error names --window.
   Recipe recipe = resolve(ring);
   if (ring.prune_inputs) fail(ErrorKind::usage, "watch never deletes a trainer's checkpoints");
+  if (ring.resumed_from) fail(ErrorKind::usage, "watch finds by itself where a training resumed");
   Watcher(run, options, ring, std::move(recipe)).run();
 }
 
