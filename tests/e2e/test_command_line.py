@@ -142,7 +142,7 @@ def test_control_characters_never_reach_the_terminal():
 def test_the_streams(epochs):
     done = run("average", "run", "--last", 2, "-o", "out.pt")
     assert done.stdout == "out.pt\n"
-    assert "Averaged 1 tensor under 'model' from 2 checkpoints" in done.stderr
+    assert "Averaged 2 checkpoints: 1 model tensor under 'model'." in done.stderr
     quiet = run("run", "--last", 2, "-o", "out.pt", "--quiet")
     assert (quiet.stdout, quiet.stderr) == ("out.pt\n", "")
 
@@ -185,3 +185,15 @@ def test_thumts_flags_on_its_pytorch_files():
     assert_same(
         load("out/average-0.pt"), {"step": 0, "epoch": 0, "model": {"w": torch.full((2,), 7.0)}}
     )
+
+
+@pytest.mark.parametrize("command", ["", "ring", "watch", "search", "merge", "inspect", "diff"])
+def test_the_brief_help_fits_one_screen(command):
+    brief, whole = (run(*command.split(), flag).stdout for flag in ("-h", "--help"))
+    assert len(brief.splitlines()) <= 40 and "Examples:" in brief
+    assert set(re.findall(r"--[a-z-]+", brief)) <= set(re.findall(r"--[a-z-]+", whole))
+
+
+def test_the_other_tools_flags_come_last_in_the_help():
+    titles = re.findall(r"^ (\S.*) options:", run("--help").stdout, re.M)
+    assert titles[-4:] == ["Run", "fairseq's", "OpenNMT-tf's", "THUMT's"]

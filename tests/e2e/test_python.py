@@ -20,7 +20,7 @@ from checkpoints import (
     save_models,
     training_state,
 )
-from ckavg._options import AverageOptions, RingOptions, SearchOptions
+from ckavg._options import AverageOptions, MergeOptions, RingOptions, SearchOptions
 from command import fault_env, run
 from manual import examples, follow
 
@@ -77,8 +77,9 @@ def test_the_version_is_the_commands():
 @pytest.mark.parametrize(
     ("command", "options", "untyped"),
     [
-        ("average", AverageOptions, "output inputs version"),
-        ("ring", RingOptions, "save_dir window epoch offset"),
+        ("average", AverageOptions, "output inputs version send_weights"),
+        ("ring", RingOptions, "save_dir window epoch offset score keep_best"),
+        ("merge", MergeOptions, "output"),
         ("search", SearchOptions, "output ask send_weights jobs timeout score_regex score_key"),
     ],
 )

@@ -1,4 +1,4 @@
-"""--base against the real PEFT 0.18, under transformers 4. It needs a process of its own."""
+"""--base and `average_into` against the real PEFT 0.18, under transformers 4. In its own process."""
 
 import sys
 from pathlib import Path
@@ -8,6 +8,7 @@ sys.path.insert(0, str(Path(sys.prefix).parent / "transformers4"))
 import peft
 import transformers
 
+from live_models import *  # noqa: F403
 from peft_merges import *  # noqa: F403
 
 

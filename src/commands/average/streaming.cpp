@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "base/context.h"
+#include "base/fail.h"
 #include "commands/average/job.h"
 
 namespace ckavg {

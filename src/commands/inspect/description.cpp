@@ -159,7 +159,9 @@ OrderedJson describe(const fs::path& named, const Selection& selection) {
   if (!is_folder(path)) return describe_checkpoint(path, open_checkpoint(path));
   const bool is_named_as_checkpoint =
       read_name(base_name(path), {}).kind == Name::Kind::numbered || is_own_output(path);
-  if (!selection.pattern.empty() ||
+  // A ring's folder that holds one safetensors file would pass for a model's folder.
+  const bool is_of_ring = is_file(path / RingState::kFileName);
+  if (!selection.pattern.empty() || is_of_ring ||
       !(looks_like_checkpoint(path) || (is_named_as_checkpoint && is_checkpoint_tree(path)))) {
     return describe_run(path, selection);
   }

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ckavg._command import PathLike, call, option_words, path_words, scratch_folder
-from ckavg._options import AverageOptions, RingOptions
+from ckavg._options import AverageOptions, MergeOptions, RingOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -96,7 +96,7 @@ class Result:
 
 
 def to_result(fields: dict[str, Any]) -> Result:
-    """Also raises the result's warnings as Python's, since a caller may never look at it."""
+    """Converts the JSON, and raises its warnings as Python's, since few callers look for them."""
     for item in fields["diagnostics"]:
         # A search has raised its scorer's failures already, as they happened.
         if item["severity"] == "warning" and item["code"] != "command-failed":
@@ -118,6 +118,12 @@ def average(
     """Runs `ckavg average`. Options are its flags: last=5, drop_optimizer=True, key=["a", "b"]."""
     words = path_words(inputs) + option_words("average", {"output": output, **options})
     return to_result(call("average", words))
+
+
+def merge(config: PathLike, output: PathLike, **options: Unpack[MergeOptions]) -> Result:
+    """Runs `ckavg merge` on a mergekit file. Options are its flags, such as dtype="bfloat16"."""
+    words = path_words(config) + option_words("merge", {"output": output, **options})
+    return to_result(call("merge", words))
 
 
 def ring(

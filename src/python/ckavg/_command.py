@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import io
 import json
@@ -10,7 +11,8 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Union
 
@@ -45,12 +47,25 @@ def executable() -> str:
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """Not in /tmp, which is often in memory."""
+    """A temporary folder that by default is not in /tmp, since that is often in memory."""
     return tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR") or "/var/tmp")
 
 
+@functools.cache
+def _thread(process: int, purpose: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max_workers=1, thread_name_prefix=f"ckavg-{purpose}")
+
+
+def background(purpose: str) -> ThreadPoolExecutor:
+    """The one thread for a purpose, which runs its tasks in order.
+
+    The thread is made at its first use in each process, because a fork copies no threads.
+    """
+    return _thread(os.getpid(), purpose)
+
+
 def is_url(path: PathLike) -> bool:
-    """Also for one that has lost a slash by being made a Path."""
+    """True also for a URL that lost a slash when it was made a Path, as in s3:/bucket."""
     known = "s3[an]?|gc?s|hf|https?|az|azure|abfss?|wasbs?|file"
     return re.match(rf"({known}):/|[a-z0-9+.-]+://", os.fspath(path), re.IGNORECASE) is not None
 
@@ -72,7 +87,7 @@ def _flags_of(program: str, command: str) -> set[str]:
 
 
 def _with_falses_spelled_out(command: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Most flags are off unless given, so False needs no word. These are the ones that do."""
+    """Replaces each False that needs a flag, such as verify=False, by that flag."""
     spelled = {name: value for name, value in options.items() if name not in _ON_BY_DEFAULT}
     for name in _ON_BY_DEFAULT & options.keys():
         if options[name] is not None and not options[name]:
@@ -126,12 +141,20 @@ class Conversation:
 
     def read_into(self, buffer: memoryview) -> None:
         assert isinstance(self._process.stdout, io.BufferedReader)
-        self._process.stdout.readinto(buffer)
+        if self._process.stdout.readinto(buffer) < len(buffer):
+            self.read()  # The command has ended, and this raises the error that says so.
 
     def answer(self, line: str) -> None:
         assert self._process.stdin is not None
         self._process.stdin.write(" ".join(line.split()).encode(errors="replace") + b"\n")
         self._process.stdin.flush()
+
+
+def _widen(pipe: Any) -> None:
+    """Lets a pipe hold several pieces of a tensor, so that the command need not wait at each."""
+    set_pipe_size = 1031  # Linux's F_SETPIPE_SZ, which Python 3.9 has no name for.
+    with suppress(OSError):  # The user's pipes may have reached their limit.
+        fcntl.fcntl(pipe, set_pipe_size, 1 << 20)
 
 
 @contextmanager
@@ -143,10 +166,14 @@ def start(command: str, words: Iterable[str]) -> Iterator[Conversation]:
         subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=errors) as process,
     ):
         try:
+            _widen(process.stdout)
             yield Conversation(process, errors)
         except BaseException:
-            # Not a kill, so that it removes its unfinished work.
+            # SIGTERM rather than SIGKILL lets the command remove its unfinished output.
             process.terminate()
+            # The command may be waiting to print more.
+            assert process.stdout is not None
+            process.stdout.close()
             process.wait()
             raise
 

@@ -94,6 +94,8 @@ class RingOptions(SharedOptions, total=False):
     running: Union[Literal["mean"], float, None]
     max_checkpoints_kept: Optional[int]
     prune_inputs: bool
+    suffix: Optional[str]
+    resumed_from: Optional[str]
 
 
 class SearchOptions(SharedOptions, total=False):
@@ -104,3 +106,23 @@ class SearchOptions(SharedOptions, total=False):
     scores: Optional[PathLike]
     scorer_name: Optional[str]
     plot: Optional[PathLike]
+
+
+class MergeOptions(TypedDict, total=False):
+    seed: Optional[int]
+    dtype: Optional[str]
+    for_inference: bool
+    format: Optional[Literal["same", "torch", "libtorch", "safetensors", "state-dict"]]
+    max_shard_size: Size
+    overwrite: bool
+    part: Optional[str]
+    dry_run: bool
+    quiet: bool
+    threads: Optional[int]
+    buffer: Size
+    fsync: bool
+    no_fsync: bool
+    verify: bool
+    no_verify: bool
+    strict: bool
+    allow: Texts

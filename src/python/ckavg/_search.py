@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Callable, SupportsFloat
 
 from ckavg._average import Result, to_result
 from ckavg._command import Conversation, PathLike, option_words, path_words, start
+from ckavg._models import load_candidate_into, load_output_into
 from ckavg._options import SearchOptions
-from ckavg._weights import load_into_module, load_output_into
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -69,7 +69,7 @@ def search(
             if "candidate" not in fields:
                 break
             if model is not None:
-                load_into_module(model, weights)
+                load_candidate_into(model, weights)
             del weights  # The scorer may need the memory.
             try:
                 answer = repr(float(score(fields["candidate"] if model is None else model)))

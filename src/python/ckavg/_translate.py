@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 from collections import deque
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, Callable
 
 from ckavg._average import ring
-from ckavg._command import CkavgError, PathLike, absolute, is_url
+from ckavg._command import CkavgError, PathLike, absolute, background, is_url
 
-# One worker, so that averages are saved in the order that they were asked for.
-_worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="ckavg")
 # For each checkpoint, the latest unfinished average that reads it.
 _readers: dict[str, Future[str]] = {}
+# A forked process would wait for ever for the averages that its parent has under way.
+os.register_at_fork(after_in_child=_readers.clear)
 
 
 def _place(path: PathLike) -> str:
-    """The same however the folder is spelled. A link is not followed, as deleting it would not."""
+    """The path with its folder resolved. The last name may be a link, and stays unresolved."""
     named = Path(path)
     return str(named.parent.resolve() / named.name)
 
@@ -32,8 +33,14 @@ def _delete(path: PathLike) -> None:
     named = Path(path)
     if named.is_dir() and not named.is_symlink():
         shutil.rmtree(named)
-    else:
-        named.unlink(missing_ok=True)
+    elif os.path.lexists(named):
+        named.unlink()
+    elif named.parent.is_dir():
+        # TensorFlow names a checkpoint by the prefix that its files share.
+        of_bundle = re.escape(named.name) + r"\.(index|meta|data-\d{5}-of-\d{5})"
+        for file in named.parent.iterdir():
+            if re.fullmatch(of_bundle, file.name):
+                file.unlink()
 
 
 class ManagedCheckpoints:
@@ -113,8 +120,8 @@ def save_averaged_checkpoint(args: Any, extra_state: Mapping[str, Any]) -> str:
 
 
 def save_averaged_checkpoint_async(args: Any, extra_state: Mapping[str, Any]) -> Future[str]:
-    """The same in the background. ManagedCheckpoints waits for it before deleting an input, and
-    Python waits for it before exiting."""
+    """Runs `save_averaged_checkpoint` in the background. ManagedCheckpoints waits for the average
+    before deleting one of its inputs, and Python waits for the average before exiting."""
     inputs, save = _prepare(args, extra_state)
 
     def times() -> list[int]:
@@ -130,7 +137,7 @@ def save_averaged_checkpoint_async(args: Any, extra_state: Mapping[str, Any]) ->
             print(f"ckavg: error: {error}", file=sys.stderr, flush=True)
             raise
 
-    future = _worker.submit(save_if_unchanged, times())
+    future = background("translate").submit(save_if_unchanged, times())
     for place in [place for place, reader in _readers.items() if reader.done()]:
         del _readers[place]
     _readers.update(dict.fromkeys(map(_place, inputs), future))

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckavg._average import Result, to_result
@@ -43,8 +44,8 @@ def _average_into_module(
             if info.tied_to is None:
                 loader.receive(info, stream.read_into)
         result = to_result(stream.finish())
-        loader.check_config_of(result.donor, options.get("lora"))
-        chosen += [(item.step, item.weight) for item in result.inputs]
+        loader.check_config_of(result.donor)
+        chosen += [(Path(item.path).name, item.step, item.weight) for item in result.inputs]
     loader.commit()
     fit = loader.fit
     if not fit.is_exact():
