@@ -2,10 +2,14 @@
 
 import copy
 import csv
+import functools
 import os
+import re
 import shutil
 import signal
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import lightning
@@ -17,6 +21,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import load_file
 
 import ckavg
+import loopback
 from checkpoints import assert_mean, assert_same, load
 from ckavg.callbacks import LightningCallback, TrainerCallback
 from command import CKAVG, chosen, wait_until
@@ -203,12 +208,83 @@ def test_a_failure_warns_and_is_made_good_and_only_strict_stops_training(gate):
         ({"window": 2, "drop_optimiser": True}, "no option"),
         ({"window": 2, "score": len}, "maximize"),
         ({"window": 2, "prune_inputs": True}, "never deletes"),
+        ({"window": 3, "best": 2}, "takes no best="),
+        ({"window": 3, "since": 100}, "takes no since="),
+        ({"window": 2, "keep": "best"}, "need score="),
+        ({"window": 2, "keep": "worst"}, "'newest' or 'best'"),
+        ({"window": 2, "load_best_at_end": True}, "need score="),
+        ({"window": 2, "base": "absent"}, "absent"),
+        ({"window": 2, "suffix": "ckpt"}, "--suffix"),
     ],
 )
 def test_a_mistake_shows_at_once(callback, options, message):
     with pytest.raises(ckavg.CkavgError, match=message):
         callback("averages", **options)
     assert os.listdir() == []
+
+
+def test_trainer_resumed_from_another_runs_checkpoint_of_the_same_step():
+    train(steps=4, rate=0.001)
+    os.rename("run", "other")
+    train(TrainerCallback("averages", 3), steps=4)
+    callback = TrainerCallback("averages", 3)
+    with pytest.warns(UserWarning, match="begun again|is kept as"):
+        train(callback, Witness(), resume="other/checkpoint-4", steps=6)
+    states = [load("seen/6"), read_gpt2("other/checkpoint-4")]
+    assert_mean(read_gpt2(callback.averages[-1].result.output), states)
+
+
+def test_trainer_resumed_into_a_new_folder():
+    train(TrainerCallback("averages", 3), Witness(), steps=4)
+    arguments = arguments_for("second", steps=8)
+    callbacks = [TrainerCallback("averages", 3), Witness()]
+    trainer = transformers.Trainer(tiny_gpt2(), arguments, train_dataset=DATA, callbacks=callbacks)
+    trainer.train("run/checkpoint-4")
+    check_averages(range(2, 9, 2), read_gpt2)
+
+
+def test_the_spare_never_runs_the_model_in_training():
+    def train_with_spare(wrap):
+        model = tiny_gpt2()
+        model.forward = wrap(model.forward)
+        options = {"score": loss_of, "model": copy.deepcopy(model), "minimize": True}
+        callback = TrainerCallback("averages", 2, **options)
+        arguments = arguments_for("run", steps=4)
+        transformers.Trainer(model, arguments, train_dataset=DATA, callbacks=[callback]).train()
+        return callback.averages[-1]
+
+    def logged(forward):
+        return functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+
+    with pytest.raises(ckavg.CkavgError, match="`forward` of model= still calls"):
+        train_with_spare(logged)
+    last = train_with_spare(torch.compiler.disable)
+    fresh = transformers.AutoModelForCausalLM.from_pretrained(last.result.output)
+    assert last.score == pytest.approx(loss_of(fresh), abs=1e-6)
+
+
+def keeping_the_best(callback):
+    """The best average is that of step 4, since the score is how far the step is from 4."""
+
+    def score(path):
+        return abs(int(re.findall(r"\d+", Path(path).stem)[-1]) - 4.1)
+
+    options = {"keep": "best", "max_checkpoints_kept": 2, "load_best_at_end": True}
+    return callback("averages", 3, score=score, minimize=True, **options)
+
+
+def check_the_best(model, read):
+    check_averages([4, 6], read, of=[2, 4, 6])
+    assert_mean(model.state_dict(), [load("seen/4"), load("seen/2")])
+
+
+def load_the_best_on_a_rank(rank):
+    callback = keeping_the_best(TrainerCallback)
+    check_the_best(train(callback, Witness(), steps=8, ddp_backend="gloo").model, read_gpt2)
+
+
+def test_trainer_loads_the_best_average_on_every_rank():
+    on_two_ranks(load_the_best_on_a_rank)
 
 
 def train_on_a_rank(rank):
@@ -345,11 +421,69 @@ def test_lightning_on_two_ranks(monkeypatch):
     check_averages(range(2, 11, 2), read_regressor)
 
 
+def test_lightning_loads_the_best_average():
+    saver = ModelCheckpoint("run", every_n_train_steps=2)
+    trainer = fit(keeping_the_best(LightningCallback), saver, epochs=2)
+    check_the_best(trainer.model, read_regressor)
+
+
+def test_lightning_names_the_averages_as_asked():
+    callback = LightningCallback("averages", 3, suffix=".ckpt")
+    fit(callback, epochs=2)
+    assert callback.averages[-1].result.output.endswith("averaged_checkpoint1_8.ckpt")
+    check_averages([4, 8], read_regressor)
+
+
+def test_lightning_resumed_from_a_branch_that_was_given_up():
+    def saver(name, every):
+        return ModelCheckpoint("run", name, every_n_train_steps=every, save_top_k=-1)
+
+    fit(LightningCallback("averages", 3), saver("a{step}", 4), epochs=4)
+    callback = LightningCallback("averages", 3)
+    with pytest.warns(UserWarning, match="training was resumed"):
+        fit(callback, saver("b{step}", 20), resume="run/astep=8.ckpt")
+    assert [item.step for item in callback.averages[-1].result.inputs] == [20, 8, 4]
+
+    callback = LightningCallback("averages", 3)
+    with pytest.warns(UserWarning, match="begun again"):
+        fit(callback, saver("c{step}", 24), resume="run/astep=16.ckpt", epochs=6)
+    assert [item.step for item in callback.averages[-1].result.inputs] == [24, 16]
+
+
+@pytest.mark.parametrize("saver", [{"save_last": True}, {"filename": "last"}], ids=str)
+def test_lightning_saving_asynchronously(saver):
+    class Slow(lightning.pytorch.plugins.TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            Path(path).parent.mkdir(exist_ok=True)
+            Path(path).write_bytes(b"")
+            time.sleep(0.1)
+            torch.save(checkpoint, path)
+
+    saving = lightning.pytorch.plugins.AsyncCheckpointIO(Slow())
+    fit(ModelCheckpoint("run", **saver), LightningCallback("averages", 3), plugins=[saving])
+    check_averages(range(4, 21, 4), read_regressor)
+
+
+def test_lightning_saving_to_a_bucket_and_resuming_from_it(tmp_path, monkeypatch):
+    import s3fs
+
+    with loopback.minio(tmp_path, Path(sys.prefix).parent / "dev") as endpoint:
+        for name, value in loopback.environment(endpoint).items():
+            monkeypatch.setenv(name, value)
+        s3fs.S3FileSystem().mkdir("runs")
+        for epochs, resume in (3, None), (5, "s3://runs/a/last.ckpt"):
+            callback = LightningCallback("s3://runs/averages", 3)
+            fit(
+                callback,
+                ModelCheckpoint("s3://runs/a", save_last=True),
+                epochs=epochs,
+                resume=resume,
+            )
+        s3fs.S3FileSystem().get("runs/averages", "averages", recursive=True)
+    check_averages(range(4, 21, 4), read_regressor)
+
+
 def test_what_lightnings_callback_cannot_do_is_said():
-    with pytest.raises(ckavg.CkavgError, match="AsyncCheckpointIO"):
-        fit(LightningCallback("a", 2), plugins=[lightning.pytorch.plugins.AsyncCheckpointIO()])
-    with pytest.raises(ckavg.CkavgError, match="on a filesystem"):
-        fit(LightningCallback("a", 2), ModelCheckpoint("memory://run"))
     model = Regressor()
     with pytest.raises(ckavg.CkavgError, match="give a copy"):
         fit(LightningCallback("a", 2, score=len, model=model, minimize=True), model=model)

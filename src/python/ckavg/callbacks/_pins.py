@@ -1,12 +1,13 @@
 """Keeps the window's checkpoints safe from a trainer that deletes or overwrites its own.
 
-A pin is a second name for a checkpoint, made of hard links. It costs no time, and no space until
+A pin is a second name for a checkpoint, made of hard links. A pin costs no time, and no space until
 the trainer deletes its own name. The pins of one callback lie in one folder:
 
     _ckavg/.window-v1-DIGEST/
         epoch2-step400.ckpt           a file or a folder, as the trainer saved it
         epoch3-step600.ckpt
         epoch3-step600.ckpt.pending   an empty file, until the pin's average is saved
+    _ckavg/.history-DIGEST.json       see _history.py
 
 Trainer does not upload a name that starts with "_", and ckavg does not take a hidden folder for a
 part of the run. The digest is of the save folder, so that two callbacks can share a run.
@@ -22,21 +23,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckavg._command import is_url
-
-
-def _files(path: Path) -> list[Path]:
-    return [file for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file()]
+from ckavg.callbacks._files import files_in, link_or_copy
 
 
 def _identities(path: Path) -> set[tuple[int, int]]:
-    return {(status.st_dev, status.st_ino) for status in map(os.stat, _files(path))}
-
-
-def _link_or_copy(source: str | Path, target: str | Path) -> None:
-    try:
-        os.link(os.path.realpath(source), target)
-    except OSError:  # A mounted bucket has no hard links.
-        shutil.copy2(source, target)
+    return {(status.st_dev, status.st_ino) for status in map(os.stat, files_in(path))}
 
 
 def _remove(path: Path) -> None:
@@ -68,12 +59,12 @@ class Pin:
     def shares_files_with(self, checkpoint: Path) -> bool:
         try:
             return bool(_identities(self.path) & _identities(checkpoint))
-        except FileNotFoundError:  # It has just left the window.
+        except FileNotFoundError:  # The pin has just left the window.
             return False
 
     def detach(self) -> None:
         """Turns the links into copies, which writing over the checkpoint cannot change."""
-        for file in _files(self.path):
+        for file in files_in(self.path):
             copy = self.path.with_name("unfinished-copy")
             shutil.copy2(file, copy)
             copy.replace(file)
@@ -93,6 +84,7 @@ class PinFolder:
         owner = save_dir if is_url(save_dir) else os.path.relpath(save_dir, parent)
         digest = hashlib.sha256(os.fsencode(owner)).hexdigest()[:8]
         self.path = parent / "_ckavg" / f".window-v1-{digest}"
+        self.history_file = parent / "_ckavg" / f".history-{digest}.json"
 
     def pins(self) -> list[Pin]:
         """Oldest first."""
@@ -100,16 +92,22 @@ class PinFolder:
         found = [re.fullmatch(r"epoch(\d+)-step(\d+)(?!\.pending)(\.\w+)?", name) for name in names]
         return sorted(Pin(int(m[2]), int(m[1]), self.path / m[0]) for m in found if m)
 
-    def add(self, checkpoint: Path, epoch: int, step: int) -> Pin:
-        suffix = checkpoint.suffix if checkpoint.suffix[1:].isalpha() else ""
-        pin = Pin(step, epoch, self.path / f"epoch{epoch}-step{step}{suffix}")
-        unfinished = self.path / "unfinished-pin"
+    def stage(self, checkpoint: str, step: int) -> Path:
+        """Links or copies a checkpoint under a name that no pin has. Any thread may call this."""
+        suffix = Path(checkpoint).suffix
+        staged = self.path / f"unfinished-pin-{step}{suffix if suffix[1:].isalpha() else ''}"
         self.path.mkdir(parents=True, exist_ok=True)
-        _remove(unfinished)
-        if checkpoint.is_dir():
-            shutil.copytree(checkpoint, unfinished, copy_function=_link_or_copy)
-        else:
-            _link_or_copy(checkpoint, unfinished)
-        pin.set_pending(True)
-        unfinished.rename(pin.path)
+        _remove(staged)
+        link_or_copy(checkpoint, staged)
+        return staged
+
+    def add(self, staged: Path, epoch: int, step: int, is_pending: bool) -> Pin:
+        pin = Pin(step, epoch, self.path / f"epoch{epoch}-step{step}{staged.suffix}")
+        pin.set_pending(is_pending)
+        staged.rename(pin.path)
         return pin
+
+    def remove_unfinished(self) -> None:
+        """Deletes what a killed training left half done."""
+        for path in self.path.glob("unfinished-*"):
+            _remove(path)
