@@ -39,5 +39,5 @@ if(CKAVG_LIBTORCH)
 endif()
 write_basic_package_version_file(ckavgConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/ckavgConfig.cmake cmake/FindISAL.cmake cmake/FindLibTorch.cmake
-  cmake/FindLibYAML.cmake cmake/FindPCRE2.cmake
+  cmake/FindLibYAML.cmake cmake/FindPCRE2.cmake cmake/FindZstd.cmake
   "${PROJECT_BINARY_DIR}/ckavgConfigVersion.cmake" DESTINATION "${package_folder}")

@@ -1,6 +1,7 @@
 # What every target of ours needs in order to include the private headers.
 add_library(ckavg_internal INTERFACE)
 target_include_directories(ckavg_internal INTERFACE . ../include)
+target_include_directories(ckavg_internal SYSTEM INTERFACE "${MSGPACK_INCLUDE_DIR}")
 target_link_libraries(ckavg_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
@@ -21,7 +22,7 @@ target_compile_features(ckavg_core PUBLIC cxx_std_20)
 target_include_directories(ckavg_core PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(ckavg_core PRIVATE
-  $<BUILD_INTERFACE:ckavg_internal> fmt::fmt ISAL::ISAL ZLIB::ZLIB Snappy::snappy
+  $<BUILD_INTERFACE:ckavg_internal> fmt::fmt ISAL::ISAL ZLIB::ZLIB Snappy::snappy Zstd::Zstd
   LibYAML::LibYAML PCRE2::8BIT OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
 # So that an installed library's users find the transport.
 target_link_options(ckavg_core INTERFACE

@@ -64,5 +64,10 @@ constexpr Limit kTensorFlowMessage{32 * kMiB, "32 MiB for an object graph or a s
 /// Deflate cannot compress by more than this ratio, so a file that states a higher one is damaged.
 constexpr Limit kInflation{1032, "1,032 inflated bytes for each stored one"};
 
+/// The same for zstd, in which four bytes can stand for a run of 128 KiB.
+constexpr Limit kZstdRatio{32'768, "32,768 bytes for each stored one under zstd"};
+constexpr Limit kZstdWindow{128 * kMiB, "128 MiB for a window of zstd"};
+constexpr Limit kTreeDepth{100, "100 levels in a tree of JAX's"};
+
 }  // namespace limits
 }  // namespace ckavg

@@ -18,7 +18,7 @@
 #include <vector>
 
 #include "codec/bytes.h"
-#include "codec/inflate.h"
+#include "codec/decoded_source.h"
 #include "store/record.h"
 
 namespace ckavg::zip {
@@ -99,7 +99,7 @@ class Reader {
   std::vector<Entry> entries_;  // Sorted by name.
   bool deduces_ = false;
   bool has_read_headers_ = false;
-  Inflater inflater_;
+  DecodedSources decoded_;
 };
 
 /// Lays out an archive of uncompressed members, so that their data can be written in any order.

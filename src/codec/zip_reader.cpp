@@ -223,7 +223,7 @@ RecordPtr Reader::locate(const Entry& entry) {
                 .offset = find_data(entry),
                 .size = entry.stored_size};
   if (entry.method == kDeflated) {
-    record.source = inflater_.inflate_lazily(record, entry.size);
+    record.source = decoded_.open(record, Compression::deflate, entry.size);
     record.offset = 0;
     record.size = entry.size;
   } else if (entry.size != entry.stored_size) {

@@ -140,7 +140,9 @@ std::vector<const Counterparts*> choose_sample(std::span<const Counterparts> ten
 Region sample_of(const Counterparts& tensors) {
   const AxisOrder order = stored_order(*tensors.front());
   const BoxCutter cutter(Box::whole(tensors.front()->shape()), order, kSampledElements);
-  return {tensors, cutter.cut(cutter.count() / 2).box, order};
+  // Reaching the middle of a compressed tensor would take half the work of averaging it.
+  const bool takes_start = std::ranges::any_of(tensors, &Tensor::is_sequential);
+  return {tensors, cutter.cut(takes_start ? 0 : cutter.count() / 2).box, order};
 }
 
 double norm_of(Numbers block) { return std::sqrt(dot(block, block)); }

@@ -43,6 +43,11 @@ class Tensor {
   [[nodiscard]] uint64_t bytes() const { return volume(shape_) * size_of(dtype_); }
   [[nodiscard]] const std::vector<Piece>& pieces() const { return pieces_; }
 
+  /// Whether the elements are compressed, and so are cheap to read only front to back.
+  [[nodiscard]] bool is_sequential() const {
+    return !pieces_.empty() && pieces_.front().record->source->is_sequential();
+  }
+
   /// Returns a span of the pieces that includes every piece that overlaps `box`, and perhaps
   /// others.
   [[nodiscard]] std::span<const Piece> pieces_near(const Box& box) const;

@@ -56,6 +56,10 @@ class Source {
   /// Whether any open source is slow. If none is, callers can skip planning their reads.
   static bool any_is_slow();
 
+  /// Whether a read costs as much as all the bytes before it, unless it follows the previous read.
+  /// That is so for compressed data.
+  [[nodiscard]] virtual bool is_sequential() const { return false; }
+
  protected:
   void set_delay(std::chrono::nanoseconds delay) const;
 
