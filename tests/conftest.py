@@ -31,7 +31,10 @@ pytest.register_assert_rewrite(
     "contract",
     "conformance",
     "peft_merges",
+    "jax_runs",
     "layouts",
+    "live_models",
+    "real_runs",
     "manual",
     "objects",
 )

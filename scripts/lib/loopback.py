@@ -59,8 +59,8 @@ def _is_ready(port: int) -> bool:
 
 
 @contextmanager
-def minio(folder: Path) -> Iterator[str]:
-    """Gives the endpoint of a server that keeps its data in `folder`."""
+def minio(folder: Path, prefix: Path = Path(sys.prefix)) -> Iterator[str]:
+    """Starts the server that is installed in `prefix`, with its data in `folder`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -73,7 +73,7 @@ def minio(folder: Path) -> Iterator[str]:
         "MINIO_DOMAIN": "s3.localhost",
     }
     (folder / "data").mkdir(parents=True, exist_ok=True)
-    command: list[str | Path] = [Path(sys.prefix, "bin/minio"), "server", "--quiet"]
+    command: list[str | Path] = [prefix / "bin/minio", "server", "--quiet"]
     command += ["--address", f"127.0.0.1:{port}", "--certs-dir", folder / "certs", folder / "data"]
     with subprocess.Popen(command, env={**os.environ, **settings}) as server:
         try:

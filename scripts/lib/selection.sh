@@ -30,14 +30,15 @@ run_selected_python_tests() {
   local python=$dev/bin/python
   [[ ! -d $1 ]] || pytest=("${parallel_pytest[@]}")
   case $1 in
-    "$root"/tests/servers* | "$root"/tests/packages* | "$root"/tests/aarch64*)
-      die "these tests need more than the development build, so use --servers, --packages or --aarch64"
+    "$root"/tests/servers* | "$root"/tests/public* | "$root"/tests/packages* | "$root"/tests/aarch64*)
+      die "these tests need more than the development build, so use --servers, --public, --packages or --aarch64"
       ;;
     "$root"/tests/frameworks/test_*)
       environment=${1##*/test_}
       environment=${environment%%[_.]*}
       conda_environment "$environment" "$environment"
       [[ $environment != trainers ]] || overlay trainers transformers4
+      [[ $environment != jax ]] || overlay jax orbax11
       python=$deps/$environment/bin/python
       launcher=(env "PATH=$deps/$environment/bin:$PATH")
       targets+=(print_state_dict)

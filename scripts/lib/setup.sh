@@ -18,7 +18,8 @@ export MAMBA_COMPILE_PYC=false
 unset PYTHONDONTWRITEBYTECODE
 
 system_libraries=(g++ libfmt-dev libcxxopts-dev nlohmann-json3-dev libisal-dev zlib1g-dev
-  libsnappy-dev libyaml-dev libpcre2-dev libssl-dev libcurl4-openssl-dev libpugixml-dev)
+  libsnappy-dev libzstd-dev libmsgpack-cxx-dev libyaml-dev libpcre2-dev libssl-dev
+  libcurl4-openssl-dev libpugixml-dev)
 torch_requirement='torch==2.14.*'
 
 say() { echo "ckavg: $*" >&2; }
@@ -84,7 +85,8 @@ overlay() {
   ! cmp -s "$list" "$folder/.specs" || return 0
   say "installing $2 with pip into $folder"
   rm -rf "$folder"
-  quietly "$python" -m pip install --no-deps --no-compile --target "$folder" --requirement "$list"
+  quietly "$python" -m pip install --no-deps --no-build-isolation --no-compile --target "$folder" \
+    --requirement "$list"
   cp "$list" "$folder/.specs"
 }
 
@@ -125,7 +127,8 @@ install_dependencies() {
     dev=$deps/venv
     system_packages "${system_libraries[@]}" cmake ninja-build python3-venv libgtest-dev libgmock-dev \
       zsh fish
-    virtual_environment venv "$torch_requirement" numpy safetensors omegaconf h5py pytest pytest-xdist
+    virtual_environment venv "$torch_requirement" numpy safetensors omegaconf h5py pytest pytest-xdist \
+      tensorstore msgpack
     toolchain=("-DCMAKE_PREFIX_PATH=$(echo "$dev"/lib/python3*/site-packages/torch)")
   fi
   PATH=$dev/bin:$PATH

@@ -2,14 +2,14 @@
 # The steps of scripts/test and scripts/sanitize. Those scripts run them in turn, and .ci/run runs
 # several at once. Each step expects the root as the current folder, after install_dependencies.
 
-frameworks=(fairseq trainers tensorflow)
+frameworks=(fairseq trainers tensorflow jax)
 export OMP_NUM_THREADS=1
 
 # The unit tests, and every folder of Python tests that needs only the development environment.
 test_locally() {
   run_in_shards "$build/bin/unit_tests"
   "$build/bin/libtorch_tests" --gtest_brief=1
-  "$dev/bin/python" "${parallel_pytest[@]}" tests --ignore=tests/{remote,servers,frameworks,packages,aarch64}
+  "$dev/bin/python" "${parallel_pytest[@]}" tests --ignore=tests/{remote,servers,frameworks,public,packages,aarch64}
 }
 
 install_seaweedfs() { conda_environment seaweedfs seaweedfs; }
@@ -25,12 +25,20 @@ test_servers() {
   without_network "$dev/bin/python" -m pytest -q tests/servers
 }
 
+# The libraries of public trainers that have no profile.
+test_public() {
+  conda_environment trainers trainers
+  overlay trainers public
+  without_network "$deps/trainers/bin/python" -m pytest -q tests/public
+}
+
 install_frameworks() {
   local name
   for name in "${frameworks[@]}"; do
     conda_environment "$name" "$name"
   done
   overlay trainers transformers4
+  overlay jax orbax11
 }
 
 # Each file gets a process of its own, since trainers keep global state.
@@ -63,7 +71,7 @@ test_asan() {
   sanitized_run asan run_in_shards "$build/asan/bin/unit_tests"
   sanitized_run asan without_network "$dev/bin/python" "${parallel_pytest[@]}" -m "not heavy" \
     -k "not (test_buckets.py and aws)" tests/remote/test_{buckets,s3,aws_keys,habits,gcs,hub,web}.py \
-    tests/e2e/test_{values,structure,torch_files,pickles,conformance,ring,watch,search,selection,version_1,reading,alignment,adapters,weighting,scores,tensor_sets,run_layouts,merging,mergekit_files}.py
+    tests/e2e/test_{values,structure,torch_files,pickles,conformance,ring,watch,search,selection,version_1,reading,pytrees,alignment,adapters,weighting,scores,tensor_sets,run_layouts,merging,mergekit_files}.py
 }
 
 test_tsan() {
@@ -73,5 +81,5 @@ test_tsan() {
   sanitized_run tsan run_in_shards "$build/tsan/bin/unit_tests" --gtest_filter='-*Sweep*'
   sanitized_run tsan without_network "$dev/bin/python" "${parallel_pytest[@]}" -m "not heavy" \
     -k "($conformance) and ($faults)" \
-    tests/remote/test_faults.py tests/e2e/test_{values,ring,watch,search,selection,reading,conformance,merging}.py
+    tests/remote/test_faults.py tests/e2e/test_{values,ring,watch,search,selection,reading,conformance,merging,pytrees}.py
 }

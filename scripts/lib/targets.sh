@@ -41,7 +41,7 @@ install_packages() {
 build_for_aarch64() {
   local sysroot=$deps/aarch64 link
   local libraries=libc6-dev,libstdc++6,libfmt-dev,libcxxopts-dev,nlohmann-json3-dev,libisal-dev
-  libraries+=,zlib1g-dev,libsnappy-dev,libyaml-dev,libpcre2-dev,libssl-dev
+  libraries+=,zlib1g-dev,libsnappy-dev,libzstd-dev,libmsgpack-cxx-dev,libyaml-dev,libpcre2-dev,libssl-dev
   system_packages g++-aarch64-linux-gnu qemu-user mmdebstrap
   if [[ $(cat "$sysroot/.specs" 2>/dev/null) != "$libraries" ]]; then
     rm -rf "$sysroot"

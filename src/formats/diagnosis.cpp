@@ -16,18 +16,8 @@ struct UnreadLayout {
   std::string_view advice;
   std::string_view magic;       // A file starts with this, and also matches `name` if that is set,
   std::optional<Pattern> name;  // or, with no `magic`, a file's name matches this,
-  bool (*starts_like)(std::string_view head) = nullptr;  // or a file's first bytes pass this test,
-  std::optional<Pattern> member;                         // or a name in a folder matches this.
+  std::optional<Pattern> member;  // or a name in a folder matches this.
 };
-
-// Flax's files have names such as checkpoint_100, with no suffix, so they are recognised by
-// content: a small MessagePack map whose first key is one of those below.
-bool is_flax_state(std::string_view head) {
-  if (head.size() < 16 || (static_cast<unsigned char>(head.front()) & 0xf0U) != 0x80) return false;
-  const size_t length = static_cast<unsigned char>(head[1]) ^ 0xa0U;
-  return is_one_of(head.substr(2, length),
-                   {"step", "params", "opt_state", "batch_stats", "target"});
-}
 
 const std::vector<UnreadLayout>& unread_layouts() {
   constexpr std::string_view kExport = "Average the checkpoints that it was made from";
@@ -39,9 +29,6 @@ const std::vector<UnreadLayout>& unread_layouts() {
       {.what = "a DeepSpeed checkpoint with the files of a pipeline or of experts",
        .advice = "Convert each to one state dict, and average those",
        .member = Pattern(R"((layer|expert)_\d+.*model_states\.pt)")},
-      {.what = "an Orbax checkpoint",
-       .advice = kConvert,
-       .member = Pattern(R"(_CHECKPOINT_METADATA|manifest\.ocdbt)")},
       {.what = "a NeMo archive that is compressed",
        .advice = "Unpack each with gunzip, and keep the suffix .nemo",
        .magic = "\x1f\x8b",
@@ -49,8 +36,6 @@ const std::vector<UnreadLayout>& unread_layouts() {
       {.what = "the index of sharded Keras weights",
        .advice = "Save them with no max_shard_size",
        .name = Pattern(R"(.*\.weights\.json)")},
-      {.what = "a Flax checkpoint", .advice = kConvert, .starts_like = is_flax_state},
-      {.what = "a Flax checkpoint", .advice = kConvert, .name = Pattern(R"(.*\.msgpack)")},
       {.what = "a Paddle checkpoint", .advice = kConvert, .name = Pattern(R"(.*\.pdparams)")},
       {.what = "an ONNX model", .advice = kExport, .name = Pattern(R"(.*\.onnx)")},
       {.what = "a GGUF file", .advice = kExport, .magic = "GGUF"},
@@ -71,8 +56,7 @@ std::optional<Error> unsupported_layout(const Probe& probe) {
     const bool is_such_a_file =
         layout.magic.empty() ? has_name
                              : probe.head.starts_with(layout.magic) && (has_name || !layout.name);
-    if (is_such_a_file || (layout.starts_like != nullptr && layout.starts_like(probe.head)) ||
-        std::ranges::any_of(probe.names, is_sign)) {
+    if (is_such_a_file || std::ranges::any_of(probe.names, is_sign)) {
       return Error(ErrorKind::unsupported, fmt::format("{} is {}, which ckavg does not read. {}",
                                                        quote(label), layout.what, layout.advice));
     }

@@ -10,6 +10,7 @@
 #include "formats/diagnosis.h"
 #include "formats/filetree/tree.h"
 #include "formats/huggingface/model_folder.h"
+#include "formats/jax/drivers.h"
 #include "formats/keras/keras_file.h"
 #include "formats/nemo/nemo_archive.h"
 #include "formats/numpy/npz_file.h"
@@ -25,7 +26,8 @@ namespace {
 namespace fs = std::filesystem;
 
 // Order matters: the first driver that recognises a path opens that path.
-constexpr std::array kDrivers = {&dcp::kDriver,
+constexpr std::array kDrivers = {&jax::kOrbax,
+                                 &dcp::kDriver,
                                  &composite::kDeepSpeed,
                                  &composite::kTrainerFolder,
                                  &composite::kMegatronRanks,
@@ -42,7 +44,8 @@ constexpr std::array kDrivers = {&dcp::kDriver,
                                  &nemo::kDriver,
                                  &tree::kZipDriver,
                                  &pytorch::kDriver,
-                                 &safetensors::kDriver};
+                                 &safetensors::kDriver,
+                                 &jax::kFlax};
 
 Probe probe_file(const SourcePtr& file) {
   return {.file = file, .head = file->read(0, std::min<uint64_t>(file->size(), 512))};

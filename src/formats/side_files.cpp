@@ -137,10 +137,11 @@ int publishing_turn(const std::string& path) {
   if (path == kProvenanceFile) return 0;
   // These files refer to indexes, or to subfolders that have their own indexes.
   if (is_one_of(path, {"checkpoint", "model_index.json", "modules.json", "latest", "CKPT.yaml",
-                       "saved_model.pb"}))
+                       "saved_model.pb", "commit_success.txt"}))
     return 4;
   const bool is_index = name.ends_with(".index") || name.ends_with(".json");
-  if (name == ".metadata" || (is_index && is_weight_file(name))) return 3;
+  if (is_one_of(name, {".metadata", "manifest.ocdbt"}) || (is_index && is_weight_file(name)))
+    return 3;
   return is_weight_file(name) ? 2 : 1;
 }
 

@@ -47,6 +47,9 @@ struct Facts {
 
   bool is_average = false;
 
+  /// The save did not finish, and the trainer's own loader would pass over it.
+  bool is_unfinished = false;
+
   /// The number of steps that the running mean under `Profile::running_mean_key` covers.
   std::optional<int64_t> steps_in_mean;
 

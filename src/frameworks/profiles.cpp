@@ -11,17 +11,17 @@ namespace ckavg {
 // Each is defined in its own file of trainers/.
 extern const Profile kTranslate, kFairseq, kLightning, kTimm, kOpenNmt, kIcefall, kEspnet, kYolo,
     kFunAsr, kSockeye, kBasicSr, kDeepSpeed, kTrainer, kAccelerate, kTensorFlow, kWeNet, kMegatron,
-    kVerl, kSpeechBrain, kNemo, kKeras, kMarian, kEmaPytorch;
+    kVerl, kSpeechBrain, kNemo, kKeras, kMarian, kEmaPytorch, kOrbax;
 
 namespace {
 
 // The first profile that recognises a checkpoint is used, so each trainer must come before any
 // trainer that it builds on.
 constexpr std::array kProfiles = {
-    &kTranslate,   &kFairseq, &kLightning, &kTimm,       &kOpenNmt,   &kIcefall,
-    &kEspnet,      &kYolo,    &kFunAsr,    &kSockeye,    &kBasicSr,   &kTrainer,
-    &kAccelerate,  &kWeNet,   &kDeepSpeed, &kTensorFlow, &kMegatron,  &kVerl,
-    &kSpeechBrain, &kNemo,    &kKeras,     &kMarian,     &kEmaPytorch};
+    &kOrbax,   &kTranslate,   &kFairseq, &kLightning, &kTimm,       &kOpenNmt,
+    &kIcefall, &kEspnet,      &kYolo,    &kFunAsr,    &kSockeye,    &kBasicSr,
+    &kTrainer, &kAccelerate,  &kWeNet,   &kDeepSpeed, &kTensorFlow, &kMegatron,
+    &kVerl,    &kSpeechBrain, &kNemo,    &kKeras,     &kMarian,     &kEmaPytorch};
 
 Evidence evidence_of(const std::filesystem::path& path, const Metadata& metadata) {
   static const Json nothing = Json::object();

@@ -117,7 +117,7 @@ class Scanner {
       // Identifying the stored number that is the step needs a few more checkpoints: see counter.h.
       if (is_new_step && steps > *selection_.last && (!needs_counter_ || steps >= 6)) return;
       cache_.open(member);
-      if (member.facts.is_average) continue;
+      if (member.facts.is_average || member.facts.is_unfinished) continue;
       steps += is_new_step ? 1 : 0;
       newer = &member;
     }
@@ -143,7 +143,7 @@ class Scanner {
     const auto opened = [&] {
       Chain some;
       std::ranges::copy_if(chain, std::back_inserter(some), [](const Member& member) {
-        return member.is_open() && !member.facts.is_average;
+        return member.is_open() && !member.facts.is_average && !member.facts.is_unfinished;
       });
       return some;
     };
@@ -162,6 +162,7 @@ class Scanner {
     }
     for (const Member& member : chain) {
       if (member.facts.is_average) run_.pass_over(member, "earlier averages");
+      if (member.facts.is_unfinished) run_.pass_over(member, "saves that are not finished");
       if (!member.is_open()) unopened_.push_back(member);
     }
     chain = opened();

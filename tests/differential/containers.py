@@ -18,9 +18,12 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from pytrees import read_flax, read_orbax, write_flax, write_orbax
+
 TORCH_FILES = ("zip", "legacy")
 ZERO = ("zero2", "zero3")
-FOLDERS = ("hf", "peft", "dcp", *ZERO)
+PYTREES = ("orbax", "flax")
+FOLDERS = ("hf", "peft", "dcp", "orbax", *ZERO)
 ADAPTER_FILE = "adapter_model.safetensors"
 
 # The keys under which a checkpoint of this test may hold a state dict.
@@ -160,7 +163,17 @@ def _write_zero(checkpoint, path):
         torch.save({"optimizer_state_dict": own}, file)
 
 
+def _write_pytree(checkpoint, path):
+    tree = {**checkpoint.sets, "opt_state": {"mu": checkpoint.optimizer}}
+    if checkpoint.container == "flax":
+        write_flax({**tree, **checkpoint.scalars}, path, chunk=[None, 5, 9][checkpoint.step % 3])
+    else:
+        write_orbax(tree, path, cuts=checkpoint.pieces, zarr3=checkpoint.run == "b")
+
+
 WRITERS = {
+    "orbax": _write_pytree,
+    "flax": _write_pytree,
     "zip": _write_torch,
     "legacy": _write_torch,
     "safetensors": _write_safetensors,
@@ -176,6 +189,8 @@ WRITERS = {
 def read(path):
     path = Path(path)
     if path.is_dir():
+        if (path / "_CHECKPOINT_METADATA").exists():
+            return _from_pytree("orbax", read_orbax(path))
         if (path / ".metadata").exists():
             return _read_distributed(path)
         if any(path.glob("*_model_states.pt")):
@@ -184,6 +199,8 @@ def read(path):
     start = path.read_bytes()[:9]
     if start.endswith(b"{"):
         return Checkpoint("safetensors", {"": load_file(path)})
+    if start[2:].startswith(b"params"):
+        return _from_pytree("flax", read_flax(path))
     if not start.startswith(b"PK"):
         return _read_torch(path, "legacy")
     with zipfile.ZipFile(path) as archive:
@@ -210,6 +227,11 @@ def _read_torch(path, container):
         return Checkpoint(container, {"": state})
     sets = {key: state.pop(key) for key in WEIGHT_KEYS if key in state}
     return Checkpoint(container, sets, _moment_in(state.pop("optimizer", None)), state)
+
+
+def _from_pytree(container, tree):
+    sets = {key: tree.pop(key) for key in ("params", "ema")}
+    return Checkpoint(container, sets, tree.pop("opt_state", {}).get("mu"), tree)
 
 
 def _read_npz(path):

@@ -11,7 +11,7 @@ one foreign checkpoint in run "a" lets the commands that take a single run meet 
 
 import random
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Callable, Optional
 
@@ -177,6 +177,13 @@ def _plain(*containers):
         return checkpoint
 
     return build
+
+
+def _pytree(container, place):
+    sets = {key: _mixed_tensors(place, container, key) for key in ("params", "ema")}
+    checkpoint = replace(_pack(place, container, {}), sets=sets, detected_keys=tuple(sets))
+    checkpoint.scalars = {"step": place.step} if container == "flax" else {}
+    return checkpoint
 
 
 def _timm(place):
@@ -384,6 +391,7 @@ def _adapter_family(name, build, frequency, *favours, **more):
 
 WITH_EMA = {"keys": ("model", "ema"), "is_nested": True}
 WITH_MODEL = {"keys": ("model",), "is_nested": True}
+WITH_PARAMS = {"keys": ("params", "ema"), "is_nested": True}
 FILE_BASE, FOLDER_BASE = _plain_base("zip", "zip", "safetensors"), _plain_base("hf")
 FAMILIES = [
     Family("torch", _plain("zip", "zip", "legacy"), 3, ("--key",), base=FILE_BASE, **WITH_EMA),
@@ -391,6 +399,8 @@ FAMILIES = [
     Family("npz", _plain("npz")),
     Family("folders", _plain("hf"), 1.5, is_folder=True, base=FOLDER_BASE),
     Family("dcp", _plain("dcp"), 0.7, ("--key",), is_folder=True, base=FOLDER_BASE, **WITH_MODEL),
+    Family("orbax", partial(_pytree, "orbax"), 1, ("--key",), is_folder=True, **WITH_PARAMS),
+    Family("flax", partial(_pytree, "flax"), 0.7, ("--key",), **WITH_PARAMS),
     Family("zero2", _plain("zero2"), is_folder=True),
     Family("zero3", _plain("zero3"), 0.7, is_folder=True),
     Family(
@@ -432,6 +442,8 @@ FILE_NAMES = {
     "hf": "checkpoint-{step}",
     "peft": "checkpoint-{step}",
     "dcp": "step-{step}",
+    "orbax": "{step}",
+    "flax": "checkpoint_{step}",
     "zero2": "global_step{step}",
     "zero3": "global_step{step}",
 }

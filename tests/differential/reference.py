@@ -11,7 +11,7 @@ from typing import Optional
 
 import torch
 
-from containers import FOLDERS, TORCH_FILES, ZERO, Checkpoint
+from containers import FOLDERS, PYTREES, TORCH_FILES, ZERO, Checkpoint
 from reference_adapters import (
     check_trained_tokens,
     exact_updates,
@@ -365,7 +365,7 @@ class _SetAverage:
         return integer_sum(tensors, weights, has_decimal_weights(self.draw))
 
     def _default_for_integers(self):
-        is_numpy = self.sources[0].checkpoint.container == "npz"
+        is_numpy = self.sources[0].checkpoint.container in ("npz", *PYTREES)
         keeps = is_numpy or self.draw.running or scheme_of(self.draw) == "interval"
         return "keep" if keeps else "mean"
 

@@ -16,6 +16,8 @@ from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
+from ckavg._command import start
+from ckavg._stream import WeightStream, parse_safetensors
 from command import CKAVG, snapshot
 from comparison import compare
 from containers import ADAPTER_FILE, FOLDERS
@@ -179,6 +181,19 @@ class Execution:
             again = Path("again", self.output)
             self._settle(self._ckavg("average", *chosen, *draw.arguments(), "-o", again))
             assert snapshot(again) == snapshot(self.output), "one plain command gives other bytes"
+        elif self.output.endswith(".safetensors"):
+            self._compare_sent_weights([*chosen, *draw.arguments()])
+
+    def _compare_sent_weights(self, words):
+        """--send-weights must print the very tensors that the file has."""
+        with start("average", [*map(str, words), "--send-weights"]) as conversation:
+            stream, sent = WeightStream(conversation), {}
+            for info in stream.tensors:
+                sent[info.name] = sent.get(info.tied_to) or bytearray(info.bytes)
+                stream.read_into(memoryview(b"" if info.tied_to else sent[info.name]))
+            stream.finish()
+        written = parse_safetensors(bytearray(Path(self.output).read_bytes()))
+        assert sent == {info.name: data for info, data in written}, "--send-weights differs"
 
     def _ring_options(self):
         draw = self.draw

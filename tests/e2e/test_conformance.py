@@ -131,7 +131,7 @@ def test_inspect(form):
         n: (str(t.dtype).removeprefix("torch."), [*t.shape]) for n, t in MODELS[0].items()
     }
     assert described["bytes"]["weights"] == sum(t.nbytes for t in MODELS[0].values())
-    if form != "legacy":  # It has no room for a record.
+    if form not in ("legacy", "flax"):  # These have no room for a record.
         assert described["record"]["inputs"][0] == {"name": "in0", "step": None, "weight": 0.5}
         assert os.getcwd() not in json.dumps(described["record"])
     assert "a.weight" in run("inspect", "out").stdout

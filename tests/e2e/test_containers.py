@@ -53,13 +53,9 @@ def test_a_run_of_lightning_checkpoints_gives_a_nemo_archive(form):
     assert "'other'" in refused("run", "--last", 3, "-o", "out.nemo", kind="mismatch")
 
 
-def test_a_compressed_nemo_archive_and_flax_are_refused_by_name():
+def test_a_compressed_nemo_archive_is_refused_by_name():
     Path("old.nemo").write_bytes(gzip.compress(snapshot(write_nemo(full(1), "new.nemo"))))
     assert "gunzip" in refused("old.nemo", "-o", "out.nemo", kind="unsupported")
-    Path("run").mkdir()
-    for step in (1, 2):
-        Path(f"run/checkpoint_{step}").write_bytes(b"\x83\xa4step\x01\xa6params" + b"\x80" * 20)
-    assert "Flax" in refused("run", "--last", 2, "-o", "out", kind="unsupported")
 
 
 def test_numpy_arrays_in_any_order_and_compression():

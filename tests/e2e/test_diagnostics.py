@@ -146,8 +146,6 @@ def test_a_plan_is_followed_with_its_weights(flags):
         ),
         (["checkpoint-{}/pytorch_model_fsdp_rank0.bin"], "FSDP"),
         (["model-{}.onnx"], "ONNX"),
-        (["state-{}.msgpack"], "Flax"),
-        (["{}/_CHECKPOINT_METADATA"], "Orbax"),
         (["{}.pdparams"], "Paddle"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

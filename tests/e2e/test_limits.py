@@ -16,6 +16,7 @@ from checkpoints import load
 from command import ckavg, refused, run
 from formats import write_shards
 from layouts import write_hdf5, write_speechbrain
+from pytrees import write_orbax
 
 MIB = 2**20
 
@@ -136,9 +137,22 @@ def long_name_in_tar():
         archive.addfile(tarfile.TarInfo("x" * MIB))
 
 
+def orbax_with(chunk=None, **fields):
+    def write():
+        write_orbax({"w": torch.ones(4)}, "bomb", cuts=1, ocdbt=False)
+        described = Path("bomb/default/w/.zarray")
+        described.write_text(json.dumps({**json.loads(described.read_text()), **fields}))
+        if chunk:
+            Path("bomb/default/w/0").write_bytes(chunk)
+
+    return write
+
+
 BOMBS = {
     "2 million tensors or records in a file": [
         many_members,
+        orbax_with(shape=[2**40], chunks=[1]),
+        lambda: Path("bomb").write_bytes(b"\x81\xa1w\xdd\xff\xff\xff\xff" + b"\0" * 3 * MIB),
         pickled(lambda tensor: b"(" + tensor + b"2" * 2_000_001 + b"t"),
     ],
     "64 dimensions in a tensor": [with_header(lambda: json.dumps(RANK_65).encode())],
@@ -169,6 +183,10 @@ BOMBS = {
     "64 KiB for a NumPy header or a name in a tar": [long_numpy_header, long_name_in_tar],
     "100,000 ranks": [lambda: sparse("bomb/model_world_size_999999999_rank_0.pt", b"", 1)],
     "1,032 inflated bytes for each stored one": [claiming(1000, 1000 * MIB)],
+    "32,768 bytes for each stored one under zstd": [orbax_with(shape=[2**40], chunks=[2**40])],
+    # The header of a frame that asks for a window of 1 GiB.
+    "128 MiB for a window of zstd": [orbax_with(b"\x28\xb5\x2f\xfd\x00\xa0" + bytes(20))],
+    "100 levels in a tree of JAX's": [lambda: Path("bomb").write_bytes(b"\x81\xa1w" * MIB)],
 }
 
 
@@ -196,7 +214,7 @@ def test_tensorflows_files_are_limited():
 
 @pytest.mark.parametrize(
     ("sizes", "said"),
-    [((3 * MIB, 1000), "does not inflate"), ((4 * MIB, 4 * MIB), "members claim")],
+    [((3 * MIB, 1000), "does not decompress"), ((4 * MIB, 4 * MIB), "members claim")],
 )
 def test_a_zip_cannot_inflate_to_more_than_it_says(sizes, said):
     claiming(*sizes)()

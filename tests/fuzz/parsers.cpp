@@ -5,6 +5,8 @@
 #include <deque>
 #include <nlohmann/json.hpp>
 
+#include "base/text.h"
+#include "codec/ocdbt.h"
 #include "codec/pickle.h"
 #include "codec/protobuf.h"
 #include "codec/sstable.h"
@@ -84,20 +86,52 @@ void average_without_casting(std::string_view bytes) {
   average([&](Scope scope) { return open_checkpoint_file(source_of(bytes), scope); }, {});
 }
 
-// The input is the folder's files one after another, each as "@@@", its name, a newline and its
+// The input is a folder's files one after another, each as "@@@", its name, a newline and its
 // bytes.
-void average_folder(std::string_view bytes) {
-  MemoryStore store;
+std::map<std::string, std::string> files_in_input(std::string_view bytes) {
+  std::map<std::string, std::string> files;
   for (size_t start = bytes.find("@@@"); start != std::string_view::npos;) {
     const size_t end = bytes.find("@@@", start + 3);
     const std::string_view file = bytes.substr(start + 3, end - start - 3);
-    std::string name(file.substr(0, std::min<size_t>(file.find('\n'), 100)));
-    std::erase(name, '/');
-    store.write("mem://in/" + name + (name.starts_with('.') || name.empty() ? "x" : ""),
-                std::string(file.substr(file.find('\n') + 1)));
+    files[std::string(file.substr(0, std::min<size_t>(file.find('\n'), 100)))] =
+        file.substr(file.find('\n') + 1);
     start = end;
   }
+  return files;
+}
+
+void average_folder(std::string_view bytes) {
+  MemoryStore store;
+  for (const auto& [name, content] : files_in_input(bytes)) {
+    std::vector<std::string> parts = split(name, '/');
+    for (std::string& part : parts) part += is_one_of(part, {"", ".", ".."}) ? "x" : "";
+    store.write("mem://in/" + join(parts, "/"), content);
+  }
   average([](Scope scope) { return open_checkpoint("mem://in", scope); }, {});
+}
+
+// Gives an OCDBT envelope its right length and checksum, which no fuzzer would hit on.
+std::string sealed_envelope(std::string envelope) {
+  constexpr size_t kSmallest = 18;
+  if (envelope.size() < kSmallest) return envelope;
+  std::string length;
+  put<uint64_t>(length, envelope.size());
+  envelope.replace(4, length.size(), length).resize(envelope.size() - 4);
+  put<uint32_t>(envelope, checksum(Crc::crc32c, envelope));
+  return envelope;
+}
+
+void rewrite_ocdbt(std::string_view bytes) {
+  std::map<std::string, std::string> files = files_in_input(bytes);
+  const ocdbt::Table table = ocdbt::read(
+      sealed_envelope(files[ocdbt::kManifestFile]), [&](const ocdbt::StoredValue& node) {
+        return sealed_envelope(source_of(files[*node.file])->read(node.offset, node.size));
+      });
+  const ocdbt::WrittenTree written = ocdbt::write(table, "leaf");
+  const ocdbt::Table again =
+      ocdbt::read(written.manifest, [&](const ocdbt::StoredValue&) { return written.leaf; });
+  if (again.size() != table.size() || ocdbt::write(again, "leaf").leaf != written.leaf)
+    throw std::logic_error("the table has changed");
 }
 
 // Gives the block of a handle its right checksum, which no fuzzer would hit on, and returns it.
@@ -215,6 +249,9 @@ constexpr auto kParsers = std::to_array<Parser>({
     {"nemo", average_file, 13},
     {"hdf5", average_without_casting, 5},
     {"ranks", average_folder, 23},
+    {"ocdbt", rewrite_ocdbt},
+    {"orbax", average_folder, 7},
+    {"flax", average_file},
     {"yaml", [](std::string_view bytes) { parse_yaml(bytes); }},
     {"zip_of_files", average_without_casting, 3},
     {"events", read_event_file},

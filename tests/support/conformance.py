@@ -40,6 +40,7 @@ def write(form, models=MODELS):
 def as_the_others(form):
     """The defaults of these are those of their own tools."""
     keeps_integers = form in ("tensorflow", "saved_model", "npz", "hdf5", "keras")
+    keeps_integers |= form.startswith(("orbax", "flax"))
     return ["--integers", "mean", "--metadata-from", "first"] if keeps_integers else []
 
 

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from bundles import read_bundle, write_bundle
 from checkpoints import load
+from pytrees import read_flax, read_orbax, write_flax, write_orbax
 
 
 def write_shards(model, path, count=2, stem="model", suffix="safetensors", index=True):
@@ -101,6 +102,9 @@ FORMATS = {
     "shards": (write_shards, read_shards),
     "plain_shards": (lambda m, p: write_shards(m, p, 3, index=False), read_shards),
     "pickled_shards": (lambda m, p: write_shards(m, p, 2, "pytorch_model", "bin"), read_shards),
+    "orbax": (write_orbax, read_orbax),
+    "orbax_plain": (lambda m, p: write_orbax(m, p, 1, zarr3=True, ocdbt=False), read_orbax),
+    "flax": (lambda m, p: write_flax(m, p, chunk=40_000), read_flax),
     "tree": (write_tree, lambda p: load(Path(p, "nets/policy.pt"))["model"]),
     "zip_of_files": (write_zip_of_files, read_zip_of_files),
 }

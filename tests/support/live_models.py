@@ -41,7 +41,14 @@ MODELS = {
     ),
     "marian": lambda: transformers.MarianMTModel(
         transformers.MarianConfig(
-            32, d_model=16, encoder_layers=1, decoder_layers=1, pad_token_id=0, encoder_ffn_dim=8, decoder_ffn_dim=8, decoder_start_token_id=0
+            32,
+            d_model=16,
+            encoder_layers=1,
+            decoder_layers=1,
+            pad_token_id=0,
+            encoder_ffn_dim=8,
+            decoder_ffn_dim=8,
+            decoder_start_token_id=0,
         )
     ),
 }
@@ -108,7 +115,9 @@ def test_an_adapter_that_transformers_added_and_one_merged_into_its_base():
     ckavg.average_into(model, "run", last=3)
     plain = type(model).from_pretrained("base")
     average = ckavg.average("run", "average", last=3).output
-    assert torch.equal(logits(model), logits(peft.PeftModel.from_pretrained(copy.deepcopy(plain), average)))
+    assert torch.equal(
+        logits(model), logits(peft.PeftModel.from_pretrained(copy.deepcopy(plain), average))
+    )
 
     with pytest.raises(ckavg.CkavgError, match="are adapters, and the model has none"):
         ckavg.average_into(plain, "run", last=3)
