@@ -19,7 +19,7 @@ from typing import Any
 FROM_THE_SYSTEM = {"libstdc++.so.6", "libgcc_s.so.1"}
 
 # Code from these packages is compiled into the command, so they too need a notice.
-COMPILED_IN = {"cxxopts", "nlohmann_json", "libtorch", "libstdcxx"}
+COMPILED_IN = {"cxxopts", "msgpack-cxx", "nlohmann_json", "libtorch", "libstdcxx"}
 
 # Only root could make this folder.
 NOWHERE = b"/nonexistent"

@@ -81,7 +81,9 @@ class Training:
 
     def start(self, path):
         self.head = head = self.on_disk.get(path)
-        is_continuation = head and self.known and head.parent == self.known[-1] and head is self.unrecorded  # fmt: skip
+        is_continuation = (
+            head and self.known and head.parent == self.known[-1] and head is self.unrecorded
+        )
         if head in self.known:
             self.known = self.known[: self.known.index(head) + 1]
         elif not is_continuation:

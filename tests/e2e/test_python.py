@@ -214,3 +214,14 @@ def test_the_manuals_training_loop_survives_a_kill():
     for epoch in (19, 20):
         window = [load(f"reference/run/checkpoint{epoch - age}.pt")["model"] for age in range(5)]
         assert_mean(load(f"run/averaged_checkpoint{epoch}_None.pt")["model"], window)
+
+
+def test_managed_checkpoints_clear_all_the_files_of_a_tensorflow_prefix():
+    ends = [".index", ".meta", ".data-00000-of-00002", ".data-00001-of-00002"]
+    names = {f"ckpt-{step}{end}" for step in (1, 10) for end in ends} | {"ckpt-1.notes"}
+    for name in names:
+        Path(name).touch()
+    managed = ckavg.ManagedCheckpoints(1, auto_clear=True)
+    managed.append("ckpt-1")
+    managed.append("ckpt-10")
+    assert {path.name for path in Path().iterdir()} == names - {f"ckpt-1{end}" for end in ends}

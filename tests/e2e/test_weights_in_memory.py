@@ -268,7 +268,9 @@ import argparse, os, ckavg
 kept = ckavg.ManagedCheckpoints(1, False)
 kept.append("0.pt")
 def save(folder):
-    args = argparse.Namespace(save_dir=folder, no_epoch_checkpoints=True, log_verbose=False, max_checkpoints_kept=-1)
+    args = argparse.Namespace(
+        save_dir=folder, no_epoch_checkpoints=True, log_verbose=False, max_checkpoints_kept=-1
+    )
     state = {"epoch": 1, "batch_offset": None, "last_checkpoints": kept}
     return ckavg.save_averaged_checkpoint_async(args, state).result(timeout=60)
 save("parent")

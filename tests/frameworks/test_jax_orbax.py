@@ -185,7 +185,8 @@ def in_another_process(program, *arguments, overlay=None):
 SAVE_AS_ONE_OF_TWO = """
 import os, sys, jax, numpy, orbax.checkpoint as ocp
 address = "127.0.0.1:" + sys.argv[2]
-jax.distributed.initialize(address, 2, int(sys.argv[1]), coordinator_bind_address=address, cluster_detection_method="deactivate")
+options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+jax.distributed.initialize(address, 2, int(sys.argv[1]), **options)
 rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.sharding.PartitionSpec("x"))
 with ocp.CheckpointManager(os.path.abspath("run")) as saver:
     for step in 1, 2, 3:
@@ -212,14 +213,16 @@ import os, sys, jax, numpy, orbax.checkpoint as ocp
 assert ocp.__version__ == "0.11.13"
 like = {"params": {"w": jax.numpy.zeros((64, 64), "bfloat16")}, "opt_state": [jax.numpy.zeros(3)]}
 for folder in "from-new-2", "from-new-3":
-    found = ocp.CheckpointManager(os.path.abspath(folder)).restore(30, args=ocp.args.StandardRestore(like))
+    manager = ocp.CheckpointManager(os.path.abspath(folder))
+    found = manager.restore(30, args=ocp.args.StandardRestore(like))
     assert (found["params"]["w"] == 2).all() and (found["opt_state"][0] == 3).all()
 with ocp.CheckpointManager(os.path.abspath("run")) as saver:
     for step in 1, 2, 3:
         saver.save(step, args=ocp.args.StandardSave(jax.tree.map(lambda x: x + step, like)))
 import command
 command.ckavg("run", "--last", 3, "-o", "out/3", "--strict")
-found = ocp.CheckpointManager(os.path.abspath("out")).restore(3, args=ocp.args.StandardRestore(like))
+manager = ocp.CheckpointManager(os.path.abspath("out"))
+found = manager.restore(3, args=ocp.args.StandardRestore(like))
 assert (found["params"]["w"] == 2).all() and (found["opt_state"][0] == 3).all()
 """
 

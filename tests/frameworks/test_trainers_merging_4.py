@@ -1,4 +1,4 @@
-"""--base and `average_into` against the real PEFT 0.18, under transformers 4. In its own process."""
+"""--base and `average_into` against PEFT 0.18, under transformers 4. In its own process."""
 
 import sys
 from pathlib import Path

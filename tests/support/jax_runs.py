@@ -112,7 +112,7 @@ def mean_of(arrays):
 
 
 def assert_average(found, trees):
-    """`trees` are oldest first. Outside the optimizer, floats are means. All else is the newest's."""
+    """`trees` are oldest first. Floats outside the optimizer are means, the rest the newest's."""
     leaves = [jax.tree.leaves_with_path(tree) for tree in (found, *reversed(trees))]
     assert [path for path, _ in leaves[0]] == [path for path, _ in leaves[1]]
     changed = 0

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckavg._average import to_result
 from ckavg._command import CkavgError, PathLike
-from ckavg._options import AverageOptions
+from ckavg._options import AverageOptions, InputOptions
 from ckavg._stream import TensorInfo, WeightStream, stream_weights
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def iter_weights(
         to_result(stream.finish())
 
 
-def load(path: PathLike | Iterable[PathLike], **options: Unpack[AverageOptions]) -> dict[str, Any]:
+def load(path: PathLike | Iterable[PathLike], **options: Unpack[InputOptions]) -> dict[str, Any]:
     """Returns a checkpoint's weights, or the average of several, as NumPy arrays by name.
 
     Nothing is unpickled or written. NumPy has no bfloat16, so that becomes float32, which holds it

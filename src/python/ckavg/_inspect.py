@@ -64,7 +64,7 @@ class RunMember:
 
 @dataclass(frozen=True)
 class SavedRingAverage:
-    """An average that `ring`, `watch` or a callback saved. An `offset` of None is an epoch's end."""
+    """An average that `ring`, `watch` or a callback saved. `offset` is None at an epoch's end."""
 
     path: str
     epoch: int
@@ -109,7 +109,7 @@ class Difference:
 
 
 def _typed(kind: type[_T], fields: dict[str, Any], **lists: type) -> _T:
-    """Builds a result from its JSON. `lists` names the type of the items of each list of objects."""
+    """Builds a result from its JSON. `lists` gives the item type of each list of objects."""
     own = {name: fields[name] for name in vars(kind)["__dataclass_fields__"]}
     for name, item_kind in lists.items():
         own[name] = [_typed(item_kind, item) for item in fields[name]]

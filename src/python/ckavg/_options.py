@@ -66,7 +66,9 @@ class SharedOptions(TypedDict, total=False):
     allow: Texts
 
 
-class AverageOptions(SharedOptions, total=False):
+class InputOptions(SharedOptions, total=False):
+    """The options of `ckavg average`, except THUMT's `path`, which `load` has as a parameter."""
+
     weights: Numbers
     weights_for: Texts
     normalize: bool
@@ -85,9 +87,12 @@ class AverageOptions(SharedOptions, total=False):
     output_dir: Optional[PathLike]
     max_count: Optional[int]
     # THUMT's.
-    path: Optional[PathLike]
     checkpoints: Optional[int]
     gpu: Optional[int]
+
+
+class AverageOptions(InputOptions, total=False):
+    path: Optional[PathLike]
 
 
 class RingOptions(SharedOptions, total=False):

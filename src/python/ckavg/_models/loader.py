@@ -54,7 +54,7 @@ def _dtype_of(info: TensorInfo) -> torch.dtype:
 
 
 class Loader:
-    """The constructor raises a mismatch unless the tensors fit, or some do and `is_partial` is set."""
+    """The constructor raises unless all tensors fit, or some do and `is_partial` is set."""
 
     def __init__(self, module: Any, tensors: list[TensorInfo], is_partial: bool) -> None:
         self._module = module
@@ -130,7 +130,7 @@ class Loader:
         Each tensor trades places with its staged values, so the old values can be put back with no
         further memory. load_state_dict then finds nothing left to copy, but runs the model's hooks.
         """
-        # Names that are tied only in the average share their staged values, which a swap overwrites.
+        # Names that are tied only in the average share staged values, which a swap overwrites.
         staged, seen = [], set()
         for name, values in self._staged.values():
             is_shared = values.data_ptr() in seen
@@ -152,7 +152,7 @@ class Loader:
 
 
 def _have_same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch.equal(a.reshape(-1).view(torch.uint8), b.reshape(-1).view(torch.uint8))
+    return bool(torch.equal(a.reshape(-1).view(torch.uint8), b.reshape(-1).view(torch.uint8)))
 
 
 @contextmanager

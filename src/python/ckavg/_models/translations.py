@@ -23,7 +23,7 @@ _WRAPPER_NAMES = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wr
 
 @dataclass(frozen=True)
 class Step:
-    """Makes some of the model's tensors, by their names in the model, from the average's `sources`."""
+    """Makes some of the model's tensors, keyed by the model's names, from the `sources`."""
 
     sources: list[str]
     convert: Callable[[Tensors], Tensors]

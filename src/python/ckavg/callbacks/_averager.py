@@ -31,7 +31,7 @@ from ckavg.callbacks._window import Window
 
 @dataclass(frozen=True)
 class SavedAverage:
-    """`baseline` is the score of the checkpoint at `step`. `gain` is above 0 if the average is better."""
+    """`baseline` is the checkpoint's score. `gain` is above 0 if the average is better."""
 
     step: int
     result: Result
@@ -95,7 +95,7 @@ class Averager:
     def begin(
         self, pins_parent: Path, run: str, resumed_from: str | None, epoch: int, step: int
     ) -> None:
-        """Called as training starts, at step 0 or from a checkpoint. `run` is where it will save."""
+        """Called as training starts or resumes. The trainer saves to `run`."""
         self._wait()  # An earlier training in this process may have left work.
         size = self.settings.window or 1
         self._window_or_none = Window(pins_parent.absolute(), self.settings.save_dir, size)
@@ -265,6 +265,8 @@ class Averager:
     def _average(self, window: list[Pin]) -> Result:
         """The ring remembers the window, and needs all of it named only when training has begun."""
         resumed_from = self._window.untold()
+        options = self.settings.options.copy()
+        options["resumed_from"] = resumed_from
         run_ring = functools.partial(
             ring,
             [pin.path for pin in (window if resumed_from else window[-1:])],
@@ -272,7 +274,7 @@ class Averager:
             window=self.settings.window,
             epoch=window[-1].epoch,
             offset=window[-1].step,
-            **{**self.settings.options, "resumed_from": resumed_from},
+            **options,
         )
         result = _patiently(run_ring)
         if resumed_from:

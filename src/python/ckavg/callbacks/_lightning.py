@@ -63,7 +63,7 @@ class _AnnouncedSave:
     def _written(self) -> Future[None] | None:
         """AsyncCheckpointIO saves on one thread, so a task that follows the save marks its end."""
         io = self._trainer.strategy.checkpoint_io
-        if not isinstance(io, tuple(package.plugins.AsyncCheckpointIO for package in _PACKAGES)):
+        if not any(isinstance(io, package.plugins.AsyncCheckpointIO) for package in _PACKAGES):
             return None
         written: Future[None] = io._executor.submit(lambda: None)
         return written

@@ -18,7 +18,17 @@ Scorer = Callable[[Any], SupportsFloat]
 Keep = Literal["newest", "best"]
 
 # The ring's options that choose among the checkpoints of a run. A callback names each checkpoint.
-_SELECTING = ["last", "best", "metric", "metrics_from", "since", "until", "min_gap", "pattern", "per_run"]
+_SELECTING = [
+    "last",
+    "best",
+    "metric",
+    "metrics_from",
+    "since",
+    "until",
+    "min_gap",
+    "pattern",
+    "per_run",
+]
 
 
 def _refuse_if(is_so: object, message: str) -> None:

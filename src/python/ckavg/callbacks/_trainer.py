@@ -41,10 +41,10 @@ def _is_distributed() -> bool:
 class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
     """Saves the average of the last `window` checkpoints into `save_dir`, each time Trainer saves.
 
-    Options are those of `ckavg.ring`. With `score`, and maximize=True or minimize=True, the callback
-    also scores the average and the newest checkpoint, in another thread. `score` is given each
-    one's path or, if there is a spare `model`, that model with the weights loaded. The scores go
-    into the trainer's `log_history`, or else to `log`, which may be `trainer.log`.
+    Options are those of `ckavg.ring`. With `score`, and maximize=True or minimize=True, the
+    callback also scores the average and the newest checkpoint, in another thread. `score` is given
+    each one's path or, if there is a spare `model`, that model with the weights loaded. The scores
+    go into the trainer's `log_history`, or else to `log`, which may be `trainer.log`.
 
     With keep="best", `max_checkpoints_kept` keeps the averages with the best scores. With
     `load_best_at_end`, the trained model is given the best average when training ends.

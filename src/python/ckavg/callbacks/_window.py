@@ -84,7 +84,7 @@ class Window:
         return pin
 
     def add_copy(self, saved_at: str, step: int, found: Fingerprint) -> None:
-        """Records a second save of one step, such as "last.ckpt", which a training may resume from."""
+        """Records a second save of one step, such as "last.ckpt", as a place to resume from."""
         if (ancestor := self._history.find(step)) and ancestor.fingerprints:
             with self._lock:
                 ancestor.places.append(saved_at)
