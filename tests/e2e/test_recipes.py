@@ -57,6 +57,15 @@ def test_a_first_average():
     assert value_of(load("average.pt")["model"]) == 4
 
 
+def test_ones_own_loop():
+    def train_one_epoch(model):
+        model["w"].data += 1
+
+    model = torch.nn.ParameterDict({"w": torch.zeros(2)})
+    follow("docs/start.md", "Your own loop", model=model, train_one_epoch=train_one_epoch)
+    assert value_of(model) == 8 and value_of(load("average.pt")["model"]) == 8
+
+
 def test_the_python_package():
     write_run("run", range(1, 6))
     model = torch.nn.ParameterDict({"w": torch.zeros(2)})

@@ -131,7 +131,7 @@ def test_search_reproduces_its_score(data, run):
 def test_the_recipes(data, run):
     os.symlink(run, "checkpoints")
     os.symlink(data, "data-bin")
-    follow("docs/frameworks.md", "fairseq")
+    follow("docs/start.md", "A fairseq run")
     check_average("average.pt", [run / f"checkpoint{epoch}.pt" for epoch in (8, 7, 6, 5, 4)])
 
     # Each candidate starts fairseq anew, so the search gets a short run.

@@ -35,7 +35,7 @@ def weights_at(run, steps, kind=transformers.AutoModelForCausalLM):
 
 def test_trainer():
     train(tiny_gpt2(), "runs/bert")
-    model = follow("docs/frameworks.md", "Hugging Face Trainer", transformers=transformers)["model"]
+    model = follow("docs/start.md", "A Trainer run", transformers=transformers)["model"]
     assert_mean(model.state_dict(), weights_at("runs/bert", range(12, 2, -2), type(model)))
 
 
@@ -50,7 +50,7 @@ def test_peft_and_exact_lora():
 
     for seed, folder in enumerate(["runs/lora", "seed1", "seed2"]):
         train(adapter(seed), folder, eval_strategy="steps", eval_steps=2, label_names=["labels"])
-    model = follow("docs/frameworks.md", "PEFT", peft=peft, base=tiny_gpt2())["model"]
+    model = follow("docs/start.md", "A LoRA run", peft=peft, base=tiny_gpt2())["model"]
     inputs = [f"runs/lora/checkpoint-{step}/adapter_model.safetensors" for step in (12, 10, 8)]
     assert_mean(peft.get_peft_model_state_dict(model), [load_file(path) for path in inputs])
 
@@ -79,7 +79,7 @@ def fit_and_keep_all(**more):
 
 def test_lightning():
     states = fit_and_keep_all()
-    model = follow("docs/frameworks.md", "Lightning", MyModule=Regressor)["model"]
+    model = follow("docs/start.md", "A Lightning run", MyModule=Regressor)["model"]
     assert_mean(model.state_dict(), states[:5])
 
 
