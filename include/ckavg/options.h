@@ -19,7 +19,7 @@ enum class Direction { minimize, maximize };
 
 /// Chooses checkpoints from a run. With nothing set, the inputs are taken as they are listed.
 struct Selection {
-  std::optional<int64_t> last;  ///< Take the newest N checkpoints.
+  std::optional<int64_t> last;  ///< Take the N checkpoints from the latest steps or epochs.
   std::optional<int64_t> best;  ///< Take the best N checkpoints by `metric`.
   std::string metric;  ///< The metric for `best` and `until_best`. Empty for the run's own.
 

@@ -1,5 +1,6 @@
 // Scalar conversions between stored elements and numbers, for the dtypes and cases that the vector
-// kernels do not handle. Pass a complex tensor as its real components, two per element.
+// kernels do not handle. These functions take no complex dtype: pass N complex64 elements as 2N
+// float32 elements, each real part followed by its imaginary part.
 #pragma once
 
 #include <cstddef>
@@ -9,8 +10,8 @@
 
 namespace ckavg {
 
-/// Reads `out.size()` elements. Floating elements convert exactly. The float overload does not
-/// accept booleans or integers.
+/// Reads `out.size()` elements. No floating element is rounded, provided that `out`'s type is at
+/// least as wide as `dtype`. The float overload does not accept booleans or integers.
 void decode(DType dtype, const char* in, std::span<float> out);
 void decode(DType dtype, const char* in, std::span<double> out);
 void decode(DType dtype, const char* in, std::span<Int128> out);

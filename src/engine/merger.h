@@ -12,8 +12,10 @@
 
 namespace ckavg {
 
-/// Computes one chunk of a LowRank or of a Merge at a time. All the work is in float32 and in
-/// row-major order, and only `compute` rounds. Each thread has its own Merger.
+/// Computes output tensors whose operation is a LowRank or a Merge (see model/value.h), one chunk
+/// at a time. A chunk is a rectangular part of a tensor. All the work is in float32 and in
+/// row-major order, and `compute` rounds the result to the output's dtype as its last step.
+/// Each thread has its own Merger.
 class Merger {
  public:
   /// A callback that returns the bytes of an operand that is a Copy, a Sum or a Join.
@@ -28,11 +30,12 @@ class Merger {
         findings_(findings),
         evaluate_(std::move(evaluate)) {}
 
-  /// Returns the bytes of `chunk`, valid until the next call. `measure_values` must already have
-  /// measured the chunk's value.
+  /// Returns the bytes of `chunk`, which stay valid until `compute` is called again. Some methods
+  /// need a statistic of the whole tensor, such as its norm, so `measure_values` must run first.
   std::string_view compute(const Elements& chunk);
 
-  // The steps of `compute`, which measuring needs too. `out` has room for the elements of `box`.
+  // The steps of `compute`, which are public because the pass that computes whole-tensor statistics
+  // (measuring.h) uses them too. `out` has room for the elements of `box`.
 
   /// Writes the elements of any floating value to `out`. If `less` is not null, subtracts `less`
   /// element by element.

@@ -12,7 +12,8 @@
 
 namespace ckavg {
 
-/// Paths relative to the folder, classified by name.
+/// A folder's other files, as paths relative to the folder. A file's name decides which list it is
+/// in.
 struct SideFiles {
   std::vector<std::string> copied;
   std::vector<std::string> stale;  ///< Weights that a loader might take in place of the average.
@@ -33,12 +34,12 @@ SideFiles find_side_files(const std::filesystem::path& folder,
 CheckpointPtr open_side_weights(const std::filesystem::path& folder, const std::string& name,
                                 Diagnostics& diagnostics);
 
-/// Lays out a copy of a side file. A JSON file loses its byte-order mark, which Python's json
-/// module would reject.
+/// Returns a description of an output file that is a copy of `name`, and writes nothing. A JSON
+/// file loses its byte-order mark, which Python's json module would reject.
 OutputFile copy_side_file(const std::filesystem::path& folder, const std::string& name);
 
-/// Returns whether `name` is that of a file of model weights, in any framework's format, or of an
-/// index of such files.
+/// Returns whether `name` is that of a file of model weights, in any framework's format, or of a
+/// file that lists such files, as model.safetensors.index.json does.
 bool is_weight_file(std::string_view name);
 
 /// Returns a file's position in the publishing order, lowest first, for stores that cannot publish

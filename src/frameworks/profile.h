@@ -1,5 +1,6 @@
-// A profile says what one trainer's names, keys and files mean. docs/architecture.md shows how to
-// add one.
+// A profile describes the checkpoints of one training framework, such as fairseq or Lightning: how
+// their files are named, and under which keys they store weights, steps and metrics.
+// docs/architecture.md shows how to add a profile.
 #pragma once
 
 #include <filesystem>
@@ -53,13 +54,15 @@ struct Profile {
   std::string_view name;  ///< The value of "framework" in JSON output.
   bool (*recognises)(const Evidence&);
 
-  /// Adds to or corrects the facts that `conventional_facts` found.
+  /// Reads a checkpoint's step, epoch and metrics into the Facts. The Facts already hold what was
+  /// found under common keys such as "global_step", and this function may correct those values.
   void (*read)(const Evidence&, Facts&) = nullptr;
 
   /// The first rule that matches a name is used. Other names are parsed by their words and numbers.
   std::vector<NameRule> names;
 
-  /// The keys that may hold the weights. The first key that a checkpoint has is its model.
+  /// The keys that may hold the weights. They are tried in the order of this list, and the model
+  /// is under the first one that the checkpoint has.
   std::vector<std::string> model_keys;
 
   /// The key of a copy of the model, such as an EMA, that the trainer's loader prefers whenever it

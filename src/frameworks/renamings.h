@@ -1,5 +1,6 @@
-// How the names of a model in memory differ from those in its files. transformers renames many
-// tensors as it loads them, and an adapter has the names that the model had in memory.
+// How a model's tensor names in memory differ from those in its files. The transformers library
+// renames many tensors as it loads them. A LoRA adapter's file uses the names that the model had in
+// memory, so merging the adapter into the model's files needs these renamings.
 #pragma once
 
 #include <string>
@@ -12,8 +13,9 @@ namespace ckavg {
 /// "model.language_model.layers.0.mlp.gate.weight" both become "layers.0.mlp.gate.weight".
 std::string canonical_name(std::string_view name);
 
-/// Whether the first part of a name says which of a model's towers the tensor is in, and so cannot
-/// be a mere wrapper such as "bert".
+/// Whether `part`, the first component of a tensor's name, names one of several networks within a
+/// model, such as its vision encoder or its language model. Such a component must be kept when
+/// names are matched, unlike a wrapper around the whole model such as "bert".
 bool names_tower(std::string_view part);
 
 /// Whether the tensor is the matrix that turns tokens into vectors.

@@ -49,11 +49,13 @@ struct ElementRun {
   uint64_t count;
 };
 
-/// Returns the longest runs that make up a box of `shape`, in order. The inverse of `boxes_of_run`.
+/// Returns the longest runs that make up a box of `shape`, by ascending row-major position. The
+/// inverse of `boxes_of_run`.
 std::vector<ElementRun> runs_of_box(const Shape& shape, const Box& box);
 
-/// Cuts a box into smaller boxes of at most `most_elements` each. The cuts are consecutive when the
-/// box is stored contiguously in the given axis order.
+/// Cuts a box into smaller boxes of at most `most_elements` each. If the box is stored without
+/// gaps in the given axis order, then each smaller box is one range of that storage, and starts
+/// where the previous one ends.
 class BoxCutter {
  public:
   struct Cut {

@@ -17,7 +17,8 @@ namespace ckavg {
 /// vocabulary.
 bool differ_in_vocabulary(const std::string& name, const Shape& a, const Shape& b);
 
-/// Restricts the mean of each table to the rows that the inputs share.
+/// Handles embedding tables whose inputs have different vocabularies. A row is averaged only if it
+/// stands for a token in every input.
 class Vocabularies {
  public:
   /// `inputs` and `plan` must outlive this object.
@@ -29,9 +30,10 @@ class Vocabularies {
         missing_(options.missing),
         plan_(plan) {}
 
-  /// `mean` is the Sum of one tensor from each input, and `own` is the donor's. With --align, the
-  /// result is that mean in the rows that stand for a token in every input, and `own` in the rest.
-  /// With --missing mean, each other row is the mean of the inputs that have a token there.
+  /// `mean` is the average of one table from each input. `own` is that table in the donor, the
+  /// input that supplies whatever is not averaged. With --align, the result is `mean` in the rows
+  /// that stand for a token in every input, and `own` in the other rows. If --missing mean is given
+  /// as well, each of those other rows is instead the mean of the inputs that have a token there.
   /// Without --align the result is `mean`, with a warning if it mixes a token with a spare row.
   ValuePtr limit_to_shared_rows(const ValuePtr& mean, const Tensor& own);
 

@@ -35,7 +35,8 @@ struct Member {
 
   std::vector<std::string> copies;  ///< The names of other files with the very same weights.
 
-  /// Where each metric was read, for the metrics that came from outside the checkpoint.
+  /// Maps a metric's name to the log or table that it was read from. A metric that is stored in the
+  /// checkpoint itself has no entry.
   std::map<std::string, std::string> score_sources;
 
   /// The error, if the checkpoint cannot be read. The member keeps its position in the run, so that
@@ -50,8 +51,8 @@ struct Member {
   /// True if the preceding member is at the same point of training, but has different weights.
   bool is_disputed = false;
 
-  /// True if the file was modified after the run's newest checkpoint, perhaps by a second training
-  /// or by `cp`.
+  /// True if the file was modified later than the run's checkpoint with the highest step, perhaps
+  /// by a second training or by `cp`.
   bool is_written_late = false;
 
   [[nodiscard]] bool is_open() const { return facts.profile != nullptr || problem; }

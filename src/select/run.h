@@ -32,11 +32,17 @@ struct Run {
   /// How many checkpoints `members` omits for that reason.
   size_t unopened = 0;
 
-  std::vector<Member> unplaced;   ///< Checkpoints of the series whose position in it is unknown.
-  std::vector<Member> outsiders;  ///< Lone checkpoints that are not of the series.
+  std::vector<Member> unplaced;  ///< Checkpoints of the series whose position in it is unknown.
+
+  /// Checkpoints in the folder whose names are unlike those of the run's series, such as a
+  /// "teacher.pt" beside "epoch1.pt" and "epoch2.pt".
+  std::vector<Member> outsiders;
 
   Diagnostics diagnostics;
-  Diagnostics doubts;  ///< Warnings about the order, which do not apply to a choice by metric.
+
+  /// Warnings that the checkpoints may be in the wrong order. They are not shown if the checkpoints
+  /// are chosen by their scores, as with --best, since the order then does not matter.
+  Diagnostics doubts;
 
   std::filesystem::path root;  ///< The folder that the user named, which `folder` may be below.
 
@@ -46,7 +52,8 @@ struct Run {
   /// The metric names seen outside `Facts::metrics`, for a message that lists the choices.
   std::set<std::string> other_metrics;
 
-  /// The names of the skipped entries, indexed by the reason why they cannot affect the choice.
+  /// The names of the folder's files and subfolders that were skipped. Each key is the reason why
+  /// those names cannot affect which checkpoints are chosen.
   std::map<std::string, std::vector<std::string>> passed_over;
 
   void pass_over(const Member& member, const std::string& reason) {
@@ -57,8 +64,8 @@ struct Run {
   [[nodiscard]] Diagnostics findings() const;
 };
 
-/// Finds, opens and orders the checkpoints that `selection` may need. An empty selection opens all
-/// of them. `inputs` is one folder, or a list of checkpoints.
+/// Finds, opens and orders the checkpoints that `selection` may need. If no field of `selection` is
+/// set, opens every checkpoint. `inputs` is one folder, or a list of checkpoints.
 Run scan_run(const std::vector<std::filesystem::path>& inputs, const Selection& selection,
              CheckpointCache& cache);
 

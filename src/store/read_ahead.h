@@ -14,17 +14,19 @@ namespace ckavg {
 ///
 /// The task is a series of numbered steps, which threads start roughly in order. Steps are grouped
 /// into batches, each with one Fetch. Once a batch's steps are done, a later batch reuses its
-/// memory. While no source is slow, ReadAhead fetches nothing and takes no memory.
+/// memory. ReadAhead fetches only from input files whose reads have a long latency, as in a bucket
+/// or on a network filesystem (`Source::is_slow`). With no such file, it takes no memory.
 class ReadAhead {
  public:
-  /// A callback that appends the ranges that `step` will read. Calls are never concurrent.
+  /// A callback that appends the byte ranges of input files that `step` will read. ReadAhead never
+  /// calls it from two threads at once.
   using SpansOf = std::function<void(uint64_t step, std::vector<Span>&)>;
 
   ReadAhead(uint64_t steps, SpansOf spans_of, uint64_t buffer)
       : steps_(steps), spans_of_(std::move(spans_of)), buffer_(buffer) {}
   ~ReadAhead() { workers_.stop(); }
 
-  /// Calls `work`, which makes the step's reads. Each step is run at most once.
+  /// Calls `work`, which makes the step's reads. The caller must not run a step twice.
   template <typename Work>
   void run(uint64_t step, const Work& work) {
     enter(step);
@@ -56,7 +58,7 @@ class ReadAhead {
   std::mutex mutex_;
   std::list<Batch> batches_;
   uint64_t planned_ = 0;  // The steps before this one are in batches.
-  uint64_t held_ = 0;     // The total bytes of all batches.
+  uint64_t held_ = 0;     // The total bytes of the batches that are in memory now.
   std::chrono::nanoseconds delay_{};
   Workers workers_;
 };

@@ -27,8 +27,9 @@ std::string without_digits(std::string name) {
   return name;
 }
 
-// Returns whether the checkpoint's own files show when it is complete. A folder does so through the
-// file that its trainer writes last. A single file does so through its checksums, which come last.
+// Returns whether a checkpoint that opens without error must have been written completely. For a
+// folder, that holds if ckavg knows which file its trainer writes last. For a single file, it holds
+// if the format has checksums, as a zip does: they are stored at the file's end, after the data.
 bool is_provably_complete(const Location& path, const Profile& profile) {
   if (is_uploaded_folder(path)) return false;
   try {
@@ -103,8 +104,9 @@ bool WatchedRun::is_ready(const Member& member, const Profile& profile) {
     if (!file.on_disk || file.on_disk->files().versions() != now.files().versions()) {
       const bool is_new = !file.on_disk;
       record_change(file, std::move(now));
-      // Take a new checkpoint at once if possible. If the trainer keeps only as many as the window,
-      // waiting a poll could lose the oldest. An overwritten checkpoint has to wait, since the
+      // Take a new checkpoint at once if possible. If the trainer keeps only as many checkpoints as
+      // go into one average, it could delete the oldest of them before the next poll.
+      // An overwritten checkpoint has to wait, since the
       // evidence that it is complete may be left from the old version.
       if (is_new && is_provably_complete(member.path, profile)) try_to_open(member, profile, file);
     } else if (!now.files().empty() && !file.is_given_up) {
@@ -123,7 +125,8 @@ bool WatchedRun::is_ready(const Member& member, const Profile& profile) {
   return known->second.is_complete;
 }
 
-// A checkpoint stays ready while only its side files change, as when results are added to it.
+// A checkpoint stays ready as long as the files with its weights are unchanged. Other files may
+// change, as when an evaluation script writes its scores into the checkpoint's folder.
 void WatchedRun::record_change(File& file, CheckpointOnDisk now) {
   bool has_same_weights = false;
   try {

@@ -53,7 +53,8 @@ std::vector<Share> place_shares(const PartedFolder& folder, const std::vector<Sh
                                 size_t entry) {
   const size_t axes = ranks.front().at(entry).whole.size();
   std::vector<Share> shares;
-  std::vector<std::map<uint64_t, uint64_t>> starts(axes);  // For each axis, by coordinate.
+  // For each axis: maps a shard's number along that axis to the index at which the shard starts.
+  std::vector<std::map<uint64_t, uint64_t>> starts(axes);
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const Shape& extent = shares.emplace_back(folder.share_at({rank, entry})).box.extent;
     if (extent.size() != axes || ranks[rank].at(entry).whole != ranks.front().at(entry).whole) {
