@@ -186,6 +186,23 @@ bool same_contents(const Entry& a, const Entry& b) {
                             [](const Tensor& x, const Tensor& y) { return same_contents(x, y); });
 }
 
+std::vector<Span> spans_of_small_integer_tensors(std::span<const CheckpointPtr> inputs) {
+  std::vector<Span> spans;
+  if (inputs.size() < 2 || !Source::any_is_slow()) return spans;
+  for (const CheckpointPtr& input : inputs) {
+    for (const Entry& entry : input->entries) {
+      if (entry.role == Role::optimizer || entry.bytes() > kChunkBytes) continue;
+      for (const Tensor& part : entry.parts()) {
+        const Family family = family_of(part.dtype());
+        // Finding the spans of a lazily opened tensor would open its files.
+        if (family == Family::real || family == Family::complex || part.locate) continue;
+        add_spans(part, Box::whole(part.shape()), spans);
+      }
+    }
+  }
+  return spans;
+}
+
 std::vector<InputDistance> measure_distances(std::span<const Counterparts> tensors,
                                              size_t input_count, size_t reference,
                                              bool is_one_run) {

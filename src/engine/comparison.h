@@ -7,6 +7,7 @@
 
 #include "engine/reduction.h"
 #include "model/checkpoint.h"
+#include "store/fetch.h"
 
 namespace ckavg {
 
@@ -14,6 +15,11 @@ namespace ckavg {
 /// difference.
 bool same_contents(const Entry& a, const Entry& b);
 bool same_contents(const Tensor& a, const Tensor& b);
+
+/// Returns the byte ranges of the inputs' small integer and boolean tensors, such as batch norm's
+/// counters, for fetching together. Planning compares such tensors one by one, which would
+/// otherwise take a round trip to the server for each.
+std::vector<Span> spans_of_small_integer_tensors(std::span<const CheckpointPtr> inputs);
 
 /// How far one input's weights are from those of the other inputs.
 struct InputDistance {

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "engine/comparison.h"
 #include "frameworks/tensor_names.h"
 #include "frameworks/weights.h"
 #include "model/weight_keys.h"
@@ -370,6 +371,7 @@ std::string Plan::describe_corrections() const {
 Plan make_plan(std::span<const CheckpointPtr> inputs, size_t donor, const Recipe& recipe,
                std::shared_ptr<const Arithmetic> weights, AveragedSets sets,
                const std::vector<size_t>& oldest_first) {
+  const Fetch ahead(spans_of_small_integer_tensors(inputs));
   return Planner(inputs, donor, recipe, std::move(weights), sets, oldest_first).run();
 }
 

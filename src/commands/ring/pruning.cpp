@@ -50,7 +50,8 @@ class Links {
 
  private:
   void add(const Location& folder, bool goes_deeper) {
-    if (!is_folder(folder)) return;
+    // A bucket has no links, and searching one would take a request for each checkpoint.
+    if (store_of(folder).is_remote() || !is_folder(folder)) return;
     for (const Listed& item : store_of(folder).list(folder)) {
       if (!item.is_link && !(item.is_folder && goes_deeper)) continue;
       const Location path = folder / item.name;

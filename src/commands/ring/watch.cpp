@@ -110,12 +110,10 @@ class Watcher {
     for (size_t i = 0; i < run_.members.size(); ++i) {
       const Member& member = run_.members[i];
       shortlist_.push_back(i);
-      const bool is_outside =
-          member.step < selection_.since || (selection_.until && member.step > selection_.until);
-      if (is_outside || watched_.is_done(member)) continue;
+      if (!watched_.needs_average(member)) continue;
       is_busy = true;
       if (watched_.awaits_earlier_checkpoint(member) || !try_step(i)) break;
-      watched_.is_done(member) = true;
+      watched_.mark_done(member);
     }
     if (is_busy) {
       std::set<Position> present;

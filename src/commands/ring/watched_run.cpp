@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "base/fail.h"
 #include "base/text.h"
@@ -58,12 +59,60 @@ WatchedRun::WatchedRun(Location folder, const AverageOptions& options)
   };
 }
 
+// Scanning a remote run takes a request for each checkpoint. One recursive listing is enough to
+// show that nothing has changed, and that the last scan's result still holds.
 Run WatchedRun::poll() {
+  refresh_stores();
+  const std::optional<Snapshot> before = std::exchange(scanned_files_, std::nullopt);
+  std::optional<Snapshot> now = list_remote_run();
+  if (!now) return scan();
+  if (now != before || !is_settled()) scanned_ = scan();
+  scanned_files_ = std::move(now);
+  return scanned_;
+}
+
+// Returns every file of a remote run, or nullopt for a local run. Also returns nullopt for a
+// repository, whose checkpoints may be in other branches.
+std::optional<Snapshot> WatchedRun::list_remote_run() {
+  if (!store_of(folder_).is_remote() || is_too_large_to_list_ || !revisions_of(folder_).empty()) {
+    return std::nullopt;
+  }
+  try {
+    return snapshot_of(folder_);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::unsupported) throw;
+    is_too_large_to_list_ = true;
+    return std::nullopt;
+  }
+}
+
+// Returns false if a further scan could find something new although no file has changed, as when a
+// checkpoint must stay the same for one poll before it is taken. A checkpoint that is yet to be
+// averaged also calls for a scan, since its score may be in a log outside the run.
+bool WatchedRun::is_settled() const {
+  const auto is_decided = [](const auto& item) {
+    return item.second.is_complete || item.second.is_given_up;
+  };
+  const auto is_dealt_with = [&](const Member& member) {
+    const auto file = files_.find(member.path);
+    return file != files_.end() && file->second.is_complete && !needs_average(member);
+  };
+  return !is_changing_ && std::ranges::all_of(files_, is_decided) &&
+         std::ranges::all_of(scanned_.members, is_dealt_with);
+}
+
+bool WatchedRun::needs_average(const Member& member) const {
+  const Selection& selection = options_.selection;
+  const bool is_outside =
+      member.step < selection.since || (selection.until && member.step > selection.until);
+  return !is_outside && !files_.at(member.path).is_done;
+}
+
+Run WatchedRun::scan() {
   is_changing_ = false;
   being_written_.clear();
   unready_.clear();
   ++polls_;
-  refresh_stores();
   if (!is_folder(folder_)) return {};
   // Each checkpoint gets an average, so all are needed, and not only the newest few.
   Selection whole = options_.selection;

@@ -43,8 +43,9 @@ class WatchedRun {
 
   CheckpointOnDisk& on_disk_of(const Member& member) { return *files_.at(member.path).on_disk; }
 
-  /// Returns the flag, which the caller sets, that `member` needs no further average.
-  bool& is_done(const Member& member) { return files_.at(member.path).is_done; }
+  /// Whether `member` is within --since and --until, and has not been passed to `mark_done`.
+  [[nodiscard]] bool needs_average(const Member& member) const;
+  void mark_done(const Member& member) { files_.at(member.path).is_done = true; }
 
   /// Excludes a damaged checkpoint from later polls, until its files change.
   void leave_out(const Member& member, const std::string& damage);
@@ -70,6 +71,9 @@ class WatchedRun {
     int lacking_polls = 0;
   };
 
+  Run scan();
+  std::optional<Snapshot> list_remote_run();
+  [[nodiscard]] bool is_settled() const;
   bool is_ready(const Member& member, const Profile& profile);
   void record_change(File& file, CheckpointOnDisk now);
   void try_to_open(const Member& member, const Profile& profile, File& file);
@@ -85,6 +89,12 @@ class WatchedRun {
   std::vector<Location> unready_;
   int64_t polls_ = 0;
   bool is_changing_ = false;
+
+  // For a run in a bucket: the last scan's result, and all of the run's files just before that
+  // scan. The snapshot is empty if the scan failed.
+  Run scanned_;
+  std::optional<Snapshot> scanned_files_;
+  bool is_too_large_to_list_ = false;
 };
 
 }  // namespace ckavg
