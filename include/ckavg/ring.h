@@ -71,6 +71,10 @@ struct WatchOptions {
   /// Like `on_warning`, but with the code. Also called for notes, including the warnings that
   /// `RunOptions::allow` demoted.
   std::function<void(const Diagnostic&)> on_diagnostic;
+
+  /// The most bytes of a remote run's weights to keep in $TMPDIR, so that each checkpoint is
+  /// downloaded only once. The default is half of the free space there, and 0 keeps nothing.
+  std::optional<uint64_t> cache;
 };
 
 /// Polls `run`, the folder in which a trainer is saving checkpoints, and saves an average for each

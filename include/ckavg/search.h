@@ -76,6 +76,10 @@ struct SearchOptions {
   /// weights as a safetensors file of `total` bytes, in pieces. The pieces come in any order and on
   /// any thread, but one at a time. The scorer is then called with an empty path.
   std::function<void(uint64_t offset, std::string_view bytes, uint64_t total)> take_candidate;
+
+  /// The most bytes of remote inputs to keep in $TMPDIR, so that each is downloaded only once. The
+  /// default is half of the free space there, and 0 keeps nothing.
+  std::optional<uint64_t> cache;
 };
 
 struct SearchResult {

@@ -4,10 +4,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 
 #include "ckavg/options.h"
 
 namespace ckavg {
+
+class DownloadCache;
 
 struct Context {
   /// The memory budget for reading ahead and uploading, in bytes.
@@ -17,12 +20,16 @@ struct Context {
   /// Set during cleanup. Cleanup cannot be interrupted, so its requests are retried only a few
   /// times if a server does not answer.
   bool is_tidying_up = false;
+
+  /// If set, the remote files that are opened keep their downloads in this cache.
+  std::shared_ptr<DownloadCache> downloads;
+
   static Context for_tidying_up() { return {.is_tidying_up = true}; }
 };
 
-/// Returns this thread's context. Code that starts a thread passes `buffer` on, but gives the new
-/// thread a different `should_stop`, since the user's callback may be called only on the user's
-/// thread.
+/// Returns this thread's context. Code that starts a thread passes `buffer` and `downloads` on, but
+/// gives the new thread a different `should_stop`, since the user's callback may be called only on
+/// the user's thread.
 const Context& current_context();
 
 /// Sets this thread's context, and restores the previous one on destruction.

@@ -49,7 +49,8 @@ SearchOptions read_search_options(const Arguments& arguments, const fs::path& ou
       .scorer_name = scorer_name(arguments),
       .average = read_average_options(arguments, console),
       .jobs = arguments.integer("jobs").value_or(1),
-      .keep_optimizer = arguments.has("keep-optimizer")};
+      .keep_optimizer = arguments.has("keep-optimizer"),
+      .cache = read_cache_size(arguments)};
   if (const std::optional<std::string> range = arguments.text("range")) {
     const std::vector<double> ends = read_numbers("range", *range);
     if (ends.size() != 2 || options.strategy != Strategy::mix) {
@@ -238,7 +239,7 @@ Command search_command() {
             selection_group(),
             content_group(),
             merge_group(),
-            run_group({})},
+            run_group({kCacheOption})},
        .examples =
            "  ckavg search runs/bert -o best --maximize -- python evaluate.py {}\n"
            "  ckavg search base tuned -o best --strategy mix --align --maximize -- ./score.sh {}\n"

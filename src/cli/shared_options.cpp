@@ -194,6 +194,12 @@ Selection read_selection(const Arguments& arguments) {
   return selection;
 }
 
+std::optional<uint64_t> read_cache_size(const Arguments& arguments) {
+  const std::optional<std::string> text = arguments.text("cache");
+  if (!text) return std::nullopt;
+  return *text == "0" ? 0 : read_size("cache", *text);
+}
+
 RunOptions read_run_options(const Arguments& arguments, Console& console) {
   const std::optional<int64_t> threads = arguments.integer("threads");
   if (threads && (*threads < 1 || *threads > 1024)) {

@@ -19,6 +19,10 @@ constexpr Option kBufferOption = {
 /// The value of `option`, which is numbers with commas between them.
 std::vector<double> read_numbers(std::string_view option, const std::string& list);
 
+constexpr Option kCacheOption = {
+    "cache", "SIZE", "Disk space for keeping downloads, or 0 (default: half of what is free)"};
+std::optional<uint64_t> read_cache_size(const Arguments& arguments);
+
 constexpr Option kSeedOption = {"seed", "N", "Decides which elements DARE drops (default: 0)"};
 constexpr Option kPartOption = {"part", "I/N",
                                 "Write share I, from 0, of a folder, for commit to publish"};

@@ -22,7 +22,8 @@ WatchOptions read_watch_options(const Arguments& arguments, Console& console) {
                    .running = arguments.text("running").value_or(""),
                    .suffix = arguments.text("suffix").value_or("")},
           .poll_seconds = arguments.seconds("poll").value_or(2),
-          .idle_exit_seconds = arguments.seconds("idle-exit")};
+          .idle_exit_seconds = arguments.seconds("idle-exit"),
+          .cache = read_cache_size(arguments)};
 }
 
 void run_watch(const Arguments& arguments, Console& console) {
@@ -69,7 +70,7 @@ Command watch_command() {
                                    "Stop once the run has not changed for this long"},
                                   {"poll", "SECONDS", "How often to look (default: 2)"}}),
                       selection_group(), content_group(), merge_group(), output_group({}),
-                      run_group({})},
+                      run_group({kCacheOption})},
            .examples =
                "  ckavg watch checkpoints --save-dir averages --window 5 --max-checkpoints-kept 2\n"
                "  ckavg watch checkpoints --save-dir averages --window 5 -- ./evaluate.sh {}\n",

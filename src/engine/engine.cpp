@@ -12,6 +12,7 @@
 #include "engine/scan.h"
 #include "engine/schedule.h"
 #include "os/parallel.h"
+#include "store/download_cache.h"
 #include "store/hashing_sink.h"
 #include "store/read_ahead.h"
 
@@ -124,6 +125,7 @@ class Engine {
     uint64_t chunks = 0;
     if (const auto* record = std::get_if<RecordPtr>(&range.content)) {
       verifier_.expect(**record);
+      (*record)->source->expect_copy((*record)->offset, (*record)->size);
       chunks = ((*record)->size + chunk_bytes_ - 1) / chunk_bytes_;
       // Reusing the CRC saves a pass. With --no-verify, a damaged record then still fails its CRC
       // in the output.
@@ -136,6 +138,7 @@ class Engine {
       for_each_read(elements, [&](const Read& read) { verifier_.expect(read.tensor, read.box); });
       if (size_of(range.content) > chunk_bytes_ && has_transposed_source(elements)) {
         job.chunk_bytes = band_bytes();
+        if (size_of(range.content) > job.chunk_bytes) cache_transposed_sources(elements, rereads_);
       }
       chunks = cut_elements(elements, job.chunk_bytes).count();
     }
@@ -296,6 +299,7 @@ class Engine {
   const RunOptions& options_;
   uint64_t chunk_bytes_;
   uint64_t buffer_;  // The share of --buffer that is for reading ahead.
+  DownloadCache rereads_{DownloadCache::Keeps::only_rereads, std::nullopt};
   Verifier verifier_;
   FactorCache factors_;
   Findings findings_;

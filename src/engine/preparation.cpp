@@ -30,6 +30,17 @@ bool has_transposed_source(const Elements& elements) {
   return is_any;
 }
 
+void cache_transposed_sources(const Elements& elements, DownloadCache& cache) {
+  for_each_read(elements, [&](const Read& read) {
+    if (!is_transposed(read)) return;
+    for (const Piece& near : read.tensor.pieces_near(read.box)) {
+      if (!overlap(near.box, read.box)) continue;
+      const Record& record = *read.tensor.located(near).record;
+      record.source->expect_rereads(record.offset, record.size, cache);
+    }
+  });
+}
+
 void complete(Layout& layout) {
   std::vector<std::vector<std::pair<const Tensor*, Box>>> unopened;  // By input.
   for (OutputFile& file : layout.files) {

@@ -13,4 +13,9 @@ void complete(Layout& layout);
 /// transposed tensor does. Each chunk then needs small reads from all over that tensor.
 bool has_transposed_source(const Elements& elements);
 
+/// Has each remote tensor that `elements` reads transposed keep its download in `cache`. Every
+/// chunk of the output needs bytes from all over such a tensor, and would otherwise download all of
+/// it.
+void cache_transposed_sources(const Elements& elements, DownloadCache& cache);
+
 }  // namespace ckavg

@@ -49,7 +49,8 @@ void parallel_for(uint64_t count, unsigned threads,
   uint64_t failed_index = count;
   std::atomic<bool> is_given_up = false;
   const Context inherited = {.buffer = current_context().buffer,
-                             .should_stop = [&] { return is_given_up.load(); }};
+                             .should_stop = [&] { return is_given_up.load(); },
+                             .downloads = current_context().downloads};
 
   const auto work = [&](unsigned thread) {
     const ContextScope scope(inherited);

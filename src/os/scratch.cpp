@@ -1,6 +1,7 @@
 #include "os/scratch.h"
 
 #include <cerrno>
+#include <filesystem>
 #include <utility>
 
 #include "base/fail.h"
@@ -21,6 +22,12 @@ uint64_t Scratch::reserve(uint64_t size) {
     if (!file_) fail_system("make scratch space in", folder_, errno);
   }
   return std::exchange(size_, checked_add(size_, size));
+}
+
+uint64_t Scratch::free_space() const {
+  std::error_code error;
+  const std::filesystem::space_info space = std::filesystem::space(folder_, error);
+  return error ? 0 : space.available;
 }
 
 void Scratch::read(uint64_t offset, std::span<char> out) const {

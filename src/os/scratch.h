@@ -20,6 +20,9 @@ class Scratch {
   /// file.
   uint64_t reserve(uint64_t size);
 
+  /// Returns the free bytes on the file's disk, or 0 if that cannot be found out.
+  [[nodiscard]] uint64_t free_space() const;
+
   void read(uint64_t offset, std::span<char> out) const;
   void write(uint64_t offset, std::string_view bytes) const;
 

@@ -16,6 +16,7 @@
 namespace ckavg {
 
 class Block;
+class DownloadCache;
 
 /// Bytes that are read by position, from any number of threads.
 class Source {
@@ -59,6 +60,15 @@ class Source {
   /// Whether a read costs as much as all the bytes before it, unless it follows the previous read.
   /// That is so for compressed data.
   [[nodiscard]] virtual bool is_sequential() const { return false; }
+
+  // The next two methods are hints for a remote file's cache. Do not call them during any read.
+
+  /// Says that a range will be read several times. A file that has no cache yet uses `cache`.
+  virtual void expect_rereads(uint64_t /*offset*/, uint64_t /*size*/,
+                              DownloadCache& /*cache*/) const {}
+
+  /// Says that a range will be read only in order to copy it to an output.
+  virtual void expect_copy(uint64_t /*offset*/, uint64_t /*size*/) const {}
 
  protected:
   void set_delay(std::chrono::nanoseconds delay) const;

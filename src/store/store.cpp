@@ -88,6 +88,12 @@ StoreScope::StoreScope(const RunOptions& options)
   refresh_stores();
 }
 
+Context caching_in(std::shared_ptr<DownloadCache> cache) {
+  Context context = current_context();
+  context.downloads = std::move(cache);
+  return context;
+}
+
 void mount(const std::string& scheme, Store* store) {
   const std::scoped_lock lock(mounts_mutex);
   mounts.erase(scheme);

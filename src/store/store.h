@@ -175,6 +175,9 @@ class StoreScope {
   ContextScope context_;
 };
 
+/// Returns a copy of this thread's context, in which remote files keep their downloads in `cache`.
+Context caching_in(std::shared_ptr<DownloadCache> cache);
+
 /// Makes `store` serve the locations that start with `scheme` and "://". A null `store` unmounts
 /// the scheme.
 void mount(const std::string& scheme, Store* store);

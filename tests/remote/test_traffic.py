@@ -8,8 +8,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from checkpoints import assert_mean, load, save
-from command import CKAVG, ckavg, wait_until
+import ckavg as package
+from buckets import each_service
+from checkpoints import assert_mean, fairseq_state, load, save
+from command import CKAVG, ckavg, snapshot, wait_until
 
 
 def put_folders(bucket, run, length):
@@ -81,3 +83,85 @@ def test_small_integer_tensors_are_fetched_together(bucket, proxy):
         return len(proxy.requests)
 
     assert requests_with(300) <= requests_with(30) + 10
+
+
+WEIGHT_BYTES = 4 << 20
+
+
+def write_run(count):
+    """Each checkpoint has 4 MiB of weights, and twice as much of the optimizer's state."""
+    start = torch.randn(1024, 1024)
+    for step in range(1, count + 1):
+        moments = {"exp_avg": torch.rand(1024, 1024), "exp_avg_sq": torch.rand(1024, 1024)}
+        state = fairseq_state(step, step)
+        state["model"] = {"w": start + 0.01 * torch.randn_like(start)}
+        state["last_optimizer_state"] = {"state": {0: moments}, "param_groups": []}
+        save(f"run/checkpoint{step}.pt", state)
+
+
+def search(run, output, *options):
+    """Each candidate scores more than the one before, so the widest window wins."""
+    scorer = ["sh", "-c", 'echo >> "$0" && wc -l < "$0"', f"{output}.calls", "{}"]
+    ckavg("search", run, "-o", output, "--maximize", "--drop-optimizer", *options, "--", *scorer)
+
+
+@each_service
+def test_a_search_downloads_each_input_once(bucket, proxy):
+    write_run(4)
+    search("run", "local.pt")
+    url, downloaded = bucket.upload("run"), {}
+    for cache in "1GB", "9MiB", "0":
+        proxy.body_sizes.clear()
+        search(url, f"{cache}.pt", "--cache", cache)
+        downloaded[cache] = sum(proxy.body_sizes) / WEIGHT_BYTES
+        assert snapshot(f"{cache}.pt") == snapshot("local.pt")
+    assert 4 <= downloaded["1GB"] <= 4 * 1.1
+    assert downloaded["1GB"] + 2 < downloaded["9MiB"] < downloaded["0"] - 2
+
+
+def test_a_search_needs_no_room_for_its_cache(bucket, monkeypatch):
+    write_run(2)
+    search("run", "local.pt")
+    monkeypatch.setenv("TMPDIR", "missing")
+    search(bucket.upload("run"), "out.pt", "--cache", "1GB")
+    assert snapshot("out.pt") == snapshot("local.pt")
+
+
+def test_a_search_never_takes_a_replaced_input_from_its_cache(bucket):
+    write_run(2)
+    url = bucket.upload("run")
+    old = [load(f"run/checkpoint{step}.pt") for step in (2, 1)]
+    new = {**old[0], "model": {"w": old[0]["model"]["w"] + 0.01}}
+
+    def score(path):
+        bucket.upload(save("run/checkpoint2.pt", new))
+        return 1
+
+    # With one candidate, nothing is being read while the scorer runs.
+    result = package.search(url, "out.pt", score=score, maximize=True, max_evals=1)
+    assert len(result.trials) == 1 and torch.equal(load("out.pt")["model"]["w"], new["model"]["w"])
+
+
+@each_service
+def test_watch_downloads_each_checkpoint_once_with_room_for_one_window(bucket, proxy):
+    write_run(6)
+    options = ["--window", 3, "--poll", 0.01, "--idle-exit", 0]
+    ckavg("watch", "run", "--save-dir", "local", *options)
+    url = bucket.upload("run")
+    proxy.body_sizes.clear()
+    ckavg("watch", url, "--save-dir", "out", "--cache", "14MiB", *options)
+    assert sum(proxy.body_sizes) <= 1.1 * 6 * 3 * WEIGHT_BYTES
+    for step in range(1, 7):
+        name = f"averaged_checkpoint{step}_{step}.pt"
+        assert snapshot(f"out/{name}") == snapshot(f"local/{name}")
+
+
+def test_a_transposed_tensor_is_downloaded_once(bucket, proxy):
+    first = torch.randn(2048, 2048)
+    models = [{"w": first}, {"w": (first + 0.01).t().contiguous().t()}]
+    urls = [bucket.upload(save(f"{i}.pt", model)) for i, model in enumerate(models)]
+    proxy.body_sizes.clear()
+    ckavg(*urls, "-o", "out.pt", "--buffer", "12MiB", "--threads", 2)
+    assert_mean(load("out.pt"), models)
+    # Measuring the inputs' distance reads a row, which is spread over half of the transposed file.
+    assert sum(proxy.body_sizes) <= 2.6 * first.nbytes

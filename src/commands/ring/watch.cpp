@@ -11,6 +11,7 @@
 #include "commands/ring/save_folder.h"
 #include "commands/ring/watched_run.h"
 #include "engine/engine.h"
+#include "store/download_cache.h"
 #include "store/files.h"
 
 namespace ckavg {
@@ -34,7 +35,9 @@ class Watcher {
                 [&] {
                   fail(ErrorKind::io, "another ckavg is using {}", quote(ring.save_dir.native()));
                 }),
-        watched_(run, ring.average) {}
+        watched_(run, ring.average),
+        downloads_(
+            std::make_shared<DownloadCache>(DownloadCache::Keeps::all_but_copies, options.cache)) {}
 
   void run() {
     announce_missed_averages();
@@ -168,8 +171,11 @@ class Watcher {
     std::optional<AverageResult> result;
     candidates_ = {newest};
     try {
+      const ContextScope scope(caching_in(downloads_));
       if (is_new(run_.members[newest])) result = take_step(newest);
     } catch (const Error& error) {
+      // The error may come from bytes that were damaged on the way, which must not be used again.
+      drop_downloads_except({});
       folder_.file().roll_back();
       if (is_no_fault_of_the_file(error)) throw;
       if (is_caused_by_bad_input(error)) return false;
@@ -179,6 +185,17 @@ class Watcher {
     }
     if (result) announce(*result);
     return true;
+  }
+
+  // Makes room in the cache for the next checkpoint. A TensorFlow checkpoint's path is only the
+  // prefix of its files' names, which is why a dot may follow.
+  void drop_downloads_except(std::span<const size_t> members) {
+    downloads_->keep_only([&](const std::string& url) {
+      return std::ranges::any_of(members, [&](size_t i) {
+        const std::string& path = run_.members[i].path.native();
+        return url == path || url.starts_with(path + '/') || url.starts_with(path + '.');
+      });
+    });
   }
 
   AverageResult take_step(size_t index) {
@@ -226,6 +243,7 @@ class Watcher {
       check_window(entered, chosen.size(), ring_.window, found);
     }
     step.choice.diagnostics.add(found);
+    drop_downloads_except(chosen);
     AverageResult result = folder_.save_average(step);
     // A checkpoint that is not among the best now never will be.
     if (selection_.best && !selection_.until_best && selection_.min_gap == 0) shortlist_ = chosen;
@@ -385,6 +403,7 @@ class Watcher {
   const Selection& selection_;
   SaveFolder folder_;
   WatchedRun watched_;
+  std::shared_ptr<DownloadCache> downloads_;
   Run run_;
   bool has_reached_run_ = false;
   bool was_cut_off_ = false;

@@ -53,9 +53,11 @@ class PipelineRun {
 
   template <typename Task>
   auto in_background(Task task) {
-    return std::async(std::launch::async, [this, task = std::move(task)] {
-      const ContextScope scope(
-          {.buffer = options_.buffer, .should_stop = [this] { return is_stopping_.load(); }});
+    return std::async(std::launch::async, [this, task = std::move(task),
+                                           downloads = current_context().downloads] {
+      const ContextScope scope({.buffer = options_.buffer,
+                                .should_stop = [this] { return is_stopping_.load(); },
+                                .downloads = downloads});
       return task();
     });
   }

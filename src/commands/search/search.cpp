@@ -13,6 +13,7 @@
 #include "commands/search/pipeline.h"
 #include "commands/search/pool.h"
 #include "commands/search/score_store.h"
+#include "store/download_cache.h"
 #include "store/files.h"
 #include "store/local/local_store.h"
 
@@ -56,6 +57,8 @@ class Search {
       fail(ErrorKind::usage, "--strategy mix takes two checkpoints, and not {}", pool_.size());
     }
     store_of(output_).recover(output_);
+    const ContextScope scope(caching_in(
+        std::make_shared<DownloadCache>(DownloadCache::Keeps::everything, options_.cache)));
     check_by_dry_run();
     constexpr int64_t kUsualMixes = 13;
     const auto budget = static_cast<size_t>(

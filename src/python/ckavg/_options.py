@@ -111,6 +111,7 @@ class SearchOptions(SharedOptions, total=False):
     scores: Optional[PathLike]
     scorer_name: Optional[str]
     plot: Optional[PathLike]
+    cache: Size
 
 
 class MergeOptions(TypedDict, total=False):

@@ -4,9 +4,11 @@
 #include <array>
 
 #include "base/checksum.h"
+#include "base/context.h"
 #include "base/fail.h"
 #include "base/pattern.h"
 #include "base/text.h"
+#include "store/download_cache.h"
 #include "store/fetch.h"
 #include "store/http/url.h"
 
@@ -53,6 +55,7 @@ class RemoteFile final : public Source {
     // The nominal latency only has to be long enough for ReadAhead to use its whole buffer.
     set_delay(std::chrono::seconds(1));
     verify(0, head_);
+    if (const std::shared_ptr<DownloadCache>& cache = current_context().downloads) use(*cache);
     if (resource_->is_immutable() || resource_->pins_version()) return;
     etag_ = first.header("etag");
     date_ = first.header("last-modified");
@@ -67,13 +70,48 @@ class RemoteFile final : public Source {
     if (size() > 0 && !resource_->is_immutable()) request(0, {&byte, 1});
   }
 
+  void expect_rereads(uint64_t offset, uint64_t size, DownloadCache& cache) const override {
+    if (!keeps_) use(cache);
+    if (keeps_ == Keeps::only_rereads) exceptions_.add(offset, size);
+  }
+
+  void expect_copy(uint64_t offset, uint64_t size) const override {
+    if (keeps_ == Keeps::all_but_copies) exceptions_.add(offset, size);
+  }
+
  private:
+  using Keeps = DownloadCache::Keeps;
+
+  void use(DownloadCache& cache) const {
+    keeps_ = cache.keeps();
+    cached_ = cache.find(label(), version());
+  }
+
   void read_within_bounds(uint64_t offset, std::span<char> out) const override {
     uint64_t done = offset < head_.size() ? head_.copy(out.data(), out.size(), offset) : 0;
     for (; done < out.size(); done += kLargestRead) {
       const std::span<char> piece = out.subspan(done, std::min(kLargestRead, out.size() - done));
-      request(offset + done, piece);
+      if (const std::shared_ptr<CachedFile> cached = cached_.lock()) {
+        read_through(*cached, offset + done, piece);
+      } else {
+        request(offset + done, piece);
+      }
       verify(offset + done, {piece.data(), piece.size()});
+    }
+  }
+
+  // Downloads what `cached` lacks. Two gaps that are close together take one request.
+  void read_through(CachedFile& cached, uint64_t offset, std::span<char> out) const {
+    std::vector<Span> missing;
+    for (const auto& [start, size, is_cached] : cached.read(offset, out)) {
+      if (!is_cached) missing.push_back({this, start, size});
+    }
+    for (const Span& span : join_spans(std::move(missing))) {
+      request(span.offset, out.subspan(span.offset - offset, span.size));
+      for (const auto& [start, size, is_exception] : exceptions_.split(span.offset, span.size)) {
+        const bool is_kept = is_exception == (keeps_ == Keeps::only_rereads);
+        if (is_kept) cached.store(start, {&out[start - offset], size});
+      }
     }
   }
 
@@ -152,6 +190,11 @@ class RemoteFile final : public Source {
   std::string etag_;
   std::string date_;
   mutable ChecksumLedger ledger_;
+
+  mutable std::optional<Keeps> keeps_;  // Empty if the file has no cache.
+  mutable std::weak_ptr<CachedFile> cached_;
+  // Under `only_rereads` the ranges to keep, and otherwise the ranges not to keep.
+  mutable ByteRanges exceptions_;
 };
 
 }  // namespace
