@@ -25,7 +25,7 @@ constexpr double kFarAwayFactor = 10;
 
 AxisOrder stored_order(const Tensor& tensor) {
   const AxisOrder usual = row_major(tensor.shape().size());
-  return tensor.pieces().empty() ? usual : tensor.pieces().front().packing().value_or(usual);
+  return tensor.has_pieces() ? tensor.first_piece().packing().value_or(usual) : usual;
 }
 
 // Sets an element to 0 in every input if the element is not finite in some input, or is huge in all

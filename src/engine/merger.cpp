@@ -128,7 +128,7 @@ void Merger::repair(const Elements& chunk, std::span<float> numbers) {
     if (!has_nan || std::ranges::none_of(own, [](float x) { return std::isnan(x); })) return;
     is_explained = true;
     findings_.add(Findings::Kind::not_a_number, value,
-                  read.tensor.pieces().front().record->source->label());
+                  read.tensor.first_piece().record->source->label());
   });
   if (!is_explained && !are_infinities_shared) findings_.add(Findings::Kind::not_finite, value);
 }

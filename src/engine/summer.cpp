@@ -125,7 +125,7 @@ void Summer::recompute(const Chunk& chunk, std::span<const size_t> suspects, std
       sums[i].add(numbers[suspects[i]], how.factors[term]);
     if (std::ranges::any_of(suspects, [&](size_t i) { return std::isnan(numbers[i]); })) {
       findings_.add(Findings::Kind::not_a_number, value,
-                    source.pieces().front().record->source->label());
+                    source.first_piece().record->source->label());
     }
   }
 

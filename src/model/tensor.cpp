@@ -33,6 +33,15 @@ Tensor::Tensor(std::string_view name, DType dtype, Shape shape, std::vector<Piec
   check_tiling(name);
 }
 
+Tensor Tensor::with_computed_pieces(std::string_view name, DType dtype, const Shape& shape,
+                                    PieceFinder find_pieces) {
+  Tensor tensor(name, dtype, shape, find_pieces(Box::whole(shape)));
+  if (tensor.pieces_.size() < 2) return tensor;
+  tensor.pieces_ = std::vector{tensor.pieces_.front()};
+  tensor.find_pieces_ = std::make_shared<const PieceFinder>(std::move(find_pieces));
+  return tensor;
+}
+
 Tensor Tensor::bytes_of(const RecordPtr& record) {
   const Shape shape = {record->size};
   return {record->name, DType::uint8, shape, {Piece::packed(record, Box::whole(shape))}};
@@ -98,13 +107,24 @@ void Tensor::check_tiling(std::string_view name) const {
   }
 }
 
-std::span<const Piece> Tensor::pieces_near(const Box& box) const {
-  if (longest_piece_ == 0) return pieces_;
+// Computed pieces come in the same order as stored ones, because the ring's state holds a digest of
+// the pieces in that order.
+Pieces Tensor::pieces() const {
+  if (!find_pieces_) return Pieces(std::span(pieces_));
+  std::vector<Piece> all = (*find_pieces_)(Box::whole(shape_));
+  std::ranges::stable_sort(all, {},
+                           [&](const Piece& piece) { return piece.box.origin[cut_axis_]; });
+  return Pieces(std::move(all));
+}
+
+Pieces Tensor::pieces_near(const Box& box) const {
+  if (find_pieces_) return Pieces((*find_pieces_)(box));
+  if (longest_piece_ == 0) return Pieces(std::span(pieces_));
   const uint64_t start = box.origin[cut_axis_];
   const auto origin = [&](const Piece& piece) { return piece.box.origin[cut_axis_]; };
-  return {
+  return Pieces(std::span(
       std::ranges::lower_bound(pieces_, start - std::min(start, longest_piece_ - 1), {}, origin),
-      std::ranges::lower_bound(pieces_, start + box.extent[cut_axis_], {}, origin)};
+      std::ranges::lower_bound(pieces_, start + box.extent[cut_axis_], {}, origin)));
 }
 
 std::string Tensor::identity() const {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
+#include <ranges>
 #include <span>
 #include <string>
 #include <string_view>
@@ -28,6 +30,21 @@ struct Piece {
   [[nodiscard]] std::optional<AxisOrder> packing() const;
 };
 
+/// Some of a tensor's pieces. Must not outlive the tensor.
+class Pieces : public std::ranges::view_interface<Pieces> {
+ public:
+  explicit Pieces(std::span<const Piece> stored) : pieces_(stored) {}
+  explicit Pieces(std::vector<Piece> computed)
+      : owned_(std::make_shared<const std::vector<Piece>>(std::move(computed))), pieces_(*owned_) {}
+
+  [[nodiscard]] auto begin() const { return pieces_.begin(); }
+  [[nodiscard]] auto end() const { return pieces_.end(); }
+
+ private:
+  std::shared_ptr<const std::vector<Piece>> owned_;
+  std::span<const Piece> pieces_;
+};
+
 /// A tensor's dtype, shape and location in storage. Holds none of the elements.
 class Tensor {
  public:
@@ -35,22 +52,34 @@ class Tensor {
   /// in errors.
   Tensor(std::string_view name, DType dtype, Shape shape, std::vector<Piece> pieces);
 
+  /// Computes every piece that overlaps a box, and perhaps others.
+  using PieceFinder = std::function<std::vector<Piece>(const Box&)>;
+
+  /// Returns a tensor that computes its pieces when they are needed, and does not store them. A
+  /// tensor that is split among a thousand ranks then takes no more memory than any other. The
+  /// pieces are checked once, as by the constructor.
+  static Tensor with_computed_pieces(std::string_view name, DType dtype, const Shape& shape,
+                                     PieceFinder find_pieces);
+
   /// Returns a view of `record` as a flat tensor of bytes.
   static Tensor bytes_of(const RecordPtr& record);
 
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] uint64_t bytes() const { return volume(shape_) * size_of(dtype_); }
-  [[nodiscard]] const std::vector<Piece>& pieces() const { return pieces_; }
+  [[nodiscard]] Pieces pieces() const;
+
+  /// A tensor with no elements may have no pieces.
+  [[nodiscard]] bool has_pieces() const { return !pieces_.empty(); }
+  [[nodiscard]] const Piece& first_piece() const { return pieces_.front(); }
 
   /// Whether the elements are compressed, and so are cheap to read only front to back.
   [[nodiscard]] bool is_sequential() const {
     return !pieces_.empty() && pieces_.front().record->source->is_sequential();
   }
 
-  /// Returns a span of the pieces that includes every piece that overlaps `box`, and perhaps
-  /// others.
-  [[nodiscard]] std::span<const Piece> pieces_near(const Box& box) const;
+  /// Returns every piece that overlaps `box`, and perhaps others.
+  [[nodiscard]] Pieces pieces_near(const Box& box) const;
 
   /// Returns a key that is equal for two tensors exactly when they are tied: the same view of the
   /// same bytes.
@@ -78,7 +107,10 @@ class Tensor {
 
   DType dtype_;
   Shape shape_;
-  std::vector<Piece> pieces_;  // Sorted by where they start along `cut_axis_`.
+  // Sorted by where they start along `cut_axis_`. If `find_pieces_` is set, only the first piece,
+  // from which the others follow.
+  std::vector<Piece> pieces_;
+  std::shared_ptr<const PieceFinder> find_pieces_;
   size_t cut_axis_ = 0;
   uint64_t longest_piece_ = 0;  // The largest extent of a piece along `cut_axis_`.
 };

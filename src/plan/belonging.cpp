@@ -42,8 +42,7 @@ void check_ties(std::span<const CheckpointPtr> inputs, const std::vector<Mean>& 
     for (const Mean& mean : means) {
       const Tensor& tensor = *mean.tensors[tied];
       if (tensor.bytes() == 0) continue;
-      const Mean* twin =
-          by_record.emplace(tensor.pieces().front().record.get(), &mean).first->second;
+      const Mean* twin = by_record.emplace(tensor.first_piece().record.get(), &mean).first->second;
       if (twin == &mean || twin->tensors[tied]->identity() != tensor.identity()) continue;
       for (size_t other = 0; other < inputs.size(); ++other) {
         if (same_contents(*twin->tensors[other], *mean.tensors[other])) continue;

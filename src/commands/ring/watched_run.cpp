@@ -41,8 +41,8 @@ bool is_provably_complete(const Location& path, const Profile& profile) {
     }
     return std::ranges::all_of(checkpoint->entries, [](const Entry& entry) {
       const Tensor* tensor = entry.tensor();
-      return tensor != nullptr && !tensor->pieces().empty() &&
-             tensor->pieces().front().record->crc != Crc::none;
+      return tensor != nullptr && tensor->has_pieces() &&
+             tensor->first_piece().record->crc != Crc::none;
     });
   } catch (const Error& error) {
     if (is_no_fault_of_the_file(error)) throw;

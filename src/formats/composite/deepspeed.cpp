@@ -19,6 +19,7 @@
 #include "base/text.h"
 #include "formats/composite/flat_vectors.h"
 #include "formats/composite/layouts.h"
+#include "formats/composite/without_placeholders.h"
 #include "formats/open.h"
 #include "formats/torch/torch_file.h"
 #include "store/fetch.h"
@@ -180,9 +181,14 @@ class ModelReader {
                                 const pytorch::PickleCallback& on_pickle) const {
     const bool is_optimizer = kind == "optim";
     const SourcePtr file = open_input(folder_.path / name);
+    const Scope scope = is_optimizer ? Scope::whole : folder_.scope();
+    const auto open_file = [file, scope, on_pickle] {
+      return pytorch::open_rank_file(file, scope, on_pickle);
+    };
+    // Only the first rank's file, whose pickle is examined, has to list the module's tensors.
+    const bool is_repeated = !is_optimizer && !on_pickle;
     return {.name = name,
-            .checkpoint = pytorch::open_rank_file(
-                file, is_optimizer ? Scope::whole : folder_.scope(), on_pickle),
+            .checkpoint = is_repeated ? without_placeholders(open_file, "module.") : open_file(),
             .use = is_optimizer ? FolderPart::Use::optimizer : FolderPart::Use::model,
             .file = file};
   }
@@ -224,12 +230,14 @@ class ModelReader {
   void add_parameter(const Parameter& parameter, const std::vector<Share>& shares) {
     const DType dtype =
         shares.empty() ? DType::float32 : folder_.entry(shares.front().stored).tensor()->dtype();
-    if (tensors_.contains(parameter.name)) {
-      fail(ErrorKind::corrupt, "{} lists {} twice", quote(folder_.path.native()),
-           quote(parameter.name));
-    }
-    tensors_[parameter.name] =
-        folder_.add_tensor(prefix_ + parameter.name, dtype, parameter.shape, shares);
+    name_parameter(parameter,
+                   folder_.add_tensor(prefix_ + parameter.name, dtype, parameter.shape, shares));
+  }
+
+  void name_parameter(const Parameter& parameter, size_t tensor) {
+    if (tensors_.emplace(parameter.name, tensor).second) return;
+    fail(ErrorKind::corrupt, "{} lists {} twice", quote(folder_.path.native()),
+         quote(parameter.name));
   }
 
   void add_stage_2_masters() {
@@ -252,20 +260,6 @@ class ModelReader {
     }
   }
 
-  // Takes the next piece of `parameter` from each rank's vectors. The last pieces are padded.
-  void add_stage_3_parameter(const Parameter& parameter, std::vector<FlatVectors>& ranks) {
-    const uint64_t size = volume(parameter.shape);
-    const uint64_t piece = checked_add(size, ranks.size() - 1) / ranks.size();
-    std::vector<Share> shares;
-    for (uint64_t start = 0; FlatVectors& vectors : ranks) {
-      const uint64_t count = std::min(piece, size - start);
-      vectors.take(parameter.shape, start, count, shares);
-      vectors.skip(piece - count);
-      start += count;
-    }
-    add_parameter(parameter, shares);
-  }
-
   void add_stage_3_masters() {
     std::vector<FlatVectors> ranks;
     for (const RankFile& file : optimizers_) {
@@ -276,10 +270,19 @@ class ModelReader {
         vectors.append(*stored);
       }
     }
+    EqualPieces pieces{.ranks = std::make_shared<const std::vector<FlatVectors>>(ranks)};
     for (const std::vector<Parameter>& group : listing_.groups) {
-      for (const Parameter& parameter : group) add_stage_3_parameter(parameter, ranks);
+      for (const Parameter& parameter : group) {
+        pieces.shape = parameter.shape;
+        name_parameter(parameter, folder_.add_partitioned_tensor(prefix_ + parameter.name,
+                                                                 parameter.shape, pieces));
+        pieces.offset = checked_add(pieces.offset, pieces.piece_size());
+      }
     }
-    for (const FlatVectors& vectors : ranks) vectors.check_leftover(0);
+    for (FlatVectors& vectors : ranks) {
+      vectors.skip(pieces.offset);
+      vectors.check_leftover(0);
+    }
   }
 
   void add_frozen_fragments() {
@@ -289,7 +292,10 @@ class ModelReader {
         ranks.emplace_back(folder_).append(
             required(file, "frozen_param_fragments." + parameter.name));
       }
-      add_stage_3_parameter(parameter, ranks);
+      const EqualPieces pieces{
+          .ranks = std::make_shared<const std::vector<FlatVectors>>(std::move(ranks)),
+          .shape = parameter.shape};
+      add_parameter(parameter, pieces(Box::whole(parameter.shape)));
     }
   }
 

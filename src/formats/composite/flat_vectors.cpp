@@ -51,4 +51,26 @@ void FlatVectors::fail_to_fit(std::string_view how) const {
        quote(folder_->path.native()), how);
 }
 
+uint64_t EqualPieces::piece_size() const {
+  return checked_add(volume(shape), ranks->size() - 1) / ranks->size();
+}
+
+std::vector<PartedFolder::Share> EqualPieces::operator()(const Box& box) const {
+  std::vector<PartedFolder::Share> shares;
+  if (volume(box.extent) == 0) return shares;
+  uint64_t first = 0;
+  uint64_t last = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    first = (first * shape[axis]) + box.origin[axis];
+    last = (last * shape[axis]) + box.origin[axis] + box.extent[axis] - 1;
+  }
+  const uint64_t piece = piece_size();
+  for (uint64_t rank = first / piece; rank <= last / piece; ++rank) {
+    FlatVectors vectors = ranks->at(rank);
+    vectors.skip(offset);
+    vectors.take(shape, rank * piece, std::min(piece, volume(shape) - (rank * piece)), shares);
+  }
+  return shares;
+}
+
 }  // namespace ckavg

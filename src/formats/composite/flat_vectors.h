@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "formats/composite/parted_folder.h"
@@ -39,6 +40,21 @@ class FlatVectors {
   size_t current_ = 0;
   uint64_t offset_ = 0;  // Within the current vector.
   uint64_t left_ = 0;
+};
+
+/// Describes by arithmetic a tensor that is flattened and cut into equal pieces, one for each rank,
+/// as at ZeRO's stage 3. The last pieces are padded. Each rank has its piece at the same offset in
+/// its own vectors.
+struct EqualPieces {
+  std::shared_ptr<const std::vector<FlatVectors>> ranks;  ///< Each is at the start of its vectors.
+  Shape shape;
+  uint64_t offset = 0;
+
+  /// The number of elements in each piece, with the padding.
+  [[nodiscard]] uint64_t piece_size() const;
+
+  /// Returns the shares of each rank whose piece lies between the first and last elements of `box`.
+  [[nodiscard]] std::vector<PartedFolder::Share> operator()(const Box& box) const;
 };
 
 }  // namespace ckavg

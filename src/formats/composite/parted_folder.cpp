@@ -22,8 +22,8 @@ namespace {
 const Source* any_source_of(const Checkpoint& part) {
   for (const Entry& entry : part.entries) {
     const Tensor* tensor = entry.tensor();
-    if (tensor == nullptr || tensor->bytes() == 0 || tensor->pieces().empty()) continue;
-    if (const RecordPtr& record = tensor->pieces().front().record) return record->source.get();
+    if (tensor == nullptr || tensor->bytes() == 0 || !tensor->has_pieces()) continue;
+    if (const RecordPtr& record = tensor->first_piece().record) return record->source.get();
   }
   return nullptr;
 }
@@ -90,7 +90,7 @@ Piece PartedFolder::piece_for(const Share& share, DType dtype, const Shape& shap
          quote(part(share.stored.part).path.native()), quote(entry(share.stored).name),
          name_of(stored.dtype()), name_of(dtype));
   }
-  Piece piece = stored.pieces().front();
+  Piece piece = stored.first_piece();
   piece.box = share.box;
   if (stored.shape().size() != 1) return piece;
   const uint64_t step = piece.strides.front();
@@ -100,15 +100,38 @@ Piece PartedFolder::piece_for(const Share& share, DType dtype, const Shape& shap
   return piece;
 }
 
-size_t PartedFolder::add_tensor(const std::string& name, DType dtype, const Shape& shape,
-                                std::span<const Share> shares) {
+std::vector<Piece> PartedFolder::pieces_for(std::span<const Share> shares, DType dtype,
+                                            const Shape& shape) const {
   std::vector<Piece> pieces;
   for (const Share& share : shares) {
     if (volume(share.box.extent) > 0) pieces.push_back(piece_for(share, dtype, shape));
   }
+  return pieces;
+}
+
+size_t PartedFolder::add_tensor(const std::string& name, DType dtype, const Shape& shape,
+                                std::span<const Share> shares) {
+  std::vector<Piece> pieces = pieces_for(shares, dtype, shape);
   entries.push_back({name, in_file(path.native(),
                                    [&] { return Tensor(name, dtype, shape, std::move(pieces)); })});
   for (const Share& share : shares) add_copy(entries.size() - 1, share);
+  return entries.size() - 1;
+}
+
+size_t PartedFolder::add_partitioned_tensor(const std::string& name, const Shape& shape,
+                                            const ShareFinder& find_shares) {
+  const std::vector<Share> shares = find_shares(Box::whole(shape));
+  if (shares.empty()) return add_tensor(name, DType::float32, shape, shares);
+  const DType dtype = dense(shares.front().stored).dtype();
+  const auto find_pieces = [this, dtype, shape, find_shares](const Box& box) {
+    return pieces_for(find_shares(box), dtype, shape);
+  };
+  entries.push_back({name, in_file(path.native(), [&] {
+                       return Tensor::with_computed_pieces(name, dtype, shape, find_pieces);
+                     })});
+  for (const Share& share : shares) ignore(share.stored);
+  is_sharded_ = true;
+  partitioned_.emplace_back(entries.size() - 1, find_shares);
   return entries.size() - 1;
 }
 

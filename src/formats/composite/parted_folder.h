@@ -79,6 +79,14 @@ class PartedFolder final : public Checkpoint {
   size_t add_tensor(const std::string& name, DType dtype, const Shape& shape,
                     std::span<const Share> shares);
 
+  /// Computes every share of a tensor that overlaps a box, and perhaps others.
+  using ShareFinder = std::function<std::vector<Share>(const Box&)>;
+
+  /// Like `add_tensor`, for a tensor with too many shares to store. The folder's entry for the
+  /// tensor must not be used after the folder is destroyed.
+  size_t add_partitioned_tensor(const std::string& name, const Shape& shape,
+                                const ShareFinder& find_shares);
+
   /// Adds `name` as a second name for the model tensor with index `tensor`.
   void add_tie(const std::string& name, size_t tensor);
 
@@ -124,27 +132,34 @@ class PartedFolder final : public Checkpoint {
     std::vector<std::pair<size_t, Share>> shares;
   };
 
+  using ValueSources = std::vector<std::vector<ValueSource>>;  // For each entry of each part.
+
   // Caches each mean after its cast to a stored dtype. Tied tensors get the same cast, and so stay
   // tied.
   using Casts = std::map<std::pair<const Value*, DType>, ValuePtr>;
 
   [[nodiscard]] const Tensor& dense(Stored stored) const;
   [[nodiscard]] Piece piece_for(const Share& share, DType dtype, const Shape& shape) const;
+  [[nodiscard]] std::vector<Piece> pieces_for(std::span<const Share> shares, DType dtype,
+                                              const Shape& shape) const;
   void take_side_files();
   void take_leftovers(size_t number);
   void check_in_place() const;
 
   [[nodiscard]] bool has_narrow_copy_of_mean(const Changes& changes) const;
   void check_changes(const Changes& changes) const;
-  [[nodiscard]] std::vector<ValuePtr> values_of(size_t number, const Changes& changes,
-                                                Casts& casts) const;
-  [[nodiscard]] ValuePtr join_shares(Stored stored, const Changes& changes, Casts& casts) const;
+  [[nodiscard]] ValueSources all_value_sources() const;
+  [[nodiscard]] std::vector<ValuePtr> values_of(size_t number, std::span<const ValueSource> sources,
+                                                const Changes& changes, Casts& casts) const;
+  [[nodiscard]] ValuePtr join_shares(Stored stored, const ValueSource& source,
+                                     const Changes& changes, Casts& casts) const;
   void add_to_layout(const FolderPart& part, const Changes& changes, Layout& layout) const;
 
   Scope scope_;
   Opening opening_;
   std::vector<FolderPart> parts_;
-  std::vector<std::vector<ValueSource>> value_sources_;  // For each entry of each part.
+  ValueSources value_sources_;  // Without the shares of `partitioned_`.
+  std::vector<std::pair<size_t, ShareFinder>> partitioned_;  // Each with its index in `entries`.
   std::vector<std::string> kept_;
   std::map<std::string, std::string> replaced_;
   SideFiles others_;

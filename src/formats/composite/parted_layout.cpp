@@ -58,11 +58,12 @@ void PartedFolder::check_changes(const Changes& changes) const {
 
 // Builds the value of a stored tensor that holds shares of the model's tensors. Padding, and the
 // shares of tensors that are not averaged, keep their bytes.
-ValuePtr PartedFolder::join_shares(Stored stored, const Changes& changes, Casts& casts) const {
+ValuePtr PartedFolder::join_shares(Stored stored, const ValueSource& source, const Changes& changes,
+                                   Casts& casts) const {
   const Tensor& old = dense(stored);
   const std::string& name = entry(stored).name;
   std::vector<Join::Block> means;
-  for (const auto& [tensor, share] : value_sources_[stored.part][stored.entry].shares) {
+  for (const auto& [tensor, share] : source.shares) {
     const ValuePtr& mean = changes.values[tensor];
     if (!mean) continue;
     ValuePtr& cast = casts[{mean.get(), old.dtype()}];
@@ -90,12 +91,24 @@ ValuePtr PartedFolder::join_shares(Stored stored, const Changes& changes, Casts&
   return Value::joined(name, old.dtype(), old.shape(), std::move(join));
 }
 
-std::vector<ValuePtr> PartedFolder::values_of(size_t number, const Changes& changes,
-                                              Casts& casts) const {
+PartedFolder::ValueSources PartedFolder::all_value_sources() const {
+  ValueSources sources = value_sources_;
+  for (const auto& [tensor, find_shares] : partitioned_) {
+    for (Share& share : find_shares(Box::whole(entries[tensor].tensor()->shape()))) {
+      const Stored stored = share.stored;
+      sources[stored.part][stored.entry].shares.emplace_back(tensor, std::move(share));
+    }
+  }
+  return sources;
+}
+
+std::vector<ValuePtr> PartedFolder::values_of(size_t number, std::span<const ValueSource> sources,
+                                              const Changes& changes, Casts& casts) const {
   std::vector<ValuePtr> values;
-  for (const ValueSource& source : value_sources_[number]) {
+  for (const ValueSource& source : sources) {
     ValuePtr value = source.entry ? changes.values[*source.entry] : nullptr;
-    if (!source.shares.empty()) value = join_shares({number, values.size()}, changes, casts);
+    if (!source.shares.empty())
+      value = join_shares({number, values.size()}, source, changes, casts);
     values.push_back(std::move(value));
   }
   return values;
@@ -118,11 +131,12 @@ Layout PartedFolder::lay_out(const Changes& changes) const {
   Layout layout;
   SideFiles left_out = others_;
   Casts casts;
+  const ValueSources sources = all_value_sources();
   for (size_t number = 0; number < parts_.size(); ++number) {
     const FolderPart& part = parts_[number];
     if (changes.drop_optimizer && part.use >= FolderPart::Use::resuming) continue;
     if (changes.drops(part.key)) continue;
-    const std::vector<ValuePtr> values = values_of(number, changes, casts);
+    const std::vector<ValuePtr> values = values_of(number, sources[number], changes, casts);
     // A trainer would resume from the donor's weights, and never see the average.
     if (part.use == FolderPart::Use::resuming &&
         std::ranges::count(values, nullptr) == std::ssize(values)) {

@@ -20,7 +20,7 @@ Piece read_chunk(const SourcePtr& file, const Item& item, const Blob& blob) {
     fail(ErrorKind::unsupported, "a chunk of {} is a lazily conjugated or negated view",
          quote(item.name));
   }
-  Piece piece = chunk.pieces().front();
+  Piece piece = chunk.first_piece();
   piece.box.origin = blob.box.origin;
   // Every chunk's record is called "data/0" in its zip, so name the record after the tensor.
   Record record = *piece.record;

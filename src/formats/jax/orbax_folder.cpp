@@ -79,7 +79,7 @@ std::optional<int64_t> stored_step(std::span<const Entry> entries) {
         family_of(tensor->dtype()) != Family::integer ||
         !(name.ends_with(".step") || name.ends_with(".step.value")))
       continue;
-    const Record& record = *tensor->pieces().front().record;
+    const Record& record = *tensor->first_piece().record;
     std::string bytes = record.source->read(record.offset, size_of(tensor->dtype()));
     bytes.resize(sizeof(int64_t));
     return ByteReader(bytes, "the step").read<int64_t>();

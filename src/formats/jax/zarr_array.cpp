@@ -24,8 +24,7 @@ bool suits_grid(const ValuePtr& value, const Shape& cell) {
   for (size_t axis = 0; axis < cell.size(); ++axis)
     suits = suits && value->shape[axis] % cell[axis] == 0;
   for_each_read(Elements::whole(value), [&](const Read& read) {
-    suits =
-        suits && (!read.tensor.is_sequential() || read.tensor.pieces().front().box.extent == cell);
+    suits = suits && (!read.tensor.is_sequential() || read.tensor.first_piece().box.extent == cell);
   });
   return suits;
 }

@@ -204,7 +204,7 @@ class Bundle final : public Checkpoint {
     if (!step_ && counter != nullptr && counter->shape().empty() &&
         family_of(counter->dtype()) == Family::integer) {
       int64_t step = 0;
-      counter->pieces().front().record->read().copy(reinterpret_cast<char*>(&step), sizeof step);
+      counter->first_piece().record->read().copy(reinterpret_cast<char*>(&step), sizeof step);
       step_ = step;
     }
     metadata.state = std::make_shared<const Json>(step_ ? Json{{kGlobalStep, *step_}} : Json());

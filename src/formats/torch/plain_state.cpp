@@ -66,7 +66,7 @@ class Converter {
   [[nodiscard]] Json scalar_value(Id id) const {
     const std::optional<Tensor> tensor = decode_dense(graph_, archive_, id, "a scalar");
     if (!tensor || volume(tensor->shape()) != 1 || tensor->negated) return {};
-    const Piece& piece = tensor->pieces().front();
+    const Piece& piece = tensor->first_piece();
     if (piece.record->size > 4096) return {};
     const Span span{piece.record->source.get(), piece.record->offset + piece.offset,
                     tensor->bytes()};

@@ -128,7 +128,7 @@ class Rewriter {
     }
     for (const Detached& tensor : detached_) {
       const Tensor& old = *entries_[tensor.entry].tensor();
-      const Piece& piece = old.pieces().front();
+      const Piece& piece = old.first_piece();
       const ValuePtr& value = changes_.values[tensor.entry];
       const std::optional<AxisOrder> packing = piece.packing();
       Elements elements = Elements::whole(value);
@@ -146,7 +146,7 @@ class Rewriter {
   }
 
   [[nodiscard]] std::string_view storage_key(const Detached& tensor) const {
-    return keys_.at(entries_[tensor.entry].tensor()->pieces().front().record.get());
+    return keys_.at(entries_[tensor.entry].tensor()->first_piece().record.get());
   }
 
   Id tensor_on_own_storage(Id old, const Elements& elements) {

@@ -21,7 +21,7 @@ bool has_placeholder_data(const Archive& archive, std::span<const Entry> entries
   bool filled = false;
   for (const Entry& entry : entries) {
     for (const Tensor& part : entry.parts()) {
-      const Record& storage = *part.pieces().front().record;
+      const Record& storage = *part.first_piece().record;
       if (storage.crc != Crc::none) return false;
       filled = filled || storage.size > 0;
     }
