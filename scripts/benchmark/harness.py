@@ -138,8 +138,9 @@ def write_limit_plan(runs_file: Path, output: Path) -> Path:
             len(inputs),
         ]
         ends[name] = ends.get(name, 0) + size
-        for path, offset in inputs:
-            fields += [numbers.setdefault(runs_file.parent / path, len(numbers)), offset]
+        for path, offset, *stored in inputs:
+            number = numbers.setdefault(runs_file.parent / path, len(numbers))
+            fields += [number, offset, *(stored or [0])]
         lines.append(" ".join(map(str, fields)))
     plan = runs_file.with_name("limit-plan.txt")
     plan.write_text("\n".join([str(len(numbers)), *map(str, numbers), *lines]))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import far_away
+import in_memory
 import merges
 from harness import (
     TOOLS,
@@ -71,6 +72,8 @@ WORKLOADS = {
         "trainers",
         ("--format", "safetensors"),
     ),
+    "orbax": Workload("orbax_workload.py", "48:2048:2048", 5, (("Orbax script", "script"),), "jax"),
+    "orbax-chunk": Workload("orbax_workload.py", "1:16384:16384", 2, environment="jax"),
     "small": Workload("torch_workload.py", "transformer:128:2:1000", 5, TORCH_PEERS),
 }
 
@@ -218,6 +221,23 @@ def run_watch(options: argparse.Namespace) -> None:
     print_table("Catching up", race(contenders, options.runs))
 
 
+def run_python(options: argparse.Namespace) -> None:
+    inputs = WORKLOADS["fairseq"].make(options.folder / "fairseq")
+    in_memory.run(
+        "The mean of ten", ["ckavg.load", "torch.load, mmap"], inputs, options.runs, options.touch
+    )
+    inputs = Workload("torch_workload.py", "blocks:10:25000000", 2).make(
+        options.folder / "gigabyte"
+    )
+    in_memory.run(
+        "A model of 954 MiB",
+        ["ckavg.average_into", "ckavg.iter_weights"],
+        inputs,
+        options.runs,
+        options.touch,
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument(
@@ -230,6 +250,7 @@ def main() -> None:
             *(f"merge-{name}" for name in merges.MERGES),
             "balance",
             "watch",
+            "python",
         ],
         help="default: fairseq",
     )
@@ -274,6 +295,8 @@ def main() -> None:
                 not options.no_peers,
                 options.touch,
             )
+        elif name == "python":
+            run_python(options)
         elif name == "watch":
             run_watch(options)
         else:

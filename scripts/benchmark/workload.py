@@ -11,9 +11,11 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Union
 
 # Bytes that an average must move: their size, the output file, and each input file and offset.
-Run = tuple[int, str, Sequence[tuple[str, int]]]
+# An input that is compressed with zstd has its stored size as a third field.
+Run = tuple[int, str, Sequence[Union[tuple[str, int], tuple[str, int, int]]]]
 
 
 def record(folder: Path, inputs: Sequence[str], runs: Sequence[Run] = ()) -> None:
