@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from ckavg._average import to_result
@@ -41,6 +42,15 @@ def _read_array(stream: WeightStream, info: TensorInfo) -> Any:
     return array
 
 
+def _ties_of(stream: WeightStream) -> dict[str, list[str]]:
+    """Maps each name to the later names that are tied to it."""
+    ties: dict[str, list[str]] = {info.name: [] for info in stream.tensors}
+    for info in stream.tensors:
+        if info.tied_to is not None:
+            ties[info.tied_to].append(info.name)
+    return ties
+
+
 def iter_weights(
     inputs: PathLike | Iterable[PathLike], **options: Unpack[AverageOptions]
 ) -> Iterator[tuple[str, Any]]:
@@ -51,13 +61,11 @@ def iter_weights(
     """
     with stream_weights(inputs, options) as stream:
         _check_dtypes(stream)
-        names: dict[str, list[str]] = {}
-        for info in stream.tensors:
-            names.setdefault(info.tied_to or info.name, []).append(info.name)
+        ties = _ties_of(stream)
         for info in stream.tensors:
             if info.tied_to is None:
                 array = _read_array(stream, info)
-                yield from ((name, array) for name in names[info.name])
+                yield from ((name, array) for name in [info.name, *ties[info.name]])
                 del array  # Or else it would live on while the next one is read.
         to_result(stream.finish())
 
@@ -68,13 +76,15 @@ def load(path: PathLike | Iterable[PathLike], **options: Unpack[InputOptions]) -
     Nothing is unpickled or written. NumPy has no bfloat16, so that becomes float32, which holds it
     exactly. Options are the flags of `ckavg average`, such as last=5 or key="ema".
     """
-    with stream_weights(path, options) as stream:
+    # A tied name gets an array of its own. Another thread copies it, so the stream need not wait.
+    with stream_weights(path, options) as stream, ThreadPoolExecutor(1) as copier:
         _check_dtypes(stream)
-        arrays: dict[str, Any] = {}
+        ties = _ties_of(stream)
+        arrays, copies = {}, {}
         for info in stream.tensors:
             if info.tied_to is None:
-                arrays[info.name] = _read_array(stream, info)
-            else:
-                arrays[info.name] = arrays[info.tied_to].copy()
+                array = arrays[info.name] = _read_array(stream, info)
+                copies.update({name: copier.submit(array.copy) for name in ties[info.name]})
         to_result(stream.finish())
-    return arrays
+    arrays.update({name: copy.result() for name, copy in copies.items()})
+    return {info.name: arrays[info.name] for info in stream.tensors}
