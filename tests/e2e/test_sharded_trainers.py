@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -291,3 +292,23 @@ def test_masters_that_cannot_be_matched_name_the_loaders_option(master, options)
     assert codes(result) == ["master-weights"] and "--no-load-optim" in result["warnings"][0]
     assert_same(read_distributed("out")["optimizer.state.fp32_param.w"], master(3))
     assert not codes(ckavg("run", "--last", 3, "-o", "out", "--drop-optimizer", *options))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_stage_3_on_random_world_sizes_and_shapes(seed):
+    """Some ranks hold nothing of a tensor, and a chunk may span many ranks or a part of one."""
+    rng = random.Random(seed)
+    shapes = [[rng.randint(1, 9) for _ in range(rng.randint(0, 4))] for _ in range(6)]
+    start = {f"w{i}": torch.randn(shape) for i, shape in enumerate([*shapes, (257, 300)])}
+    models = [{name: t + torch.randn_like(t) / 100 for name, t in start.items()} for _ in range(2)]
+    ranks = rng.randint(2, 9)
+    tags = [
+        write_zero(models[0], "a/global_step2", 3, ranks),
+        write_zero(models[1], "a/global_step1", 3, rng.randint(1, 30)),
+    ]
+    ckavg(*tags, "-o", "out")
+    assert_mean(read_zero("out"), models)
+    last = load(f"out/zero_pp_rank_{ranks - 1}_mp_rank_00_model_states.pt")
+    assert {name: t.numel() for name, t in last["module"].items()} == dict.fromkeys(start, 0)
+    ckavg(*tags[::-1], "-o", "out.safetensors")
+    assert_mean(load_file("out.safetensors"), models[::-1])

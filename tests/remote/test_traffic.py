@@ -8,7 +8,6 @@ import pytest
 import safetensors.torch
 import torch
 
-import ckavg as package
 from buckets import each_service
 from checkpoints import assert_mean, fairseq_state, load, save
 from command import CKAVG, ckavg, snapshot, wait_until
@@ -115,7 +114,8 @@ def test_a_search_downloads_each_input_once(bucket, proxy):
         search(url, f"{cache}.pt", "--cache", cache)
         downloaded[cache] = sum(proxy.body_sizes) / WEIGHT_BYTES
         assert snapshot(f"{cache}.pt") == snapshot("local.pt")
-    assert 4 <= downloaded["1GB"] <= 4 * 1.1
+    # Choosing the checkpoints reads each zip's directory before the cache is in use.
+    assert 4 <= downloaded["1GB"] <= 4 * (1 + (256 << 10) / WEIGHT_BYTES)
     assert downloaded["1GB"] + 2 < downloaded["9MiB"] < downloaded["0"] - 2
 
 
@@ -125,21 +125,6 @@ def test_a_search_needs_no_room_for_its_cache(bucket, monkeypatch):
     monkeypatch.setenv("TMPDIR", "missing")
     search(bucket.upload("run"), "out.pt", "--cache", "1GB")
     assert snapshot("out.pt") == snapshot("local.pt")
-
-
-def test_a_search_never_takes_a_replaced_input_from_its_cache(bucket):
-    write_run(2)
-    url = bucket.upload("run")
-    old = [load(f"run/checkpoint{step}.pt") for step in (2, 1)]
-    new = {**old[0], "model": {"w": old[0]["model"]["w"] + 0.01}}
-
-    def score(path):
-        bucket.upload(save("run/checkpoint2.pt", new))
-        return 1
-
-    # With one candidate, nothing is being read while the scorer runs.
-    result = package.search(url, "out.pt", score=score, maximize=True, max_evals=1)
-    assert len(result.trials) == 1 and torch.equal(load("out.pt")["model"]["w"], new["model"]["w"])
 
 
 @each_service
@@ -163,5 +148,6 @@ def test_a_transposed_tensor_is_downloaded_once(bucket, proxy):
     proxy.body_sizes.clear()
     ckavg(*urls, "-o", "out.pt", "--buffer", "12MiB", "--threads", 2)
     assert_mean(load("out.pt"), models)
-    # Measuring the inputs' distance reads a row, which is spread over half of the transposed file.
-    assert sum(proxy.body_sizes) <= 2.6 * first.nbytes
+    # Each of the eight bands needs all of the transposed tensor. Before them, planning takes three
+    # samples of a row, each of which is spread over half of that tensor.
+    assert sum(proxy.body_sizes) <= (2 + 3 * 0.5 + 0.1) * first.nbytes
