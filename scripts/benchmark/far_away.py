@@ -109,6 +109,21 @@ def run_minio(inputs: list[Path], runs: int, threads: int) -> None:
         print_traffic(direct, endpoint, bytes_of_weights(inputs))
 
 
+def run_search(inputs: list[Path], runs: int, threads: int) -> None:
+    """Ten windows, with a scorer that takes no time."""
+    folder = inputs[0].parent / "out-search"
+    with bucket_with(inputs) as (endpoint, _):
+        flags = f"--maximize --drop-optimizer --no-fsync --quiet --threads {threads}".split()
+        command: list[str | Path] = [TOOLS / "ckavg", "search", "s3://bench", "-o", folder / "a.pt"]
+        scorer = ["--", "sh", "-c", "date +%N", "{}"]
+        cached = Contender("ckavg search", [*command, *flags, *scorer], folder)
+        uncached = Contender("with --cache 0", [*command, *flags, "--cache=0", *scorer], folder)
+        print_table(
+            "A search in MinIO", over_the_first(race([cached, uncached], runs)), "Over the first"
+        )
+        print_traffic(cached, endpoint, bytes_of_weights(inputs))
+
+
 def run_gcs(inputs: list[Path], runs: int, threads: int) -> None:
     """The tests' stand-in is slow, so this shows the bytes and the memory, and not the speed."""
     from gcs_stand_in import GcsStandIn

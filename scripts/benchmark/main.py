@@ -99,10 +99,18 @@ SERIES = {
         )
         for ranks in (25, 125, 250)
     },
+    "ranks": {
+        f"{ranks:,} ranks, to {target}": Workload(
+            "ranks_workload.py", f"{ranks}:700", 5, flags=("--dry-run", "--format", form)
+        )
+        for ranks in (128, 1024)
+        for form, target in (("safetensors", "safetensors"), ("same", "ZeRO's files"))
+    },
 }
 FAR_AWAY = {
     "waiting": (far_away.run_waiting, WORKLOADS["fairseq"], "fairseq"),
     "minio": (far_away.run_minio, WORKLOADS["fairseq"], "fairseq"),
+    "search": (far_away.run_search, WORKLOADS["fairseq"], "fairseq"),
     "gcs": (far_away.run_gcs, WORKLOADS["fairseq"], "fairseq"),
     "distant": (
         far_away.run_distant,
