@@ -22,6 +22,7 @@ from buckets import Bucket
 from command import CKAVG, ckavg, codes, refused, run, snapshot
 from conformance import check, read, write
 from contract import check_contract, check_replacing, check_ring
+from pytrees import write_orbax
 from replacing import at_request
 
 URL = "gs://bucket/in.safetensors"
@@ -324,3 +325,16 @@ def test_an_input_that_is_replaced_by_one_of_its_size_is_never_mixed(gcs):
         gcs, 1, replace, lambda each: not (each.headers["Range"] or "bytes=0").startswith("bytes=0")
     )
     assert "changed while" in refused(URL, "-o", "out", kind="io")
+
+
+@pytest.mark.parametrize("unfinished", [10, 40])
+def test_an_orbax_step_without_its_commit_file_is_passed_over(gcs, unfinished):
+    """On Google's storage Orbax writes each step under its final name, and then commits it."""
+    for step in 10, 20, 30, 40:
+        write_orbax({"params": {"w": torch.full((4, 4), float(step))}}, f"run/{step}")
+    Path(f"run/{unfinished}/commit_success.txt").unlink()
+    result = ckavg(gcs.upload("run"), "--last", 3, "-o", "out.safetensors", "--strict")
+    steps = [step for step in (40, 30, 20, 10) if step != unfinished]
+    assert [item["step"] for item in result["inputs"]] == steps
+    (mean,) = load_file("out.safetensors").values()
+    assert mean.unique().tolist() == [sum(steps) / 3]

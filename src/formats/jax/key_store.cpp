@@ -10,6 +10,19 @@ namespace {
 // Data files of this size can be shared out among the machines of --part.
 constexpr uint64_t kDataFileBytes = uint64_t{256} << 20U;
 
+class DerivedSource final : public Source {
+ public:
+  DerivedSource(std::string label, std::string bytes, Version version)
+      : Source(std::move(label), bytes.size(), std::move(version)), bytes_(std::move(bytes)) {}
+
+ private:
+  void read_within_bounds(uint64_t offset, std::span<char> out) const override {
+    bytes_.copy(out.data(), out.size(), offset);
+  }
+
+  std::string bytes_;
+};
+
 void append(OutputFile& file, const KeyedContent& value) {
   file.ranges.push_back({file.size, value.content});
   file.size = checked_add(file.size, size_of(value.content));
@@ -51,6 +64,12 @@ std::vector<OutputFile> lay_out_database(const std::vector<ArrayContents>& array
 
 }  // namespace
 
+SourcePtr source_derived_from(const Source& origin, std::string label, std::string bytes) {
+  Version version = origin.version();
+  version.hash.clear();  // Two checkpoints with different weights can have equal manifests.
+  return std::make_shared<DerivedSource>(std::move(label), std::move(bytes), std::move(version));
+}
+
 KeyStore::KeyStore(std::filesystem::path folder, bool is_ocdbt) : folder_(std::move(folder)) {
   if (!is_ocdbt) return;
   const std::string manifest = whole_record(open(ocdbt::kManifestFile))->read();
@@ -75,7 +94,8 @@ RecordPtr KeyStore::find(const std::string& key) {
   const auto found = table_->find(key);
   if (found == table_->end()) return nullptr;
   const auto& [file, offset, size, bytes] = found->second;
-  const SourcePtr source = file ? open(*file) : source_from_bytes(folder_, bytes);
+  const SourcePtr source =
+      file ? open(*file) : source_derived_from(*open(ocdbt::kManifestFile), folder_, bytes);
   source->check_range(offset, size);
   return std::make_shared<Record>(Record{source, key, offset, size});
 }

@@ -23,6 +23,11 @@ struct KeyedContent {
 /// All the values of one array.
 using ArrayContents = std::vector<KeyedContent>;
 
+/// Returns a source for bytes that are in no range of a file, but follow from the file `origin`: a
+/// value inside an index, or the zeros of an absent chunk. The source has the version of `origin`,
+/// so that a change to the checkpoint shows in every tensor's sources.
+SourcePtr source_derived_from(const Source& origin, std::string label, std::string bytes);
+
 class KeyStore {
  public:
   KeyStore(std::filesystem::path folder, bool is_ocdbt);

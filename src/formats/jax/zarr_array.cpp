@@ -128,7 +128,8 @@ Piece ZarrArray::piece_of(const Chunk& chunk, uint64_t element_size,
   if (!chunk.stored) {
     if (!metadata_.fills_with_zero)
       fail(ErrorKind::unsupported, "{} lacks a chunk, and its fill value is not 0", quote(name_));
-    const SourcePtr zero = source_from_bytes(name_, std::string(element_size, '\0'));
+    const SourcePtr zero =
+        source_derived_from(*stored_metadata_->source, name_, std::string(element_size, '\0'));
     return {whole_record(zero), 0, chunk.box, Shape(chunk.box.extent.size())};
   }
   const Record& stored = *chunk.stored;
