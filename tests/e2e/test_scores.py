@@ -264,3 +264,13 @@ def test_wenets_yaml_with_quotes_or_cut_short():
     assert best() == [2, 3]
     Path("run/epoch_2.yaml").write_text("epoch: 2\nloss_dict:\n  acc: 0.5\n")
     assert best(warnings=["unfinished-save"]) == [3, 4]
+
+
+@pytest.mark.parametrize("steps_in_an_epoch", [2, 3, 10])
+@pytest.mark.parametrize("first_epoch", [0, 1])
+def test_the_steps_of_a_log_are_not_silently_taken_for_epochs(steps_in_an_epoch, first_epoch):
+    write_run(range(first_epoch, first_epoch + 4))
+    steps = range(1, 4 * steps_in_an_epoch + 1)
+    write_csv([(step, 1 / step + step % 3) for step in steps], "step,loss")
+    result = json.loads(run("run", "--best", 2, "-o", "out.pt", "--json").stdout)
+    assert "error" in result or result["warnings"], result["scores"]

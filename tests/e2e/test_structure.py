@@ -15,6 +15,7 @@ from checkpoints import (
     average,
     load,
     mean_of,
+    save,
     save_all,
     save_models,
     sequential_mean,
@@ -323,3 +324,22 @@ def test_a_legacy_file_of_protocol_1():
     options = {"pickle_protocol": 1, "_use_new_zipfile_serialization": False}
     paths = save_all([{"model": {"w": full(n)}, "done": True} for n in (1, 3)], **options)
     assert_same(average(paths), {"model": {"w": full(2)}, "done": True})
+
+
+@pytest.mark.parametrize(
+    ("names", "has_twin"), [(("running_mean", "running_variance"), False), (("a", "b"), True)]
+)
+def test_a_module_of_one_feature_is_averaged_with_the_model(names, has_twin):
+    """A critic's normaliser holds only single numbers, as a log does, but belongs to the critic."""
+    start = torch.randn(8, 8)
+
+    def state(step):
+        def normaliser(features):
+            return {name: torch.linspace(1, 2, features) + step / 100 for name in names}
+
+        twin = {"inputs": normaliser(5)} if has_twin else {}
+        return {"model": {"w": start + step / 100}, "value": normaliser(1), **twin}
+
+    states = [state(2), state(1)]
+    ckavg(*(save(f"{i}.pt", item) for i, item in enumerate(states)), "-o", "out.pt", "--strict")
+    assert_mean(load("out.pt")["value"], [item["value"] for item in states])
