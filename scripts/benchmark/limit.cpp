@@ -66,22 +66,26 @@ void move_chunk(const Run& run, off_t start, const std::vector<int>& files, char
 
 // A frame can be decompressed only from its start, so one thread moves the whole run.
 void move_compressed(const Run& run, const std::vector<int>& files, char* buffer) {
-  static thread_local const std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> decoder(ZSTD_createDCtx(), ZSTD_freeDCtx);
+  static thread_local const std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> decoder(
+      ZSTD_createDCtx(), ZSTD_freeDCtx);
   static thread_local std::vector<char> stored(kChunk);
   for (const Place& input : run.inputs) {
     ZSTD_inBuffer in{stored.data(), 0, 0};
     for (off_t start = 0, consumed = 0; start < run.size; start += kChunk) {
       ZSTD_outBuffer out{buffer, static_cast<size_t>(std::min(kChunk, run.size - start)), 0};
       while (out.pos < out.size) {
-        if (const off_t size = std::min(kChunk, input.stored_size - consumed); in.pos == in.size && size > 0) {
+        if (const off_t size = std::min(kChunk, input.stored_size - consumed);
+            in.pos == in.size && size > 0) {
           in = {stored.data(), static_cast<size_t>(size), 0};
-          check(::pread(files[input.file], stored.data(), in.size, input.offset + consumed) == size, "read");
+          check(::pread(files[input.file], stored.data(), in.size, input.offset + consumed) == size,
+                "read");
           consumed += size;
         }
         check(ZSTD_isError(ZSTD_decompressStream(decoder.get(), &out, &in)) == 0, "decompress");
       }
       if (&input != &run.inputs.back()) continue;
-      check(::pwrite(files[run.output.file], buffer, out.size, run.output.offset + start) >= 0, "write");
+      check(::pwrite(files[run.output.file], buffer, out.size, run.output.offset + start) >= 0,
+            "write");
     }
   }
 }
@@ -120,7 +124,8 @@ int main(int argc, char** argv) {
       alignas(64) static thread_local char buffer[kChunk];  // NOLINT(modernize-avoid-c-arrays)
       for (size_t i = next++; i < chunks.size(); i = next++) {
         const auto [run, start] = chunks[i];
-        run->inputs.front().stored_size > 0 ? move_compressed(*run, files, buffer) : move_chunk(*run, start, files, buffer);
+        run->inputs.front().stored_size > 0 ? move_compressed(*run, files, buffer)
+                                            : move_chunk(*run, start, files, buffer);
       }
     });
   }

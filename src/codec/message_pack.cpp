@@ -39,6 +39,7 @@ std::string encode_real(char marker, Bits bits) {
 // The library parses only what is in memory, but it never looks into a payload. So it is given an
 // address range as large as the value, and this visitor reads each next header into that range just
 // before the library needs it.
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): msgpack calls a visitor by template.
 class TreeBuilder : public msgpack::null_visitor {
  public:
   TreeBuilder(const Source& source, uint64_t offset, uint64_t size)
@@ -177,6 +178,7 @@ class TreeBuilder : public msgpack::null_visitor {
   std::vector<Node> open_;
   Node root_;
 };
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 }  // namespace
 

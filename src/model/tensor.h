@@ -3,7 +3,6 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <ranges>
 #include <span>
 #include <string>
 #include <string_view>
@@ -31,7 +30,7 @@ struct Piece {
 };
 
 /// Some of a tensor's pieces. Must not outlive the tensor.
-class Pieces : public std::ranges::view_interface<Pieces> {
+class Pieces {
  public:
   explicit Pieces(std::span<const Piece> stored) : pieces_(stored) {}
   explicit Pieces(std::vector<Piece> computed)
@@ -39,6 +38,7 @@ class Pieces : public std::ranges::view_interface<Pieces> {
 
   [[nodiscard]] auto begin() const { return pieces_.begin(); }
   [[nodiscard]] auto end() const { return pieces_.end(); }
+  [[nodiscard]] size_t size() const { return pieces_.size(); }
 
  private:
   std::shared_ptr<const std::vector<Piece>> owned_;

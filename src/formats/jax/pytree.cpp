@@ -130,8 +130,7 @@ Entry entry_at(const LeafPlace& place, std::variant<Tensor, Opaque> data) {
 }
 
 std::vector<std::string> model_keys(std::span<const Entry> entries) {
-  const std::vector<std::string> sets =
-      other_weight_keys(entries, std::vector<bool>(entries.size()));
+  std::vector<std::string> sets = other_weight_keys(entries, std::vector<bool>(entries.size()));
   if (sets.empty() || entries.front().path.front().kind == Segment::Kind::module) return {""};
   const auto is_raw = [](const std::string& key) {
     return std::ranges::none_of(split(key, '.'), names_ema);
