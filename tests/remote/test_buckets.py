@@ -15,6 +15,7 @@ import ckavg as package
 from buckets import each_service, in_services
 from checkpoints import assert_mean, fairseq_state, load, save, save_models
 from ckavg.callbacks._averager import Averager
+from ckavg.callbacks._settings import Settings
 from command import BUILD, CKAVG, ckavg, codes, refused, run, snapshot, wait_until
 from conformance import MODELS, as_the_others, check, read, write
 from formats import FORMATS
@@ -351,11 +352,11 @@ def test_rings_that_overlap_lose_no_step(bucket):
 
 def test_a_callback_saves_its_averages_in_a_bucket(bucket):
     """Through what both callbacks share, since the trainers' environment has no MinIO."""
-    averager = Averager(bucket.url("out"), 2, None, None, {})
-    averager.begin(None, Path("run"))
+    averager = Averager(Settings(bucket.url("out"), 2, None, None, "newest", False, {}))
+    averager.begin(Path("run"), "run", None, 0, 0)
     for step in (1, 2, 3):
         checkpoint = Path(save(f"run/{step}.pt", fairseq_state(step, step)))
-        averager.add(checkpoint, 1, step)
+        averager.add(str(checkpoint), 1, step)
         checkpoint.unlink()
     assert [saved.result.warnings for saved in averager.finish()] == [[]] * 3
     assert averages(bucket) == {1: 1, 2: 1.5, 3: 2.5}

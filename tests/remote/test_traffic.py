@@ -114,9 +114,10 @@ def test_a_search_downloads_each_input_once(bucket, proxy):
         search(url, f"{cache}.pt", "--cache", cache)
         downloaded[cache] = sum(proxy.body_sizes) / WEIGHT_BYTES
         assert snapshot(f"{cache}.pt") == snapshot("local.pt")
-    # Choosing the checkpoints reads each zip's directory before the cache is in use.
-    assert 4 <= downloaded["1GB"] <= 4 * (1 + (256 << 10) / WEIGHT_BYTES)
-    assert downloaded["1GB"] + 2 < downloaded["9MiB"] < downloaded["0"] - 2
+    # Before the cache is in use, the search reads each zip's directory and takes a fingerprint of
+    # each file. That is about 1 MB for a file of any size.
+    assert 4 <= downloaded["1GB"] <= 4 * (1 + 1.5e6 / WEIGHT_BYTES)
+    assert downloaded["1GB"] + 1 < downloaded["9MiB"] < downloaded["0"] - 1
 
 
 def test_a_search_needs_no_room_for_its_cache(bucket, monkeypatch):
