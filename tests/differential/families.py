@@ -181,7 +181,7 @@ def _plain(*containers):
 
 def _pytree(container, place):
     sets = {key: _mixed_tensors(place, container, key) for key in ("params", "ema")}
-    checkpoint = replace(_pack(place, container, {}), sets=sets, detected_keys=tuple(sets))
+    checkpoint = replace(_pack(place, container, {}), sets=sets, detected_keys=("params",))
     checkpoint.scalars = {"step": place.step} if container == "flax" else {}
     return checkpoint
 
