@@ -23,7 +23,7 @@ from options import ALWAYS_REFUSED, COMMANDS, OPTIONS, OTHER_SECTIONS
 
 # The quick share is the first seeds, and then only those that cover something new.
 FIRST_SEEDS = 300
-LAST_SEED = 50_000
+LAST_SEED = 200_000
 # After this many draws that were all refused or wrong, the quick share gives up on a pair.
 ATTEMPTS_FOR_A_PAIR = 25
 SEEDS_IN_A_BATCH = 250
