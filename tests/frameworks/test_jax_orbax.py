@@ -243,11 +243,11 @@ def test_orbax_0_11_restores_the_output_and_its_runs_are_read():
 def test_the_best_steps_by_the_stored_metrics():
     losses = [0.3, float("nan"), 0.1, 0.9, 0.2]
     metrics = [{"eval": {"loss": loss}, "lr": 0.1} for loss in losses]
-    options = {"step_prefix": "my_run", "step_format_fixed_length": 6}
+    options = {"step_prefix": "my_model", "step_format_fixed_length": 6}
     save_run(training(5), metrics=metrics, best_fn=lambda scores: scores["lr"], **options)
-    assert "NaN" in Path("run/my_run_000020/metrics/metrics").read_text()
-    assert chosen("run", "--best", 2) == ["my_run_000030", "my_run_000050"]
-    assert chosen("run", "--best", 1, "--metric", "eval/loss", "--maximize") == ["my_run_000040"]
+    assert "NaN" in Path("run/my_model_000020/metrics/metrics").read_text()
+    assert chosen("run", "--best", 2) == ["my_model_000030", "my_model_000050"]
+    assert chosen("run", "--best", 1, "--metric", "eval/loss", "--maximize") == ["my_model_000040"]
     result = ckavg("run", "--last", 2, "--until", 40, "-o", "out", "--strict")
     assert [item["step"] for item in result["inputs"]] == [40, 30]
     assert (result["framework"], package.inspect("out").step) == ("orbax", 4)

@@ -36,12 +36,14 @@ MODELS = {
     ),
     "llava": lambda: transformers.LlavaForConditionalGeneration(
         transformers.LlavaConfig(
-            transformers.CLIPVisionConfig(**VISION), transformers.LlamaConfig(**TEXT), 31
+            vision_config=transformers.CLIPVisionConfig(**VISION),
+            text_config=transformers.LlamaConfig(**TEXT),
+            image_token_index=31,
         )
     ),
     "marian": lambda: transformers.MarianMTModel(
         transformers.MarianConfig(
-            32,
+            vocab_size=32,
             d_model=16,
             encoder_layers=1,
             decoder_layers=1,
