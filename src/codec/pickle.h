@@ -30,6 +30,7 @@ enum class Kind : uint8_t {
   python2_text,   ///< `text`, which need not be UTF-8
   bytes,          ///< `text`
   verbatim,       ///< `text` is an opcode and its argument: a big integer, a bytearray...
+  folded,         ///< `text` is the opcodes that build an object: see pickle_folding.h
   global,         ///< `text` is the module, a dot and the name
   tuple,          ///< `parts`
   frozen_set,     ///< `parts`
@@ -150,6 +151,9 @@ class Graph {
   /// Adds a shallow copy of a node. The copy has the same children, and can be edited without
   /// affecting the original.
   Id add_copy(Id original);
+
+  /// Adds a number, a text or a global of another graph, which must outlive this graph.
+  Id add_borrowed(const Node& atom);
 
   /// Returns a node's updates for adding or removing. Doing so may invalidate spans from
   /// `Node::updates`.

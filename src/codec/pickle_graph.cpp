@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <stdexcept>
 #include <utility>
 
 #include "codec/pickle.h"
@@ -128,6 +129,13 @@ Id Graph::add_copy(Id original) {
   const Id id = add(node);
   if (from.updates_ != nullptr) edit_updates(id) = *from.updates_;
   return id;
+}
+
+Id Graph::add_borrowed(const Node& atom) {
+  if (atom.kind() >= Kind::tuple) throw std::logic_error("a container cannot be borrowed");
+  Node node = atom;
+  node.updates_ = nullptr;
+  return add(node);
 }
 
 std::pmr::vector<Update>& Graph::edit_updates(Id id) {

@@ -6,17 +6,47 @@
 #include "base/text.h"
 #include "codec/bytes.h"
 #include "codec/pickle.h"
+#include "codec/pickle_memo.h"
 #include "codec/pickle_opcodes.h"
 
 namespace ckavg::pickle {
 namespace {
 
+// Stores every object. Picklers number objects as they write them, so a valid key cannot be much
+// larger than the number of bytes read so far.
+class WholeMemo final : public Memo {
+ public:
+  explicit WholeMemo(const Graph& graph) : ids_(graph.memory()) {}
+
+  bool remember(uint32_t key, Id id, size_t position) override {
+    if (key > position + 256) return false;
+    while (ids_.size() <= key) ids_.push_back(kUndefined);
+    Id& stored = key + size_t{1} == ids_.size() ? ids_.back() : ids_[key];
+    count_ += stored == kUndefined ? 1U : 0U;
+    stored = id;
+    return true;
+  }
+
+  [[nodiscard]] uint32_t next_key() const override { return count_; }
+
+  std::optional<Id> recall(uint32_t key, ByteReader& /*in*/, size_t /*start*/) override {
+    if (key >= ids_.size() || ids_[key] == kUndefined) return std::nullopt;
+    return ids_[key];
+  }
+
+ private:
+  static constexpr Id kUndefined = std::numeric_limits<Id>::max();
+
+  std::pmr::deque<Id> ids_;
+  uint32_t count_ = 0;
+};
+
 class Reader {
  public:
-  Reader(std::string bytes, const Limit& limit)
-      : graph_(std::move(bytes), limit), in_(graph_.source(), "the pickle") {}
+  Reader(Graph& graph, Memo& memo)
+      : graph_(graph), memo_(memo), in_(graph.source(), "the pickle") {}
 
-  Parsed run() && {
+  size_t run() && {
     for (Opcode opcode = next_opcode(); opcode != Opcode::stop; opcode = next_opcode()) {
       if (!read_atom(opcode) && !read_object(opcode) && !read_update(opcode) &&
           !read_bookkeeping(opcode)) {
@@ -25,7 +55,7 @@ class Reader {
       }
     }
     graph_.root = pop();
-    return {std::move(graph_), in_.position()};
+    return in_.position();
   }
 
  private:
@@ -111,7 +141,7 @@ class Reader {
       case Opcode::dup: push(top()); break;
       case Opcode::binput: remember(in_.read<uint8_t>()); break;
       case Opcode::long_binput: remember(in_.read<uint32_t>()); break;
-      case Opcode::memoize: remember(remembered_); break;
+      case Opcode::memoize: remember(memo_.next_key()); break;
       case Opcode::binget: recall(in_.read<uint8_t>()); break;
       case Opcode::long_binget: recall(in_.read<uint32_t>()); break;
       default: return false;
@@ -206,6 +236,7 @@ class Reader {
     if (count % step != 0) reject("a key has no value");
     const std::span<const Id> ids = operands(count + 1);
     if (graph_[ids.front()].kind() == Kind::tuple) reject("a tuple is changed");
+    if (graph_[ids.front()].kind() == Kind::folded) reject("an object is changed after its state");
     std::pmr::vector<Update>& updates = graph_.edit_updates(ids.front());
     if (updates.empty()) updates.reserve(count / step);
     for (size_t i = 1; i < ids.size(); i += step) {
@@ -226,20 +257,14 @@ class Reader {
     update(Update::Op::call_setter, 1);
   }
 
-  // Stores the top of the stack in the memo. Picklers number objects as they write them, so a valid
-  // key cannot be much larger than the number of bytes read so far.
   void remember(uint32_t key) {
-    if (key > in_.position() + 256) reject("an object's number is impossibly large");
-    if (key >= memo_.size()) memo_.resize(key + size_t{1}, kUndefined);
-    remembered_ += memo_[key] == kUndefined ? 1U : 0U;
-    memo_[key] = top();
+    if (!memo_.remember(key, top(), in_.position())) reject("an object has an impossible number");
   }
 
   void recall(uint32_t key) {
-    if (key >= memo_.size() || memo_[key] == kUndefined) {
-      reject("it refers to an object that it has not defined");
-    }
-    push(memo_[key]);
+    const std::optional<Id> id = memo_.recall(key, in_, start_);
+    if (!id) reject("it refers to an object that it has not defined");
+    push(*id);
   }
 
   [[nodiscard]] size_t available() const {
@@ -273,25 +298,30 @@ class Reader {
     fail(ErrorKind::corrupt, "the pickle is damaged at byte {}: {}", start_, reason);
   }
 
-  static constexpr Id kUndefined = std::numeric_limits<Id>::max();
   static constexpr std::string_view kNoProperName = "a class has no proper name";
 
-  Graph graph_;
+  Graph& graph_;
+  Memo& memo_;
   ByteReader in_;
   size_t start_ = 0;  // The offset of the current opcode.
   // These containers use the graph's memory, so that one limit bounds everything that a pickle can
   // make the reader allocate.
   std::pmr::vector<Id> stack_{graph_.memory()};
   std::pmr::vector<uint32_t> marks_{graph_.memory()};
-  std::pmr::deque<Id> memo_{graph_.memory()};
-  uint32_t remembered_ = 0;
 };
 
 }  // namespace
 
+size_t read_into(Graph& graph, Memo& memo) {
+  limits::kPickleBytes.check(graph.source().size());
+  return Reader(graph, memo).run();
+}
+
 Parsed read(std::string bytes, const Limit& limit) {
-  limits::kPickleBytes.check(bytes.size());
-  return Reader(std::move(bytes), limit).run();
+  Parsed parsed{Graph(std::move(bytes), limit)};
+  WholeMemo memo(parsed.graph);
+  parsed.size = read_into(parsed.graph, memo);
+  return parsed;
 }
 
 }  // namespace ckavg::pickle

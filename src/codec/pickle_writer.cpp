@@ -1,30 +1,46 @@
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <span>
+#include <stdexcept>
 #include <utility>
 
 #include "base/limits.h"
 #include "codec/bytes.h"
 #include "codec/pickle.h"
+#include "codec/pickle_folding.h"
 #include "codec/pickle_opcodes.h"
 
 namespace ckavg::pickle {
 namespace {
 
+// The pickle so far. A folded object is written by a Writer of its own, to the same output.
+struct Output {
+  std::string bytes;
+  uint32_t remembered = 0;
+};
+
 class Writer {
  public:
-  explicit Writer(const Graph& graph)
-      : graph_(graph), references_(graph.count_references()), memo_(graph.size(), kUnwritten) {}
+  // `references` has each node's reference count.
+  Writer(const Graph& graph, std::vector<uint32_t> references, Output& output)
+      : graph_(graph),
+        references_(std::move(references)),
+        memo_(graph.size(), kUnwritten),
+        remembered_(output.remembered),
+        out_(output.bytes) {}
 
-  std::string run() && {
+  // If set, is called for each node first, and returns whether it has written the node itself.
+  std::function<bool(Id, size_t depth)> intercept;
+
+  void write_pickle() {
     emit<uint8_t>(Opcode::proto, graph_.protocol);
     write(graph_.root, 0);
     emit(Opcode::stop);
-    return std::move(out_);
   }
 
- private:
   void write(Id id, size_t depth) {
+    if (intercept && intercept(id, depth)) return;
     if (recall(id)) return;
     limits::kPickleDepth.check(depth);
     const Node& node = graph_[id];
@@ -48,6 +64,7 @@ class Writer {
     write_updates(node.updates(), depth + 1);
   }
 
+ private:
   void construct(const Node& node) {
     switch (node.kind()) {
       case Kind::none: emit(Opcode::none); break;
@@ -60,6 +77,7 @@ class Writer {
       case Kind::python2_text: write_python2_text(node.text()); break;
       case Kind::bytes: write_counted<uint32_t>(Opcode::binbytes, node.text()); break;
       case Kind::verbatim: out_ += node.text(); break;
+      case Kind::folded: throw std::logic_error("a folded object is written without its pickle");
       case Kind::global:
         emit(Opcode::global);
         out_.append(node.module()).append("\n").append(node.name()).append("\n");
@@ -174,12 +192,45 @@ class Writer {
   const Graph& graph_;
   std::vector<uint32_t> references_;
   std::vector<uint32_t> memo_;  // Each node's memo key, or kUnwritten.
-  uint32_t remembered_ = 0;
-  std::string out_;
+  uint32_t& remembered_;
+  std::string& out_;
 };
 
 }  // namespace
 
-std::string write(const Graph& graph) { return Writer(graph).run(); }
+std::string write(const Graph& graph) {
+  Output output;
+  Writer(graph, graph.count_references(), output).write_pickle();
+  return std::move(output.bytes);
+}
+
+std::string write(const FoldedPickle& pickle, const EditFolded& edit) {
+  const Graph& graph = pickle.graph;
+  std::vector<uint32_t> references = graph.count_references();
+  for (Id id = 0; id < graph.size(); ++id) {
+    if (graph[id].kind() != Kind::folded || references[id] == 0) continue;
+    pickle.for_each_borrowed(id, [&](Id atom) { references[atom] += references[id]; });
+  }
+  Output output;
+  // Growing would briefly hold the bytes twice. Memory that is reserved but unused costs nothing.
+  output.bytes.reserve(2 * graph.source().size());
+  Writer whole(graph, std::move(references), output);
+  whole.intercept = [&](Id folded, size_t depth) {
+    if (graph[folded].kind() != Kind::folded) return false;
+    Unfolded object = pickle.unfold(folded);
+    edit(folded, object.graph);
+    Writer own(object.graph, object.graph.count_references(), output);
+    own.intercept = [&](Id id, size_t own_depth) {
+      const auto borrowed = std::ranges::find(object.borrowed, id, &std::pair<Id, Id>::first);
+      if (borrowed == object.borrowed.end()) return false;
+      whole.write(borrowed->second, own_depth);
+      return true;
+    };
+    own.write(object.graph.root, depth);
+    return true;
+  };
+  whole.write_pickle();
+  return std::move(output.bytes);
+}
 
 }  // namespace ckavg::pickle

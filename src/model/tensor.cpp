@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "codec/bytes.h"
+#include "model/piece_table.h"
 
 namespace ckavg {
 
@@ -39,6 +40,16 @@ Tensor Tensor::with_computed_pieces(std::string_view name, DType dtype, const Sh
   if (tensor.pieces_.size() < 2) return tensor;
   tensor.pieces_ = std::vector{tensor.pieces_.front()};
   tensor.find_pieces_ = std::make_shared<const PieceFinder>(std::move(find_pieces));
+  return tensor;
+}
+
+Tensor Tensor::with_compact_pieces(std::string_view name, DType dtype, Shape shape,
+                                   std::vector<Piece> pieces) {
+  Tensor tensor(name, dtype, std::move(shape), std::move(pieces));
+  if (tensor.pieces_.size() < 2) return tensor;
+  tensor.find_pieces_ = std::make_shared<const PieceFinder>(
+      PieceTable(tensor.pieces_, tensor.shape_, tensor.cut_axis_));
+  tensor.pieces_ = std::vector{tensor.pieces_.front()};
   return tensor;
 }
 

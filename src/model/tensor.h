@@ -61,6 +61,11 @@ class Tensor {
   static Tensor with_computed_pieces(std::string_view name, DType dtype, const Shape& shape,
                                      PieceFinder find_pieces);
 
+  /// Like the constructor, for a tensor that may have thousands of pieces: they take less memory,
+  /// and a little longer to look up. No other tensor may share a piece with this one.
+  static Tensor with_compact_pieces(std::string_view name, DType dtype, Shape shape,
+                                    std::vector<Piece> pieces);
+
   /// Returns a view of `record` as a flat tensor of bytes.
   static Tensor bytes_of(const RecordPtr& record);
 
@@ -108,7 +113,7 @@ class Tensor {
   DType dtype_;
   Shape shape_;
   // Sorted by where they start along `cut_axis_`. If `find_pieces_` is set, only the first piece,
-  // from which the others follow.
+  // which is enough to tell the tensor from any other.
   std::vector<Piece> pieces_;
   std::shared_ptr<const PieceFinder> find_pieces_;
   size_t cut_axis_ = 0;
