@@ -15,6 +15,11 @@ void ByteRanges::add(uint64_t offset, uint64_t size) {
   ends_.emplace(offset, end);
 }
 
+bool ByteRanges::covers(uint64_t offset, uint64_t size) const {
+  const auto next = ends_.upper_bound(offset);
+  return size == 0 || (next != ends_.begin() && std::prev(next)->second >= offset + size);
+}
+
 std::vector<ByteRanges::Stretch> ByteRanges::split(uint64_t offset, uint64_t size) const {
   std::vector<Stretch> stretches;
   const uint64_t end = offset + size;

@@ -18,6 +18,9 @@ class ByteRanges {
 
   void add(uint64_t offset, uint64_t size);
 
+  /// Returns whether every byte of a range is in the set. True for an empty range.
+  [[nodiscard]] bool covers(uint64_t offset, uint64_t size) const;
+
   /// Cuts a range wherever it enters or leaves the set, and returns the stretches in order.
   [[nodiscard]] std::vector<Stretch> split(uint64_t offset, uint64_t size) const;
 

@@ -15,6 +15,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 #include <vector>
 
 #include "codec/bytes.h"
@@ -30,6 +31,31 @@ constexpr std::string_view kZip64EndRecord = "PK\x06\x06";
 constexpr std::string_view kZip64Locator = "PK\x06\x07";
 constexpr uint16_t kZip64Field = 1;
 constexpr uint32_t kSeeZip64 = 0xffffffff;
+
+// Two of a member's flags.
+constexpr uint16_t kHasDescriptor = 8;  ///< A descriptor of 16 or 24 bytes follows the data.
+constexpr uint16_t kUtf8Name = 0x0800;
+
+/// Neighbouring members that another archive can hold byte for byte, with the descriptors and the
+/// headers between them.
+struct MemberRun {
+  struct Member {
+    std::string name;
+    uint16_t flags = 0;
+    uint64_t header_offset = 0;  ///< Within the source file, as the records' offsets are.
+    RecordPtr data;
+    RecordPtr
+        gap;  ///< The bytes from the end of `data` to the next member's data or the run's end.
+  };
+
+  std::vector<Member> members;
+
+  /// The run starts at its first member's data, so the first header is not a part of the run.
+  [[nodiscard]] uint64_t start() const { return members.front().data->offset; }
+  [[nodiscard]] uint64_t size() const {
+    return members.back().gap->offset + members.back().gap->size - start();
+  }
+};
 
 /// Returns the name of an archive's first member, given the archive's first bytes. Returns an empty
 /// string if `head` is not the start of a zip.
@@ -59,6 +85,11 @@ class Reader {
   /// as absent, since PyTorch stores that when checksums are switched off.
   RecordPtr find(std::string_view name);
 
+  /// Returns the runs of at least `least_size` bytes whose members all have their data in
+  /// `records`. Checks the local headers of the runs' members, and throws if a header is damaged.
+  std::vector<MemberRun> find_runs(const std::unordered_set<const Record*>& records,
+                                   uint64_t least_size);
+
  private:
   struct Entry {
     std::string_view name;
@@ -85,10 +116,12 @@ class Reader {
   [[nodiscard]] Directory read_zip64_end(uint64_t offset) const;
   static std::optional<uint64_t> deduce_data(const Entry& entry);
   [[nodiscard]] bool is_packed_by_pytorch(const Entry& first) const;
-  void read_headers_at_once();
+  void read_headers_at_once(std::span<Entry* const> entries) const;
   [[nodiscard]] uint64_t read_header(const Entry& entry) const;
   [[nodiscard]] uint64_t find_data(const Entry& entry);
   RecordPtr locate(const Entry& entry);
+  [[nodiscard]] bool can_be_in_run(const Entry& entry) const;
+  [[nodiscard]] MemberRun make_run(std::span<Entry* const> entries) const;
 
   SourcePtr source_;
   uint64_t start_;
@@ -119,6 +152,10 @@ class Builder {
   /// blocks between the two files.
   uint64_t add_copy(std::string name, const Record& record);
 
+  /// Adds all the members of `run`, and returns the offset at which the caller must put the run's
+  /// bytes. Only the first of the members needs a header.
+  uint64_t add_run(const MemberRun& run);
+
   [[nodiscard]] uint64_t size() const;
 
   /// Returns a member's local header. Members are numbered in the order in which they were added.
@@ -133,8 +170,12 @@ class Builder {
     uint64_t size;
     uint64_t header_offset;
     uint64_t more_padding = 0;  // A multiple of the alignment.
+    uint16_t flags = kUtf8Name;
   };
 
+  static void put_description(std::string& out, const Member& member, uint32_t checksum,
+                              bool zip64);
+  uint64_t pad_like(uint64_t source_offset, uint64_t offset);
   static std::string local_header(const Member& member, uint32_t checksum);
   [[nodiscard]] std::string directory(std::span<const uint32_t> checksums) const;
 

@@ -28,23 +28,6 @@ std::string zip64_field(std::initializer_list<uint64_t> values) {
   return field + wide;
 }
 
-// Appends the fields that a local header and a directory entry share. The date is fixed, so that
-// the same inputs produce the same bytes.
-void put_description(std::string& out, std::string_view name, uint64_t size, uint32_t checksum,
-                     bool zip64) {
-  constexpr uint16_t kUtf8Names = 0x0800;
-  constexpr uint16_t kFirstOfJanuary1980 = 0x21;
-  put<uint16_t>(out, zip64 ? kZip64Version : kVersion);
-  put<uint16_t>(out, kUtf8Names);
-  put<uint16_t>(out, 0);  // Stored.
-  put<uint16_t>(out, 0);  // Midnight.
-  put<uint16_t>(out, kFirstOfJanuary1980);
-  put<uint32_t>(out, checksum);
-  put<uint32_t>(out, narrowed(size));
-  put<uint32_t>(out, narrowed(size));
-  put<uint16_t>(out, name.size());
-}
-
 // Appends the end records to the directory in `out`, except for the comment's size and text.
 void put_end_records(std::string& out, uint64_t count, uint64_t directory_offset) {
   const uint64_t directory_size = out.size();
@@ -72,6 +55,22 @@ void put_end_records(std::string& out, uint64_t count, uint64_t directory_offset
 
 }  // namespace
 
+// Appends the fields that a local header and a directory entry share. The date is fixed, so that
+// the same inputs produce the same bytes.
+void Builder::put_description(std::string& out, const Member& member, uint32_t checksum,
+                              bool zip64) {
+  constexpr uint16_t kFirstOfJanuary1980 = 0x21;
+  put<uint16_t>(out, zip64 ? kZip64Version : kVersion);
+  put<uint16_t>(out, member.flags);
+  put<uint16_t>(out, 0);  // Stored.
+  put<uint16_t>(out, 0);  // Midnight.
+  put<uint16_t>(out, kFirstOfJanuary1980);
+  put<uint32_t>(out, checksum);
+  put<uint32_t>(out, narrowed(member.size));
+  put<uint32_t>(out, narrowed(member.size));
+  put<uint16_t>(out, member.name.size());
+}
+
 uint64_t Builder::add(std::string name, uint64_t size) {
   if (name.size() > 0xffff) fail(ErrorKind::unsupported, "a zip member's name is too long");
   members_.push_back({std::move(name), size, data_end_});
@@ -83,10 +82,30 @@ uint64_t Builder::add(std::string name, uint64_t size) {
 uint64_t Builder::add_copy(std::string name, const Record& record) {
   const uint64_t offset = add(std::move(name), record.size);
   if (record.size < kLeastShared || record.offset % kAlignment != 0) return offset;
-  const uint64_t padding = (record.offset - offset) % kSharedBlock;
+  return pad_like(record.offset, offset);
+}
+
+// Moves the last member's data from `offset` to the same place within a filesystem block as
+// `source_offset`, and returns the new offset.
+uint64_t Builder::pad_like(uint64_t source_offset, uint64_t offset) {
+  const uint64_t padding = (source_offset - offset) % kSharedBlock;
   members_.back().more_padding = padding;
   data_end_ = checked_add(data_end_, padding);
   return offset + padding;
+}
+
+uint64_t Builder::add_run(const MemberRun& run) {
+  const MemberRun::Member& first = run.members.front();
+  const uint64_t offset = pad_like(run.start(), add(first.name, first.data->size));
+  members_.back().flags = first.flags;
+  for (const MemberRun::Member& member : std::span(run.members).subspan(1)) {
+    members_.push_back({.name = member.name,
+                        .size = member.data->size,
+                        .header_offset = offset + (member.header_offset - run.start()),
+                        .flags = member.flags});
+  }
+  data_end_ = checked_add(offset, run.size());
+  return offset;
 }
 
 uint64_t Builder::size() const {
@@ -104,7 +123,7 @@ Patch Builder::ending(std::span<const uint32_t> checksums) const {
 std::string Builder::local_header(const Member& member, uint32_t checksum) {
   std::string extra = zip64_field({member.size, member.size});
   std::string header(kLocalHeader);
-  put_description(header, member.name, member.size, checksum, !extra.empty());
+  put_description(header, member, checksum, !extra.empty());
 
   // The padding is an extra field too, under the id that PyTorch uses.
   const uint64_t unpadded =
@@ -125,7 +144,7 @@ std::string Builder::directory(std::span<const uint32_t> checksums) const {
     const std::string extra = zip64_field({member.size, member.size, member.header_offset});
     out += kDirectoryEntry;
     put<uint16_t>(out, kZip64Version);
-    put_description(out, member.name, member.size, checksums[i], !extra.empty());
+    put_description(out, member, checksums[i], !extra.empty());
     put<uint16_t>(out, extra.size());
     out.append(10, '\0');  // No comment, the first disk, no attributes.
     put<uint32_t>(out, narrowed(member.header_offset));

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "base/fail.h"
 #include "base/text.h"
@@ -147,7 +148,6 @@ Reader::Directory Reader::read_zip64_end(uint64_t offset) const {
 // next member's header. Returns nullopt unless the result is aligned and lies just after the
 // member's own header.
 std::optional<uint64_t> Reader::deduce_data(const Entry& entry) {
-  constexpr uint16_t kHasDescriptor = 8;  // A descriptor of 16 or 24 bytes follows the data.
   constexpr uint64_t kMostExtraBytes = 32 + Builder::kAlignment;
   if (entry.header_offset > entry.next_offset) return std::nullopt;
   const uint64_t room = entry.next_offset - entry.header_offset;
@@ -169,24 +169,29 @@ bool Reader::is_packed_by_pytorch(const Entry& first) const {
   return *deduced >= extra + 2 && read(extra, 2) == "FB";
 }
 
-void Reader::read_headers_at_once() {
-  has_read_headers_ = true;
-  std::vector<Entry*> unknown;
+void Reader::read_headers_at_once(std::span<Entry* const> entries) const {
   std::vector<Span> spans;
-  for (Entry& entry : entries_) {
-    if (deduces_ && deduce_data(entry)) continue;
-    unknown.push_back(&entry);
-    spans.push_back({source_.get(), start_ + entry.header_offset, kHeaderSize + entry.name.size()});
+  for (const Entry* entry : entries) {
+    if (!entry->header.empty()) continue;
+    spans.push_back(
+        {source_.get(), start_ + entry->header_offset, kHeaderSize + entry->name.size()});
   }
   const Fetch fetch(std::move(spans));
-  for (Entry* entry : unknown) {
+  for (Entry* entry : entries) {
+    if (!entry->header.empty()) continue;
     entry->header = read(entry->header_offset, kHeaderSize + entry->name.size());
   }
 }
 
 uint64_t Reader::find_data(const Entry& entry) {
   std::optional<uint64_t> offset = deduces_ ? deduce_data(entry) : std::nullopt;
-  if (!offset && !has_read_headers_ && source_->is_slow()) read_headers_at_once();
+  if (!offset && source_->is_slow() && !std::exchange(has_read_headers_, true)) {
+    std::vector<Entry*> unknown;
+    for (Entry& other : entries_) {
+      if (!deduces_ || !deduce_data(other)) unknown.push_back(&other);
+    }
+    read_headers_at_once(unknown);
+  }
   if (!offset) offset = read_header(entry);
   check_range(*offset, entry.stored_size);
   return start_ + *offset;
@@ -234,6 +239,64 @@ RecordPtr Reader::locate(const Entry& entry) {
   record.crc = entry.checksum == 0 ? Crc::none : Crc::crc32;
   record.checksum = entry.checksum;
   return std::make_shared<Record>(std::move(record));
+}
+
+// Whether a member is stored as PyTorch or the Builder stores one: aligned, with a checksum, and
+// with nothing but a descriptor before the next header.
+bool Reader::can_be_in_run(const Entry& entry) const {
+  const Record& data = *entry.record;
+  if (data.source != source_ || data.offset % Builder::kAlignment != 0 ||
+      (data.crc == Crc::none && data.size > 0)) {
+    return false;
+  }
+  const uint64_t descriptor = start_ + entry.next_offset - (data.offset + data.size);
+  if (entry.flags == (kUtf8Name | kHasDescriptor)) return descriptor == 16 || descriptor == 24;
+  return entry.flags == kUtf8Name && descriptor == 0;
+}
+
+MemberRun Reader::make_run(std::span<Entry* const> entries) const {
+  read_headers_at_once(entries);
+  MemberRun run;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const Entry& entry = *entries[i];
+    const Record& data = *entry.record;
+    // A loader finds the data by the header, so a copy of a damaged header would mislead the
+    // loader.
+    if (start_ + read_header(entry) != data.offset) {
+      fail(ErrorKind::corrupt, "the zip archive is damaged: the header of {} has a wrong size",
+           quote(entry.name));
+    }
+    const uint64_t end = data.offset + data.size;
+    const uint64_t next =
+        i + 1 < entries.size() ? entries[i + 1]->record->offset : start_ + entry.next_offset;
+    run.members.push_back({.name = std::string(entry.name),
+                           .flags = entry.flags,
+                           .header_offset = start_ + entry.header_offset,
+                           .data = entry.record,
+                           .gap = std::make_shared<Record>(
+                               Record{.source = source_, .offset = end, .size = next - end})});
+  }
+  return run;
+}
+
+std::vector<MemberRun> Reader::find_runs(const std::unordered_set<const Record*>& records,
+                                         uint64_t least_size) {
+  std::vector<Entry*> usable;
+  for (Entry& entry : entries_) {
+    if (entry.record && records.contains(entry.record.get()) && can_be_in_run(entry)) {
+      usable.push_back(&entry);
+    }
+  }
+  std::ranges::sort(usable, {}, &Entry::header_offset);
+  std::vector<MemberRun> runs;
+  for (size_t first = 0, end = 1; first < usable.size(); first = end++) {
+    while (end < usable.size() && usable[end - 1]->next_offset == usable[end]->header_offset) ++end;
+    if (start_ + usable[end - 1]->next_offset - usable[first]->record->offset < least_size)
+      continue;
+    runs.push_back(in_file(
+        source_->label(), [&] { return make_run(std::span(usable).subspan(first, end - first)); }));
+  }
+  return runs;
 }
 
 }  // namespace ckavg::zip

@@ -301,11 +301,11 @@ class Measurer {
 
 }  // namespace
 
-void measure_values(const Layout& layout, const RunOptions& options) {
+void measure_values(std::span<const OutputFile* const> files, const RunOptions& options) {
   std::vector<ValuePtr> values;
   std::unordered_set<const Measurement*> seen;
-  for (const OutputFile& file : layout.files) {
-    for (const Range& range : file.ranges) {
+  for (const OutputFile* file : files) {
+    for (const Range& range : file->ranges) {
       const auto* elements = std::get_if<Elements>(&range.content);
       if (elements == nullptr) continue;
       for_each_measured(*elements, [&](const ValuePtr& value) {

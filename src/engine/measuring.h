@@ -5,13 +5,15 @@
 // do not depend on the number of threads, on the engine's chunk size or on --part.
 #pragma once
 
+#include <span>
+
 #include "ckavg/options.h"
 #include "model/layout.h"
 
 namespace ckavg {
 
-/// Fills in the Measurement of every value that the layout's files need, and of no other.
-void measure_values(const Layout& layout, const RunOptions& options);
+/// Fills in the Measurement of every value that `files` need, and of no other.
+void measure_values(std::span<const OutputFile* const> files, const RunOptions& options);
 
 /// Returns whether two floating values have the same shape and, in float32, the same elements.
 /// Stops reading at the first difference.

@@ -41,15 +41,10 @@ void cache_transposed_sources(const Elements& elements, DownloadCache& cache) {
   });
 }
 
-void complete(Layout& layout) {
+void open_lazy_inputs(std::span<const OutputFile* const> files) {
   std::vector<std::vector<std::pair<const Tensor*, Box>>> unopened;  // By input.
-  for (OutputFile& file : layout.files) {
-    if (file.lay_out_in_full) {
-      OutputFile full = std::exchange(file.lay_out_in_full, nullptr)();
-      file.ranges = std::move(full.ranges);
-      file.frame_range = std::move(full.frame_range);
-    }
-    for (const Range& range : file.ranges) {
+  for (const OutputFile* file : files) {
+    for (const Range& range : file->ranges) {
       const auto* elements = std::get_if<Elements>(&range.content);
       if (elements == nullptr) continue;
       for_each_read(*elements, [&](const Read& read) {

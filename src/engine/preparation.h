@@ -1,13 +1,14 @@
 // What the engine finds out about a layout's inputs before it reads their weights.
 #pragma once
 
+#include <span>
+
 #include "model/layout.h"
 
 namespace ckavg {
 
-/// Replaces the layout's placeholder ranges with the real ranges, and opens the lazily opened input
-/// files that the layout reads.
-void complete(Layout& layout);
+/// Opens the lazily opened input files that `files` read.
+void open_lazy_inputs(std::span<const OutputFile* const> files);
 
 /// Returns whether some input tensor stores `elements` with a different axis outermost, as a
 /// transposed tensor does. Each chunk then needs small reads from all over that tensor.

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string_view>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "model/tensor.h"
@@ -24,12 +25,15 @@ class Verifier {
   explicit Verifier(bool enabled) : enabled_(enabled) {}
 
   /// Registers a record (a byte range of an input file, such as a zip member), or the records
-  /// behind a box, as due to be read. Call `expect` before any thread starts.
-  void expect(const Record& record);
+  /// behind a box, as due to be read. Do not call `expect` while any thread is reading.
+  void expect(const RecordPtr& record);
   void expect(const Tensor& tensor, const Box& box);
 
+  /// Registers a file for `check_unchanged` alone.
+  void expect(const SourcePtr& source);
+
   /// Adds bytes that were read to the record's checksum. Throws if the record is then complete and
-  /// its checksum is wrong.
+  /// its checksum is wrong. Ignores a record that is not expected.
   void saw(const Record& record, uint64_t offset, std::string_view bytes);
 
   /// Returns the ranges that must still be read and passed to `saw` to complete every record.
@@ -40,8 +44,10 @@ class Verifier {
 
  private:
   bool enabled_;
-  std::vector<const Record*> records_;
-  std::unordered_map<const Record*, std::unique_ptr<ChecksumLedger>> ledgers_;
+  std::vector<RecordPtr> records_;  // Those that have a ledger, in the order of `expect`.
+  std::unordered_map<const Record*, ChecksumLedger> ledgers_;
+  std::vector<SourcePtr> sources_;
+  std::unordered_set<const Source*> known_sources_;
 };
 
 }  // namespace ckavg

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/text.h"
 
 namespace ckavg {
 
@@ -31,6 +32,36 @@ OutputFile OutputFile::copy_of(std::string name, const SourcePtr& source) {
   return {.name = std::move(name),
           .size = source->size(),
           .ranges = {{.content = whole_record(source)}}};
+}
+
+void OutputFile::defer(std::function<OutputFile()> lay_out) {
+  deferred = Deferred{std::move(lay_out), bytes_to_read()};
+  free_ranges();
+}
+
+void OutputFile::lay_out_deferred() {
+  OutputFile full = deferred.value().lay_out();
+  if (full.size != size) {
+    fail(ErrorKind::io,
+         "the input of {} changed while it was being read. Is a trainer rewriting it?",
+         quote(name));
+  }
+  ranges = std::move(full.ranges);
+  frame_range = std::move(full.frame_range);
+  frame = std::move(full.frame);
+}
+
+void OutputFile::free_ranges() {
+  ranges = std::vector<Range>();
+  frame_range = nullptr;
+  frame = nullptr;
+}
+
+uint64_t OutputFile::bytes_to_read() const {
+  if (deferred) return deferred->bytes_to_read;
+  uint64_t bytes = 0;
+  for (const Range& range : ranges) bytes += ckavg::bytes_to_read(range.content);
+  return bytes;
 }
 
 Layout Layout::single(OutputFile file) {

@@ -27,6 +27,10 @@ struct Range {
   Content content;
   Crc crc = Crc::none;    ///< Which checksum the format needs of this range, if any.
   uint32_t checksum = 0;  ///< The engine fills this in.
+
+  /// The content is a record that holds no weights. If a server copies the record, the engine need
+  /// not download the record just to verify its checksum.
+  bool may_go_unread = false;
 };
 
 struct Layout;
@@ -45,10 +49,16 @@ struct OutputFile {
   /// ranges is framed last, so its contents may depend on the checksums of the other files.
   std::function<std::vector<Patch>(const OutputFile&, const Layout&)> frame;
 
-  /// If set, `ranges` holds placeholders of the right sizes, and this function returns the file
-  /// with the real ranges. The engine calls the function only for files that it writes, so with
-  /// --part a machine opens no input file that only another part needs.
-  std::function<OutputFile()> lay_out_in_full;
+  /// Stands in for the ranges and the frames of a file that is laid out only when it is written.
+  struct Deferred {
+    std::function<OutputFile()> lay_out;
+    uint64_t bytes_to_read = 0;
+  };
+
+  /// Set by `defer`. The engine lays out only the files that it writes, and only a few at a time.
+  /// So a checkpoint of a thousand ranks never has all its ranges in memory, and with --part a
+  /// machine opens no input file that only another part needs.
+  std::optional<Deferred> deferred;
 
   /// The CRC32C of the whole file, which the engine fills in if `wants_checksum` is set.
   bool wants_checksum = false;
@@ -60,6 +70,16 @@ struct OutputFile {
 
   static OutputFile of_bytes(std::string name, std::string bytes);
   static OutputFile copy_of(std::string name, const SourcePtr& source);
+
+  /// Frees the ranges and the frames. `lay_out` must return them again, for a file of equal size.
+  void defer(std::function<OutputFile()> lay_out);
+
+  /// Gives a deferred file its ranges and frames. `free_ranges` frees them again.
+  void lay_out_deferred();
+  void free_ranges();
+
+  /// Returns how many bytes of the inputs are read in order to write the file.
+  [[nodiscard]] uint64_t bytes_to_read() const;
 };
 
 struct Layout {

@@ -1,12 +1,14 @@
 #include "commands/average/output.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/fail.h"
 #include "base/text.h"
 #include "formats/huggingface/model_folder.h"
 #include "formats/huggingface/serving.h"
 #include "model/provenance.h"
+#include "model/weight_keys.h"
 #include "publish/folder_record.h"
 #include "store/files.h"
 
@@ -58,6 +60,24 @@ void edit_folder(Layout& layout, const Checkpoint& donor, const Plan& plan, cons
     huggingface::keep_only_for_inference(layout);
 }
 
+// Lets every copied record go unread, except the records that hold weights.
+void spare_optimizer_from_reading(OutputFile& file, const Checkpoint& donor, const Plan& plan) {
+  std::unordered_set<const Record*> weights;
+  for (const Entry& entry : donor.entries) {
+    const auto holds_entry = [&](const std::string& key) { return is_within_key(entry.name, key); };
+    if (entry.role == Role::optimizer || std::ranges::any_of(plan.optimizer_keys, holds_entry)) {
+      continue;
+    }
+    for (const Tensor& part : entry.parts()) {
+      for (const Piece& piece : part.pieces()) weights.insert(piece.record.get());
+    }
+  }
+  for (Range& range : file.ranges) {
+    const auto* record = std::get_if<RecordPtr>(&range.content);
+    range.may_go_unread = record != nullptr && !weights.contains(record->get());
+  }
+}
+
 }  // namespace
 
 PlannedOutput lay_out_output(const Checkpoint& donor, const Plan& plan, const Writer& writer,
@@ -99,7 +119,10 @@ PlannedOutput lay_out_output(const Checkpoint& donor, const Plan& plan, const Wr
             : "has shards only if it is a folder of safetensors that is no adapter");
   }
   output.bytes = layout.size();
-  if (!layout.is_folder()) return output;
+  if (!layout.is_folder()) {
+    if (writer.keeps_the_rest) spare_optimizer_from_reading(layout.files.front(), donor, plan);
+    return output;
+  }
 
   const std::string listing = with_file_list(provenance, layout.names());
   // The length of the complete record does not depend on the values of the checksums.

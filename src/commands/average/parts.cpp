@@ -127,9 +127,7 @@ class PartFile final : public Sink {
 
   void write(uint64_t offset, std::string_view bytes) override { sink_->write(offset, bytes); }
 
-  bool share(uint64_t offset, const Source& source, uint64_t from, uint64_t size) override {
-    return sink_->share(offset, source, from, size);
-  }
+  ByteRanges take_over(std::span<const CopiedRun> runs) override { return sink_->take_over(runs); }
 
   void finish() override {
     sink_->finish();
@@ -142,17 +140,10 @@ class PartFile final : public Sink {
   std::unique_ptr<Sink> sink_;
 };
 
-// Returns the bytes that are read and written to produce a file. A file that holds only optimizer
-// state is read from one input, so it is cheap for its size.
-uint64_t cost_of(const OutputFile& file) {
-  uint64_t cost = file.size;
-  for (const Range& range : file.ranges) cost += bytes_to_read(range.content);
-  return cost;
-}
-
 Layout share_of(Layout layout, Part part) {
   std::vector<uint64_t> costs;
-  for (const OutputFile& file : layout.files) costs.push_back(cost_of(file));
+  // A file that holds only optimizer state is read from one input, so it is cheap for its size.
+  for (const OutputFile& file : layout.files) costs.push_back(file.size + file.bytes_to_read());
   const std::vector<size_t> owners = share_out(costs, static_cast<size_t>(part.count));
   Layout share;
   for (size_t i = 0; i < owners.size(); ++i) {

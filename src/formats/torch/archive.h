@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "codec/pickle.h"
+#include "codec/zip.h"
 #include "model/layout.h"
 
 namespace ckavg::pytorch {
@@ -21,6 +22,10 @@ struct Archive {
   /// Returns a storage's byte range, or null if there is no such storage. Calls with the same key
   /// return the same pointer.
   std::function<RecordPtr(std::string_view key)> find_storage;
+
+  /// For a zip: its reader, and the name of the folder that holds the members, with its slash.
+  std::shared_ptr<zip::Reader> zip;
+  std::string folder;
 
   /// Data that is copied to the output unparsed: a zip's other members, or the pickles that precede
   /// a legacy file's main pickle.

@@ -1,5 +1,10 @@
 #include "store/gcs/client.h"
 
+#include <openssl/evp.h>
+
+#include <array>
+#include <span>
+
 #include "base/checksum.h"
 #include "base/fail.h"
 #include "base/pattern.h"
@@ -34,6 +39,16 @@ std::string message_in(const Response& response) {
 }
 
 }  // namespace
+
+std::optional<uint32_t> Metadata::crc() const {
+  const std::vector<unsigned char> digits(crc32c.begin(), crc32c.end());
+  std::array<unsigned char, 6> bytes{};
+  if (digits.size() != 8 || EVP_DecodeBlock(bytes.data(), digits.data(), 8) < 0)
+    return std::nullopt;
+  uint32_t number = 0;
+  for (const unsigned char byte : std::span(bytes).first(4)) number = (number << 8U) | byte;
+  return number;
+}
 
 Metadata Metadata::of(const Json& resource) {
   Metadata found;

@@ -30,6 +30,9 @@ struct Metadata : objects::MarkedVersion {
   std::optional<std::chrono::seconds> age;
 
   static Metadata of(const Json& resource);
+
+  /// Returns `crc32c` as a number, if the server has reported one.
+  [[nodiscard]] std::optional<uint32_t> crc() const;
 };
 
 /// The key of the custom metadata that holds an upload's mark (see `objects::MarkedVersion`).

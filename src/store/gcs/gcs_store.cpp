@@ -1,7 +1,5 @@
 #include "store/gcs/gcs_store.h"
 
-#include <openssl/evp.h>
-
 #include <array>
 
 #include "base/fail.h"
@@ -14,25 +12,11 @@
 namespace ckavg::gcs {
 namespace {
 
-// The reverse of `objects::in_base64`.
-std::optional<uint32_t> crc_in(const std::string& base64) {
-  const std::vector<unsigned char> digits(base64.begin(), base64.end());
-  std::array<unsigned char, 6> bytes{};
-  if (digits.size() != 8 || EVP_DecodeBlock(bytes.data(), digits.data(), 8) < 0)
-    return std::nullopt;
-  uint32_t crc = 0;
-  for (const unsigned char byte : std::span(bytes).first(4)) crc = (crc << 8U) | byte;
-  return crc;
-}
-
 // One generation of an object.
 class GcsObject final : public http::Resource {
  public:
   GcsObject(Client& client, std::string key, const Metadata& metadata)
-      : client_(client),
-        key_(std::move(key)),
-        version_(metadata.version),
-        crc_(crc_in(metadata.crc32c)) {}
+      : client_(client), key_(std::move(key)), version_(metadata.version), crc_(metadata.crc()) {}
 
   http::Response attempt(http::Request request) override {
     if (version_.size == 0) return {.status = 200};

@@ -57,12 +57,34 @@ class GcsUpload final : public objects::Upload {
   // Leaves the copying to `publish`. Within one location and storage class, a copy is immediate.
   void copy_from(objects::CopySource original) override { original_ = std::move(original); }
 
+  // Google copies only whole objects. The copy is made at once, as this upload's only piece, so
+  // that the source may be gone by the time of publishing.
+  ByteRanges take_over(std::span<const objects::ServerRun> runs) override {
+    const objects::ServerRun& from = runs.front();
+    const uint64_t size = object().size;
+    if (from.run.size != size || from.object.version.size != size) return {};
+    const bool is_copied = succeeds([&] {
+      const std::string key = new_key();
+      const http::Response response = rewrite(from.object, key, {}, {});
+      const Metadata made = Metadata::of(field_of(parse_object(response.body), "resource"));
+      const std::optional<uint32_t> crc = made.crc();
+      if (!response.is_ok() || !crc || made.version.size != size) return false;
+      pieces_ = {{key, size, *crc}};
+      return true;
+    });
+    ByteRanges taken;
+    if (!is_copied) return taken;
+    for (size_t number = 0; number < part_count(); ++number) leave_to_server(number);
+    taken.add(0, size);
+    return taken;
+  }
+
   std::optional<Version> publish(const std::optional<Version>& seen,
                                  const objects::Guard& guard) override {
     const std::string& key = object().key;
     http::Response response;
     if (original_) {
-      response = rewrite(*original_, seen, guard);
+      response = rewrite(*original_, key, condition_of(seen), guard);
     } else if (is_held()) {
       response = client_.insert(key, held_bytes(), object().mark, seen, guard);
     } else {
@@ -176,13 +198,13 @@ class GcsUpload final : public objects::Upload {
 
   // Has the server copy an object. Between locations or storage classes, each request copies only
   // some of the bytes.
-  http::Response rewrite(const objects::CopySource& from, const std::optional<Version>& seen,
+  http::Response rewrite(const objects::CopySource& from, const std::string& key, Query condition,
                          const objects::Guard& guard) {
     const std::string body = new_resource(object().mark, "").dump();
     Call call{.path = fmt::format("/storage/v1/b/{}/o/{}/rewriteTo/b/{}/o/{}", from.bucket->name(),
                                   http::percent_encode(from.key), client_.name(),
-                                  http::percent_encode(object().key)),
-              .query = condition_of(seen),
+                                  http::percent_encode(key)),
+              .query = std::move(condition),
               .request = posting(body),
               .guard = guard};
     call.query["ifSourceGenerationMatch"] = from.version.tag;

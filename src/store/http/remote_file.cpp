@@ -199,6 +199,10 @@ class RemoteFile final : public Source {
 
 }  // namespace
 
+bool is_remote_file(const Source& source) {
+  return dynamic_cast<const RemoteFile*>(&source) != nullptr;
+}
+
 std::string bare_tag(std::string_view etag) {
   std::string tag(etag.starts_with("W/") ? etag.substr(2) : etag);
   std::erase(tag, '"');

@@ -77,6 +77,10 @@ class Link : public Resource {
 /// Opens a remote file by requesting its first bytes. The response also gives the size and version.
 SourcePtr open_remote(std::string label, std::unique_ptr<Resource> resource);
 
+/// Whether `source` came from `open_remote`. Such a source has the bytes of the file that its label
+/// names, which a source of decompressed bytes, say, does not.
+bool is_remote_file(const Source& source);
+
 [[noreturn]] void refuse_as_compressed(Purpose purpose, const std::string& encoding);
 
 /// Returns an ETag from a response or a listing, without its quotes or a "W/" prefix.

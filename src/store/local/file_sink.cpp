@@ -32,9 +32,19 @@ class FileSink final : public Sink {
 
   // A reflink waits for the source's bytes to reach the disk, so it saves time only if the output
   // is flushed too.
-  bool share(uint64_t offset, const Source& source, uint64_t from, uint64_t size) override {
-    const std::shared_ptr<const Descriptor> file = durable_ ? descriptor_of(source) : nullptr;
-    return file && os::share_blocks(*file, from, descriptor_, offset, size) == os::Outcome::done;
+  ByteRanges take_over(std::span<const CopiedRun> runs) override {
+    ByteRanges shared;
+    for (const auto& [source, from, offset, size] : runs) {
+      const std::shared_ptr<const Descriptor> file = durable_ ? descriptor_of(*source) : nullptr;
+      if (!file || size < kLeastShared || from % kSharedBlock != offset % kSharedBlock) continue;
+      const uint64_t skipped = (kSharedBlock - (offset % kSharedBlock)) % kSharedBlock;
+      const uint64_t count = (size - skipped) / kSharedBlock * kSharedBlock;
+      if (os::share_blocks(*file, from + skipped, descriptor_, offset + skipped, count) ==
+          os::Outcome::done) {
+        shared.add(offset + skipped, count);
+      }
+    }
+    return shared;
   }
 
   void finish() override {

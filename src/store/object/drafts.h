@@ -6,13 +6,15 @@
 #include <memory>
 
 #include "store/object/place.h"
+#include "store/object/upload.h"
 
 namespace ckavg::objects {
 
 /// What a draft needs from its store.
 struct DraftHooks {
   std::function<Place(const Location&)> place_of;  ///< Locates a file that is passed to `adopt`.
-  std::function<void()> changed;                   ///< Called after each commit.
+  ObjectFinder find_object;
+  std::function<void()> changed;  ///< Called after each commit.
   Guard guard;  ///< Checks the caller's locks that cover the destination. Never empty.
 };
 

@@ -18,7 +18,7 @@ class BucketFileDraft final : public Draft {
 
   std::unique_ptr<Sink> create(const std::string& /*name*/, uint64_t size) override {
     upload_ = &uploads_.add({.key = place_.key, .size = size, .most_held = Upload::kPartSize});
-    return upload_->sink();
+    return upload_->sink(hooks_.find_object);
   }
 
   void adopt(const std::string& /*name*/, const Location& file) override {

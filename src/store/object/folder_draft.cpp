@@ -64,7 +64,8 @@ class BucketFolderDraft final : public Draft {
 
   std::unique_ptr<Sink> create(const std::string& name, uint64_t size) override {
     File& file = add(name, size);
-    return file.upload != nullptr ? file.upload->sink() : memory_sink(file.bytes, size);
+    return file.upload != nullptr ? file.upload->sink(hooks_.find_object)
+                                  : memory_sink(file.bytes, size);
   }
 
   void adopt(const std::string& name, const Location& original) override {

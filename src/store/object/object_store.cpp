@@ -10,6 +10,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "store/files.h"
+#include "store/http/remote_file.h"
 #include "store/http/url.h"
 #include "store/object/drafts.h"
 #include "store/object/lease.h"
@@ -149,6 +150,7 @@ class ObjectStore final : public Store {
   std::unique_ptr<Draft> begin(const Location& destination, Form form, bool /*durable*/) override {
     const Place place = place_of(destination);
     DraftHooks hooks = {.place_of = std::bind_front(&ObjectStore::place_of, this),
+                        .find_object = std::bind_front(&ObjectStore::find_object, this),
                         .changed = [this] { refresh(); },
                         .guard = guard_over(place)};
     return (form == Form::file ? begin_file : begin_folder)(place, std::move(hooks));
@@ -223,6 +225,12 @@ class ObjectStore final : public Store {
     std::unique_ptr<Bucket>& bucket = buckets_[{configuration(), name}];
     if (!bucket) bucket = service_.connect(name);
     return {*bucket, slash == std::string::npos ? "" : path.substr(slash + 1)};
+  }
+
+  std::optional<CopySource> find_object(const Source& source) {
+    if (!http::is_remote_file(source) || &store_of(source.label()) != this) return std::nullopt;
+    const Place place = place_of(source.label());
+    return CopySource{&place.bucket, place.key, source.version()};
   }
 
   // Returns a guard that throws once a lock over `place` is lost. A lock covers the folder that

@@ -12,12 +12,24 @@ namespace {
 
 class UploadSink final : public Sink {
  public:
-  explicit UploadSink(Upload& upload) : upload_(upload) {}
+  UploadSink(Upload& upload, ObjectFinder find_object)
+      : upload_(upload), find_object_(std::move(find_object)) {}
+
   void write(uint64_t offset, std::string_view bytes) override { upload_.write(offset, bytes); }
   void finish() override { upload_.finish(); }
 
+  ByteRanges take_over(std::span<const CopiedRun> runs) override {
+    std::vector<ServerRun> on_server;
+    for (const CopiedRun& run : runs) {
+      if (run.size <= Upload::kPartSize) continue;
+      if (auto object = find_object_(*run.source)) on_server.push_back({run, std::move(*object)});
+    }
+    return on_server.empty() ? ByteRanges() : upload_.take_over(on_server);
+  }
+
  private:
   Upload& upload_;
+  ObjectFinder find_object_;
 };
 
 }  // namespace
@@ -82,7 +94,16 @@ void Upload::finish() {
   }
 }
 
-std::unique_ptr<Sink> Upload::sink() { return std::make_unique<UploadSink>(*this); }
+std::unique_ptr<Sink> Upload::sink(ObjectFinder find_object) {
+  return std::make_unique<UploadSink>(*this, std::move(find_object));
+}
+
+bool Upload::succeeds(const std::function<bool()>& copy) try {
+  return copy();
+} catch (const Error& error) {
+  if (error.kind() != ErrorKind::io) throw;
+  return false;
+}
 
 void Upload::post(size_t number) {
   Part& part = parts_[number];

@@ -2,9 +2,11 @@
 // does atomically.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,6 +23,15 @@ struct CopySource {
   Version version;
 };
 
+/// A run of an output's bytes that the server may copy from one of its own objects.
+struct ServerRun {
+  CopiedRun run;
+  CopySource object;
+};
+
+/// Returns the object that a source reads, if the object is in the same service as the upload.
+using ObjectFinder = std::function<std::optional<CopySource>(const Source&)>;
+
 /// Gathers written bytes into parts. Each service's subclass sends the parts in its own way.
 class Upload {
  public:
@@ -35,8 +46,13 @@ class Upload {
   /// Sends the remaining parts. Bytes that were never written are zeros.
   void finish();
 
-  /// Returns a Sink that forwards to `write` and `finish`. The sink must not outlive the upload.
-  [[nodiscard]] std::unique_ptr<Sink> sink();
+  /// Has the server copy as much of `runs` as it can, and returns the ranges that must then not be
+  /// written. A server that cannot copy is no error. Call this before any write.
+  [[nodiscard]] virtual ByteRanges take_over(std::span<const ServerRun> runs) = 0;
+
+  /// Returns a Sink that forwards to `write`, `take_over` and `finish`. The sink must not outlive
+  /// the upload.
+  [[nodiscard]] std::unique_ptr<Sink> sink(ObjectFinder find_object);
 
   /// Whether the bytes stay in memory until `publish`, and so bypass the outbox.
   [[nodiscard]] bool is_held() const {
@@ -73,9 +89,16 @@ class Upload {
   /// Starts afresh with parts of this size. Even an empty object has one part.
   void divide_into(uint64_t part_size);
 
+  /// Notes that the server copies a part, so that `finish` does not send the part.
+  void leave_to_server(size_t number) { parts_[number].is_posted = true; }
+
+  /// Calls `copy`, and returns false if that call returns false or fails at the server.
+  static bool succeeds(const std::function<bool()>& copy);
+
   [[nodiscard]] const NewObject& object() const { return object_; }
   [[nodiscard]] Outbox& outbox() const { return outbox_; }
   [[nodiscard]] size_t part_count() const { return parts_.size(); }
+  [[nodiscard]] uint64_t part_size() const { return part_size_; }
   [[nodiscard]] uint64_t start_of_part(size_t number) const { return number * part_size_; }
   [[nodiscard]] uint64_t size_of_part(size_t number) const;
   [[nodiscard]] std::string_view held_bytes() const { return parts_.front().bytes; }

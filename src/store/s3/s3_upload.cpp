@@ -45,6 +45,12 @@ std::vector<std::string> copy_headers(const objects::CopySource& original) {
           fmt::format("x-amz-copy-source-if-match: \"{}\"", original.version.tag)};
 }
 
+// Returns the ETag of a copied part, or "" if nothing was copied. rclone mistakes the request for
+// the upload of an empty part, and so reports success with no ETag in the body.
+std::string etag_of_copy(const http::Response& response) {
+  return http::bare_tag(http::transport().parse_xml(response.body).text_of("ETag"));
+}
+
 class S3Upload final : public objects::Upload {
  public:
   S3Upload(Client& client, objects::NewObject object, objects::Outbox& outbox)
@@ -62,8 +68,33 @@ class S3Upload final : public objects::Upload {
       copies_whole_ = size <= kSmallestPart;
     }
     for (size_t number = 0; number < part_count(); ++number) {
-      outbox().post(0, [this, number] { copy_part(number); });
+      outbox().post(0, [this, number] { copy_part_of_original(number); });
     }
+  }
+
+  // The parts keep their equal size, which R2 requires. So the server copies the parts that lie
+  // wholly within a run, and the two ends of the run are uploaded.
+  ByteRanges take_over(std::span<const objects::ServerRun> runs) override {
+    ByteRanges taken;
+    for (const objects::ServerRun& each : runs) {
+      const uint64_t run_end = each.run.offset + each.run.size;
+      const size_t first = divide_up(each.run.offset, part_size());
+      const size_t end = run_end == object().size ? part_count() : run_end / part_size();
+      if (first >= end) continue;
+      const bool is_first_run = !has_copied_parts_;
+      if (is_first_run && !try_first_copy(first, each)) return taken;
+      const auto copies = std::make_shared<RunCopies>(each, end - first);
+      for (size_t number = first; number < end; ++number) {
+        leave_to_server(number);
+        taken.add(start_of_part(number), size_of_part(number));
+        outbox().post(0, [this, copies, number, is_done = is_first_run && number == first] {
+          if (!is_done) copy_or_relay(number, copies->of);
+          // A server may ignore the copy's condition, so look at the source after the last copy.
+          if (--copies->parts_left == 0) copies->of.run.source->check_in_place();
+        });
+      }
+    }
+    return taken;
   }
 
   std::optional<Version> publish(const std::optional<Version>& seen, const Guard& guard) override {
@@ -123,6 +154,13 @@ class S3Upload final : public objects::Upload {
     uint32_t checksum = 0;
   };
 
+  struct RunCopies {
+    RunCopies(objects::ServerRun run, size_t parts) : of(std::move(run)), parts_left(parts) {}
+
+    objects::ServerRun of;
+    std::atomic<size_t> parts_left;
+  };
+
   [[nodiscard]] std::string mark_header() const {
     return fmt::format("{}: {}", kMarkHeader, object().mark);
   }
@@ -147,7 +185,8 @@ class S3Upload final : public objects::Upload {
   const std::string& id() {
     const std::scoped_lock lock(id_mutex_);
     if (!id_.empty()) return id_;
-    checksums_ = original_ ? Checksums::none : client_.checksums();  // A copy stays on the server.
+    // MinIO gives a copied part no checksum, and then cannot complete an upload that calls for one.
+    checksums_ = original_ || has_copied_parts_ ? Checksums::none : client_.checksums();
     http::Response response = initiate();
     while (sends_checksums() &&
            (is_not_implemented(response) ||
@@ -179,27 +218,67 @@ class S3Upload final : public objects::Upload {
     Call call = call_for_part(number);
     call.request.body = bytes;
     const uint32_t crc = checksum(Crc::crc32, bytes);
-    if (sends_checksums()) call.request.headers.push_back(checksum_header(crc));
+    // The server checks a part's checksum even if the upload was started without checksums.
+    if (sends_checksums() || (has_copied_parts_ && client_.checksums() != Checksums::none)) {
+      call.request.headers.push_back(checksum_header(crc));
+    }
     const http::Response response = client_.send("write", call);
     note_sent(number, response, {http::bare_tag(response.header("etag")), crc});
   }
 
-  void copy_part(size_t number) {
-    if (copies_whole_) return;
-    const uint64_t start = start_of_part(number);
+  // Asks the server to fill a part with the bytes of `source` from offset `from`.
+  http::Response request_copy(size_t number, const objects::CopySource& source, uint64_t from) {
     Call call = call_for_part(number);
     call.request.patience_seconds = kServerSideTimeoutSeconds;
-    call.request.headers = copy_headers(original_.value());
-    call.request.headers.push_back(fmt::format("x-amz-copy-source-range: bytes={}-{}", start,
-                                               start + size_of_part(number) - 1));
-    const http::Response response = client_.send("write", call);
-    const std::string etag = http::transport().parse_xml(response.body).text_of("ETag");
-    // rclone mistakes the request for the upload of an empty part, and so returns no copy result.
+    call.request.headers = copy_headers(source);
+    // AWS refuses a range of an object of up to 5 MB, even if the range is the whole object.
+    if (size_of_part(number) < source.version.size) {
+      call.request.headers.push_back(fmt::format("x-amz-copy-source-range: bytes={}-{}", from,
+                                                 from + size_of_part(number) - 1));
+    }
+    return client_.send("write", call);
+  }
+
+  void copy_part_of_original(size_t number) {
+    if (copies_whole_) return;
+    const http::Response response = request_copy(number, original_.value(), start_of_part(number));
+    const std::string etag = etag_of_copy(response);
     if (is_not_implemented(response) || (response.is_ok() && etag.empty())) {
       copies_whole_ = true;
       return;
     }
-    note_sent(number, response, {http::bare_tag(etag)});
+    note_sent(number, response, {etag});
+  }
+
+  [[nodiscard]] uint64_t offset_in_source(size_t number, const CopiedRun& run) const {
+    return run.from + (start_of_part(number) - run.offset);
+  }
+
+  bool try_copy(size_t number, const objects::ServerRun& from) {
+    return succeeds([&] {
+      const http::Response response =
+          request_copy(number, from.object, offset_in_source(number, from.run));
+      note_sent(number, response, {etag_of_copy(response)});
+      return true;
+    });
+  }
+
+  // Finds out whether the server copies parts. If not, the upload starts afresh, with checksums.
+  bool try_first_copy(size_t number, const objects::ServerRun& from) {
+    has_copied_parts_ = true;
+    if (try_copy(number, from)) return true;
+    has_copied_parts_ = false;
+    abort();
+    id_.clear();
+    return false;
+  }
+
+  // Parts are relayed one at a time, since the outbox has reserved no memory for them.
+  void copy_or_relay(size_t number, const objects::ServerRun& from) {
+    if (try_copy(number, from)) return;
+    const std::scoped_lock lock(relay_mutex_);
+    send_part(number,
+              from.run.source->read(offset_in_source(number, from.run), size_of_part(number)));
   }
 
   // Turns a copy into an ordinary upload.
@@ -263,6 +342,8 @@ class S3Upload final : public objects::Upload {
   std::optional<objects::CopySource> original_;
   std::atomic<bool> copies_whole_ = false;  // Copy in one request, and not part by part.
   bool is_overtaken_ = false;
+  std::atomic<bool> has_copied_parts_ = false;  // Some parts are copied, and others are sent.
+  std::mutex relay_mutex_;
 
   std::mutex sent_mutex_;
   std::map<size_t, SentPart> sent_;
