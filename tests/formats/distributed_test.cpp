@@ -28,8 +28,8 @@ class DistributedFormat : public FormatTest {
     Names chunks;
     for (const dcp::Blob& blob : index.blobs) {
       if (index.items[blob.item].name != item) continue;
-      chunks.push_back(index.files[blob.file] + ' ' + to_string(blob.box.origin) + ' ' +
-                       to_string(blob.box.extent));
+      const auto [origin, extent] = index.box_of(blob);
+      chunks.push_back(index.files[blob.file] + ' ' + to_string(origin) + ' ' + to_string(extent));
     }
     return chunks;
   }

@@ -274,8 +274,15 @@ class ModelReader {
     for (const std::vector<Parameter>& group : listing_.groups) {
       for (const Parameter& parameter : group) {
         pieces.shape = parameter.shape;
-        name_parameter(parameter, folder_.add_partitioned_tensor(prefix_ + parameter.name,
-                                                                 parameter.shape, pieces));
+        // The optimizer's files are consecutive parts of the folder, in the order of their ranks.
+        const auto in_part = [pieces, first = optimizers_.front().part](size_t part) {
+          std::vector<Share> shares;
+          if (part >= first) pieces.add_shares_of(part - first, shares);
+          return shares;
+        };
+        name_parameter(parameter,
+                       folder_.add_partitioned_tensor(prefix_ + parameter.name, parameter.shape,
+                                                      {pieces, in_part}));
         pieces.offset = checked_add(pieces.offset, pieces.piece_size());
       }
     }

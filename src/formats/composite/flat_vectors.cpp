@@ -65,12 +65,16 @@ std::vector<PartedFolder::Share> EqualPieces::operator()(const Box& box) const {
     last = (last * shape[axis]) + box.origin[axis] + box.extent[axis] - 1;
   }
   const uint64_t piece = piece_size();
-  for (uint64_t rank = first / piece; rank <= last / piece; ++rank) {
-    FlatVectors vectors = ranks->at(rank);
-    vectors.skip(offset);
-    vectors.take(shape, rank * piece, std::min(piece, volume(shape) - (rank * piece)), shares);
-  }
+  for (uint64_t rank = first / piece; rank <= last / piece; ++rank) add_shares_of(rank, shares);
   return shares;
+}
+
+void EqualPieces::add_shares_of(uint64_t rank, std::vector<PartedFolder::Share>& shares) const {
+  const uint64_t start = rank * piece_size();
+  if (start >= volume(shape)) return;
+  FlatVectors vectors = ranks->at(rank);
+  vectors.skip(offset);
+  vectors.take(shape, start, std::min(piece_size(), volume(shape) - start), shares);
 }
 
 }  // namespace ckavg

@@ -55,6 +55,10 @@ struct EqualPieces {
 
   /// Returns the shares of each rank whose piece lies between the first and last elements of `box`.
   [[nodiscard]] std::vector<PartedFolder::Share> operator()(const Box& box) const;
+
+  /// Appends the shares of one rank to `shares`. A rank that holds only padding has none, and nor
+  /// has a number past the last rank.
+  void add_shares_of(uint64_t rank, std::vector<PartedFolder::Share>& shares) const;
 };
 
 }  // namespace ckavg

@@ -120,11 +120,11 @@ size_t PartedFolder::add_tensor(const std::string& name, DType dtype, const Shap
 
 size_t PartedFolder::add_partitioned_tensor(const std::string& name, const Shape& shape,
                                             const ShareFinder& find_shares) {
-  const std::vector<Share> shares = find_shares(Box::whole(shape));
+  const std::vector<Share> shares = find_shares.near(Box::whole(shape));
   if (shares.empty()) return add_tensor(name, DType::float32, shape, shares);
   const DType dtype = dense(shares.front().stored).dtype();
-  const auto find_pieces = [this, dtype, shape, find_shares](const Box& box) {
-    return pieces_for(find_shares(box), dtype, shape);
+  const auto find_pieces = [this, dtype, shape, near = find_shares.near](const Box& box) {
+    return pieces_for(near(box), dtype, shape);
   };
   entries.push_back({name, in_file(path.native(), [&] {
                        return Tensor::with_computed_pieces(name, dtype, shape, find_pieces);

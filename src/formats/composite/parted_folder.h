@@ -79,11 +79,16 @@ class PartedFolder final : public Checkpoint {
   size_t add_tensor(const std::string& name, DType dtype, const Shape& shape,
                     std::span<const Share> shares);
 
-  /// Computes every share of a tensor that overlaps a box, and perhaps others.
-  using ShareFinder = std::function<std::vector<Share>(const Box&)>;
+  /// Computes the shares of a tensor that has too many shares to store.
+  struct ShareFinder {
+    /// Returns every share that overlaps a box, and perhaps others.
+    std::function<std::vector<Share>(const Box&)> near;
+    /// Returns the shares that the part with this number holds.
+    std::function<std::vector<Share>(size_t)> in_part;
+  };
 
-  /// Like `add_tensor`, for a tensor with too many shares to store. The folder's entry for the
-  /// tensor must not be used after the folder is destroyed.
+  /// Like `add_tensor`, for a tensor whose shares are computed. The folder's entry for the tensor
+  /// must not be used after the folder is destroyed.
   size_t add_partitioned_tensor(const std::string& name, const Shape& shape,
                                 const ShareFinder& find_shares);
 
@@ -148,12 +153,11 @@ class PartedFolder final : public Checkpoint {
 
   [[nodiscard]] bool has_narrow_copy_of_mean(const Changes& changes) const;
   void check_changes(const Changes& changes) const;
-  [[nodiscard]] ValueSources all_value_sources() const;
-  [[nodiscard]] std::vector<ValuePtr> values_of(size_t number, std::span<const ValueSource> sources,
-                                                const Changes& changes, Casts& casts) const;
+  [[nodiscard]] std::vector<ValuePtr> values_of(size_t number, const Changes& changes,
+                                                Casts& casts) const;
   [[nodiscard]] ValuePtr join_shares(Stored stored, const ValueSource& source,
                                      const Changes& changes, Casts& casts) const;
-  void add_to_layout(const FolderPart& part, const Changes& changes, Layout& layout) const;
+  void add_to_layout(const FolderPart& part, Layout own, Layout& layout) const;
 
   Scope scope_;
   Opening opening_;

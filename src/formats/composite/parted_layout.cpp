@@ -12,6 +12,34 @@ namespace ckavg {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+// A copy of a Changes that owns its values, for a part that is laid out later.
+struct LastingChanges {
+  explicit LastingChanges(const Changes& original)
+      : values(original.values.begin(), original.values.end()), changes(original) {
+    changes.values = values;
+  }
+
+  std::vector<ValuePtr> values;
+  Changes changes;
+};
+
+// Lays out one part with its own `values`, given the `changes` of the whole folder.
+Layout lay_out_part(const FolderPart& part, std::span<const ValuePtr> values,
+                    const Changes& changes) {
+  return part.checkpoint->lay_out(
+      {.values = values,
+       .drop_optimizer = changes.drop_optimizer,
+       .cast = part.use == FolderPart::Use::model ? changes.cast : std::nullopt,
+       .is_cast_implied = changes.is_cast_implied,
+       .provenance = changes.provenance,
+       .accumulates = changes.accumulates && part.use != FolderPart::Use::resuming,
+       .optimizer_keys = keys_within(changes.optimizer_keys, part.key)});
+}
+
+}  // namespace
+
 bool PartedFolder::allows_new_shapes() const {
   return !is_sharded_ && std::ranges::all_of(parts_, [](const FolderPart& part) {
     return part.use != FolderPart::Use::model || part.checkpoint->allows_new_shapes();
@@ -91,19 +119,15 @@ ValuePtr PartedFolder::join_shares(Stored stored, const ValueSource& source, con
   return Value::joined(name, old.dtype(), old.shape(), std::move(join));
 }
 
-PartedFolder::ValueSources PartedFolder::all_value_sources() const {
-  ValueSources sources = value_sources_;
+std::vector<ValuePtr> PartedFolder::values_of(size_t number, const Changes& changes,
+                                              Casts& casts) const {
+  std::vector<ValueSource> sources = value_sources_[number];
   for (const auto& [tensor, find_shares] : partitioned_) {
-    for (Share& share : find_shares(Box::whole(entries[tensor].tensor()->shape()))) {
-      const Stored stored = share.stored;
-      sources[stored.part][stored.entry].shares.emplace_back(tensor, std::move(share));
+    for (Share& share : find_shares.in_part(number)) {
+      const size_t stored = share.stored.entry;
+      sources[stored].shares.emplace_back(tensor, std::move(share));
     }
   }
-  return sources;
-}
-
-std::vector<ValuePtr> PartedFolder::values_of(size_t number, std::span<const ValueSource> sources,
-                                              const Changes& changes, Casts& casts) const {
   std::vector<ValuePtr> values;
   for (const ValueSource& source : sources) {
     ValuePtr value = source.entry ? changes.values[*source.entry] : nullptr;
@@ -114,9 +138,7 @@ std::vector<ValuePtr> PartedFolder::values_of(size_t number, std::span<const Val
   return values;
 }
 
-void PartedFolder::add_to_layout(const FolderPart& part, const Changes& changes,
-                                 Layout& layout) const {
-  Layout own = part.checkpoint->lay_out(changes);
+void PartedFolder::add_to_layout(const FolderPart& part, Layout own, Layout& layout) const {
   for (OutputFile& file : own.files) {
     file.name = file.name.empty() ? part.name : (fs::path(part.name) / file.name).native();
     layout.files.push_back(std::move(file));
@@ -131,27 +153,29 @@ Layout PartedFolder::lay_out(const Changes& changes) const {
   Layout layout;
   SideFiles left_out = others_;
   Casts casts;
-  const ValueSources sources = all_value_sources();
+  const auto lasting = std::make_shared<const LastingChanges>(changes);
   for (size_t number = 0; number < parts_.size(); ++number) {
     const FolderPart& part = parts_[number];
     if (changes.drop_optimizer && part.use >= FolderPart::Use::resuming) continue;
     if (changes.drops(part.key)) continue;
-    const std::vector<ValuePtr> values = values_of(number, sources[number], changes, casts);
+    const std::vector<ValuePtr> values = values_of(number, changes, casts);
     // A trainer would resume from the donor's weights, and never see the average.
     if (part.use == FolderPart::Use::resuming &&
         std::ranges::count(values, nullptr) == std::ssize(values)) {
       left_out.stale.push_back(part.name);
       continue;
     }
-    add_to_layout(part,
-                  {.values = values,
-                   .drop_optimizer = changes.drop_optimizer,
-                   .cast = part.use == FolderPart::Use::model ? changes.cast : std::nullopt,
-                   .is_cast_implied = changes.is_cast_implied,
-                   .provenance = changes.provenance,
-                   .accumulates = changes.accumulates && part.use != FolderPart::Use::resuming,
-                   .optimizer_keys = keys_within(changes.optimizer_keys, part.key)},
-                  layout);
+    Layout own = lay_out_part(part, values, changes);
+    // Every rank has a share of every partitioned tensor, so all the ranks' ranges together could
+    // take gigabytes.
+    if (!partitioned_.empty() && !own.is_folder()) {
+      own.files.front().defer([this, number, lasting] {
+        Casts own_casts;
+        const std::vector<ValuePtr> again = values_of(number, lasting->changes, own_casts);
+        return std::move(lay_out_part(parts_[number], again, lasting->changes).files.front());
+      });
+    }
+    add_to_layout(part, std::move(own), layout);
   }
   for (const std::string& name : others_.copied) {
     if (changes.drop_optimizer && is_optimizer_file(name)) continue;

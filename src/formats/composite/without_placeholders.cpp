@@ -26,11 +26,11 @@ class WithoutPlaceholders final : public Checkpoint {
   }
 
   [[nodiscard]] Layout lay_out(const Changes& changes) const override {
-    if (!reopened_) reopened_ = open_();
+    const CheckpointPtr reopened = open_();
     const auto name_at = [&](size_t index) -> const std::string& {
-      return reopened_->entries[index].name;
+      return reopened->entries[index].name;
     };
-    if (reopened_->entries.size() != whole_size_ ||
+    if (reopened->entries.size() != whole_size_ ||
         !std::ranges::equal(indexes_, entries, {}, name_at, &Entry::name)) {
       fail(ErrorKind::io, "{} changed while it was being read. Is a trainer rewriting it?",
            quote(path.native()));
@@ -39,14 +39,13 @@ class WithoutPlaceholders final : public Checkpoint {
     for (size_t i = 0; i < entries.size(); ++i) values[indexes_[i]] = changes.values[i];
     Changes widened = changes;
     widened.values = values;
-    return reopened_->lay_out(widened);
+    return reopened->lay_out(widened);
   }
 
  private:
   std::function<CheckpointPtr()> open_;
   size_t whole_size_;
-  std::vector<size_t> indexes_;     // For each entry, its index in the whole checkpoint.
-  mutable CheckpointPtr reopened_;  // Kept because the layout refers to its tensors.
+  std::vector<size_t> indexes_;  // For each entry, its index in the whole checkpoint.
 };
 
 }  // namespace

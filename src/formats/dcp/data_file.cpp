@@ -9,19 +9,21 @@
 namespace ckavg::dcp {
 namespace {
 
-Piece read_chunk(const SourcePtr& file, const Item& item, const Blob& blob) {
+Piece read_chunk(const SourcePtr& file, const Index& index, const Blob& blob) {
+  const Item& item = index.items[blob.item];
+  const Box box = index.box_of(blob);
   const Tensor chunk = pytorch::read_tensor_zip(file, blob.offset, blob.size, item.name);
-  if (chunk.dtype() != item.dtype || chunk.shape() != blob.box.extent) {
+  if (chunk.dtype() != item.dtype || chunk.shape() != box.extent) {
     fail(ErrorKind::corrupt, "the chunk of {} at {} should be {} {}, but is {} {}",
-         quote(item.name), to_string(blob.box.origin), name_of(*item.dtype),
-         to_string(blob.box.extent), name_of(chunk.dtype()), to_string(chunk.shape()));
+         quote(item.name), to_string(box.origin), name_of(*item.dtype), to_string(box.extent),
+         name_of(chunk.dtype()), to_string(chunk.shape()));
   }
   if (chunk.conjugated || chunk.negated) {
     fail(ErrorKind::unsupported, "a chunk of {} is a lazily conjugated or negated view",
          quote(item.name));
   }
   Piece piece = chunk.first_piece();
-  piece.box.origin = blob.box.origin;
+  piece.box.origin = box.origin;
   // Every chunk's record is called "data/0" in its zip, so name the record after the tensor.
   Record record = *piece.record;
   record.name = item.name;
@@ -66,8 +68,7 @@ std::vector<Piece> read_chunks(const SourcePtr& file, const Index& index,
     for (const size_t number : batch) {
       const Blob& blob = index.blobs[number];
       try {
-        pieces.push_back(
-            in_file(file->label(), [&] { return read_chunk(file, index.items[blob.item], blob); }));
+        pieces.push_back(in_file(file->label(), [&] { return read_chunk(file, index, blob); }));
       } catch (const Error& error) {
         if (error.kind() == ErrorKind::corrupt) refuse_if_safetensors(*file);
         throw;

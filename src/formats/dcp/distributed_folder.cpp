@@ -121,13 +121,11 @@ class DistributedFolder final : public Checkpoint {
         std::make_shared<const ItemChanges>(ItemChanges{std::move(values), dropped});
     for (size_t file = 0; file < data_files_.size(); ++file) {
       OutputFile output = lay_out_data(file, *item_changes, frames, &written);
-      if (is_lazy_) {
-        output.lay_out_in_full = [this, file, item_changes] {
-          DataFileBuilder::Frames own_frames;
-          open_data(file);
-          return lay_out_data(file, *item_changes, own_frames, nullptr);
-        };
-      }
+      output.defer([this, file, item_changes] {
+        DataFileBuilder::Frames own_frames;
+        open_data(file);
+        return lay_out_data(file, *item_changes, own_frames, nullptr);
+      });
       if (output.size > 0) layout.files.push_back(std::move(output));
     }
     const bool has_hashes = has_integrity_file(path);
@@ -151,15 +149,25 @@ class DistributedFolder final : public Checkpoint {
   }
 
  private:
+  // Where a chunk's elements are. Most chunks fill their record in row-major order, and need no
+  // `piece`.
+  struct StoredChunk {
+    RecordPtr record;  // Null if the chunk's item is not wanted.
+    std::unique_ptr<const Piece> piece;
+  };
+
   struct DataFile {
     std::vector<size_t> blobs;  // In the order that they are stored.
     std::mutex mutex;
     bool is_open = false;
     // Until the file is opened, an empty source that has only the file's name.
     SourcePtr source;
-    // One for each blob. The record is null if the blob's item is not wanted.
-    std::vector<Piece> chunks;
+    std::vector<StoredChunk> chunks;  // One for each blob, once the file is open.
+    RecordPtr placeholder;            // See `piece_of`.
   };
+
+  // A placeholder has room for one element of any dtype.
+  static constexpr uint64_t kPlaceholderBytes = 2 * sizeof(double);
 
   // For each item: its new value (null to copy the item), and whether the item is left out.
   struct ItemChanges {
@@ -237,8 +245,18 @@ class DistributedFolder final : public Checkpoint {
       if (is_wanted(index_.blobs[blob].item)) wanted.push_back(blob);
     }
     std::vector<Piece> found = read_chunks(source, index_, wanted);
+    file.chunks.reserve(file.blobs.size());
     for (auto next = found.begin(); const size_t blob : file.blobs) {
-      file.chunks.push_back(is_wanted(index_.blobs[blob].item) ? std::move(*next++) : Piece());
+      StoredChunk& chunk = file.chunks.emplace_back();
+      if (!is_wanted(index_.blobs[blob].item)) continue;
+      Piece& piece = *next++;
+      chunk.record = piece.record;
+      const Shape& extent = piece.box.extent;
+      // `locate` returns a reference, so a lazily opened file keeps every piece.
+      if (is_lazy_ || piece.offset > 0 ||
+          piece.strides != packed_strides(extent, row_major(extent.size()))) {
+        chunk.piece = std::make_unique<const Piece>(std::move(piece));
+      }
     }
     file.source = source;
     file.is_open = true;
@@ -256,7 +274,7 @@ class DistributedFolder final : public Checkpoint {
       if (item_changes.dropped[blob.item]) continue;
       const uint64_t start = builder.size();
       if (item_changes.values[blob.item]) {
-        builder.add_mean(item_changes.values[blob.item], blob.box, frames);
+        builder.add_mean(item_changes.values[blob.item], index_.box_of(blob), frames);
       } else {
         builder.add_copy(file.source, blob, file.is_open ? file.chunks[i].record : nullptr);
       }
@@ -267,38 +285,44 @@ class DistributedFolder final : public Checkpoint {
     return std::move(builder).finish();
   }
 
-  // Returns a placeholder for a chunk whose file has not been opened. `locate` maps the placeholder
-  // to the real chunk. The placeholder's record has room for one element of any dtype.
-  Piece placeholder_piece(size_t file, size_t chunk) {
-    const Box& box = index_.blobs[data_files_[file].blobs[chunk]].box;
-    const Record record{.source = data_files_[file].source, .size = sizeof(double) * 2};
-    Piece piece{std::make_shared<Record>(record), 0, box, Shape(box.extent.size())};
-    places_.emplace(piece.record.get(), std::pair(file, chunk));
-    return piece;
+  // Returns the piece for one of a file's chunks. If the folder is opened lazily, the piece is a
+  // placeholder, whose record stands for the file and whose offset stands for the chunk's number.
+  Piece piece_of(size_t number, size_t chunk) {
+    DataFile& file = data_files_[number];
+    Box box = index_.box_of(index_.blobs[file.blobs[chunk]]);
+    if (!is_lazy_) {
+      const StoredChunk& stored = file.chunks[chunk];
+      return stored.piece ? *stored.piece : Piece::packed(stored.record, std::move(box));
+    }
+    if (!file.placeholder) {
+      file.placeholder = std::make_shared<Record>(
+          Record{.source = file.source, .size = file.blobs.size() * kPlaceholderBytes});
+      files_of_placeholders_.emplace(file.placeholder.get(), number);
+    }
+    const size_t rank = box.extent.size();
+    return {file.placeholder, chunk * kPlaceholderBytes, std::move(box), Shape(rank)};
   }
 
   [[nodiscard]] const Piece& locate(const Piece& placeholder) const {
-    const auto [file, chunk] = places_.at(placeholder.record.get());
-    return open_data(file).chunks[chunk];
+    const DataFile& file = open_data(files_of_placeholders_.at(placeholder.record.get()));
+    return *file.chunks[placeholder.offset / kPlaceholderBytes].piece;
   }
 
   void add_entries() {
-    std::vector<std::vector<Piece>> pieces(index_.items.size());
+    // For each item, the numbers of each chunk's file and of the chunk within that file.
+    std::vector<std::vector<std::pair<uint32_t, uint32_t>>> places(index_.items.size());
     for (size_t number = 0; number < data_files_.size(); ++number) {
-      DataFile& file = data_files_[number];
-      for (size_t i = 0; i < file.blobs.size(); ++i) {
-        const size_t item = index_.blobs[file.blobs[i]].item;
-        if (!is_wanted(item)) continue;
-        // Laying out a copy needs only the record.
-        pieces[item].push_back(is_lazy_ ? placeholder_piece(number, i)
-                                        : std::exchange(file.chunks[i], {file.chunks[i].record}));
+      for (uint32_t chunk = 0; const size_t blob : data_files_[number].blobs) {
+        places[index_.blobs[blob].item].emplace_back(static_cast<uint32_t>(number), chunk++);
       }
     }
-    for (size_t i = 0; i < pieces.size(); ++i) {
+    for (size_t i = 0; i < places.size(); ++i) {
       if (!is_wanted(i)) continue;
       const Item& item = index_.items[i];
+      std::vector<Piece> pieces;
+      for (const auto& [file, chunk] : places[i]) pieces.push_back(piece_of(file, chunk));
       Tensor tensor = in_file(path.native(), [&] {
-        return Tensor(item.name, *item.dtype, item.shape, std::move(pieces[i]));
+        return Tensor::with_compact_pieces(item.name, *item.dtype, item.shape, std::move(pieces));
       });
       if (is_lazy_) tensor.locate = std::bind_front(&DistributedFolder::locate, this);
       Entry entry{item.name, std::move(tensor)};
@@ -319,8 +343,7 @@ class DistributedFolder final : public Checkpoint {
   SourcePtr metadata_file_;
   Index index_;
   mutable std::deque<DataFile> data_files_;  // One for each of the index's files.
-  std::unordered_map<const Record*, std::pair<size_t, size_t>>
-      places_;  // The file and chunk of each placeholder.
+  std::unordered_map<const Record*, size_t> files_of_placeholders_;
   // For each item, the length of the optimizer prefix in its name, or 0.
   std::vector<size_t> optimizer_sizes_;
   SideFiles side_files_;

@@ -17,11 +17,11 @@ namespace ckavg::dcp {
 /// One chunk of a tensor, or one value that is not a tensor. Either is stored as a whole torch.save
 /// zip within a data file. `item` and `file` are indexes into the vectors of `Index`.
 struct Blob {
-  size_t item = 0;
-  Box box;
-  size_t file = 0;
+  uint32_t item = 0;
+  uint32_t file = 0;
   uint64_t offset = 0;
   uint64_t size = 0;
+  size_t box_start = 0;  ///< Where the chunk's box starts in `Index::coordinates`.
 };
 
 struct Item {
@@ -35,6 +35,12 @@ struct Index {
   std::vector<Item> items;
   std::vector<Blob> blobs;
   std::vector<std::string> files;
+
+  /// Each chunk's origin, and then its extent. There may be millions of chunks, and as a Box each
+  /// would take three times the memory.
+  std::vector<uint64_t> coordinates;
+
+  [[nodiscard]] Box box_of(const Blob& blob) const;
 };
 
 Index read_index(std::string metadata);
