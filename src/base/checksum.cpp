@@ -89,6 +89,8 @@ uint32_t concatenate(Crc kind, uint32_t first, uint32_t second, uint64_t second_
   return (kind == Crc::crc32 ? kCrc32 : kCrc32c).shift(first, second_size) ^ second;
 }
 
+uint32_t checksum_of_zeros(Crc kind, uint64_t size) { return concatenate(kind, ~0U, ~0U, size); }
+
 std::string digest_of(std::string_view text) {
   return fmt::format("{:08x}{:08x}", checksum(Crc::crc32, text), checksum(Crc::crc32c, text));
 }
@@ -97,16 +99,17 @@ void ChecksumLedger::add(uint64_t offset, std::string_view bytes) {
   add_known(offset, bytes.size(), checksum(kind_, bytes));
 }
 
-void ChecksumLedger::add_known(uint64_t offset, uint64_t size, uint32_t checksum) {
-  if (size == 0) return;
+bool ChecksumLedger::add_known(uint64_t offset, uint64_t size, uint32_t checksum) {
+  if (size == 0) return false;
   const Run run{offset + size, checksum};
   const std::scoped_lock lock(mutex_);
   const auto next = runs_.lower_bound(offset);
-  if (next != runs_.end() && next->first < run.end) return;
-  if (next != runs_.begin() && std::prev(next)->second.end > offset) return;
+  if (next != runs_.end() && next->first < run.end) return false;
+  if (next != runs_.begin() && std::prev(next)->second.end > offset) return false;
   const auto added = runs_.emplace_hint(next, offset, run);
   merge_with_next(added);
   if (added != runs_.begin()) merge_with_next(std::prev(added));
+  return true;
 }
 
 void ChecksumLedger::merge_with_next(Runs::iterator run) {

@@ -23,6 +23,9 @@ uint32_t checksum(Crc kind, std::string_view bytes, uint32_t before = 0);
 /// Returns the checksum of two consecutive byte ranges, given the checksum of each.
 uint32_t concatenate(Crc kind, uint32_t first, uint32_t second, uint64_t second_size);
 
+/// Returns the checksum of `size` zero bytes, without a pass over them.
+uint32_t checksum_of_zeros(Crc kind, uint64_t size);
+
 /// Returns a hash of `text` as 16 hexadecimal digits. The hash is not cryptographic, so it detects
 /// only accidental differences.
 std::string digest_of(std::string_view text);
@@ -40,8 +43,8 @@ class ChecksumLedger {
   /// Adds a range. A range that overlaps an earlier one is ignored entirely, which may leave a gap.
   void add(uint64_t offset, std::string_view bytes);
 
-  /// Like `add`, for a range whose checksum is already known.
-  void add_known(uint64_t offset, uint64_t size, uint32_t checksum);
+  /// Like `add`, for a range whose checksum is already known. Returns false if it is ignored.
+  bool add_known(uint64_t offset, uint64_t size, uint32_t checksum);
 
   /// Returns the checksum of all the bytes, or nullopt while there are gaps.
   [[nodiscard]] std::optional<uint32_t> total() const;

@@ -64,11 +64,12 @@ class FloatingSum {
         std::min<double>(largest_finite(dtype), std::numeric_limits<Number>::max()));
   }
 
- private:
+  /// Returns whether the kernels take `dtype` as it is. Only then may a term have an overlay.
   static bool is_direct(DType dtype) {
     return dtype == kDType || (kNarrow && (dtype == DType::float16 || dtype == DType::bfloat16));
   }
 
+ private:
   SumKernels<Number> kernels_{};
   Buffer converted_;
 };

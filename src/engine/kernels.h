@@ -16,6 +16,10 @@ template <typename Number>
 struct Term {
   const char* elements;
   Number factor;
+
+  /// If not null, `SumKernels::add` also combines the elements' bytes into this memory by
+  /// exclusive-or, for a JointChecksum. Doing so while the bytes are in the cache is nearly free.
+  char* overlay = nullptr;
 };
 
 /// Kernels for a sum that is accumulated as `Number`. The inputs and the output may have the dtype

@@ -111,6 +111,20 @@ struct InOrder {
   }
 };
 
+// Combines `size` bytes of a term, from byte `start`, into the term's overlay.
+template <typename Number>
+void overlay_bytes(const Term<Number>& term, size_t start, size_t size) {
+  if (term.overlay == nullptr) return;
+  using Bits = Vectorized<int32_t>;
+  const char* from = term.elements + start;
+  char* to = term.overlay + start;
+  size_t i = 0;
+  for (; i + sizeof(Bits) <= size; i += sizeof(Bits)) {
+    (Bits::loadu(to + i) ^ Bits::loadu(from + i)).store(to + i);
+  }
+  for (; i < size; ++i) to[i] = static_cast<char>(to[i] ^ from[i]);
+}
+
 template <typename Order, typename Stored, bool kScaled, typename Number>
 void add_terms(Number* sum, std::span<const Term<Number>> terms, size_t count, bool first) {
   // Adding to -0 changes no number, where adding to 0 would turn -0 into 0.
@@ -128,9 +142,13 @@ void add_terms(Number* sum, std::span<const Term<Number>> terms, size_t count, b
       const Vectorized<Number> factor(term.factor);
       near.template add<kScaled>(Order::template load<Number>(elements(term) + i), factor);
       far.template add<kScaled>(Order::template load<Number>(elements(term) + j), factor);
+      overlay_bytes(term, i * sizeof(Stored), kStep<Number> * sizeof(Stored));
     }
     near.store(sum + i);
     far.store(sum + j);
+  }
+  for (const Term<Number>& term : terms) {
+    overlay_bytes(term, i * sizeof(Stored), (count - i) * sizeof(Stored));
   }
   for (; i < count; ++i) {
     if (first) sum[i] = kNothing;

@@ -45,7 +45,7 @@ void scan(const std::vector<Span>& spans, const RunOptions& options, const Consu
 }  // namespace
 
 void finish_verifying(Verifier& verifier, const RunOptions& options) {
-  const std::vector<Verifier::Gap> gaps = verifier.gaps();
+  const std::vector<RecordPart> gaps = verifier.gaps();
   std::vector<Span> spans;
   for (const auto& [record, offset, size] : gaps) {
     spans.push_back({record->source.get(), record->offset + offset, size});

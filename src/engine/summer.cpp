@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "engine/wide_sum.h"
 
@@ -10,7 +11,7 @@ namespace {
 
 // Terms are added in groups of up to this size. A larger group saves passes over the totals, but
 // falls out of a core's own cache.
-constexpr size_t kGroupBytes = size_t{1280} << 10U;
+constexpr size_t kGroupBytes = size_t{512} << 10U;
 
 bool is_double(DType dtype) { return component_of(dtype) == DType::float64; }
 
@@ -63,11 +64,39 @@ const char* Summer::read(const Chunk& chunk, size_t term) {
   return reader_.read(*chunk.sum.from[term], chunk.box, chunk.order).data();
 }
 
+// Offers the verifier the terms whose stored bytes go to the kernel as they are.
+template <typename Number>
+Verifier::Claim Summer::claim_terms(const Chunk& chunk) {
+  if (reader_.verifier() == nullptr) return {};
+  const auto& [from, how] = chunk.sum;
+  parts_.assign(from.size(), {});
+  for (size_t term = 0; term < from.size(); ++term) {
+    if (how->includes(term) && FloatingSum<Number>::is_direct(component_of(from[term]->dtype()))) {
+      parts_[term] = find_packed(*from[term], chunk.box, chunk.order);
+    }
+  }
+  return reader_.verifier()->claim(parts_);
+}
+
 // Returns false if a result is NaN or beyond the range of the value's dtype.
 template <typename Number>
 bool Summer::sum_and_divide(const Chunk& chunk, FloatingSum<Number>& adder,
                             std::span<Number> totals, std::span<char> out) {
   const auto& [from, how] = chunk.sum;
+  const Verifier::Claim claim = claim_terms<Number>(chunk);
+  const std::span<char> overlay = overlay_.take(claim.overlay_size);
+  std::ranges::fill(overlay, 0);
+  const auto read_term = [&](size_t term, Buffer& buffer) -> Term<Number> {
+    const auto factor = static_cast<Number>(how->factors[term]);
+    const std::optional<uint64_t> place =
+        claim.group != nullptr ? claim.places[term] : std::nullopt;
+    if (!place) return {reader_.read(*from[term], chunk.box, chunk.order, buffer).data(), factor};
+    const auto [record, offset, size] = parts_[term];
+    const std::span<char> bytes = buffer.take(size);
+    record->source->read(record->offset + offset, bytes);
+    return {bytes.data(), factor, &overlay[*place]};
+  };
+
   bool is_empty = true;
   std::vector<Term<Number>> group;
   for (size_t term = 0; term < from.size();) {
@@ -76,14 +105,12 @@ bool Summer::sum_and_divide(const Chunk& chunk, FloatingSum<Number>& adder,
     const size_t most =
         std::clamp<size_t>(kGroupBytes / (totals.size() * size_of(stored)), 1, group_.size());
     for (group.clear(); term < from.size() && group.size() < most; ++term) {
-      const Tensor& source = *from[term];
-      if (component_of(source.dtype()) != stored) break;
-      if (!how->includes(term)) continue;
-      group.push_back({reader_.read(source, chunk.box, chunk.order, group_.at(group.size())).data(),
-                       static_cast<Number>(how->factors[term])});
+      if (component_of(from[term]->dtype()) != stored) break;
+      if (how->includes(term)) group.push_back(read_term(term, group_.at(group.size())));
     }
     if (!group.empty()) adder.add(totals, group, stored, std::exchange(is_empty, false));
   }
+  if (claim.group != nullptr) reader_.verifier()->settle(claim, {overlay.data(), overlay.size()});
   if (is_empty) std::ranges::fill(totals, Number{0});  // The buffer still holds an earlier chunk.
   return adder.divide(totals, how->divisor, component_of(chunk.value.dtype), out.data());
 }

@@ -3,6 +3,7 @@
 #include <array>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "engine/findings.h"
 #include "engine/floating_sum.h"
@@ -42,6 +43,8 @@ class Summer {
   template <typename Number>
   bool sum_and_divide(const Chunk& chunk, FloatingSum<Number>& adder, std::span<Number> totals,
                       std::span<char> out);
+  template <typename Number>
+  Verifier::Claim claim_terms(const Chunk& chunk);
   bool try_bfloat16_kernels(const Chunk& chunk, std::span<char> out);
   void recompute(const Chunk& chunk, std::span<const size_t> suspects, std::span<char> out);
   void sum_integers(const Chunk& chunk, std::span<char> out);
@@ -54,6 +57,8 @@ class Summer {
   FloatingSum<double> wide_;
   FloatingSum<float> bfloat16_;
   std::array<Buffer, 8> group_;
+  std::vector<RecordPart> parts_;  // Of each term, as `claim_terms` found them.
+  Buffer overlay_;
   Buffer totals_;
   Buffer terms_;
   Buffer out_;

@@ -50,6 +50,25 @@ void add_spans(const Elements& chunk, bool is_first, std::vector<Span>& spans) {
   });
 }
 
+RecordPart find_packed(const Tensor& tensor, const Box& box, const AxisOrder& order) {
+  if (tensor.negated || tensor.conjugated) return {};
+  const uint64_t width = size_of(tensor.dtype());
+  for (const Piece& near : tensor.pieces_near(box)) {
+    if (!overlap(box, near.box)) continue;
+    const Piece& piece = tensor.located(near);
+    RecordPart part{piece.record.get(), piece.offset, width};
+    for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+      const auto [start, extent] = shared_span(box, piece.box, *axis);
+      const uint64_t stride = piece.strides[*axis] * width;
+      if (extent != box.extent[*axis] || (extent > 1 && stride != part.size)) return {};
+      part.offset += (start - piece.box.origin[*axis]) * stride;
+      part.size *= extent;
+    }
+    return part;
+  }
+  return {};
+}
+
 std::span<char> TensorReader::read(const Tensor& tensor, const Box& box, const AxisOrder& order,
                                    Buffer& buffer) {
   const uint64_t size = size_of(tensor.dtype());

@@ -17,6 +17,10 @@ void add_spans(const Tensor& tensor, const Box& box, std::vector<Span>& spans);
 /// all the value's chunks share, such as low-rank factors, are appended only if `is_first`.
 void add_spans(const Elements& chunk, bool is_first, std::vector<Span>& spans);
 
+/// Returns the stored bytes that are exactly the elements in `box`, packed in `order`. The result
+/// has no record if the elements must be gathered, rearranged or negated.
+RecordPart find_packed(const Tensor& tensor, const Box& box, const AxisOrder& order);
+
 /// Reads boxes of tensors, whatever their strides and however they are split into stored pieces.
 /// Each thread needs its own TensorReader.
 class TensorReader {
@@ -24,6 +28,8 @@ class TensorReader {
   /// If `verifier` is not null, `Verifier::expect` must be called for every tensor that will be
   /// read.
   explicit TensorReader(Verifier* verifier = nullptr) : verifier_(verifier) {}
+
+  [[nodiscard]] Verifier* verifier() const { return verifier_; }
 
   /// Returns the elements in `box`, packed in `order`. The result is valid until the next call.
   std::span<char> read(const Tensor& tensor, const Box& box, const AxisOrder& order) {
