@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 
 namespace ckavg {
@@ -27,6 +28,7 @@ TEST(ByteRanges, AgreeWithABitmap) {
         found.insert(found.end(), stretch.size, stretch.is_inside);
       }
       ASSERT_EQ(found.size(), end - start);
+      ASSERT_EQ(ranges.covers(start, end - start), std::ranges::count(found, false) == 0) << seed;
       for (uint64_t i = start; i < end; ++i) ASSERT_EQ(found[i - start], bitmap[i]) << seed;
     }
   }

@@ -48,7 +48,7 @@ def zero_run(stage, ranks=(2, 2, 2)):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("ranks", [(2, 2, 2), (1, 7, 3), (4, 2, 1)])
+@pytest.mark.parametrize("ranks", [(2, 2, 2), (1, 7, 3), (4, 2, 1), (3, 2, 70)])
 def test_zero_at_any_world_sizes(stage, ranks):
     zero_run(stage, ranks)
     before = snapshot("run")

@@ -22,6 +22,27 @@ TEST(Tensor, PiecesMustMakeUpTheShapeExactly) {
   EXPECT_THAT(making({rows(0, 4, 31)}), fails(ErrorKind::corrupt, "needs 32 bytes"));
 }
 
+TEST(Tensor, CompactPiecesAreTheStoredOnes) {
+  const std::vector pieces{rows(5, 1), rows(0, 3), rows(6, 0), rows(3, 2), rows(6, 2)};
+  const Tensor stored("w", DType::float32, {8, 2}, pieces);
+  const Tensor compact = Tensor::with_compact_pieces("w", DType::float32, {8, 2}, pieces);
+  const auto pieces_in = [](const Tensor& tensor, const Box& box) {
+    std::vector<std::tuple<RecordPtr, uint64_t, Shape, Shape, Shape>> found;
+    for (const auto& [record, offset, place, strides] : tensor.pieces_near(box)) {
+      if (overlap(place, box))
+        found.emplace_back(record, offset, place.origin, place.extent, strides);
+    }
+    return found;
+  };
+  EXPECT_EQ(compact.pieces().size(), stored.pieces().size());
+  for (uint64_t first = 0; first < 8; ++first) {
+    for (uint64_t count = 1; first + count <= 8; ++count) {
+      const Box box{{first, 1}, {count, 1}};
+      EXPECT_EQ(pieces_in(compact, box), pieces_in(stored, box));
+    }
+  }
+}
+
 TEST(BoxCutter, CutsFollowEachOtherAndRespectTheLimit) {
   const Box box{{1, 2, 3}, {5, 7, 3}};
   for (const AxisOrder& order : {AxisOrder{0, 1, 2}, AxisOrder{2, 0, 1}}) {

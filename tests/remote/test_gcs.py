@@ -21,7 +21,7 @@ import servers
 from buckets import Bucket
 from command import CKAVG, ckavg, codes, refused, run, snapshot
 from conformance import check, read, write
-from contract import check_contract, check_replacing, check_ring
+from contract import check_contract, check_copying, check_replacing, check_ring
 from pytrees import write_orbax
 from replacing import at_request
 
@@ -78,6 +78,7 @@ def test_googles_client_and_ckavg_read_what_the_other_wrote(tmp_path_factory, mo
         check_contract(bucket)
         check_ring(bucket)
         check_replacing(bucket)
+        check_copying(bucket)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 
 import servers
 from buckets import RealBucket
-from contract import check_contract, check_replacing, check_ring
+from contract import check_contract, check_copying, check_replacing, check_ring
 
 
 @pytest.mark.parametrize(("name", "warnings"), [("ceph", []), ("rclone", ["unguarded"])])
@@ -16,3 +16,4 @@ def test_the_contract_a_ring_and_replacing(name, warnings, tmp_path_factory, mon
         check_contract(bucket)
         check_ring(bucket, warnings)
         check_replacing(bucket)
+        check_copying(bucket)

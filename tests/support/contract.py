@@ -55,3 +55,16 @@ def check_replacing(bucket):
                 assert load(bucket.get(key))["w"].equal(torch.full((size,), value))
     assert set(bucket.files("folder")) == {"ckavg.json", "model.safetensors"}
     assert bucket.unfinished_uploads() == []
+
+
+def check_copying(bucket):
+    """A kept tensor of several parts is the same whether or not the server can copy parts."""
+    frozen = torch.rand(7_000_000)
+    for value in (1, 3):
+        torch.save({"w": torch.full((4,), float(value)), "frozen": frozen}, f"{value}.pt")
+    ckavg("1.pt", "3.pt", "-o", "local.pt", "--exclude", "frozen")
+    urls = [bucket.upload(name) for name in ("1.pt", "3.pt")]
+    ckavg(*urls, "-o", bucket.url("copied.pt"), "--exclude", "frozen")
+    assert bucket.get("copied.pt") == Path("local.pt").read_bytes()
+    assert torch.load("local.pt")["frozen"].equal(frozen)
+    assert bucket.unfinished_uploads() == []

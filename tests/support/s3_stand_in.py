@@ -237,6 +237,8 @@ class StandIn(MemoryBucket):
         first, last = map(int, re.findall(r"\d+", headers["x-amz-copy-source-range"]))
         if not first <= last < len(source.data):
             raise Refusal(400, "InvalidArgument")
+        if len(source.data) <= SMALLEST_PART:
+            raise Refusal(400, "InvalidRequest", "The copy source is not a byte-range copy source")
         return source.data[first : last + 1]
 
     def _find(self, key):
