@@ -41,6 +41,17 @@ def ckavg(
     return Contender(name, [TOOLS / "ckavg", *inputs, "-o", output, *flags], output, flush)
 
 
+def with_release(contenders: Sequence[Contender], release: Path | None) -> list[Contender]:
+    """Follows each run of ckavg with the same run of another build, if there is one."""
+    joined = []
+    for each in contenders:
+        joined.append(each)
+        if release and TOOLS / "ckavg" in each.command:
+            command = [release if word == TOOLS / "ckavg" else word for word in each.command]
+            joined.append(replace(each, name=f"{each.name} (release)", command=command))
+    return joined
+
+
 def files_in(paths: Iterable[Path]) -> list[Path]:
     return [f for path in paths for f in (path, *sorted(path.rglob("*"))) if f.is_file()]
 

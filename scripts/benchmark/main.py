@@ -27,6 +27,7 @@ from harness import (
     run_once,
     touch_memory,
     warm,
+    with_release,
     write_limit_plan,
 )
 
@@ -95,9 +96,15 @@ SERIES = {
     },
     "planning": {
         f"2 inputs of {ranks * 400:,} chunks": Workload(
-            "distributed_workload.py", f"{ranks}:400:4", 2
+            "distributed_workload.py", f"{ranks}:400:4", 2, flags=("--dry-run",)
         )
-        for ranks in (25, 125, 250)
+        for ranks in (25, 250)
+    },
+    "planning-large": {
+        f"2 inputs of {ranks * 400:,} chunks": Workload(
+            "distributed_workload.py", f"{ranks}:400:4", 2, flags=("--dry-run",)
+        )
+        for ranks in (250, 2500)
     },
     "ranks": {
         f"{ranks:,} ranks, to {target}": Workload(
@@ -110,6 +117,7 @@ SERIES = {
 FAR_AWAY = {
     "waiting": (far_away.run_waiting, WORKLOADS["fairseq"], "fairseq"),
     "minio": (far_away.run_minio, WORKLOADS["fairseq"], "fairseq"),
+    "minio-to-minio": (far_away.run_within_minio, WORKLOADS["fairseq"], "fairseq"),
     "search": (far_away.run_search, WORKLOADS["fairseq"], "fairseq"),
     "gcs": (far_away.run_gcs, WORKLOADS["fairseq"], "fairseq"),
     "distant": (
@@ -177,7 +185,7 @@ def run_workload(name: str, options: argparse.Namespace) -> None:
     check_agreement(workload, inputs, ours, peers)
     contenders = [
         limit("limit", folder, threads, flush=False),
-        ours,
+        *with_release([ours], options.release),
         limit("limit, flushed", folder, threads, flush=True),
         ckavg("ckavg, flushed", words, ours.output, threads, flush=True),
         *peers,
@@ -198,8 +206,8 @@ def run_series(name: str, options: argparse.Namespace) -> None:
         folder = options.folder / f"{workload.shape}x{workload.count}".replace(":", "-")
         folders.append(folder)
         timed = ckavg(label, workload.make(folder), folder / "out", options.threads, flush=False)
-        only_plan = ["--dry-run"] if name == "planning" else []
-        contenders.append(replace(timed, command=[*timed.command, *workload.flags, *only_plan]))
+        contenders.append(replace(timed, command=[*timed.command, *workload.flags]))
+    contenders = with_release(contenders, options.release)
     print_table(name.capitalize(), race(contenders, options.runs, lambda: warm(folders)))
 
 
@@ -282,6 +290,12 @@ def main() -> None:
         metavar=("NAME", "COMMAND"),
         help="time this too. {inputs} and {output} stand for the paths",
     )
+    parser.add_argument(
+        "--release",
+        type=Path,
+        metavar="PROGRAM",
+        help="time this other build of ckavg too, in the workloads that have a target against it",
+    )
     options = parser.parse_args()
     options.folder = options.folder.resolve()
     for name in options.workloads or ["fairseq"]:
@@ -291,7 +305,7 @@ def main() -> None:
             run_series(name, options)
         elif name in FAR_AWAY:
             run, workload, folder = FAR_AWAY[name]
-            run(workload.make(options.folder / folder), options.runs, options.threads)
+            run(workload.make(options.folder / folder), options)
         elif name.startswith("merge-"):
             data = MERGING.make(options.folder / "merges")[0].parent
             merges.run_merge(
