@@ -139,9 +139,7 @@ def run_within_minio(inputs: list[Path], options: Namespace) -> None:
             remove_output()
             sent = sum(print_traffic(contender, endpoint, bytes_of_weights(inputs)))
             share = sent / bytes_of_weights(inputs[:1])
-            print(
-                f"They upload {sent / 1e6:,.1f} MB, which is {share:.3f} times the output's weights."
-            )
+            print(f"They upload {sent / 1e6:,.1f} MB, {share:.3f} times the output's weights.")
 
 
 def run_search(inputs: list[Path], options: Namespace) -> None:

@@ -43,15 +43,26 @@ class CrcField {
     }
   }
 
-  [[nodiscard]] constexpr uint32_t shift(uint32_t value, uint64_t bytes) const {
-    for (size_t bit = 0; bytes != 0; ++bit, bytes >>= 1U) {
-      if ((bytes & 1U) != 0) value = multiply(value, byte_shifts_.at(bit));
+  // The ledgers of a sum's inputs all shift by the same size in turn, so the last power is kept.
+  [[nodiscard]] uint32_t shift(uint32_t value, uint64_t bytes) const {
+    thread_local Power last{};
+    if (last.field != this || last.bytes != bytes) {
+      last = {this, bytes, kOne};
+      for (size_t bit = 0; bytes != 0; ++bit, bytes >>= 1U) {
+        if ((bytes & 1U) != 0) last.value = multiply(last.value, byte_shifts_.at(bit));
+      }
     }
-    return value;
+    return multiply(last.value, value);
   }
 
  private:
   static constexpr uint32_t kOne = 0x80000000;
+
+  struct Power {
+    const CrcField* field;
+    uint64_t bytes;
+    uint32_t value;  // x^(8 * bytes)
+  };
 
   [[nodiscard]] constexpr uint32_t multiply(uint32_t a, uint32_t b) const {
     uint32_t product = 0;

@@ -40,7 +40,7 @@ void clear_masks(std::span<const Numbers> blocks) {
 }
 
 double dot(const Numbers& a, const Numbers& b) {
-  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0);
 }
 
 double median(std::vector<double> values) {
@@ -75,17 +75,19 @@ void add_distances(std::span<const Numbers> blocks, std::vector<Sums>& sums) {
 
 void add_similarity(std::span<const Numbers> blocks, size_t reference, std::vector<Sums>& sums) {
   const Numbers& base = blocks[reference];
+  std::vector<double> squares;
+  for (const Numbers& block : blocks) squares.push_back(dot(block, block));
   for (size_t input = 0; input < blocks.size(); ++input) {
     const Numbers& block = blocks[input];
-    const Numbers& next = blocks[(input + 1) % blocks.size()];
-    const double squared_size = dot(block, block);
-    sums[input].squared_size += squared_size;
+    const size_t next = (input + 1) % blocks.size();
+    sums[input].squared_size += squares[input];
     sums[input].squared_step +=
-        std::max(squared_size + dot(next, next) - (2 * dot(block, next)), 0.0);
+        std::max(squares[input] + squares[next] - (2 * dot(block, blocks[next])), 0.0);
     // A frozen tensor, such as a pretrained embedding, does not show that the models are related.
     if (std::ranges::equal(block, base) || !is_trained(block) || !is_trained(base)) continue;
     const auto elements = static_cast<double>(block.size());
-    sums[input].cosines += elements * dot(block, base) / std::sqrt(squared_size * dot(base, base));
+    sums[input].cosines +=
+        elements * dot(block, base) / std::sqrt(squares[input] * squares[reference]);
     sums[input].elements += elements;
   }
 }

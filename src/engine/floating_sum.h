@@ -32,16 +32,22 @@ class FloatingSum {
     }
   }
 
+  /// Like `add`, for a dtype that `is_direct`. Returns what `SumKernels::add` returns.
+  bool add_directly(std::span<Number> sum, std::span<const Term<Number>> terms, DType dtype,
+                    bool first, const Byproducts<Number>& also) {
+    return kernels_.add(sum.data(), terms, dtype, sum.size(), first, also);
+  }
+
   void add(std::span<Number> sum, std::span<const Term<Number>> terms, DType dtype, bool first) {
     if (is_direct(dtype)) {
-      kernels_.add(sum.data(), terms, dtype, sum.size(), first);
+      add_directly(sum, terms, dtype, first, {});
       return;
     }
     const std::span<Number> converted = converted_.take<Number>(sum.size());
     for (const Term<Number>& term : terms) {
       decode(dtype, term.elements, converted);
       const Term<Number> direct{reinterpret_cast<const char*>(converted.data()), term.factor};
-      kernels_.add(sum.data(), {&direct, 1}, kDType, sum.size(), std::exchange(first, false));
+      add_directly(sum, {&direct, 1}, kDType, std::exchange(first, false), {});
     }
   }
 
@@ -64,7 +70,7 @@ class FloatingSum {
         std::min<double>(largest_finite(dtype), std::numeric_limits<Number>::max()));
   }
 
-  /// Returns whether the kernels take `dtype` as it is. Only then may a term have an overlay.
+  /// Returns whether the kernels take `dtype` as it is.
   static bool is_direct(DType dtype) {
     return dtype == kDType || (kNarrow && (dtype == DType::float16 || dtype == DType::bfloat16));
   }

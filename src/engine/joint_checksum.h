@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string_view>
 
 #include "base/checksum.h"
 
@@ -23,16 +22,13 @@ class JointChecksum {
   /// Returns the offset of the new record in each overlay. Add all the records first.
   uint64_t add_record() { return kStagger * records_++; }
 
-  /// Returns the size of the overlay for `size` bytes of each record.
-  [[nodiscard]] uint64_t overlay_size(uint64_t size) const {
-    return size + ((records_ - 1) * kStagger);
-  }
+  [[nodiscard]] Crc kind() const { return kind_; }
 
-  /// Returns the value to pass to `add` for the overlay of the records' bytes from `offset`. This
-  /// is the slow step, and any thread may take it at any time.
-  [[nodiscard]] uint32_t share_of(uint64_t offset, std::string_view overlay) const;
+  /// Returns how much longer an overlay is than the range of each record that it is made of.
+  [[nodiscard]] uint64_t overhang() const { return (records_ - 1) * kStagger; }
 
-  void add(uint32_t share) { sum_of_shares_ ^= share; }
+  /// Adds the checksum of the overlay of `size` bytes of the records, from `offset`.
+  void add(uint64_t offset, uint64_t size, uint32_t checksum);
 
   /// Returns whether the records are intact. `differences[i]` is the exclusive-or of two checksums
   /// of record `i`: the stored one, and that of its bytes with zeros wherever they were overlaid.
@@ -45,7 +41,7 @@ class JointChecksum {
   Crc kind_;
   uint64_t record_size_;
   size_t records_ = 0;
-  uint32_t sum_of_shares_ = 0;
+  uint32_t sum_of_overlays_ = 0;
 };
 
 }  // namespace ckavg

@@ -17,10 +17,35 @@ struct Term {
   const char* elements;
   Number factor;
 
-  /// If not null, `SumKernels::add` also combines the elements' bytes into this memory by
-  /// exclusive-or, for a JointChecksum. Doing so while the bytes are in the cache is nearly free.
-  char* overlay = nullptr;
+  /// The bytes that this term gives to `Byproducts::overlay`, or null if the term gives none. They
+  /// should lie close to `elements`, so that they are already in the cache.
+  const char* overlaid = nullptr;
 };
+
+/// Optional work for `SumKernels::add`. Its loop mostly waits for the terms to arrive from the
+/// outer caches, so this work costs far less there than in a pass of its own.
+template <typename Number>
+struct Byproducts {
+  /// If not null, receives the exclusive-or of the terms' `overlaid` bytes, for a JointChecksum.
+  char* overlay = nullptr;
+
+  /// If not null, receives what `SumKernels::divide` would make of the new sum, in the terms'
+  /// dtype. The contents of `sum` are then invalid.
+  char* quotient = nullptr;
+  Number divisor = 1;
+  Number limit = 0;
+};
+
+/// Fills `overlay[start]` up to `overlay[end]` as Byproducts describes. This is for short ranges.
+template <typename Number>
+void overlay_bytes(std::span<const Term<Number>> terms, size_t start, size_t end, char* overlay) {
+  for (size_t i = start; i < end; ++i) overlay[i] = 0;
+  for (const Term<Number>& term : terms) {
+    const char* bytes = term.overlaid;
+    if (bytes == nullptr) continue;
+    for (size_t i = start; i < end; ++i) overlay[i] = static_cast<char>(overlay[i] ^ bytes[i]);
+  }
+}
 
 /// Kernels for a sum that is accumulated as `Number`. The inputs and the output may have the dtype
 /// of `Number` or, if `Number` is float, float16 or bfloat16. Every instruction set produces the
@@ -28,9 +53,10 @@ struct Term {
 template <typename Number>
 struct SumKernels {
   /// Adds the terms to `sum` in order. If `first` is set, the old contents of `sum` are ignored.
-  /// Passing several terms at once keeps the sum in registers between terms.
-  void (*add)(Number* sum, std::span<const Term<Number>> terms, DType dtype, size_t count,
-              bool first);
+  /// Passing several terms at once keeps the sum in registers between terms. Returns false if
+  /// there is a quotient for which `divide` would return false.
+  bool (*add)(Number* sum, std::span<const Term<Number>> terms, DType dtype, size_t count,
+              bool first, Byproducts<Number> also);
 
   /// out = sum / divisor, rounded to nearest even. Returns false if any result is NaN or has a
   /// magnitude above `limit`.

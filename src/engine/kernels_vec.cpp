@@ -8,6 +8,7 @@
 #include <ATen/cpu/vec/vec.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <type_traits>
 
@@ -111,82 +112,122 @@ struct InOrder {
   }
 };
 
-// Combines `size` bytes of a term, from byte `start`, into the term's overlay.
-template <typename Number>
-void overlay_bytes(const Term<Number>& term, size_t start, size_t size) {
-  if (term.overlay == nullptr) return;
-  using Bits = Vectorized<int32_t>;
-  const char* from = term.elements + start;
-  char* to = term.overlay + start;
-  size_t i = 0;
-  for (; i + sizeof(Bits) <= size; i += sizeof(Bits)) {
-    (Bits::loadu(to + i) ^ Bits::loadu(from + i)).store(to + i);
+// The exclusive-or of one step's bytes of several terms.
+template <size_t kBytes>
+class OverlayStep {
+ public:
+  OverlayStep() { vectors_.fill(Bits(0)); }
+
+  void add(const char* bytes) {
+    for (size_t i = 0; i < vectors_.size(); ++i) {
+      vectors_[i] = vectors_[i] ^ Bits::loadu(bytes + (i * sizeof(Bits)));
+    }
   }
-  for (; i < size; ++i) to[i] = static_cast<char>(to[i] ^ from[i]);
-}
+
+  void store(char* to) const {
+    for (size_t i = 0; i < vectors_.size(); ++i) vectors_[i].store(to + (i * sizeof(Bits)));
+  }
+
+ private:
+  using Bits = Vectorized<int32_t>;
+
+  std::array<Bits, kBytes / sizeof(Bits)> vectors_;
+};
+
+// Divides sums, stores the means, and remembers whether all the means were in range.
+template <typename Order, typename Stored, typename Number>
+class Divider {
+ public:
+  Divider(char* out, Number divisor, Number limit)
+      : out_(reinterpret_cast<Stored*>(out)), divisor_(divisor), limit_(limit) {}
+
+  void store_mean(size_t index, const Pair<Number>& total) {
+    const Vectorized<Number> divisors(divisor_);
+    const Vectorized<Number> limits(limit_);
+    const Pair<Number> mean{total.low / divisors, total.high / divisors};
+    fitting_ = fitting_ & (mean.low.abs() <= limits) & (mean.high.abs() <= limits);
+    Order::store(mean, out_ + index);
+  }
+
+  void store_mean(size_t index, Number total) {
+    const Number mean = total / divisor_;
+    rest_fits_ = rest_fits_ && std::abs(mean) <= limit_;
+    out_[index] = static_cast<Stored>(mean);
+  }
+
+  [[nodiscard]] bool all_fit() const { return rest_fits_ && fitting_.zero_mask() == 0; }
+
+ private:
+  // All ones. A lane turns to 0 when a mean in it is out of range.
+  Vectorized<Number> fitting_ = Vectorized<Number>(0) <= Vectorized<Number>(0);
+  Stored* out_;
+  Number divisor_;
+  Number limit_;
+  bool rest_fits_ = true;
+};
 
 template <typename Order, typename Stored, bool kScaled, typename Number>
-void add_terms(Number* sum, std::span<const Term<Number>> terms, size_t count, bool first) {
+bool add_terms(Number* sum, std::span<const Term<Number>> terms, size_t count, bool first,
+               Byproducts<Number> also) {
   // Adding to -0 changes no number, where adding to 0 would turn -0 into 0.
   constexpr Number kNothing = -0.0;
   const Pair<Number> nothing{Vectorized<Number>(kNothing), Vectorized<Number>(kNothing)};
   const auto elements = [](const Term<Number>& term) {
     return reinterpret_cast<const Stored*>(term.elements);
   };
+  Divider<Order, Stored, Number> divider(also.quotient, also.divisor, also.limit);
   size_t i = 0;
   for (; i + kStep<Number> <= count; i += kStep<Number>) {
     const size_t j = i + Pair<Number>::kSize;
     Pair<Number> near = first ? nothing : Pair<Number>::load(sum + i);
     Pair<Number> far = first ? nothing : Pair<Number>::load(sum + j);
+    OverlayStep<kStep<Number> * sizeof(Stored)> overlay;
     for (const Term<Number>& term : terms) {
       const Vectorized<Number> factor(term.factor);
       near.template add<kScaled>(Order::template load<Number>(elements(term) + i), factor);
       far.template add<kScaled>(Order::template load<Number>(elements(term) + j), factor);
-      overlay_bytes(term, i * sizeof(Stored), kStep<Number> * sizeof(Stored));
+      if (term.overlaid != nullptr) overlay.add(term.overlaid + (i * sizeof(Stored)));
     }
-    near.store(sum + i);
-    far.store(sum + j);
+    if (also.overlay != nullptr) overlay.store(also.overlay + (i * sizeof(Stored)));
+    if (also.quotient != nullptr) {
+      divider.store_mean(i, near);
+      divider.store_mean(j, far);
+    } else {
+      near.store(sum + i);
+      far.store(sum + j);
+    }
   }
-  for (const Term<Number>& term : terms) {
-    overlay_bytes(term, i * sizeof(Stored), (count - i) * sizeof(Stored));
+  if (also.overlay != nullptr) {
+    overlay_bytes(terms, i * sizeof(Stored), count * sizeof(Stored), also.overlay);
   }
   for (; i < count; ++i) {
     if (first) sum[i] = kNothing;
     for (const Term<Number>& term : terms)
       sum[i] += static_cast<Number>(elements(term)[i]) * term.factor;
+    if (also.quotient != nullptr) divider.store_mean(i, sum[i]);
   }
+  return divider.all_fit();
 }
 
 // A plain mean multiplies by 1, which changes no bit and is a third of the work.
 template <typename Order, typename Stored, typename Number>
-void add_loop(Number* sum, std::span<const Term<Number>> terms, size_t count, bool first) {
+bool add_loop(Number* sum, std::span<const Term<Number>> terms, size_t count, bool first,
+              Byproducts<Number> also) {
   if (std::ranges::all_of(terms, [](const Term<Number>& term) { return term.factor == 1; })) {
-    add_terms<Order, Stored, false>(sum, terms, count, first);
-  } else {
-    add_terms<Order, Stored, true>(sum, terms, count, first);
+    return add_terms<Order, Stored, false>(sum, terms, count, first, also);
   }
+  return add_terms<Order, Stored, true>(sum, terms, count, first, also);
 }
 
-template <typename Order, typename Number, typename Stored>
-bool divide_loop(Stored* out, const Number* sum, size_t count, Number divisor, Number limit) {
-  const Vectorized<Number> divisors(divisor);
-  const Vectorized<Number> limits(limit);
-  // All ones. A lane turns to 0 when a mean in it is out of range.
-  Vectorized<Number> fitting = Vectorized<Number>(0) <= limits;
+template <typename Order, typename Stored, typename Number>
+bool divide_loop(char* out, const Number* sum, size_t count, Number divisor, Number limit) {
+  Divider<Order, Stored, Number> divider(out, divisor, limit);
   size_t i = 0;
   for (; i < count - (count % kStep<Number>); i += Pair<Number>::kSize) {
-    const auto total = Pair<Number>::load(sum + i);
-    const Pair<Number> mean{total.low / divisors, total.high / divisors};
-    fitting = fitting & (mean.low.abs() <= limits) & (mean.high.abs() <= limits);
-    Order::store(mean, out + i);
+    divider.store_mean(i, Pair<Number>::load(sum + i));
   }
-  bool fits = fitting.zero_mask() == 0;
-  for (; i < count; ++i) {
-    const Number mean = sum[i] / divisor;
-    fits = fits && std::abs(mean) <= limit;
-    out[i] = static_cast<Stored>(mean);
-  }
-  return fits;
+  for (; i < count; ++i) divider.store_mean(i, sum[i]);
+  return divider.all_fit();
 }
 
 // Calls `loop` with a null pointer to the type that `dtype` stands for.
@@ -200,10 +241,10 @@ auto with_stored_type(DType dtype, const Loop& loop) {
 }
 
 template <typename Number>
-[[gnu::flatten]] void add(Number* sum, std::span<const Term<Number>> terms, DType dtype,
-                          size_t count, bool first) {
-  with_stored_type<Number>(dtype, [&]<typename Stored>(Stored* /*type*/) {
-    add_loop<InOrder, Stored>(sum, terms, count, first);
+[[gnu::flatten]] bool add(Number* sum, std::span<const Term<Number>> terms, DType dtype,
+                          size_t count, bool first, Byproducts<Number> also) {
+  return with_stored_type<Number>(dtype, [&]<typename Stored>(Stored* /*type*/) {
+    return add_loop<InOrder, Stored>(sum, terms, count, first, also);
   });
 }
 
@@ -211,19 +252,18 @@ template <typename Number>
 [[gnu::flatten]] bool divide(char* out, const Number* sum, DType dtype, size_t count,
                              Number divisor, Number limit) {
   return with_stored_type<Number>(dtype, [&]<typename Stored>(Stored* /*type*/) {
-    return divide_loop<InOrder>(reinterpret_cast<Stored*>(out), sum, count, divisor, limit);
+    return divide_loop<InOrder, Stored>(out, sum, count, divisor, limit);
   });
 }
 
-[[gnu::flatten]] void add_bfloat16(float* sum, std::span<const Term<float>> terms, DType /*dtype*/,
-                                   size_t count, bool first) {
-  add_loop<Interleaved, c10::BFloat16>(sum, terms, count, first);
+[[gnu::flatten]] bool add_bfloat16(float* sum, std::span<const Term<float>> terms, DType /*dtype*/,
+                                   size_t count, bool first, Byproducts<float> also) {
+  return add_loop<Interleaved, c10::BFloat16>(sum, terms, count, first, also);
 }
 
 [[gnu::flatten]] bool divide_bfloat16(char* out, const float* sum, DType /*dtype*/, size_t count,
                                       float divisor, float limit) {
-  return divide_loop<Interleaved>(reinterpret_cast<c10::BFloat16*>(out), sum, count, divisor,
-                                  limit);
+  return divide_loop<Interleaved, c10::BFloat16>(out, sum, count, divisor, limit);
 }
 
 }  // namespace

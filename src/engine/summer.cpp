@@ -11,7 +11,10 @@ namespace {
 
 // Terms are added in groups of up to this size. A larger group saves passes over the totals, but
 // falls out of a core's own cache.
-constexpr size_t kGroupBytes = size_t{512} << 10U;
+constexpr size_t kGroupBytes = size_t{1280} << 10U;
+
+// An overlay is made and checksummed in blocks of this size, which stay in the first-level cache.
+constexpr size_t kOverlayBlock = size_t{8} << 10U;
 
 bool is_double(DType dtype) { return component_of(dtype) == DType::float64; }
 
@@ -64,55 +67,109 @@ const char* Summer::read(const Chunk& chunk, size_t term) {
   return reader_.read(*chunk.sum.from[term], chunk.box, chunk.order).data();
 }
 
-// Offers the verifier the terms whose stored bytes go to the kernel as they are.
-template <typename Number>
-Verifier::Claim Summer::claim_terms(const Chunk& chunk) {
+// Offers the verifier those of `terms` whose stored bytes can go to the kernel as they are.
+Verifier::Claim Summer::claim(const Chunk& chunk, std::span<const size_t> terms) {
   if (reader_.verifier() == nullptr) return {};
-  const auto& [from, how] = chunk.sum;
-  parts_.assign(from.size(), {});
-  for (size_t term = 0; term < from.size(); ++term) {
-    if (how->includes(term) && FloatingSum<Number>::is_direct(component_of(from[term]->dtype()))) {
-      parts_[term] = find_packed(*from[term], chunk.box, chunk.order);
-    }
+  parts_.clear();
+  for (const size_t term : terms) {
+    parts_.push_back(find_packed(*chunk.sum.from[term], chunk.box, chunk.order));
   }
   return reader_.verifier()->claim(parts_);
+}
+
+// Reads `terms` into the group's buffers. A term that has a place in the claim's overlay is read to
+// that place in its buffer, with zeros on both sides. The overlay is then simply the exclusive-or
+// of those buffers.
+template <typename Number>
+std::vector<Term<Number>> Summer::read_group(const Chunk& chunk, std::span<const size_t> terms,
+                                             const Verifier::Claim& joint) {
+  std::vector<Term<Number>> group;
+  group.reserve(terms.size());
+  for (size_t i = 0; i < terms.size(); ++i) {
+    const auto factor = static_cast<Number>(chunk.sum.how->factors[terms[i]]);
+    const std::optional<uint64_t> place = joint.place_of(i);
+    if (!place) {
+      const Tensor& tensor = *chunk.sum.from[terms[i]];
+      group.push_back({reader_.read(tensor, chunk.box, chunk.order, group_.at(i)).data(), factor});
+      continue;
+    }
+    const std::span<char> padded = group_.at(i).take(joint.size + joint.overhang);
+    std::ranges::fill(padded.first(*place), 0);
+    std::ranges::fill(padded.subspan(*place + joint.size), 0);
+    const Record& record = *parts_[i].record;
+    record.source->read(record.offset + joint.offset, padded.subspan(*place, joint.size));
+    group.push_back({&padded[*place], factor, padded.data()});
+  }
+  return group;
+}
+
+// Reads some terms of one dtype that the kernels take as it is, adds them to `totals`, and has them
+// verified. Returns what `SumKernels::add` returns.
+template <typename Number>
+bool Summer::add_group(const Chunk& chunk, std::span<const size_t> terms,
+                       FloatingSum<Number>& adder, std::span<Number> totals, bool is_first,
+                       Byproducts<Number> also) {
+  const DType stored = component_of(chunk.sum.from[terms.front()]->dtype());
+  const Verifier::Claim joint = claim(chunk, terms);
+  std::vector<Term<Number>> group = read_group<Number>(chunk, terms, joint);
+  if (joint.group == nullptr) return adder.add_directly(totals, group, stored, is_first, also);
+
+  also.overlay = overlay_.take(std::max<size_t>(kOverlayBlock, joint.overhang)).data();
+  uint32_t overlay_checksum = 0;
+  bool fits = true;
+  while (!totals.empty()) {
+    const size_t count = std::min(kOverlayBlock / size_of(stored), totals.size());
+    const size_t bytes = count * size_of(stored);
+    fits = adder.add_directly(totals.first(count), group, stored, is_first, also) && fits;
+    overlay_checksum = checksum(joint.kind, {also.overlay, bytes}, overlay_checksum);
+    totals = totals.subspan(count);
+    if (also.quotient != nullptr) also.quotient += bytes;
+    for (Term<Number>& term : group) {
+      term.elements += bytes;
+      if (term.overlaid != nullptr) term.overlaid += bytes;
+    }
+  }
+  overlay_bytes<Number>(group, 0, joint.overhang, also.overlay);
+  reader_.verifier()->settle(
+      joint, checksum(joint.kind, {also.overlay, joint.overhang}, overlay_checksum));
+  return fits;
 }
 
 // Returns false if a result is NaN or beyond the range of the value's dtype.
 template <typename Number>
 bool Summer::sum_and_divide(const Chunk& chunk, FloatingSum<Number>& adder,
-                            std::span<Number> totals, std::span<char> out) {
+                            std::span<Number> totals, std::span<char> out, Keeps keeps) {
   const auto& [from, how] = chunk.sum;
-  const Verifier::Claim claim = claim_terms<Number>(chunk);
-  const std::span<char> overlay = overlay_.take(claim.overlay_size);
-  std::ranges::fill(overlay, 0);
-  const auto read_term = [&](size_t term, Buffer& buffer) -> Term<Number> {
-    const auto factor = static_cast<Number>(how->factors[term]);
-    const std::optional<uint64_t> place =
-        claim.group != nullptr ? claim.places[term] : std::nullopt;
-    if (!place) return {reader_.read(*from[term], chunk.box, chunk.order, buffer).data(), factor};
-    const auto [record, offset, size] = parts_[term];
-    const std::span<char> bytes = buffer.take(size);
-    record->source->read(record->offset + offset, bytes);
-    return {bytes.data(), factor, &overlay[*place]};
-  };
-
-  bool is_empty = true;
-  std::vector<Term<Number>> group;
-  for (size_t term = 0; term < from.size();) {
-    // A kernel takes terms of one dtype, so a group also ends where the dtype changes.
-    const DType stored = component_of(from[term]->dtype());
-    const size_t most =
-        std::clamp<size_t>(kGroupBytes / (totals.size() * size_of(stored)), 1, group_.size());
-    for (group.clear(); term < from.size() && group.size() < most; ++term) {
-      if (component_of(from[term]->dtype()) != stored) break;
-      if (how->includes(term)) group.push_back(read_term(term, group_.at(group.size())));
-    }
-    if (!group.empty()) adder.add(totals, group, stored, std::exchange(is_empty, false));
+  const DType dtype = component_of(chunk.value.dtype);
+  included_.clear();
+  for (size_t term = 0; term < from.size(); ++term) {
+    if (how->includes(term)) included_.push_back(term);
   }
-  if (claim.group != nullptr) reader_.verifier()->settle(claim, {overlay.data(), overlay.size()});
-  if (is_empty) std::ranges::fill(totals, Number{0});  // The buffer still holds an earlier chunk.
-  return adder.divide(totals, how->divisor, component_of(chunk.value.dtype), out.data());
+  if (included_.empty()) std::ranges::fill(totals, Number{0});  // They hold an earlier chunk.
+
+  for (std::span<const size_t> left = included_; !left.empty();) {
+    // A kernel takes terms of one dtype, so a group also ends where the dtype changes.
+    const DType stored = component_of(from[left.front()]->dtype());
+    const size_t most =
+        std::min({kGroupBytes / (totals.size() * size_of(stored)), group_.size(), left.size()});
+    size_t count = 1;
+    while (count < most && component_of(from[left[count]]->dtype()) == stored) ++count;
+    const std::span<const size_t> terms = left.first(count);
+    const bool is_first = left.size() == included_.size();
+    left = left.subspan(count);
+
+    if (!adder.is_direct(stored)) {
+      adder.add(totals, read_group<Number>(chunk, terms, {}), stored, is_first);
+    } else if (!left.empty() || stored != dtype || keeps == Keeps::totals) {
+      add_group(chunk, terms, adder, totals, is_first, {});
+    } else {
+      return add_group(chunk, terms, adder, totals, is_first,
+                       {.quotient = out.data(),
+                        .divisor = static_cast<Number>(how->divisor),
+                        .limit = adder.limit(dtype)});
+    }
+  }
+  return adder.divide(totals, how->divisor, dtype, out.data());
 }
 
 // Returns false if the chunk is not all bfloat16, or has elements that must be recomputed.
@@ -120,14 +177,16 @@ bool Summer::try_bfloat16_kernels(const Chunk& chunk, std::span<char> out) {
   const auto is_bfloat16 = [](DType dtype) { return dtype == DType::bfloat16; };
   return is_bfloat16(chunk.value.dtype) &&
          std::ranges::all_of(chunk.sum.from, is_bfloat16, &Tensor::dtype) &&
-         sum_and_divide(chunk, bfloat16_, totals_.take<float>(chunk.components()), out);
+         sum_and_divide(chunk, bfloat16_, totals_.take<float>(chunk.components()), out,
+                        Keeps::only_means);
 }
 
 template <typename Number>
 void Summer::sum_floating(const Chunk& chunk, FloatingSum<Number>& adder, std::span<char> out) {
   const std::span<Number> totals = totals_.take<Number>(chunk.components());
-  if (sum_and_divide(chunk, adder, totals, out)) return;
+  if (sum_and_divide(chunk, adder, totals, out, Keeps::only_means)) return;
 
+  sum_and_divide(chunk, adder, totals, out, Keeps::totals);
   const auto divisor = static_cast<Number>(chunk.sum.how->divisor);
   const Number limit = FloatingSum<Number>::limit(component_of(chunk.value.dtype));
   std::vector<size_t> suspects;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -38,13 +39,21 @@ class Summer {
   std::string_view compute(const Chunk& chunk);
 
  private:
+  // Storing the totals costs time, and they are needed only to find elements that went wrong.
+  enum class Keeps : uint8_t { only_means, totals };
+
   template <typename Number>
   void sum_floating(const Chunk& chunk, FloatingSum<Number>& adder, std::span<char> out);
   template <typename Number>
   bool sum_and_divide(const Chunk& chunk, FloatingSum<Number>& adder, std::span<Number> totals,
-                      std::span<char> out);
+                      std::span<char> out, Keeps keeps);
   template <typename Number>
-  Verifier::Claim claim_terms(const Chunk& chunk);
+  bool add_group(const Chunk& chunk, std::span<const size_t> terms, FloatingSum<Number>& adder,
+                 std::span<Number> totals, bool is_first, Byproducts<Number> also);
+  template <typename Number>
+  std::vector<Term<Number>> read_group(const Chunk& chunk, std::span<const size_t> terms,
+                                       const Verifier::Claim& joint);
+  Verifier::Claim claim(const Chunk& chunk, std::span<const size_t> terms);
   bool try_bfloat16_kernels(const Chunk& chunk, std::span<char> out);
   void recompute(const Chunk& chunk, std::span<const size_t> suspects, std::span<char> out);
   void sum_integers(const Chunk& chunk, std::span<char> out);
@@ -56,8 +65,9 @@ class Summer {
   FloatingSum<float> narrow_;
   FloatingSum<double> wide_;
   FloatingSum<float> bfloat16_;
-  std::array<Buffer, 8> group_;
-  std::vector<RecordPart> parts_;  // Of each term, as `claim_terms` found them.
+  std::array<Buffer, 10> group_;
+  std::vector<RecordPart> parts_;  // Of each term of a group, as `claim` found them.
+  std::vector<size_t> included_;   // The terms whose factor is not 0.
   Buffer overlay_;
   Buffer totals_;
   Buffer terms_;

@@ -63,7 +63,8 @@ Verifier::Claim Verifier::claim(std::span<const RecordPart> parts) {
   if (group == nullptr) group = form_group(entries);
   if (group == nullptr) return {};
   ++group->open_claims;
-  Claim claim{group, lead->offset, group->checksum.overlay_size(lead->size), {}};
+  Claim claim{group, lead->offset, lead->size, group->checksum.kind(), group->checksum.overhang(),
+              {}};
   for (Entry* entry : entries) {
     // A ledger refuses bytes that it already has, so no byte is counted twice.
     const bool is_claimed = entry != nullptr && entry->group == group &&
@@ -92,11 +93,10 @@ Verifier::Group* Verifier::form_group(std::span<Entry* const> entries) {
   return &group;
 }
 
-void Verifier::settle(const Claim& claim, std::string_view overlay) {
+void Verifier::settle(const Claim& claim, uint32_t overlay_checksum) {
   Group& group = *claim.group;
-  const uint32_t share = group.checksum.share_of(claim.offset, overlay);
   std::unique_lock lock(groups_mutex_);
-  group.checksum.add(share);
+  group.checksum.add(claim.offset, claim.size, overlay_checksum);
   --group.open_claims;
   const bool is_wrong = group.is_complete_and_wrong();
   lock.unlock();

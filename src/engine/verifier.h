@@ -31,10 +31,16 @@ class Verifier {
   struct Claim {
     Group* group = nullptr;  ///< Null if nothing was claimed.
     uint64_t offset = 0;
-    uint64_t overlay_size = 0;
+    uint64_t size = 0;
+    Crc kind = Crc::none;
+    uint64_t overhang = 0;
 
     /// Where each part starts in the overlay. A part with no place goes to `saw` as usual.
     std::vector<std::optional<uint64_t>> places;
+
+    [[nodiscard]] std::optional<uint64_t> place_of(size_t part) const {
+      return group != nullptr ? places[part] : std::nullopt;
+    }
   };
 
   /// If not `enabled`, skips the checksums, but still checks that the files have not changed.
@@ -58,7 +64,7 @@ class Verifier {
   [[nodiscard]] Claim claim(std::span<const RecordPart> parts);
 
   /// Like `saw`, for the parts of a claim. An error names the damaged record.
-  void settle(const Claim& claim, std::string_view overlay);
+  void settle(const Claim& claim, uint32_t overlay_checksum);
 
   /// Returns the parts that must still be read and passed to `saw` to complete every record.
   [[nodiscard]] std::vector<RecordPart> gaps() const;

@@ -20,6 +20,8 @@ struct FlippedBit {
 struct Summing {
   DType dtype = DType::float32;
   Crc crc = Crc::crc32;
+  size_t input_count = kInputCount;
+  uint64_t tensor_bytes = kBytesOfAnInput;
   uint64_t chunk_bytes = 512;
   unsigned threads = 1;
   uint64_t unread_bytes = 0;  // At the start of each record, before the tensor.
@@ -28,7 +30,7 @@ struct Summing {
 
 Tensor input_of(const Summing& summing, size_t input) {
   std::mt19937 random(static_cast<unsigned>(input));
-  std::string bytes(summing.unread_bytes + kBytesOfAnInput, '\0');
+  std::string bytes(summing.unread_bytes + summing.tensor_bytes, '\0');
   for (char& byte : bytes) byte = static_cast<char>(random() % 64);
   const uint32_t stored = checksum(summing.crc, bytes);
   for (const auto& [damaged, bit] : summing.damage) {
@@ -40,7 +42,7 @@ Tensor input_of(const Summing& summing, size_t input) {
                       bytes.size(),
                       summing.crc,
                       stored};
-  const Shape shape{kBytesOfAnInput / size_of(summing.dtype)};
+  const Shape shape{summing.tensor_bytes / size_of(summing.dtype)};
   return {"w",
           summing.dtype,
           shape,
@@ -50,13 +52,13 @@ Tensor input_of(const Summing& summing, size_t input) {
 // Writes the mean twice, so that every byte is offered to the verifier twice.
 void sum_inputs(const Summing& summing) {
   std::vector<Tensor> inputs;
-  for (size_t i = 0; i < kInputCount; ++i) inputs.push_back(input_of(summing, i));
-  Sum sum{.how = std::make_shared<Arithmetic>(Arithmetic::uniform(kInputCount))};
+  for (size_t i = 0; i < summing.input_count; ++i) inputs.push_back(input_of(summing, i));
+  Sum sum{.how = std::make_shared<Arithmetic>(Arithmetic::uniform(inputs.size()))};
   for (const Tensor& input : inputs) sum.from.push_back(&input);
   const ValuePtr value = Value::sum_of("w", summing.dtype, inputs.front().shape(), sum);
   Layout layout = Layout::single(
-      {.size = 2 * kBytesOfAnInput,
-       .ranges = {{0, Elements::whole(value)}, {kBytesOfAnInput, Elements::whole(value)}}});
+      {.size = 2 * summing.tensor_bytes,
+       .ranges = {{0, Elements::whole(value)}, {summing.tensor_bytes, Elements::whole(value)}}});
   std::vector<char> bytes;
   run_engine(layout, [&](const OutputFile& file) { return memory_sink(bytes, file.size); },
              {.threads = summing.threads}, {summing.chunk_bytes});
@@ -90,7 +92,7 @@ TEST(Verifier, EqualDamageInSeveralInputsDoesNotCancel) {
   }
 }
 
-TEST(Verifier, TheVerdictDependsOnNeitherDtypeNorChunksNorThreads) {
+TEST(Verifier, TheVerdictDependsOnNeitherDtypeNorSizesNorThreads) {
   std::mt19937 random(1);
   const auto pick = [&]<typename Item>(std::initializer_list<Item> items) {
     return items.begin()[random() % items.size()];
@@ -99,12 +101,15 @@ TEST(Verifier, TheVerdictDependsOnNeitherDtypeNorChunksNorThreads) {
     Summing summing{.dtype = pick({DType::float32, DType::float64, DType::float16, DType::bfloat16,
                                    DType::complex64, DType::float8_e5m2}),
                     .crc = pick({Crc::crc32, Crc::crc32c}),
-                    .chunk_bytes = pick({40U, 256U, 600U, 1U << 20U}),
+                    // The engine sums up to ten inputs at a time, in blocks of 8 KiB.
+                    .input_count = pick({2U, 3U, 5U, 10U, 13U, 23U}),
+                    .tensor_bytes = pick({8U, 1048U, 8192U, 17'000U}),
+                    .chunk_bytes = pick({200U, 600U, 9000U, 1U << 20U}),
                     .threads = pick({1U, 3U}),
                     .unread_bytes = pick({0U, 8U, 1000U})};
     ASSERT_NO_THROW(sum_inputs(summing)) << draw;
-    const size_t input = random() % kInputCount;
-    summing.damage = {{input, random() % (8 * (summing.unread_bytes + kBytesOfAnInput))}};
+    const size_t input = random() % summing.input_count;
+    summing.damage = {{input, random() % (8 * (summing.unread_bytes + summing.tensor_bytes))}};
     ASSERT_THAT([&] { sum_inputs(summing); }, names_input(input)) << draw;
   }
 }
@@ -121,8 +126,7 @@ TEST(Verifier, AMismatchThatDoesNotRecurIsStillAnError) {
   }
   const Verifier::Claim claim = verifier.claim(parts);
   ASSERT_NE(claim.group, nullptr);
-  EXPECT_THAT([&] { verifier.settle(claim, std::string(claim.overlay_size, 'x')); },
-              fails(ErrorKind::io, "Run the command again"));
+  EXPECT_THAT([&] { verifier.settle(claim, 0); }, fails(ErrorKind::io, "Run the command again"));
 }
 
 }  // namespace
