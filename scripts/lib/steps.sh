@@ -71,7 +71,7 @@ test_asan() {
   sanitized_run asan run_in_shards "$build/asan/bin/unit_tests"
   sanitized_run asan without_network "$dev/bin/python" "${parallel_pytest[@]}" -m "not heavy" \
     -k "not (test_buckets.py and aws)" tests/remote/test_{buckets,s3,aws_keys,habits,gcs,hub,web}.py \
-    tests/e2e/test_{values,structure,torch_files,pickles,conformance,ring,watch,search,selection,version_1,reading,pytrees,alignment,adapters,weighting,scores,tensor_sets,run_layouts,merging,mergekit_files}.py
+    tests/e2e/test_{values,structure,torch_files,pickles,conformance,ring,watch,search,selection,version_1,reading,pytrees,alignment,adapters,weighting,scores,tensor_sets,run_layouts,merging,merging_adapters,merging_outputs,mergekit_files}.py
 }
 
 test_tsan() {
@@ -81,5 +81,5 @@ test_tsan() {
   sanitized_run tsan run_in_shards "$build/tsan/bin/unit_tests" --gtest_filter='-*Sweep*'
   sanitized_run tsan without_network "$dev/bin/python" "${parallel_pytest[@]}" -m "not heavy" \
     -k "($conformance) and ($faults)" \
-    tests/remote/test_faults.py tests/e2e/test_{values,ring,watch,search,selection,reading,conformance,merging,pytrees}.py
+    tests/remote/test_faults.py tests/e2e/test_{values,ring,watch,search,selection,reading,conformance,merging,merging_adapters,merging_outputs,pytrees}.py
 }
