@@ -79,7 +79,7 @@ def print_bytes_fetched(name: str, sizes: Sequence[int], needed: int) -> None:
 
 def bytes_of_weights(inputs: Sequence[Path]) -> int:
     runs = json.loads((inputs[0].parent / "runs.json").read_text())
-    return len(inputs) * sum(size for size, _, places in runs if len(places) > 1)
+    return len(inputs) * sum(int(size) for size, _, places in runs if len(places) > 1)
 
 
 def run_waiting(inputs: list[Path], options: Namespace) -> None:
