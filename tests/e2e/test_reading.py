@@ -28,7 +28,14 @@ def count_reads(*args, env=None):
 
 
 def many_tensors(count=600):
-    return [{f"w{i}": torch.randn(8, 40) for i in range(count)} for _ in range(3)]
+    """Three models whose tensors lie in one order in every format. A legacy file sorts its storages
+    by their addresses in memory, and reads are joined only where they are neighbours in a file."""
+    models = []
+    for _ in range(3):
+        tensors = [torch.randn(8, 40) for _ in range(count)]
+        tensors.sort(key=lambda tensor: str(tensor.untyped_storage()._cdata))
+        models.append({f"w{i}": tensor for i, tensor in enumerate(tensors)})
+    return models
 
 
 @pytest.mark.parametrize("form", FORMATS)
