@@ -61,7 +61,9 @@ def write_zero(model, path, stage, ranks=2, **client_state):
 
 def read_zero(path):
     first = load(min(Path(path).glob("*_model_states.pt")))
-    states = [load(f)["optimizer_state_dict"] for f in sorted(Path(path).glob("*optim_states.pt"))]
+    # The length comes first, so that rank 10 follows rank 9.
+    files = sorted(Path(path).glob("*optim_states.pt"), key=lambda file: (len(file.name), file))
+    states = [load(file)["optimizer_state_dict"] for file in files]
     is_stage_3 = "fp32_flat_groups" in states[0]
     key = "fp32_flat_groups" if is_stage_3 else "single_partition_of_fp32_groups"
     flats = [state[key][0] for state in states]
