@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
 
 #include "engine/convert.h"
 
@@ -57,11 +58,11 @@ RecordPart find_packed(const Tensor& tensor, const Box& box, const AxisOrder& or
     if (!overlap(box, near.box)) continue;
     const Piece& piece = tensor.located(near);
     RecordPart part{piece.record.get(), piece.offset, width};
-    for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-      const auto [start, extent] = shared_span(box, piece.box, *axis);
-      const uint64_t stride = piece.strides[*axis] * width;
-      if (extent != box.extent[*axis] || (extent > 1 && stride != part.size)) return {};
-      part.offset += (start - piece.box.origin[*axis]) * stride;
+    for (const size_t axis : std::views::reverse(order)) {
+      const auto [start, extent] = shared_span(box, piece.box, axis);
+      const uint64_t stride = piece.strides[axis] * width;
+      if (extent != box.extent[axis] || (extent > 1 && stride != part.size)) return {};
+      part.offset += (start - piece.box.origin[axis]) * stride;
       part.size *= extent;
     }
     return part;

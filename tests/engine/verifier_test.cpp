@@ -93,7 +93,7 @@ TEST(Verifier, EqualDamageInSeveralInputsDoesNotCancel) {
 }
 
 TEST(Verifier, TheVerdictDependsOnNeitherDtypeNorSizesNorThreads) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a test must repeat.
   const auto pick = [&]<typename Item>(std::initializer_list<Item> items) {
     return items.begin()[random() % items.size()];
   };
