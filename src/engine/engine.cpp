@@ -24,11 +24,10 @@ BoxCutter cut_elements(const Elements& elements, uint64_t chunk_bytes) {
   // because their accumulators are much wider than their elements.
   const bool integers =
       !std::holds_alternative<Copy>(value.op) && family_of(value.dtype) == Family::integer;
-  // Chunks of a merge are smaller too, because a merge holds its operands as float32 and makes
-  // several passes over them, which is quick only within a core's own cache.
+  // Chunks of a merge are smaller too, because a merge holds its operands as float32.
   const bool is_merge =
       std::holds_alternative<LowRank>(value.op) || std::holds_alternative<Merge>(value.op);
-  const uint64_t least = is_merge ? 2 * sizeof(float) : 2;
+  const uint64_t least = is_merge ? sizeof(float) : 2;
   const uint64_t width = integers ? sizeof(Int128) : std::max(size_of(value.dtype), least);
   return {elements.box, elements.order, chunk_bytes / width};
 }
@@ -161,7 +160,7 @@ class Batch {
   // output.
   [[nodiscard]] uint64_t band_bytes() const {
     const uint64_t affordable = buffer_ / (uint64_t{3} * thread_count(work_.options.threads));
-    return std::clamp(affordable, chunk_bytes_, 32 * chunk_bytes_);
+    return std::clamp(affordable, chunk_bytes_, 64 * chunk_bytes_);
   }
 
   struct CopiedChunk {

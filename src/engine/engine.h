@@ -15,15 +15,13 @@ namespace ckavg {
 
 using OpenSink = std::function<std::unique_ptr<Sink>(const OutputFile&)>;
 
-/// The chunk size of a pass that only reads. Smaller chunks spend their time in system calls, and
-/// larger chunks do not fit a core's own cache.
+/// Smaller chunks spend their time in system calls, and larger chunks do not fit a core's own
+/// cache.
 constexpr uint64_t kChunkBytes = uint64_t{256} << 10U;
 
 /// Controls how the work is cut up and ordered. Has no effect on the output's bytes.
 struct Pacing {
-  /// Each call to write costs the kernel more than a call to read, and locks the file against the
-  /// other threads, so the chunks of an output are larger.
-  uint64_t chunk_bytes = 2 * kChunkBytes;
+  uint64_t chunk_bytes = kChunkBytes;
 
   /// The sinks upload in parts, and hold each part in memory until it is complete. The engine then
   /// writes each file from start to end, and leaves half of --buffer to the sinks.

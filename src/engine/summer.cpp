@@ -9,9 +9,9 @@
 namespace ckavg {
 namespace {
 
-// Terms are added in groups of up to this size, which is five whole chunks. A larger group saves
-// passes over the totals, but takes more of the cache that the cores share.
-constexpr size_t kGroupBytes = size_t{2560} << 10U;
+// Terms are added in groups of up to this size. A larger group saves passes over the totals, but
+// falls out of a core's own cache.
+constexpr size_t kGroupBytes = size_t{1280} << 10U;
 
 // An overlay is made and checksummed in blocks of this size, which stay in the first-level cache.
 constexpr size_t kOverlayBlock = size_t{8} << 10U;

@@ -28,7 +28,7 @@ from layouts import (
 
 def model(step):
     """With shapes that no rank's share fits evenly. The largest takes several chunks."""
-    shapes = {"big": (601, 499), "cube": (3, 5, 7), "bias": (5,), "one": (1,), "scalar": ()}
+    shapes = {"big": (301, 499), "cube": (3, 5, 7), "bias": (5,), "one": (1,), "scalar": ()}
     base, own = torch.Generator().manual_seed(0), torch.Generator().manual_seed(step)
     return {
         name: torch.randn(shape, generator=base) + torch.randn(shape, generator=own) / 100
@@ -299,7 +299,7 @@ def test_stage_3_on_random_world_sizes_and_shapes(seed):
     """Some ranks hold nothing of a tensor, and a chunk may span many ranks or a part of one."""
     rng = random.Random(seed)
     shapes = [[rng.randint(1, 9) for _ in range(rng.randint(0, 4))] for _ in range(6)]
-    start = {f"w{i}": torch.randn(shape) for i, shape in enumerate([*shapes, (457, 300)])}
+    start = {f"w{i}": torch.randn(shape) for i, shape in enumerate([*shapes, (257, 300)])}
     models = [{name: t + torch.randn_like(t) / 100 for name, t in start.items()} for _ in range(2)]
     ranks = rng.randint(2, 9)
     tags = [

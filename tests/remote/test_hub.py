@@ -112,7 +112,7 @@ def test_a_token_that_cannot_be_sent_is_named_as_the_cause(hub):
 
 
 def test_a_signed_address_is_used_until_it_expires(hub):
-    models = push(hub, "main", size=1500)
+    models = push(hub, "main", size=1000)
 
     def serve(exchange):
         if len(hub.storage.requests) == 20:
@@ -128,7 +128,7 @@ def test_a_signed_address_is_used_until_it_expires(hub):
 
 @pytest.mark.parametrize("as_link", [False, True])
 def test_a_file_takes_as_many_resolves_whatever_its_size(hub, as_link):
-    models = push(hub, "main", size=1500)
+    models = push(hub, "main", size=1000)
     name = "model-00001-of-00002.safetensors"
     url = f"{hub.site.url}/org/model/resolve/main/{name}" if as_link else f"{URL}/{name}"
     ckavg(url, "-o", "out", "--buffer", "1MB")
