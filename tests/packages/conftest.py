@@ -1,1 +1,1 @@
-from tests.remote.conftest import bucket, minio  # noqa: F401
+from tests.remote.conftest import bucket, minio, open_bucket  # noqa: F401
