@@ -149,7 +149,7 @@ def test_the_sizes():
     transport = package_in(PACKAGES / "from-wheel") / "lib/ckavg/libckavg_transport.so"
     for_urls = {transport.name, *re.findall(r"(\S+) =>", output_of("ldd", transport))}
     assert sum(m.compress_size for m in members if Path(m.filename).name not in for_urls) < 5e6
-    assert WHEEL.stat().st_size < 10e6
+    assert WHEEL.stat().st_size < 9e6
 
 
 def test_the_build_from_git_leaves_nothing_large():
