@@ -6,6 +6,7 @@
 #include "base/pattern.h"
 #include "base/text.h"
 #include "frameworks/spellings.h"
+#include "frameworks/token_tables.h"
 
 namespace ckavg {
 
@@ -37,19 +38,6 @@ bool names_tower(std::string_view part) {
   static const Pattern towers(
       "tower|visual|audio|image|coder|head|classifier|^(layers?|blocks|h)$");
   return towers.occurs_in(part);
-}
-
-bool is_token_embedding(std::string_view name) {
-  static const Pattern names(
-      R"((.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings|tokens_embed|embeddings?)\.weight)");
-  return names.match(name).has_value();
-}
-
-bool is_token_head(std::string_view name) {
-  static const Pattern names(
-      R"(((model|language_model)\.)*(lm_head|embed_out|proj_out|output_projection|vocab_projector|)"
-      R"((cls\.predictions|lm_head)\.decoder)\.weight)");
-  return names.match(name).has_value();
 }
 
 bool is_in_task_head(std::string_view name) {

@@ -18,12 +18,6 @@ std::string canonical_name(std::string_view name);
 /// names are matched, unlike a wrapper around the whole model such as "bert".
 bool names_tower(std::string_view part);
 
-/// Whether the tensor is the matrix that turns tokens into vectors.
-bool is_token_embedding(std::string_view name);
-
-/// Whether the tensor is the matrix that gives each token its score.
-bool is_token_head(std::string_view name);
-
 /// Whether the tensor is in a head for a task, such as a classifier, which a base model may lack.
 bool is_in_task_head(std::string_view name);
 

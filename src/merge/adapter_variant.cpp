@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "frameworks/renamings.h"
+#include "frameworks/token_tables.h"
 #include "merge/adapter_file.h"
 #include "merge/experts.h"
 

@@ -11,6 +11,7 @@
 #include "frameworks/renamings.h"
 #include "frameworks/spellings.h"
 #include "frameworks/tensor_names.h"
+#include "frameworks/token_tables.h"
 #include "frameworks/weights.h"
 #include "store/files.h"
 

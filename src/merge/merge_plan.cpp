@@ -15,6 +15,7 @@
 #include "merge/combining.h"
 #include "merge/kinship.h"
 #include "merge/merged_config.h"
+#include "merge/untying.h"
 #include "model/weight_keys.h"
 #include "plan/alignment.h"
 #include "plan/tensor_filter.h"

@@ -9,11 +9,6 @@
 namespace ckavg::merging {
 namespace {
 
-std::string class_of(const Json& config) {
-  return text_at(config, "architectures/-1")
-      .value_or(text_at(config, "auto_mapping/base_model_class").value_or(""));
-}
-
 // Returns the name of the class that loads the model with its new head, or an empty string if the
 // configs do not say.
 std::string class_for_task(const Json& base, const Json& task) {
@@ -55,6 +50,11 @@ void describe_head(uint64_t labels, const Json& base, const Json& task, OrderedJ
 
 }  // namespace
 
+std::string class_of(const Json& config) {
+  return text_at(config, "architectures/-1")
+      .value_or(text_at(config, "auto_mapping/base_model_class").value_or(""));
+}
+
 std::string merged_config(const BaseModel& base, const ConfigChanges& changes,
                           std::optional<DType> cast) {
   std::string text = without_byte_order_mark(read_small_file(base.config_file));
@@ -72,36 +72,6 @@ std::string merged_config(const BaseModel& base, const ConfigChanges& changes,
   }
   describe_head(*changes.labels, base.config, changes.task, config);
   return to_text(config, 2) + '\n';
-}
-
-bool has_token_head(const BaseModel& base, const Json& task) {
-  static const Pattern generating(
-      "For(CausalLM|MaskedLM|ConditionalGeneration|PreTraining)|LMHead");
-  if (const std::optional<std::string> type = text_at(task, "task_type"))
-    return type->ends_with("_LM");
-  const std::string name = class_of(task).empty() ? class_of(base.config) : class_of(task);
-  return name.empty() || generating.occurs_in(name);
-}
-
-std::string name_for_untied_head(const BaseModel& base, const Tie& tie) {
-  const Place& head = base.places[tie.head];
-  const std::string& embedding = base.places[tie.embedding].name;
-  // In T5 and its kin, the setting that unties the head also changes how the head's input is
-  // scaled.
-  const bool is_unnamed = head.name.empty() && contains(class_of(base.config), "ForMaskedLM");
-  if (at_path(base.config, "is_encoder_decoder") == true || is_unnamed) {
-    fail(ErrorKind::unsupported,
-         "the base {} ties its head to {}, and the inputs change the two differently. This kind of "
-         "model "
-         "cannot be "
-         "untied by its config\n  Serve the adapter unmerged, or train it with ensure_weight_tying",
-         quote(base.checkpoint.path.native()), quote(embedding));
-  }
-  if (head.entry) return head.name;
-  const std::string own = head.name.empty() ? "lm_head.weight" : head.name;
-  const bool is_nested =
-      embedding.starts_with("language_model.model.") && own.starts_with("lm_head.");
-  return is_nested ? "language_model." + own : own;
 }
 
 }  // namespace ckavg::merging

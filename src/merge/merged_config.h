@@ -20,16 +20,11 @@ struct ConfigChanges {
   [[nodiscard]] bool empty() const { return !unties_head && !vocabulary && !labels; }
 };
 
+/// Returns the class that a model's or an adapter's config names, or an empty string.
+std::string class_of(const Json& config);
+
 /// Returns the text of the base's config with `changes` applied, and with the dtype `cast` if set.
 std::string merged_config(const BaseModel& base, const ConfigChanges& changes,
                           std::optional<DType> cast);
-
-/// Returns whether the merged model predicts tokens, and so needs a head even if no input names
-/// one. `task` is the config of an input.
-bool has_token_head(const BaseModel& base, const Json& task);
-
-/// Returns the name under which to write a head that the base ties to its embedding. Throws if the
-/// model's loader would not take an untied head.
-std::string name_for_untied_head(const BaseModel& base, const Tie& tie);
 
 }  // namespace ckavg::merging

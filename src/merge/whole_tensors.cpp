@@ -10,6 +10,7 @@
 #include "frameworks/renamings.h"
 #include "frameworks/spellings.h"
 #include "frameworks/tensor_names.h"
+#include "frameworks/token_tables.h"
 #include "plan/vocabulary.h"
 
 namespace ckavg::merging {

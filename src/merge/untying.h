@@ -1,0 +1,18 @@
+// What an output needs if the inputs change a tied head and its embedding differently.
+#pragma once
+
+#include <string>
+
+#include "merge/base_model.h"
+
+namespace ckavg::merging {
+
+/// Returns whether the merged model predicts tokens, and so needs a head even if no input names
+/// one. `task` is the config of an input.
+bool has_token_head(const BaseModel& base, const Json& task);
+
+/// Returns the name under which to write a head that the base ties to its embedding. Throws if the
+/// model's loader would not take an untied head.
+std::string name_for_untied_head(const BaseModel& base, const Tie& tie);
+
+}  // namespace ckavg::merging
