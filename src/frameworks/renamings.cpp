@@ -17,12 +17,27 @@ std::string canonical_name(std::string_view name) {
       {Pattern(R"((_tower\.)vision_model\.)"), "$1"},
       // ViT and its kin.
       {Pattern(R"(\bencoder\.layer\.)"), "layers."},
-      {Pattern(R"(\.attention\.attention\.(q|k|v)(uery|ey|alue)\.)"), ".attention.$1_proj."},
+      {Pattern(R"(\.attention\.(attention|self)\.(q|k|v)(uery|ey|alue)\.)"), ".attention.$2_proj."},
       {Pattern(R"(\.attention\.output\.dense\.)"), ".attention.o_proj."},
       {Pattern(R"((\d)\.intermediate\.dense\.)"), "$1.mlp.fc1."},
       {Pattern(R"((\d)\.output\.dense\.)"), "$1.mlp.fc2."},
+      // Swin as a backbone, and SegFormer.
+      {Pattern(R"((encoder|backbone|model)\.swin\.)"), "$1."},
+      {Pattern(R"(\bencoder\.block\.(\d+)\.(\d+)\.)"), "stages.$1.blocks.$2."},
+      {Pattern(R"(\.mlp\.dense(\d)\.)"), ".mlp.fc$1."},
+      {Pattern(R"(\.linear_projections\.)"), ".linear_c."},
+      // DETR and its kin.
+      {Pattern(R"(\bbackbone\.conv_encoder\.)"), "backbone."},
+      {Pattern(R"(\bencoder\.aifi\.)"), "encoder.encoder."},
+      {Pattern(R"(_attn\.out_proj\.)"), "_attn.o_proj."},
+      {Pattern(R"((\d)\.fc(\d)\.)"), "$1.mlp.fc$2."},
+      // T5Gemma 2.
+      {Pattern(R"(^encoder\.text_model\.)"), "encoder."},
       // Mixtral and its kin.
       {Pattern(R"(\.block_sparse_moe\.)"), ".mlp."},
+      {Pattern(R"(\.mlp\.router(\.layer)?\.)"), ".mlp.gate."},
+      {Pattern(R"(\.mlp\.input_linear\.weight$)"), ".mlp.experts.gate_up_proj"},
+      {Pattern(R"(\.mlp\.output_linear\.weight$)"), ".mlp.experts.down_proj"},
       {Pattern(R"((\.experts\.\d+\.)w1\.)"), "$1gate_proj."},
       {Pattern(R"((\.experts\.\d+\.)w2\.)"), "$1down_proj."},
       {Pattern(R"((\.experts\.\d+\.)w3\.)"), "$1up_proj."},
@@ -48,7 +63,8 @@ bool is_in_task_head(std::string_view name) {
 
 bool is_for_labels(std::string_view name) {
   static const Pattern names(
-      R"((classifier(\.out_proj|\.\d+)?|score|head(\.fc)?|fc|qa_outputs)\.(weight|bias))");
+      R"(((classifier|classification_head|score)(\.out_proj|\.linear_out|\.\d+)?|head(\.fc)?|fc|)"
+      R"(qa_outputs)\.(weight|bias))");
   return names.match(name).has_value();
 }
 

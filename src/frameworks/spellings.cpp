@@ -72,7 +72,9 @@ std::optional<size_t> vocabulary_axis(std::string_view name) {
   const bool has_tokens =
       has_part(name, {"word_embeddings", "embed_tokens", "wte", "shared", "tok_embeddings",
                       "token_embedding", "embed_in", "embed_out", "tok_emb", "lm_head",
-                      "vocab_projector", "output_projection", "proj_out", "predictions"});
+                      "vocab_projector", "output_projection", "proj_out", "predictions",
+                      "tokens_embed", "generator_lm_head", "pred_layer"}) ||
+      name.ends_with(".embeddings.weight") || is_one_of(name, {"decoder.weight", "decoder.bias"});
   // A head may also have layers before the one that gives the tokens' scores.
   return has_tokens && !has_part(name, {"dense", "transform", "layer_norm", "LayerNorm"})
              ? std::optional<size_t>(0)

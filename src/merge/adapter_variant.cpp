@@ -47,6 +47,7 @@ class AdapterApplier {
 
   AppliedAdapter run() && {
     replace_whole_tensors();
+    extend_logits_bias();
     replace_trained_tokens();
     const ExpertUpdates experts = find_expert_updates(adapter_, base_);
     std::set<const Module*> on_experts;
@@ -68,7 +69,7 @@ class AdapterApplier {
     }
     if (!unplaced.empty()) fail_no_place_in_base(adapter_.source, unplaced, base_);
     for (const Target& target : targets) add_module(target, is_transposed(target, targets));
-    return {std::move(variant_), std::move(adapter_.config)};
+    return {std::move(variant_), std::move(adapter_.config), std::move(found_)};
   }
 
  private:
@@ -105,11 +106,58 @@ class AdapterApplier {
     for (const Weights::Item& item : adapter_.whole_tensors) {
       const std::optional<size_t> place = base_.find(item.name);
       const std::optional<size_t> other = place ? tied_place_of(*place) : std::nullopt;
+      if (place && adapter_.has_own_copy_of(item.name)) warn_if_shared(*place, item.name);
       if (!place || !other) continue;
       has_untied_copy_ = has_untied_copy_ || adapter_.has_own_copy_of(item.name);
       if (!adapter_.has_own_copy_of(item.name)) own.try_emplace(*other, own.at(*place));
     }
     for (auto& [place, value] : own) variant_[place] = std::move(value);
+  }
+
+  // BART and its kin have a buffer with an element for each token. Resizing appends zeros to the
+  // buffer, and PEFT does not save it.
+  void extend_logits_bias() {
+    const auto bias = std::ranges::find(base_.places, "final_logits_bias", &Place::name);
+    const auto place = static_cast<size_t>(bias - base_.places.begin());
+    if (bias == base_.places.end() || !base_.tokens.embedding) return;
+    const ValuePtr before = value_at(place);
+    const Shape shape = {1, value_at(*base_.tokens.embedding)->shape.front()};
+    if (!before || before->shape.size() != 2 || before->shape[0] != 1 ||
+        before->shape[1] >= shape[1])
+      return;
+    const Box old = Box::whole(before->shape);
+    const Box added = {{0, old.extent[1]}, {1, shape[1] - old.extent[1]}};
+    const ValuePtr zeros = Value::zeros(bias->name, before->dtype, shape);
+    variant_[place] = Value::joined(bias->name, before->dtype, shape,
+                                    {{{old, before, old}, {added, zeros, added}}});
+  }
+
+  // Warns that a change to one module reaches all the modules that share the tensor at `place`.
+  void warn_if_shared(size_t place, const std::string& changed_by) {
+    const std::string& name = base_.places[place].name;
+    if (!is_stored_for_several_modules(name, base_.config)) return;
+    found_.add(Code::tied_head,
+               "{} of {} is for one module, but the base stores {} once for several modules. The "
+               "output has the change in all of them",
+               quote(changed_by), adapter_.source.label(), quote(name));
+  }
+
+  // PEFT gives the head the trained tokens' rows if the top level of the config ties the two, and
+  // if PEFT finds the head. Neither need agree with what the model really ties. For example, under
+  // transformers 4 a config that is silent counts as tied, though its "text_config" unties the
+  // head.
+  void warn_if_head_is_in_doubt(size_t place, const Weights::Item& rows) {
+    if (has_untied_copy_ || !base_.config.is_object()) return;
+    const bool is_in_doubt =
+        confuses_trained_tokens(base_.config) ||
+        (place == base_.tokens.embedding &&
+         (base_.tie ? !owner_of_head(rows.name).empty()
+                    : base_.tokens.head && at_path(base_.config, "tie_word_embeddings") != false));
+    if (!is_in_doubt) return;
+    found_.add(Code::tied_head,
+               "nothing shows whether the trained tokens of {} also changed the head. The output's "
+               "head {} them. Compare the output's logits with the unmerged adapter's",
+               adapter_.source.label(), tied_place_of(place) ? "has" : "lacks");
   }
 
   // Returns the token of each of the item's rows. In the config, a plain list applies to the input
@@ -152,6 +200,7 @@ class AdapterApplier {
              "{} of {} does not have a row of the embedding for each of the config's {}",
              quote(entry.name), adapter_.source.label(), count_of(tokens.size(), "token"));
       }
+      if (adapter_.trained_tokens.size() == 1) warn_if_head_is_in_doubt(*place, item);
       own[*place] = with_rows(table, Value::copy_of(entry.name, *entry.tensor()), tokens);
     }
     // If the embedding and the head are tied, trained tokens change both.
@@ -228,6 +277,7 @@ class AdapterApplier {
     // mlx-lm gives an embedding a magnitude for each token, where PEFT has a magnitude for each
     // column.
     add_update({target.place, update, &module}, is_turned && !module.is_of_mlx ? 1 : 0);
+    warn_if_shared(target.place, module.a->name);
     if (module.bias != nullptr) add_bias(module, target.place, scale);
   }
 
@@ -275,6 +325,7 @@ class AdapterApplier {
   BaseModel& base_;
   Variant variant_;
   std::map<size_t, const Module*> updated_;  // By place.
+  Diagnostics found_;
   bool has_untied_copy_ = false;  // The adapter trained its own copy of the tied head or embedding.
 };
 

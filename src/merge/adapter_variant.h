@@ -7,6 +7,7 @@ namespace ckavg::merging {
 struct AppliedAdapter {
   Variant variant;
   Json config;
+  Diagnostics diagnostics;
 };
 
 /// Returns the model that results from applying an adapter to `start`. `start` holds the tensors

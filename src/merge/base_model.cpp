@@ -75,33 +75,52 @@ BaseModel::BaseModel(const Checkpoint& base, Weights own)
     by_name_.emplace(modern_name(name), places.size());
     places.push_back({name, index, tensor != nullptr ? copy_of(name, *tensor) : nullptr});
   }
+  tokens = find_token_places(places, config);
   find_tie();
+  find_bias_tie();
 }
 
 void BaseModel::find_tie() {
-  const auto find_matrix = [&](bool (*is_named)(std::string_view)) {
-    return std::ranges::find_if(places, [&](const Place& place) {
-      return place.value && place.value->shape.size() == 2 && is_named(place.name);
-    });
-  };
-  const auto embedding = find_matrix(is_token_embedding);
-  const auto head = find_matrix(is_token_head);
-  if (embedding == places.end()) return;
-  const Json& inner = at_path(config, "text_config/tie_word_embeddings");
+  if (!tokens.embedding) return;
+  const Place embedding = places[*tokens.embedding];
+  const Json& inner = at_path(language_config_of(config), "tie_word_embeddings");
   const Json& stated = at_path(config, "tie_word_embeddings");
   const bool may_tie =
       config.is_object() && (inner == true || (stated.is_null() ? inner : stated) != false);
-  const auto number = [&](auto place) { return static_cast<size_t>(place - places.begin()); };
-  if (head == places.end()) {
+  if (!tokens.head) {
     if (!may_tie) return;
-    tie = {number(embedding), places.size()};
-    places.push_back({.value = embedding->value});
-  } else if (head->value == embedding->value ||
-             (may_tie && same_contents(checkpoint.entries[head->entry.value_or(0)],
-                                       checkpoint.entries[embedding->entry.value_or(0)]))) {
-    tie = {number(embedding), number(head)};
-    head->value = embedding->value;
+    tie = {*tokens.embedding, places.size()};
+    places.push_back({.value = embedding.value});
+    return;
   }
+  Place& head = places[*tokens.head];
+  if (head.value == embedding.value ||
+      (may_tie && same_contents(checkpoint.entries[head.entry.value_or(0)],
+                                checkpoint.entries[embedding.entry.value_or(0)]))) {
+    tie = {*tokens.embedding, *tokens.head};
+    head.value = embedding.value;
+  }
+}
+
+void BaseModel::find_bias_tie() {
+  if (!tokens.lone_bias || !tokens.head_name.ends_with(".decoder.weight") ||
+      !names_head_bias_twice(config))
+    return;
+  const Place outer = places[*tokens.lone_bias];
+  const std::string name = tokens.head_name.substr(0, tokens.head_name.rfind('.')) + ".bias";
+  if (name == outer.name) return;
+  const auto stored = std::ranges::find(places, name, &Place::name);
+  const auto inner = static_cast<size_t>(stored - places.begin());
+  if (stored == places.end() && tie) {
+    by_name_.emplace(modern_name(name), inner);
+    places.push_back({.name = name, .value = outer.value});
+  } else if (stored != places.end() && same_contents(checkpoint.entries[stored->entry.value_or(0)],
+                                                     checkpoint.entries[outer.entry.value_or(0)])) {
+    stored->value = outer.value;
+  } else {
+    return;
+  }
+  bias_tie = {*tokens.lone_bias, inner};
 }
 
 ValuePtr BaseModel::copy_of(const std::string& name, const Tensor& tensor) {
@@ -161,7 +180,9 @@ std::optional<size_t> BaseModel::find(const std::string& name) {
   std::optional<size_t> place = only_one(by_name_, modern_name(name), name);
   if (!place) place = find_respelled(name);
   if (place) note_prefix(name, *place);
-  if (place || !tie || places[tie->head].entry || !is_token_head(name)) return place;
+  if (place || !tie || tokens.head) return place;
+  if (!is_token_head(name) && canonical_name(name) != canonical_name(tokens.head_name))
+    return std::nullopt;
   if (places[tie->head].name.empty()) places[tie->head].name = name;
   return tie->head;
 }
@@ -181,7 +202,14 @@ void BaseModel::note_prefix(const std::string& name, size_t place) {
 }
 
 std::string BaseModel::missing_prefix() const {
-  return prefixes_.size() == 1 ? *prefixes_.begin() : "";
+  if (prefixes_.size() != 1) return "";
+  // A base that has the wrapper in some names is no bare model. For example, Qwen2-VL's files have
+  // "model.layers" beside "visual", and transformers itself renames "visual" to "model.visual".
+  const std::string& prefix = *prefixes_.begin();
+  const auto has_wrapper = [&](const Weights::Item& item) {
+    return contains('.' + item.name, '.' + prefix);
+  };
+  return std::ranges::any_of(weights.items, has_wrapper) ? "" : prefix;
 }
 
 size_t BaseModel::add(const std::string& name) {

@@ -10,25 +10,23 @@
 #include <unordered_map>
 #include <vector>
 
-#include "model/checkpoint.h"
+#include "merge/place.h"
+#include "merge/token_places.h"
 
 namespace ckavg::merging {
-
-struct Place {
-  std::string name;
-  std::optional<size_t> entry;  ///< Empty if the base's files lack the tensor.
-  ValuePtr value;  ///< The base's tensor. Null if the base has none that a change could apply to.
-};
-
-/// One input seen as a whole model: a map from a place's index to the input's tensor. A place that
-/// is absent from the map has the base's tensor.
-using Variant = std::map<size_t, ValuePtr>;
 
 /// The places of an embedding and of a head that are one matrix in the base.
 struct Tie {
   size_t embedding;
   /// This place's name is empty until an input or the config shows that there is a head.
   size_t head;
+};
+
+/// The places of the two names for a head's bias, such as "cls.predictions.bias" and
+/// "cls.predictions.decoder.bias". The head computes with the inner bias, which the files may omit.
+struct BiasTie {
+  size_t outer;
+  size_t inner;
 };
 
 /// Returns the tensors under `keys` or, if `keys` is empty, the tensors that a loader reads from
@@ -68,12 +66,15 @@ class BaseModel {
   std::filesystem::path config_file;
   Json config;  ///< Null if the base has none.
   std::vector<Place> places;
+  TokenPlaces tokens;
   std::optional<Tie> tie;
+  std::optional<BiasTie> bias_tie;
 
  private:
   using Index = std::unordered_multimap<std::string, size_t>;
 
   void find_tie();
+  void find_bias_tie();
   void index_canonical_names();
   [[nodiscard]] std::optional<size_t> only_one(const Index& index, const std::string& key,
                                                const std::string& name) const;

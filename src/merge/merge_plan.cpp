@@ -50,12 +50,16 @@ class MergePlanner {
         filter_(recipe.tensors, base_.weights) {
     mixer_.count_layers(base_.weights);
     if (recipe.output.cast) plan_.cast = recipe.output.cast->dtype;
-    if (base.adapter) start_ = apply_adapter(source_of(*base.adapter), base_, {}).variant;
+    if (!base.adapter) return;
+    AppliedAdapter applied = apply_adapter(source_of(*base.adapter), base_, {});
+    plan_.diagnostics.add(applied.diagnostics);
+    start_ = std::move(applied.variant);
   }
 
   Plan run() && {
     for (const Ingredient& input : inputs_) add_variant(input);
     if (base_.tie) settle_tie(*base_.tie);
+    if (base_.bias_tie) settle_bias(*base_.bias_tie);
     merge_places();
     check_other_ties();
     describe_output();
@@ -103,6 +107,7 @@ class MergePlanner {
     }
     if (input.adapter) {
       AppliedAdapter applied = apply_adapter(source_of(*input.adapter), base_, std::move(variant));
+      plan_.diagnostics.add(applied.diagnostics);
       variant = std::move(applied.variant);
       task = std::move(applied.config);
     }
@@ -131,7 +136,26 @@ class MergePlanner {
     changes_.unties_head =
         changes_.unties_head && (is_wanted(base_.places[tie.embedding].name) ||
                                  is_wanted(head.name.empty() ? "lm_head.weight" : head.name));
-    if (changes_.unties_head) head.name = name_for_untied_head(base_, tie);
+    if (changes_.unties_head) head.name = name_for_untied_head(base_, tie, plan_.diagnostics);
+  }
+
+  // Gives both names of the head's bias one value, since loaders differ in which name they read.
+  void settle_bias(const BiasTie& tie) {
+    const auto settle = [&](Variant& variant) {
+      const size_t changed = variant.contains(tie.inner) ? tie.inner : tie.outer;
+      const ValuePtr bias = base_.value_in(variant, changed);
+      variant[tie.inner] = variant[tie.outer] = bias;
+    };
+    settle(start_);
+    std::ranges::for_each(variants_, settle);
+  }
+
+  // Returns whether the loader makes the tensor at `place` from a tied one, so that the output need
+  // not have the tensor.
+  [[nodiscard]] bool is_left_to_loader(size_t place) const {
+    const bool is_in_head = (base_.tie && place == base_.tie->head) ||
+                            (base_.bias_tie && place == base_.bias_tie->inner);
+    return is_in_head && !base_.places[place].entry && !changes_.unties_head;
   }
 
   [[nodiscard]] Operands operands_at(size_t place) const {
@@ -157,10 +181,8 @@ class MergePlanner {
     std::map<std::pair<ValuePtr, std::vector<ValuePtr>>, size_t> numbers;
     std::vector<std::vector<size_t>> groups;
     for (size_t place = 0; place < base_.places.size(); ++place) {
-      const bool is_unwritten = base_.tie && place == base_.tie->head &&
-                                !base_.places[place].entry && !changes_.unties_head;
       Operands operands = operands_at(place);
-      if (is_unwritten ||
+      if (is_left_to_loader(place) ||
           (!operands.base && std::ranges::count(operands.inputs, nullptr) == std::ssize(variants_)))
         continue;
       const auto [number, is_new] =
@@ -300,7 +322,8 @@ class MergePlanner {
   void check_tables(uint64_t before, uint64_t after) const {
     for (size_t place = 0; place < base_.places.size(); ++place) {
       const auto& [name, entry, own] = base_.places[place];
-      const std::optional<size_t> axis = vocabulary_axis(name);
+      const bool is_other_table = contains(name, "embed") && !contains(name, "pos");
+      const std::optional<size_t> axis = is_other_table ? 0 : vocabulary_axis(name);
       if (!own || !merged_[place] || !axis || *axis >= own->shape.size() ||
           own->shape[*axis] != before || merged_[place]->shape[*axis] == after)
         continue;
@@ -312,6 +335,18 @@ class MergePlanner {
            "tokens or none. An adapter holds them if it is saved with save_embedding_layers=True",
            before, after, quote(name), merged_[place]->shape[*axis]);
     }
+  }
+
+  // A new tensor in the shape of the embedding may be the tied head under an unknown name. A loader
+  // would then overwrite the tensor with the embedding.
+  void warn_if_like_head(size_t place) {
+    if (!base_.tie || changes_.unties_head || base_.tokens.head ||
+        merged_[place]->shape != merged_[base_.tie->embedding]->shape)
+      return;
+    plan_.diagnostics.add(Code::tied_head,
+                          "the base lacks {}, which has the shape of a head. If that tensor is the "
+                          "model's tied head, set tie_word_embeddings to false in the output",
+                          quote(base_.places[place].name));
   }
 
   void describe_output() {
@@ -326,6 +361,7 @@ class MergePlanner {
       note_new_shape(place);
       if (!entry) {
         added.push_back({name, merged_[place]});
+        warn_if_like_head(place);
       } else if (merged_[place] != before) {
         plan_.values[*entry] = merged_[place];
         is_reshaped = is_reshaped ||

@@ -12,7 +12,7 @@ namespace ckavg::merging {
 bool has_token_head(const BaseModel& base, const Json& task);
 
 /// Returns the name under which to write a head that the base ties to its embedding. Throws if the
-/// model's loader would not take an untied head.
-std::string name_for_untied_head(const BaseModel& base, const Tie& tie);
+/// model's loader would not take an untied head, and warns if the name is a guess.
+std::string name_for_untied_head(const BaseModel& base, const Tie& tie, Diagnostics& found);
 
 }  // namespace ckavg::merging

@@ -118,7 +118,8 @@ std::vector<std::string> place_whole_tensors(const Source& source,
     const std::string& name = item->name;
     const Tensor& tensor = *source.checkpoint.entries[item->entry].tensor();
     if (vocabulary_axis(name) && equal_table(tensor, base, variant, false)) continue;
-    if (is_in_task_head(name) || is_token_head(name) || is_new(name)) {
+    // A second head of tokens would be the base's own head, under a name that ckavg does not know.
+    if (is_token_head(name) ? !base.tokens.head : is_in_task_head(name) || is_new(name)) {
       put(base.add(name), name, tensor);
     } else if (!is_optional_tensor(name)) {
       unplaced.push_back(name);
@@ -171,15 +172,10 @@ Variant variant_of_model(const Source& source, BaseModel& base, const Recipe::Te
   // An input that ties its head has changed the head along with the embedding, whether or not the
   // base ties the two.
   const Json config = read_json_if_sound(folder_of(source.checkpoint) / "config.json");
-  const auto has_name = [&](bool (*is_named)(std::string_view)) {
-    return static_cast<size_t>(std::ranges::find_if(base.places, is_named, &Place::name) -
-                               base.places.begin());
-  };
-  const size_t head = has_name(is_token_head);
-  const size_t embedding = has_name(is_token_embedding);
-  if (at_path(config, "tie_word_embeddings") == true && head < base.places.size() &&
-      base.places[head].entry && variant.contains(embedding)) {
-    variant.try_emplace(head, variant.at(embedding));
+  const TokenPlaces& tokens = base.tokens;
+  if (at_path(config, "tie_word_embeddings") == true && tokens.head && tokens.embedding &&
+      variant.contains(*tokens.embedding)) {
+    variant.try_emplace(*tokens.head, variant.at(*tokens.embedding));
   }
   if (!lacking.empty() && !options.align) {
     fail(ErrorKind::mismatch,

@@ -59,6 +59,37 @@ def test_an_untied_head_needs_a_config():
     merged(write_adapter("other", PAIR), "--exclude", "lm_head", warnings=["unmatched-pattern"])
 
 
+def test_a_head_whose_name_is_a_guess_gets_a_warning():
+    table = normal(2, 6, 5)
+    write_model("base", {**SMALL, "wte.weight": table}, auto_map={"AutoModel": "own.Model"})
+    write_adapter("lora", {**PAIR, "wte.weight": 2 * table}, modules_to_save=["wte"])
+    assert_same(merged("lora", warnings=["tied-head"])["lm_head.weight"], table)
+    write_adapter("unknown", {**PAIR, "out.weight": 2 * table}, modules_to_save=["out"])
+    assert "lm_head.weight" not in merged("unknown", warnings=["tied-head"])
+
+
+def test_the_head_is_tied_to_the_embedding_of_text():
+    """Gemma 3n's files have the embeddings of audio and of images first."""
+    tables = {"model.embed_audio.embedding.weight": normal(1, 6, 5)}
+    tables["model.language_model.embed_tokens.weight"] = normal(2, 6, 5)
+    write_model("base", tables, text_config={"model_type": "gemma3n_text"})
+    write_adapter("lora", factors(1, "lm_head"))
+    assert_close(merged("lora")["lm_head.weight"], normal(2, 6, 5) + update_of(factors(1)))
+
+
+def test_a_bias_under_both_of_berts_names_keeps_one_value():
+    """Files from before safetensors have every tied name."""
+    table, bias = normal(1, 6, 5), normal(2, 6)
+    head = {"cls.predictions.decoder.weight": table, "cls.predictions.decoder.bias": bias}
+    rest = {"word_embeddings.weight": table.clone(), "cls.predictions.bias": bias.clone()}
+    write_model("base", {**SMALL, **head, **rest})
+    trained = {name: 2 * tensor for name, tensor in head.items()}
+    write_adapter("lora", {**PAIR, **trained}, modules_to_save=["decoder"])
+    found = merged("lora")
+    expected = {**rest, **trained, "cls.predictions.bias": 2 * bias}
+    assert_close({name: found[name] for name in expected}, expected)
+
+
 def test_kohyas_spelling_into_a_pipeline():
     unet = {
         "down.0.attn1.to_q.weight": normal(0, 6, 5),

@@ -153,6 +153,19 @@ TEST(HuggingFaceConfig, StatesThatTheHeadIsUntiedWhereTheConfigIsSilent) {
       "{\n  \"tie_word_embeddings\": false,\"text_config\": {\"tie_word_embeddings\": false}}");
 }
 
+// transformers omits a default from "text_config", and does not read the top level in its place.
+TEST(HuggingFaceConfig, StatesChangesInASilentLanguageConfig) {
+  const std::string silent =
+      R"({"text_config": {"layers": 2}, "vision_config": {"vocab_size": 8}})";
+  const auto parsed = [](std::string_view text) { return Json::parse(text); };
+  EXPECT_EQ(parsed(huggingface::with_untied_head(silent)),
+            parsed(R"({"tie_word_embeddings": false, "vision_config": {"vocab_size": 8},
+                       "text_config": {"layers": 2, "tie_word_embeddings": false}})"));
+  EXPECT_EQ(parsed(huggingface::with_vocabulary_size(silent, 8, 9)),
+            parsed(R"({"text_config": {"layers": 2, "vocab_size": 9},
+                       "vision_config": {"vocab_size": 8}})"));
+}
+
 TEST(HuggingFaceConfig, ChangesTheTotalSizeButNotATensorOfThatName) {
   EXPECT_EQ(huggingface::with_total_size(
                 R"({"metadata": {"total_size": 8}, "weight_map": {"total_size": "a"}})", 4),

@@ -14,11 +14,11 @@ namespace ckavg::huggingface {
 /// to something else, such as a quantiser or an input, stays.
 std::string with_dtype(std::string_view config, DType dtype);
 
-/// Sets "tie_word_embeddings" to false, so that transformers does not overwrite the output head
-/// with the embedding on loading.
+/// Sets "tie_word_embeddings" to false, in the model and in its language model, so that
+/// transformers does not overwrite the output head with the embedding on loading.
 std::string with_untied_head(std::string_view config);
 
-/// Changes each of the model's "vocab_size" fields that equals `before` to `after`.
+/// Changes the vocabulary size of the model and of its parts from `before` to `after`.
 std::string with_vocabulary_size(std::string_view config, uint64_t before, uint64_t after);
 
 std::string with_total_size(std::string_view index, uint64_t bytes);
