@@ -26,6 +26,7 @@ os.environ.update(
 )
 
 pytest.register_assert_rewrite(
+    "architecture_merges",
     "merge_inputs",
     "command",
     "checkpoints",

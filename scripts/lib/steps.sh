@@ -25,6 +25,14 @@ test_servers() {
   without_network "$dev/bin/python" -m pytest -q tests/servers
 }
 
+# Merges into every architecture of transformers 5 and 4, where CI takes one of each family.
+test_architectures() {
+  conda_environment trainers trainers
+  overlay trainers transformers4
+  printf '%s\0' tests/frameworks/test_trainers_architectures*.py |
+    CKAVG_ARCHITECTURES=all HF_HUB_OFFLINE=1 xargs -0 -n 1 -P "$cores" "$deps/trainers/bin/python" -m pytest -q
+}
+
 # The libraries of public trainers that have no profile.
 test_public() {
   conda_environment trainers trainers

@@ -1,0 +1,80 @@
+"""--base on the architectures of transformers, each trained in every way of `architectures`.
+
+By default the tests take one architecture of each family. `CKAVG_ARCHITECTURES=all` takes every
+class whose config can be shrunk. tests/frameworks/test_trainers_architectures*.py run the tests
+once for each release of transformers.
+"""
+
+import json
+import os
+import shutil
+
+import pytest
+import transformers
+
+from architectures import TRAININGS, class_names, differing_tensors, save_base
+from command import codes, run
+
+UNTYING = {"embedding", "embedding-with-tables", "head", "saved-embedding", "saved-head"}
+
+# For each family, the trainings that may be refused or get a warning. The others must merge.
+FAMILIES = {
+    "Qwen3ForCausalLM": set(),
+    "Gemma2ForCausalLM": set(),
+    "FalconMambaForCausalLM": set(),
+    "PhimoeForCausalLM": set(),
+    "GraniteMoeForCausalLM": set(),
+    "BioGptForCausalLM": set(),  # Its head has an unusual name, and no bias.
+    "CTRLLMHeadModel": {"grown"},  # Its embedding has an unusual name.
+    "BertForMaskedLM": set(),
+    "RobertaForMaskedLM": set(),
+    "DistilBertForMaskedLM": set(),
+    "ModernBertForMaskedLM": set(),
+    "EsmForMaskedLM": set(),
+    "WhisperForConditionalGeneration": set(),
+    "BartForConditionalGeneration": UNTYING,
+    "T5ForConditionalGeneration": UNTYING,
+    "Gemma3ForConditionalGeneration": set(),
+    "Blip2ForConditionalGeneration": {"tokens"},
+    "LlavaForConditionalGeneration": {"tokens"},
+    "SwinForImageClassification": {"fine-tune"},  # Loading restores the config's count of layers.
+    "SegformerForImageClassification": set(),
+}
+
+# Kosmos-2 zeroes the row of its padding token whenever it is loaded untied.
+UNLOADABLE = {"Kosmos2ForConditionalGeneration": UNTYING}
+
+IS_WHOLE = os.environ.get("CKAVG_ARCHITECTURES") == "all"
+
+
+def outcome_of(folder, kind, expected):
+    """Merges the training in `folder`, and fails if the output is wrong with no warning."""
+    done = run(folder, "--base", "base", "-o", "merged", "--no-fsync", "--json")
+    result = json.loads(done.stdout)
+    if done.returncode != 0:
+        assert result["error"]["kind"] in ("mismatch", "unsupported"), result
+        assert not os.path.exists("merged")
+        return "refused"
+    if codes(result):
+        return "warned"
+    assert differing_tensors(kind, "merged", expected) == [], folder
+    return "merged"
+
+
+@pytest.mark.parametrize("name", class_names() if IS_WHOLE else FAMILIES)
+def test_no_architecture_is_silently_wrong(name, tmp_path, record_property):
+    transformers.logging.disable_progress_bar()
+    base = save_base(name)
+    if base is None and name not in FAMILIES:
+        pytest.skip("no shrunken config of this class builds and loads")
+    outcomes = {}
+    for training, train in TRAININGS.items():
+        if training not in UNLOADABLE.get(name, ()) and (trained := train(base, training)):
+            outcomes[training] = outcome_of(training, *trained)
+        for folder in training, "merged":
+            shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(tmp_path)  # The models of all the architectures together take many gigabytes.
+    record_property("outcomes", json.dumps(outcomes))
+    assert "fine-tune" in outcomes
+    doubtful = {training for training, outcome in outcomes.items() if outcome != "merged"}
+    assert doubtful <= FAMILIES.get(name, doubtful), outcomes
