@@ -44,6 +44,12 @@ const Json& language_config_of(const Json& config) {
   return config;
 }
 
+bool may_tie_head(const Json& config) {
+  const Json& inner = at_path(language_config_of(config), "tie_word_embeddings");
+  const Json& stated = at_path(config, "tie_word_embeddings");
+  return config.is_object() && (inner == true || (stated.is_null() ? inner : stated) != false);
+}
+
 std::string owner_of_head(std::string_view embedding) {
   static const Pattern nested(R"((?:model\.)?(\w+\.)(?<!^model\.)(?:model|transformer)\..*)");
   const std::optional<Pattern::Groups> groups = nested.match(embedding);

@@ -25,6 +25,10 @@ bool is_in_input_tower(std::string_view name);
 /// That is the whole config for a model of text alone.
 const Json& language_config_of(const Json& config);
 
+/// Whether a loader may tie the head to the embedding. A config omits the setting if the setting
+/// has its default, and many models tie by default.
+bool may_tie_head(const Json& config);
+
 /// Returns the path of the sub-model that owns both `embedding` and the head, with a final dot. The
 /// result is "text_model." for "text_model.model.embed_tokens.weight", and is empty for most
 /// models.

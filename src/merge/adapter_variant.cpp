@@ -83,10 +83,16 @@ class AdapterApplier {
 
   [[nodiscard]] ValuePtr value_at(size_t place) const { return base_.value_in(variant_, place); }
 
-  [[nodiscard]] std::optional<size_t> tied_place_of(size_t place) const {
-    if (!base_.tie || (place != base_.tie->embedding && place != base_.tie->head))
-      return std::nullopt;
-    return place == base_.tie->head ? base_.tie->embedding : base_.tie->head;
+  // Returns the other places that the base ties to the table of tokens at `place`.
+  [[nodiscard]] std::vector<size_t> places_tied_to(size_t place) const {
+    std::vector<size_t> tied;
+    const ValuePtr& table = base_.places[place].value;
+    if (!base_.tokens.embedding || table != base_.places[*base_.tokens.embedding].value)
+      return tied;
+    for (size_t other = 0; other < base_.places.size(); ++other) {
+      if (other != place && base_.places[other].value == table) tied.push_back(other);
+    }
+    return tied;
   }
 
   void replace_whole_tensors() {
@@ -105,11 +111,13 @@ class AdapterApplier {
     // too. An embedding in `modules_to_save` is a copy, and only that copy was trained.
     for (const Weights::Item& item : adapter_.whole_tensors) {
       const std::optional<size_t> place = base_.find(item.name);
-      const std::optional<size_t> other = place ? tied_place_of(*place) : std::nullopt;
-      if (place && adapter_.has_own_copy_of(item.name)) warn_if_shared(*place, item.name);
-      if (!place || !other) continue;
-      has_untied_copy_ = has_untied_copy_ || adapter_.has_own_copy_of(item.name);
-      if (!adapter_.has_own_copy_of(item.name)) own.try_emplace(*other, own.at(*place));
+      if (!place) continue;
+      const bool is_own_copy = adapter_.has_own_copy_of(item.name);
+      if (is_own_copy) warn_if_shared(*place, item.name);
+      for (const size_t other : places_tied_to(*place)) {
+        has_untied_copy_ = has_untied_copy_ || is_own_copy;
+        if (!is_own_copy) own.try_emplace(other, own.at(*place));
+      }
     }
     for (auto& [place, value] : own) variant_[place] = std::move(value);
   }
@@ -157,7 +165,7 @@ class AdapterApplier {
     found_.add(Code::tied_head,
                "nothing shows whether the trained tokens of {} also changed the head. The output's "
                "head {} them. Compare the output's logits with the unmerged adapter's",
-               adapter_.source.label(), tied_place_of(place) ? "has" : "lacks");
+               adapter_.source.label(), base_.tie ? "has" : "lacks");
   }
 
   // Returns the token of each of the item's rows. In the config, a plain list applies to the input
@@ -205,8 +213,9 @@ class AdapterApplier {
     }
     // If the embedding and the head are tied, trained tokens change both.
     for (const auto& [place, value] : own) {
-      const std::optional<size_t> other = tied_place_of(place);
-      if (other && !has_untied_copy_ && !own.contains(*other)) variant_[*other] = value;
+      for (const size_t other : places_tied_to(place)) {
+        if (!has_untied_copy_ && !own.contains(other)) variant_[other] = value;
+      }
       variant_[place] = value;
     }
   }

@@ -6,6 +6,7 @@
 #include "base/pattern.h"
 #include "base/text.h"
 #include "engine/comparison.h"
+#include "engine/measuring.h"
 #include "frameworks/meaning.h"
 #include "frameworks/quantisation.h"
 #include "frameworks/renamings.h"
@@ -76,17 +77,28 @@ BaseModel::BaseModel(const Checkpoint& base, Weights own)
     places.push_back({name, index, tensor != nullptr ? copy_of(name, *tensor) : nullptr});
   }
   tokens = find_token_places(places, config);
+  join_copies_of_shared_table();
   find_tie();
   find_bias_tie();
+}
+
+// Some files have a copy of an encoder-decoder's shared table for each module that uses the table.
+// A loader ties the copies again, so they count as one tensor.
+void BaseModel::join_copies_of_shared_table() {
+  const auto shared = std::ranges::find_if(places, [&](const Place& place) {
+    return place.value && is_stored_for_several_modules(place.name, config);
+  });
+  if (shared == places.end()) return;
+  for (Place& place : places) {
+    if (place.value && is_token_embedding(place.name) && same_elements(place.value, shared->value))
+      place.value = shared->value;
+  }
 }
 
 void BaseModel::find_tie() {
   if (!tokens.embedding) return;
   const Place embedding = places[*tokens.embedding];
-  const Json& inner = at_path(language_config_of(config), "tie_word_embeddings");
-  const Json& stated = at_path(config, "tie_word_embeddings");
-  const bool may_tie =
-      config.is_object() && (inner == true || (stated.is_null() ? inner : stated) != false);
+  const bool may_tie = may_tie_head(config);
   if (!tokens.head) {
     if (!may_tie) return;
     tie = {*tokens.embedding, places.size()};
@@ -103,12 +115,9 @@ void BaseModel::find_tie() {
 }
 
 void BaseModel::find_bias_tie() {
-  if (!tokens.lone_bias || !tokens.head_name.ends_with(".decoder.weight") ||
-      !names_head_bias_twice(config))
-    return;
+  if (!tokens.lone_bias || tokens.inner_bias_name.empty()) return;
   const Place outer = places[*tokens.lone_bias];
-  const std::string name = tokens.head_name.substr(0, tokens.head_name.rfind('.')) + ".bias";
-  if (name == outer.name) return;
+  const std::string& name = tokens.inner_bias_name;
   const auto stored = std::ranges::find(places, name, &Place::name);
   const auto inner = static_cast<size_t>(stored - places.begin());
   if (stored == places.end() && tie) {

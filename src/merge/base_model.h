@@ -73,6 +73,7 @@ class BaseModel {
  private:
   using Index = std::unordered_multimap<std::string, size_t>;
 
+  void join_copies_of_shared_table();
   void find_tie();
   void find_bias_tie();
   void index_canonical_names();

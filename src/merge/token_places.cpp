@@ -97,6 +97,11 @@ TokenPlaces find_token_places(const std::vector<Place>& places, const Json& conf
   found.head_name = unusual_head_name(config).value_or(
       found.lone_bias ? head_beside(places[*found.lone_bias], places)
                       : owner_of_head(embedding.name) + "lm_head.weight");
+  if (found.lone_bias && names_head_bias_twice(config)) {
+    const std::string module = module_of(places[*found.lone_bias]);
+    if (found.head_name == module + "decoder.weight")
+      found.inner_bias_name = module + "decoder.bias";
+  }
   return found;
 }
 

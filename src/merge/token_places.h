@@ -21,6 +21,9 @@ struct TokenPlaces {
 
   /// The name that the model's class gives to a head that the files omit.
   std::string head_name;
+
+  /// The second name of `lone_bias`, such as "cls.predictions.decoder.bias", or an empty string.
+  std::string inner_bias_name;
 };
 
 TokenPlaces find_token_places(const std::vector<Place>& places, const Json& config);
