@@ -121,7 +121,7 @@ class MergePlanner {
   void settle_tie(const Tie& tie) {
     Place& head = base_.places[tie.head];
     const bool has_head = !head.name.empty() || std::ranges::any_of(tasks_, [&](const Json& task) {
-      return has_token_head(base_, task);
+      return has_token_head(base_.config, task);
     });
     const auto settle = [&](Variant& variant) {
       const ValuePtr embedding = base_.value_in(variant, tie.embedding);

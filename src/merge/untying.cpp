@@ -9,14 +9,14 @@
 
 namespace ckavg::merging {
 
-bool has_token_head(const BaseModel& base, const Json& task) {
+bool has_token_head(const Json& base, const Json& task) {
   static const Pattern generating(
       "For(CausalLM|MaskedLM|ConditionalGeneration|PreTraining)|LMHead|For.*(To|2)Text|MTModel|"
       "Decoder$|"
       "^ShieldGemma");
   if (const std::optional<std::string> type = text_at(task, "task_type"))
     return type->ends_with("_LM");
-  const std::string name = class_of(task).empty() ? class_of(base.config) : class_of(task);
+  const std::string name = class_of(task).empty() ? class_of(base) : class_of(task);
   return name.empty() || generating.occurs_in(name);
 }
 

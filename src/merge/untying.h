@@ -8,8 +8,8 @@
 namespace ckavg::merging {
 
 /// Returns whether the merged model predicts tokens, and so needs a head even if no input names
-/// one. `task` is the config of an input.
-bool has_token_head(const BaseModel& base, const Json& task);
+/// one. `base` is the base's config, and `task` is the config of an input.
+bool has_token_head(const Json& base, const Json& task);
 
 /// Returns the name under which to write a head that the base ties to its embedding. Throws if the
 /// model's loader would not take an untied head, and warns if the name is a guess.

@@ -10,10 +10,12 @@ import os
 import shutil
 
 import pytest
+import torch
 import transformers
+from torch.testing import assert_close
 
 from architectures import TRAININGS, class_names, differing_tensors, save_base
-from command import codes, run
+from command import ckavg, codes, run
 
 UNTYING = {"embedding", "embedding-with-tables", "head", "saved-embedding", "saved-head"}
 
@@ -45,6 +47,7 @@ FAMILIES = {
 UNLOADABLE = {"Kosmos2ForConditionalGeneration": UNTYING}
 
 IS_WHOLE = os.environ.get("CKAVG_ARCHITECTURES") == "all"
+transformers.logging.disable_progress_bar()
 
 
 def outcome_of(folder, kind, expected):
@@ -61,20 +64,42 @@ def outcome_of(folder, kind, expected):
     return "merged"
 
 
-@pytest.mark.parametrize("name", class_names() if IS_WHOLE else FAMILIES)
-def test_no_architecture_is_silently_wrong(name, tmp_path, record_property):
-    transformers.logging.disable_progress_bar()
-    base = save_base(name)
-    if base is None and name not in FAMILIES:
-        pytest.skip("no shrunken config of this class builds and loads")
+def outcomes_for(name, base):
     outcomes = {}
     for training, train in TRAININGS.items():
         if training not in UNLOADABLE.get(name, ()) and (trained := train(base, training)):
             outcomes[training] = outcome_of(training, *trained)
         for folder in training, "merged":
             shutil.rmtree(folder, ignore_errors=True)
-    shutil.rmtree(tmp_path)  # The models of all the architectures together take many gigabytes.
-    record_property("outcomes", json.dumps(outcomes))
     assert "fine-tune" in outcomes
     doubtful = {training for training, outcome in outcomes.items() if outcome != "merged"}
     assert doubtful <= FAMILIES.get(name, doubtful), outcomes
+    return outcomes
+
+
+@pytest.mark.parametrize("name", class_names() if IS_WHOLE else FAMILIES)
+def test_no_architecture_is_silently_wrong(name, tmp_path, record_property):
+    base = save_base(name)
+    if base is None and name not in FAMILIES:
+        pytest.skip("no shrunken config of this class builds and loads")
+    record_property("outcomes", json.dumps(outcomes_for(name, base)))
+    shutil.rmtree(tmp_path)  # The models of all the architectures together take many gigabytes.
+
+
+TIED = ["Gemma2ForCausalLM", "BertForMaskedLM", "T5ForConditionalGeneration"]
+
+
+@pytest.mark.parametrize("name", TIED)
+def test_a_base_that_stores_every_tied_name(name):
+    """Models from before safetensors are stored so."""
+    base = save_base(name)
+    torch.save(base.from_pretrained("base").state_dict(), "base/pytorch_model.bin")
+    os.remove("base/model.safetensors")
+    outcomes_for(name, base)
+
+
+@pytest.mark.parametrize("name", [*TIED, "WhisperForConditionalGeneration", "Qwen3ForCausalLM"])
+def test_a_state_dict_has_the_tied_names_that_safetensors_omits(name):
+    model = save_base(name).from_pretrained("base")
+    ckavg("base", "--format", "state-dict", "-o", "weights.pt", "--strict")
+    assert_close(dict(torch.load("weights.pt")), dict(model.state_dict()), atol=0, rtol=0)

@@ -8,6 +8,7 @@
 #include "commands/average/output.h"
 #include "commands/average/result.h"
 #include "commands/average/weighing.h"
+#include "merge/omitted_names.h"
 #include "plan/masters.h"
 #include "publish/folder_record.h"
 #include "publish/inventory.h"
@@ -181,6 +182,8 @@ AverageResult Job::publish(const fs::path& output) {
 }
 
 Layout Job::lay_out(const fs::path& output) {
+  if (recipe_.output.format == OutputFormat::state_dict)
+    plan_.grown_model = with_omitted_names(weights_alone(), donor());
   PlannedOutput planned =
       lay_out_output(donor(), plan_, writer_, recipe_,
                      with_merging(make_provenance(result_.inputs, inputs_.choice.is_per_run),
