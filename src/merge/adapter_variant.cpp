@@ -150,17 +150,18 @@ class AdapterApplier {
                quote(changed_by), adapter_.source.label(), quote(name));
   }
 
-  // PEFT gives the head the trained tokens' rows if the top level of the config ties the two, and
-  // if PEFT finds the head. Neither need agree with what the model really ties. For example, under
-  // transformers 4 a config that is silent counts as tied, though its "text_config" unties the
-  // head.
+  // PEFT gives the head the trained tokens' rows if the top level of the loaded config ties the
+  // two, and if PEFT finds the head. Neither need agree with what the model really ties.
+  // Transformers 4 takes a silent config for tied, though its "text_config" unties the head.
+  // Transformers 5 takes every T5 for tied, even Flan-T5.
   void warn_if_head_is_in_doubt(size_t place, const Weights::Item& rows) {
     if (has_untied_copy_ || !base_.config.is_object()) return;
+    const bool is_said_to_be_untied =
+        at_path(base_.config, "tie_word_embeddings") == false && !ties_more_than_head(base_.config);
+    const bool may_disagree =
+        base_.tie ? !owner_of_head(rows.name).empty() : base_.tokens.head && !is_said_to_be_untied;
     const bool is_in_doubt =
-        confuses_trained_tokens(base_.config) ||
-        (place == base_.tokens.embedding &&
-         (base_.tie ? !owner_of_head(rows.name).empty()
-                    : base_.tokens.head && at_path(base_.config, "tie_word_embeddings") != false));
+        confuses_trained_tokens(base_.config) || (place == base_.tokens.embedding && may_disagree);
     if (!is_in_doubt) return;
     found_.add(Code::tied_head,
                "nothing shows whether the trained tokens of {} also changed the head. The output's "

@@ -68,6 +68,24 @@ def test_a_head_whose_name_is_a_guess_gets_a_warning():
     assert "lm_head.weight" not in merged("unknown", warnings=["tied-head"])
 
 
+@pytest.mark.parametrize(
+    ("config", "warnings"),
+    [
+        ({"tie_word_embeddings": False}, []),
+        ({"text_config": {"tie_word_embeddings": False}}, ["tied-head"]),
+        ({"tie_word_embeddings": False, "is_encoder_decoder": True}, ["tied-head"]),
+    ],
+)
+def test_trained_tokens_beside_a_head_that_peft_may_have_tied(config, warnings):
+    tables = {"wte.weight": normal(1, 6, 5), "lm_head.weight": normal(2, 6, 5)}
+    write_model("base", {**SMALL, **tables}, **config)
+    rows = {"wte.token_adapter.trainable_tokens_delta": normal(3, 1, 5)}
+    write_adapter("lora", {**PAIR, **rows}, trainable_token_indices=[4])
+    found = merged("lora", warnings=warnings)
+    assert found["wte.weight"][4].equal(normal(3, 1, 5)[0])
+    assert found["lm_head.weight"].equal(tables["lm_head.weight"])
+
+
 def test_the_head_is_tied_to_the_embedding_of_text():
     """Gemma 3n's files have the embeddings of audio and of images first."""
     tables = {"model.embed_audio.embedding.weight": normal(1, 6, 5)}
