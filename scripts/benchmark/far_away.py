@@ -107,7 +107,8 @@ def run_minio(inputs: list[Path], options: Namespace) -> None:
             's5cmd --log error --endpoint-url "$AWS_ENDPOINT_URL" cp "s3://bench/*" "$0/" && "$@"'
         )
         after = replace(after, command=["sh", "-c", script, copies, *after.command])
-        figures = race([direct, after], options.runs, lambda: remove(copies))
+        contenders = [*with_release([direct], options.release), after]
+        figures = race(contenders, options.runs, lambda: remove(copies))
         remove(copies)
         print_table("From MinIO", over_the_first(figures), "Over the first")
         print_traffic(direct, endpoint, bytes_of_weights(inputs))
