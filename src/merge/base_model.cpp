@@ -107,8 +107,7 @@ void BaseModel::find_tie() {
   }
   Place& head = places[*tokens.head];
   if (head.value == embedding.value ||
-      (may_tie && same_contents(checkpoint.entries[head.entry.value_or(0)],
-                                checkpoint.entries[embedding.entry.value_or(0)]))) {
+      (may_tie && same_contents(*entry_at(*tokens.head), *entry_at(*tokens.embedding)))) {
     tie = {*tokens.embedding, *tokens.head};
     head.value = embedding.value;
   }
@@ -123,8 +122,8 @@ void BaseModel::find_bias_tie() {
   if (stored == places.end() && tie) {
     by_name_.emplace(modern_name(name), inner);
     places.push_back({.name = name, .value = outer.value});
-  } else if (stored != places.end() && same_contents(checkpoint.entries[stored->entry.value_or(0)],
-                                                     checkpoint.entries[outer.entry.value_or(0)])) {
+  } else if (stored != places.end() &&
+             same_contents(*entry_at(inner), *entry_at(*tokens.lone_bias))) {
     stored->value = outer.value;
   } else {
     return;
@@ -136,6 +135,11 @@ ValuePtr BaseModel::copy_of(const std::string& name, const Tensor& tensor) {
   ValuePtr& copy = copies_[tensor.identity()];
   if (!copy) copy = Value::copy_of(name, tensor);
   return copy;
+}
+
+const Entry* BaseModel::entry_at(size_t place) const {
+  const std::optional<size_t>& entry = places[place].entry;
+  return entry ? &checkpoint.entries[*entry] : nullptr;
 }
 
 ValuePtr BaseModel::value_in(const Variant& variant, size_t place) const {

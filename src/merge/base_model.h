@@ -54,6 +54,9 @@ class BaseModel {
   /// Returns a Copy of an input's tensor. Tied tensors get one value, and so stay tied.
   ValuePtr copy_of(const std::string& name, const Tensor& tensor);
 
+  /// Returns the base's entry for `place`, or null if the base's files lack the tensor.
+  [[nodiscard]] const Entry* entry_at(size_t place) const;
+
   /// Returns the variant's value at `place`, or the base's value if the variant has none.
   [[nodiscard]] ValuePtr value_in(const Variant& variant, size_t place) const;
 

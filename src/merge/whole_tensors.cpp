@@ -59,11 +59,15 @@ bool follow_tie(size_t place, const BaseModel& base, Variant& variant) {
   const Place& own = base.places[place];
   const auto twin = std::ranges::find_if(
       variant, [&](const auto& item) { return base.places[item.first].value == own.value; });
-  std::optional<size_t> found = twin != variant.end() ? std::optional(twin->first) : std::nullopt;
-  if (!found && vocabulary_axis(own.name))
-    found = equal_table(*std::get<Copy>(own.value->op).from, base, variant, true);
-  if (found) variant[place] = variant.at(*found);
-  return found.has_value();
+  if (twin != variant.end()) {
+    variant[place] = twin->second;
+    return true;
+  }
+  if (!vocabulary_axis(own.name)) return false;
+  const std::optional<size_t> table =
+      equal_table(*std::get<Copy>(own.value->op).from, base, variant, true);
+  if (table) variant[place] = variant.at(*table);
+  return table.has_value();
 }
 
 }  // namespace
@@ -99,9 +103,9 @@ std::vector<std::string> place_whole_tensors(const Source& source,
     const Entry& entry = source.checkpoint.entries[item.entry];
     if (entry.role == Role::bookkeeping || is_serialised_state(entry)) continue;
     const std::optional<size_t> place = base.find(item.name);
-    const std::optional<size_t> own = place ? base.places[*place].entry : std::nullopt;
-    if (entry.tensor() == nullptr || (own && base.checkpoint.entries[*own].tensor() == nullptr)) {
-      if (own && same_contents(entry, base.checkpoint.entries[*own])) continue;
+    const Entry* own = place ? base.entry_at(*place) : nullptr;
+    if (entry.tensor() == nullptr || (own != nullptr && own->tensor() == nullptr)) {
+      if (own != nullptr && same_contents(entry, *own)) continue;
       fail(ErrorKind::unsupported,
            "{} of {} differs from the base's, and one of the two is not an array of plain numbers",
            quote(item.name), source.label());
