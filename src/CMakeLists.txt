@@ -15,6 +15,13 @@ if(CKAVG_OPTIMISE_HOT_FOLDERS)
   list(FILTER hot_sources EXCLUDE REGEX "/store/http/module/")
   list(REMOVE_ITEM core_sources ${hot_sources})
 endif()
+set(small_sources "")
+if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT CKAVG_OPTIMISE_HOT_FOLDERS)
+  file(GLOB_RECURSE small_sources store/*.cpp frameworks/*.cpp select/*.cpp recipe/*.cpp merge/*.cpp
+    publish/*.cpp commands/*.cpp compat/*.cpp)
+  list(FILTER small_sources EXCLUDE REGEX "/store/http/module/")
+  list(REMOVE_ITEM core_sources ${small_sources})
+endif()
 add_library(ckavg_core STATIC ${core_sources})
 add_library(ckavg::ckavg ALIAS ckavg_core)
 set_target_properties(ckavg_core PROPERTIES OUTPUT_NAME ckavg EXPORT_NAME ckavg)
@@ -32,7 +39,7 @@ target_compile_definitions(ckavg_core PRIVATE CKAVG_VERSION="${PROJECT_VERSION}"
 # Most of the compiler's time goes to templates that every file uses. Compiling a folder's files as
 # one unit does that work once. So two files of a folder must not give one name to different things.
 set_target_properties(ckavg_core PROPERTIES UNITY_BUILD_MODE GROUP)
-foreach(source IN LISTS core_sources hot_sources)
+foreach(source IN LISTS core_sources hot_sources small_sources)
   cmake_path(RELATIVE_PATH source OUTPUT_VARIABLE relative)
   string(REGEX MATCH "^(frameworks/trainers|[a-z]+)" folder "${relative}")
   string(REPLACE "/" "_" group "${folder}")
@@ -49,17 +56,32 @@ if(CKAVG_PRECOMPILE_HEADERS)
   target_precompile_headers(ckavg_core PRIVATE ../cmake/precompiled.h)
 endif()
 
+# Compiles some of ckavg_core's folders at another level of optimisation.
+function(add_core_objects name level)
+  add_library(${name} OBJECT ${ARGN})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(core_libraries ckavg_core LINK_LIBRARIES)
+  target_link_libraries(${name} PRIVATE ${core_libraries})
+  target_compile_definitions(${name} PRIVATE $<TARGET_PROPERTY:ckavg_core,COMPILE_DEFINITIONS>)
+  target_compile_options(${name} PRIVATE ${level})
+endfunction()
+
 # Under a sanitizer, optimising more than doubles the time to compile. That pays only for the three
 # folders in which the tests spend most of their time. Their objects are linked ahead of all others,
 # because the linker keeps the first copy of a template that it meets.
 if(hot_sources)
-  add_library(ckavg_hot OBJECT ${hot_sources})
-  set_target_properties(ckavg_hot PROPERTIES UNITY_BUILD_MODE GROUP)
-  get_target_property(core_libraries ckavg_core LINK_LIBRARIES)
-  target_link_libraries(ckavg_hot PRIVATE ${core_libraries})
-  target_compile_definitions(ckavg_hot PRIVATE $<TARGET_PROPERTY:ckavg_core,COMPILE_DEFINITIONS>)
-  target_compile_options(ckavg_hot PRIVATE -O1)
+  add_core_objects(ckavg_hot -O1 ${hot_sources})
   target_sources(ckavg_core INTERFACE $<BUILD_INTERFACE:$<TARGET_OBJECTS:ckavg_hot>>)
+endif()
+
+# These folders loop over files and options, and never over a tensor's elements. Optimised for size,
+# their code is two fifths smaller and compiles sooner, which keeps the wheel small.
+if(small_sources)
+  add_core_objects(ckavg_small -Os ${small_sources})
+  if(CKAVG_PRECOMPILE_HEADERS)
+    target_precompile_headers(ckavg_small PRIVATE ../cmake/precompiled.h)
+  endif()
+  target_sources(ckavg_core PRIVATE $<TARGET_OBJECTS:ckavg_small>)
 endif()
 
 # The only parts of the engine that see LibTorch's headers. They are always optimised: see the
@@ -111,6 +133,7 @@ target_link_libraries(ckavg_cli PUBLIC ckavg_core PRIVATE ckavg_internal cxxopts
 if(CKAVG_PRECOMPILE_HEADERS AND NOT CMAKE_UNITY_BUILD)
   target_precompile_headers(ckavg_cli PRIVATE ../cmake/precompiled.h)
 endif()
+target_compile_options(ckavg_cli PRIVATE $<$<CONFIG:Release>:-Os>)
 add_executable(ckavg)
 target_link_libraries(ckavg PRIVATE ckavg_cli)
 
