@@ -17,7 +17,8 @@ constexpr auto kSpellings = std::to_array<std::pair<std::string_view, std::strin
     {{".lora_A", ".lora_B"},
      {".lora_embedding_A", ".lora_embedding_B"},
      {".lora_down", ".lora_up"},
-     {".lora.down", ".lora.up"}});
+     {".lora.down", ".lora.up"},
+     {".lora_linear_layer.down", ".lora_linear_layer.up"}});
 
 // Settings of a config that turn LoRA into another method, each with that method's name.
 constexpr auto kOtherMethods = std::to_array<std::pair<const char*, std::string_view>>(
@@ -165,14 +166,19 @@ std::optional<Names> names_beside(const std::string& name) {
   return std::nullopt;
 }
 
-Config::Config(const std::filesystem::path& file, Purpose purpose) : file_(file) {
-  const Json config = read_json_object(file);
+Config::Config(const std::filesystem::path& file, Purpose purpose)
+    : Config(file, read_small_file(file), purpose) {}
+
+Config::Config(const std::filesystem::path& file, std::string_view text, Purpose purpose)
+    : file_(file) {
+  const Json config = in_file(file.native(), [&] { return parse_json(text); });
   (purpose == Purpose::merging ? check_mergeable : check_method)(config, file);
   is_rank_stabilised_ = at_path(config, "use_rslora") == true;
   // The first pattern that matches counts, so the file is parsed again in a way that keeps order.
   KeysByField keys;
-  fields_ = std::make_shared<const OrderedJson>(parse_in_order(read_small_file(file), keys));
-  if (!fields_->is_object()) fail(ErrorKind::corrupt, "{} is not valid JSON", quote(file.native()));
+  fields_ = std::make_shared<const OrderedJson>(parse_in_order(text, keys));
+  if (!fields_->is_object())
+    fail(ErrorKind::corrupt, "{} should hold a JSON object", quote(file.native()));
 
   const auto number = [&](const Json& value, const char* field) {
     if (value.is_number()) return value.get<double>();

@@ -46,6 +46,9 @@ class Config {
   /// Throws for an adapter that does not suit the purpose.
   explicit Config(const std::filesystem::path& file, Purpose purpose = Purpose::joining);
 
+  /// For a config that is stored within `file`, and whose JSON is `text`.
+  Config(const std::filesystem::path& file, std::string_view text, Purpose purpose);
+
   /// Returns the module's scale. Throws if the config's rank for the module differs from `rank`,
   /// the rank of its factors.
   [[nodiscard]] double scale_of(const std::string& module, uint64_t rank) const;

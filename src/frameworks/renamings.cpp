@@ -31,8 +31,8 @@ std::string canonical_name(std::string_view name) {
       {Pattern(R"(\bencoder\.aifi\.)"), "encoder.encoder."},
       {Pattern(R"(_attn\.out_proj\.)"), "_attn.o_proj."},
       {Pattern(R"((\d)\.fc(\d)\.)"), "$1.mlp.fc$2."},
-      // T5Gemma 2.
-      {Pattern(R"(^encoder\.text_model\.)"), "encoder."},
+      // T5Gemma 2, and the text encoders of a diffusion pipeline.
+      {Pattern(R"(^(encoder|text_encoder\w*)\.text_model\.)"), "$1."},
       // Mixtral and its kin.
       {Pattern(R"(\.block_sparse_moe\.)"), ".mlp."},
       {Pattern(R"(\.mlp\.router(\.layer)?\.)"), ".mlp.gate."},

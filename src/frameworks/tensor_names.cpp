@@ -42,13 +42,14 @@ bool is_variance(std::string_view name) {
 
 bool is_lora_factor(std::string_view name) {
   return contains(name, "lora_A") || contains(name, "lora_embedding_A") ||
-         contains(name, "lora_down") || contains(name, "lora.down") || name.ends_with(".lora_a");
+         contains(name, "lora_down") || contains(name, "lora.down") ||
+         contains(name, "lora_linear_layer.down") || name.ends_with(".lora_a");
 }
 
 bool is_adapter_factor(std::string_view name) {
-  constexpr auto kMarks =
-      std::to_array<std::string_view>({".lora_B", ".lora_E", ".lora_embedding_B", ".lora_up",
-                                       ".lora.up", ".lora_mid", ".hada_", ".lokr_", ".oft_"});
+  constexpr auto kMarks = std::to_array<std::string_view>(
+      {".lora_B", ".lora_E", ".lora_embedding_B", ".lora_up", ".lora.up", ".lora_linear_layer.up",
+       ".lora_mid", ".hada_", ".lokr_", ".oft_"});
   return is_lora_factor(name) || name.ends_with(".lora_b") ||
          std::ranges::any_of(kMarks, [&](std::string_view mark) { return contains(name, mark); });
 }

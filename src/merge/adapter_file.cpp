@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "base/pattern.h"
 #include "base/text.h"
+#include "formats/open.h"
 #include "frameworks/meaning.h"
 #include "frameworks/tensor_names.h"
 #include "plan/adapter.h"
@@ -53,6 +54,7 @@ AdapterFile::AdapterFile(const Source& adapter) : source(adapter) {
   read_config();
   sort_tensors();
   for (const Module& module : modules) check_module(module);
+  if (has_default_scales()) check_one_rank_for_each_component();
 }
 
 void AdapterFile::read_config() {
@@ -61,15 +63,47 @@ void AdapterFile::read_config() {
   const Checkpoint& checkpoint = source.checkpoint;
   config_file_ =
       folder_of(checkpoint) / config_name_for(checkpoint.entries[source.items.front().entry]);
-  if (!is_file(config_file_)) return;
+  if (!is_file(config_file_)) {
+    read_diffusers_config();
+    return;
+  }
   config = read_json_object(config_file_);
   if (!config.contains("lora_parameters") || config.contains("peft_type"))
     scales_.emplace(config_file_, lora::Config::Purpose::merging);
 }
 
+void AdapterFile::read_diffusers_config() {
+  const std::filesystem::path& path = source.checkpoint.path;
+  const std::filesystem::path file = is_folder(path) ? path / lora::kDiffusersFile : path;
+  if (!is_file(file)) return;
+  const Metadata metadata = file == path ? source.checkpoint.metadata : read_metadata(file);
+  diffusers_scales_ = lora::DiffusersScales::of(file, metadata.state ? *metadata.state : Json());
+  if (diffusers_scales_) config_file_ = file;
+}
+
+bool AdapterFile::has_default_scales() const {
+  return diffusers_scales_ && !diffusers_scales_->are_recorded();
+}
+
+// With no config, diffusers takes the rank of a component's first module for every module's alpha.
+// Which module is first depends on diffusers' order of loading.
+void AdapterFile::check_one_rank_for_each_component() const {
+  std::map<std::string, const Module*> firsts;
+  for (const Module& module : modules) {
+    const std::string component = module.path.substr(0, module.path.find('.'));
+    const Module& first = *firsts.emplace(component, &module).first->second;
+    if (first.rank() == module.rank() || module.alpha != nullptr) continue;
+    fail(ErrorKind::unsupported,
+         "{} and {} of {} differ in rank, and the file records no scales. Save the adapter with "
+         "its lora_adapter_metadata",
+         quote(first.a->name), quote(module.a->name), source.label());
+  }
+}
+
 void AdapterFile::sort_tensors() {
   static const Pattern of_module(
-      R"((.+)\.(lora_(?:embedding_)?[AB]|lora_[ab]|lora[._](?:down|up)|lora_magnitude_vector|m|alpha))"
+      R"((.+)\.(lora_(?:embedding_)?[AB]|lora_[ab]|lora(?:[._]|_linear_layer\.)(?:down|up)|)"
+      R"(lora_magnitude_vector|m|alpha))"
       R"((?:\.default)?(\.weight|\.bias)?)");
   static const Pattern of_tokens(R"((.+)\.trainable_tokens_delta(?:\.default)?)");
   std::set<std::string> adapted;  // The paths that have a factor.
@@ -156,8 +190,10 @@ double AdapterFile::scale_of(const Module& module, const std::string& name, uint
       fail(ErrorKind::mismatch, "{} gives the rank {}, but {} has {}", quote(config_file_.native()),
            *stated, quote(module.a->name), rank);
     }
-  } else if (module.path.starts_with("lora_")) {
+  } else if (module.path.starts_with("lora_") || has_default_scales()) {
     scale = 1;
+  } else if (diffusers_scales_) {
+    scale = diffusers_scales_->scale_of(name, rank);
   } else if (scales_) {
     scale = scales_->scale_of(name, rank);
   }

@@ -1,5 +1,5 @@
-// Groups an adapter's tensors by purpose. Understands the names that PEFT, kohya's scripts and
-// mlx-lm write.
+// Groups an adapter's tensors by purpose. Understands the names that PEFT, diffusers,
+// kohya's scripts and mlx-lm write.
 #pragma once
 
 #include <map>
@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "frameworks/diffusers_lora.h"
 #include "frameworks/lora.h"
 #include "merge/whole_tensors.h"
 
@@ -49,6 +50,9 @@ class AdapterFile {
   /// matched against `name`. Throws if `rank` differs from the rank in the config.
   [[nodiscard]] double scale_of(const Module& module, const std::string& name, uint64_t rank) const;
 
+  /// Returns whether diffusers saved the adapter with no record of its scales.
+  [[nodiscard]] bool has_default_scales() const;
+
   /// Returns whether the adapter trained its own copy of the module that holds the tensor `name`
   /// (PEFT's `modules_to_save`).
   [[nodiscard]] bool has_own_copy_of(const std::string& name) const;
@@ -65,11 +69,14 @@ class AdapterFile {
 
  private:
   void read_config();
+  void read_diffusers_config();
   void sort_tensors();
   void check_module(const Module& module) const;
+  void check_one_rank_for_each_component() const;
 
   std::filesystem::path config_file_;
   std::optional<lora::Config> scales_;
+  std::optional<lora::DiffusersScales> diffusers_scales_;
 };
 
 }  // namespace ckavg::merging

@@ -46,6 +46,10 @@ class AdapterApplier {
       : adapter_(source), base_(base), variant_(std::move(start)) {}
 
   AppliedAdapter run() && {
+    if (adapter_.has_default_scales()) {
+      found_.add(Code::merged,
+                 "the adapters record no lora_alpha, so each has a scale of 1, as in diffusers");
+    }
     replace_whole_tensors();
     extend_logits_bias();
     replace_trained_tokens();

@@ -108,6 +108,21 @@ def test_a_bias_under_both_of_berts_names_keeps_one_value():
     assert_close({name: found[name] for name in expected}, expected)
 
 
+@pytest.mark.parametrize(
+    ("settings", "kind", "said"),
+    [
+        ("[1", "corrupt", "lora_adapter_metadata"),
+        ('{"unet.r": 2, "unet.lora_alpha": 2}', "unsupported", "nothing gives a scale"),
+        ('{"r": 3, "lora_alpha": 2}', "mismatch", "the rank 3"),
+        ('{"r": 2, "lora_alpha": 2, "init_lora_weights": "pissa"}', "unsupported", "PiSSA"),
+    ],
+)
+def test_the_config_in_a_diffusers_file_must_fit(settings, kind, said):
+    write_model("base", SMALL)
+    save_file(PAIR, "lora.safetensors", {"lora_adapter_metadata": settings})
+    assert said in refused("lora.safetensors", "--base", "base", "-o", "out", kind=kind)
+
+
 def test_kohyas_spelling_into_a_pipeline():
     unet = {
         "down.0.attn1.to_q.weight": normal(0, 6, 5),
