@@ -255,3 +255,31 @@ def test_keys_that_the_server_calls_expired_are_fetched_again(s3):
     s3.intercept = expire
     ckavg(URL, "-o", "out")
     assert Path("calls").read_text() == "xx"
+
+
+@pytest.mark.parametrize("cause", ["an expired token", "another region"])
+def test_a_400_that_begins_at_any_request_is_overcome(s3, cause):
+    """The response to a HEAD has no body that could give the cause."""
+    write_process(3600)
+    usual, words = s3.intercept, [URL, "-o", "s3://bucket/out/"]
+    ckavg(*words)
+    s3.requests.clear()
+    ckavg(*words)
+    expected = s3.files("out")
+    assert "in.safetensors" in expected and "HEAD" in {request.method for request in s3.requests}
+    for count in range(len(s3.requests)):
+        s3.requests.clear()
+        Path("calls").unlink()
+
+        def refuse(request, serve, count=count):
+            is_late = request not in s3.requests[:count]
+            if is_late and cause == "an expired token" and request.caller == "key1":
+                raise Refusal(400, "ExpiredToken")
+            if is_late and cause == "another region" and "/garage/" not in str(request.headers):
+                fields = "<Code>AuthorizationHeaderMalformed</Code><Region>garage</Region>"
+                return 400, {}, f"<Error>{fields}</Error>".encode()
+            return usual(request, serve)
+
+        s3.intercept = refuse
+        ckavg(*words)
+        assert s3.files("out") == expected, count

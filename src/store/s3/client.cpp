@@ -155,7 +155,18 @@ std::string Client::right_region(const Response& response, const std::string& us
   return region == used ? "" : region;
 }
 
+// A 400 can mean an expired token or another region, but the response to a HEAD has no body that
+// says so. A GET of the same key has such a body, so it either removes the cause or explains it.
 Response Client::attempt(const Call& call) {
+  Response response = attempt_in_right_region(call);
+  if (response.status != 400 || call.request.method != "HEAD") return response;
+  Response explained =
+      attempt_in_right_region({.key = call.key, .request = {.headers = {"Range: bytes=0-0"}}});
+  if (explained.status == 400 || http::is_transient(explained)) return explained;
+  return attempt_in_right_region(call);
+}
+
+Response Client::attempt_in_right_region(const Call& call) {
   std::unique_lock lock(mutex_);
   const std::string region = region_;
   lock.unlock();

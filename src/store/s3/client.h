@@ -76,6 +76,7 @@ class Client {
  private:
   [[nodiscard]] std::string address_of(const Call& call, const std::string& region) const;
   http::Response exchange(const Call& call, const std::string& region);
+  http::Response attempt_in_right_region(const Call& call);
   http::Response attempt_with_etag_fallback(Call call);
   std::string right_region(const http::Response& response, const std::string& used);
 

@@ -62,12 +62,6 @@ class S3Bucket final : public objects::Bucket {
     const http::Response response =
         client_.send("open", {.key = key, .request = {.method = "HEAD"}});
     if (response.status == 404) return std::nullopt;
-    if (response.status == 400) {
-      // A 400 can mean an expired token, but only the response to a GET has a body that says so.
-      const http::Response explained =
-          client_.send("open", {.key = key, .request = {.headers = {"Range: bytes=0-0"}}});
-      if (explained.status == 400) client_.refuse("open", key, explained);
-    }
     if (!response.is_ok()) client_.refuse("open", key, response);
     return objects::MarkedVersion{version_of(response, size_in(response.header("content-length"))),
                                   response.header(kMarkHeader)};
