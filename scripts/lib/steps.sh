@@ -21,6 +21,7 @@ test_remote() {
 # Ceph comes from Debian, since conda-forge has no build of it.
 test_servers() {
   conda_environment rclone rclone
+  conda_environment garage garage
   system_packages radosgw ceph-mon ceph-osd
   without_network "$dev/bin/python" -m pytest -q tests/servers
 }

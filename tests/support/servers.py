@@ -73,6 +73,40 @@ def seaweedfs(folder):
         yield f"http://127.0.0.1:{ports['s3.port']}"
 
 
+# Garage accepts only keys of this form.
+GARAGE_KEY, GARAGE_SECRET = "GK" + "0" * 24, "1" * 64
+
+
+@contextmanager
+def garage(folder):
+    """Its region is not the one that the tests' settings name, so ckavg has to learn the region."""
+    port, rpc = free_ports(2)
+    (folder / "garage.toml").write_text(
+        f"""
+        metadata_dir = "meta"
+        data_dir = "data"
+        replication_factor = 1
+        rpc_bind_addr = "127.0.0.1:{rpc}"
+        rpc_public_addr = "127.0.0.1:{rpc}"
+        rpc_secret = "{GARAGE_SECRET}"
+        [s3_api]
+        s3_region = "garage"
+        api_bind_addr = "127.0.0.1:{port}"
+        """
+    )
+    command = [DEPS / "garage/bin/garage", "-c", "garage.toml"]
+
+    def tell(*words):
+        return subprocess.check_output([*command, *words], cwd=folder, text=True)
+
+    with running([*command, "server"], folder, lambda: listens(port) and listens(rpc)):
+        tell("layout", "assign", "-z", "here", "-c", "1G", tell("node", "id", "-q").split("@")[0])
+        tell("layout", "apply", "--version", "1")
+        tell("key", "import", "--yes", GARAGE_KEY, GARAGE_SECRET)
+        tell("key", "allow", "--create-bucket", GARAGE_KEY)
+        yield f"http://127.0.0.1:{port}"
+
+
 @contextmanager
 def rclone(folder):
     (port,) = free_ports(1)
