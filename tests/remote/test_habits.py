@@ -1,6 +1,8 @@
 """How the services that speak S3's protocol differ, each as a habit of the stand-in."""
 
 import json
+import os
+import random
 import subprocess
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from safetensors.torch import load, load_file, save
 
 import loopback
 from command import CKAVG, ckavg, codes, refused, run, wait_until
-from contract import check_replacing
+from contract import check_copying, check_replacing
 from hub import reply_with_range
 from s3_stand_in import AWS, CEPH, GCS, R2, RCLONE, Habits, Refusal, xml
 
@@ -35,6 +37,28 @@ def test_outputs_are_replaced_and_only_a_lack_of_conditions_is_warned_of(s3, ser
     result = ckavg(s3.url("folder"), "-o", s3.url("copy"))
     assert codes(result) == ([] if "put" in s3.habits.conditional else ["unguarded"])
     assert all("gs://" in warning for warning in result["warnings"])
+
+
+def random_habits(seed):
+    chance = random.Random(seed)
+    switches = {
+        name: chance.random() < 0.5 for name, usual in vars(AWS).items() if type(usual) is bool
+    }
+    return Habits(
+        conditional=tuple(operation for operation in AWS.conditional if chance.random() < 0.6),
+        status_of_a_range=chance.choice([200, 206]),
+        status_of_not_implemented=chance.choice([400, 501]),
+        **switches,
+    )
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CKAVG_HISTORIES", 500)) // 25))
+def test_a_server_with_any_mix_of_habits(s3, seed):
+    s3.habits = random_habits(seed)
+    print(s3.habits)
+    check_replacing(s3)
+    check_copying(s3)
 
 
 def test_r2_still_gets_a_checksum_with_each_part(s3):

@@ -181,6 +181,25 @@ def test_a_server_that_cannot_copy_parts(s3, copies_objects):
     assert was_fetched != copies_objects and not s3.uploads
 
 
+@pytest.mark.parametrize("copies_parts", [True, False])
+@pytest.mark.parametrize(("status", "code"), [(403, "AccessDenied"), (400, "InvalidArgument")])
+def test_a_server_that_refuses_every_copy(s3, copies_parts, status, code):
+    """Without a way round, each repeat of the command would fail with the old files deleted."""
+    replacement = Replacement(s3)
+    s3.habits = replace(AWS, copies_parts=copies_parts)
+
+    def refuse_copies(request, serve):
+        is_part = "partNumber" in request.query
+        if "x-amz-copy-source" in request.headers and is_part == copies_parts:
+            raise Refusal(status, code)
+        return serve(request)
+
+    s3.intercept = refuse_copies
+    ckavg(*command_for(s3))
+    replacement.check_is_done()
+    assert not s3.uploads
+
+
 def test_a_folder_takes_the_place_of_a_file(s3):
     new = write_model("new", 2)
     s3.put("out", b"a file")

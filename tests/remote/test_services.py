@@ -11,7 +11,7 @@ from safetensors.torch import load
 import servers
 from buckets import in_services
 from command import ROOT, ckavg, codes
-from contract import check_contract, check_copying, check_replacing, check_ring
+from contract import check_contract, check_copying, check_names, check_replacing, check_ring
 
 each_server = in_services("minio", "seaweedfs", "aws", "r2", "gcs")
 
@@ -29,6 +29,7 @@ def test_the_contract_a_ring_and_replacing(bucket):
     check_ring(bucket)
     check_replacing(bucket)
     check_copying(bucket)
+    check_names(bucket)
 
 
 def test_what_release_4b19b05_left_in_a_bucket_carries_on(s3):

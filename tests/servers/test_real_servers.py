@@ -5,7 +5,7 @@ import pytest
 import loopback
 import servers
 from buckets import RealBucket
-from contract import check_contract, check_copying, check_replacing, check_ring
+from contract import check_contract, check_copying, check_names, check_replacing, check_ring
 
 
 @pytest.mark.parametrize(
@@ -23,3 +23,4 @@ def test_the_contract_a_ring_and_replacing(name, warnings, tmp_path_factory, mon
         check_ring(bucket, warnings)
         check_replacing(bucket)
         check_copying(bucket)
+        check_names(bucket)

@@ -68,3 +68,18 @@ def check_copying(bucket):
     assert bucket.get("copied.pt") == Path("local.pt").read_bytes()
     assert torch.load("local.pt")["frozen"].equal(frozen)
     assert bucket.unfinished_uploads() == []
+
+
+def check_names(bucket):
+    """Characters that URLs, signatures, XML or JSON treat specially stay text in a key."""
+    for number, name in enumerate(["a b+c", "50%41%", "#?&=;,", "<é'\"模型>", "~!$()*@:[]{}^`|"]):
+        for step in 1, 3:
+            folder = write_folder(f"named-{number}-{step}", 9000, step)
+            Path(folder, f"{name}.txt").write_text(name)
+            bucket.upload(folder, f"{name}/step-{step}")
+        # The second output replaces the first, so the server copies it from the staging folder.
+        for count in 1, 2:
+            ckavg(bucket.url(name), "--last", count, "-o", bucket.url(f"means/{name}"))
+        files = bucket.files(f"means/{name}")
+        assert set(files) == {"ckavg.json", "model.safetensors", f"{name}.txt"}
+        assert load(files["model.safetensors"])["w"].eq(2).all()

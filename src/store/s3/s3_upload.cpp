@@ -45,6 +45,17 @@ std::vector<std::string> copy_headers(const objects::CopySource& original) {
           fmt::format("x-amz-copy-source-if-match: \"{}\"", original.version.tag)};
 }
 
+// Servers disagree on how to decode the header that names a copy's source. SeaweedFS takes "+" for
+// a space. Ceph decodes the header twice, and can crash on a "%".
+bool can_be_named_in_copy(const objects::CopySource& original) {
+  return original.key.find_first_of("+%?") == std::string::npos;
+}
+
+// Returns whether the server has definitely declined a request, so that a retry would not help.
+bool is_declined(const http::Response& response) {
+  return response.fault == http::Response::Fault::none && response.status / 100 == 4;
+}
+
 // Returns the ETag of a copied part, or "" if nothing was copied. rclone mistakes the request for
 // the upload of an empty part, and so reports success with no ETag in the body.
 std::string etag_of_copy(const http::Response& response) {
@@ -59,13 +70,17 @@ class S3Upload final : public objects::Upload {
   // If the server cannot copy, `publish` downloads the bytes and uploads them again.
   void copy_from(objects::CopySource original) override {
     original_ = std::move(original);
+    if (!can_be_named_in_copy(*original_)) {
+      copying_ = Copying::relayed;
+      return;
+    }
     const uint64_t size = object().size;
     divide_into(std::max(kCopiedPartSize, divide_up(size, kFewParts)));
     // To avoid the ETag of `unlike`, use a different number of parts. That gives even equal bytes a
     // different ETag.
     if (object().unlike && parts_in(*object().unlike) == part_count()) {
       divide_into(std::max(kSmallestPart, divide_up(size, part_count() + 1)));
-      copies_whole_ = size <= kSmallestPart;
+      if (size <= kSmallestPart) copying_ = Copying::whole;
     }
     for (size_t number = 0; number < part_count(); ++number) {
       outbox().post(0, [this, number] { copy_part_of_original(number); });
@@ -80,7 +95,7 @@ class S3Upload final : public objects::Upload {
       const uint64_t run_end = each.run.offset + each.run.size;
       const size_t first = divide_up(each.run.offset, part_size());
       const size_t end = run_end == object().size ? part_count() : run_end / part_size();
-      if (first >= end) continue;
+      if (first >= end || !can_be_named_in_copy(each.object)) continue;
       const bool is_first_run = !has_copied_parts_;
       if (is_first_run && !try_first_copy(first, each)) return taken;
       const auto copies = std::make_shared<RunCopies>(each, end - first);
@@ -100,17 +115,17 @@ class S3Upload final : public objects::Upload {
   std::optional<Version> publish(const std::optional<Version>& seen, const Guard& guard) override {
     const auto send = [&] {
       std::string body;
-      Call call = is_held() || copies_whole_ ? single_request() : completion(body);
+      Call call = is_held() || copying_ == Copying::whole ? single_request() : completion(body);
       call.request.headers.push_back(condition_of(seen));
       call.guard = guard;
       return client_.send("write", call);
     };
-    if (copies_whole_ && abort()) id_.clear();
+    if (copying_ != Copying::by_parts && abort()) id_.clear();
+    if (copying_ == Copying::relayed) relay_original();
     http::Response response = send();
-    // The two codes are for an object that is too large to be copied by one request.
-    if (copies_whole_ && (is_not_implemented(response) ||
-                          is_one_of(error_code(response), {"EntityTooLarge", "InvalidRequest"}))) {
-      id_.clear();
+    // One request may not copy an object of over 5 GiB, and a policy may forbid any copy.
+    if (copying_ == Copying::whole &&
+        (is_not_implemented(response) || (is_declined(response) && !is_conflict(response)))) {
       relay_original();
       response = send();
     }
@@ -149,6 +164,9 @@ class S3Upload final : public objects::Upload {
   }
 
  private:
+  // How the original becomes this object. A relayed original is downloaded and uploaded again.
+  enum class Copying : uint8_t { by_parts, whole, relayed };
+
   struct SentPart {
     std::string etag;
     uint32_t checksum = 0;
@@ -240,14 +258,16 @@ class S3Upload final : public objects::Upload {
   }
 
   void copy_part_of_original(size_t number) {
-    if (copies_whole_) return;
+    if (copying_ != Copying::by_parts) return;
     const http::Response response = request_copy(number, original_.value(), start_of_part(number));
     const std::string etag = etag_of_copy(response);
     if (is_not_implemented(response) || (response.is_ok() && etag.empty())) {
-      copies_whole_ = true;
-      return;
+      copying_ = Copying::whole;
+    } else if (is_declined(response)) {
+      copying_ = Copying::relayed;
+    } else {
+      note_sent(number, response, {etag});
     }
-    note_sent(number, response, {etag});
   }
 
   [[nodiscard]] uint64_t offset_in_source(size_t number, const CopiedRun& run) const {
@@ -288,7 +308,8 @@ class S3Upload final : public objects::Upload {
     if (source->version().tag != from.version.tag) {
       fail(ErrorKind::io, "{} changed while it was being copied", quote(source->label()));
     }
-    copies_whole_ = false;
+    copying_ = Copying::by_parts;
+    id_.clear();
     divide_into(part_size_for(object().size));
     for (size_t number = 0; number < part_count(); ++number) {
       write(start_of_part(number), source->read(start_of_part(number), size_of_part(number)));
@@ -340,7 +361,7 @@ class S3Upload final : public objects::Upload {
 
   Client& client_;
   std::optional<objects::CopySource> original_;
-  std::atomic<bool> copies_whole_ = false;  // Copy in one request, and not part by part.
+  std::atomic<Copying> copying_ = Copying::by_parts;
   bool is_overtaken_ = false;
   std::atomic<bool> has_copied_parts_ = false;  // Some parts are copied, and others are sent.
   std::mutex relay_mutex_;
