@@ -10,6 +10,7 @@ import pytest
 from buckets import each_stand_in
 from checkpoints import fairseq_state, save
 from command import CKAVG, ckavg, refused, run, wait_until
+from contract import write_folder
 from replacing import ADDED, at_request, output_of, restorer, write_model
 from s3_stand_in import Habits, Refusal
 
@@ -168,3 +169,19 @@ def test_a_watch_that_has_lost_its_lock_writes_no_more(s3):
         finally:
             watcher.kill()
     assert s3.files("out") == before
+
+
+@pytest.mark.parametrize("copies", [True, False])
+@pytest.mark.parametrize("size", [9000, 1_500_000, 2_200_000])
+def test_a_successor_gives_equal_bytes_another_etag(s3, copies, size):
+    """A late deletion by the writer before is conditional on the old ETag."""
+    s3.habits = Habits(copies_parts=copies, copies_objects=copies)
+    write_folder("in", size, 1)
+    ckavg(*average("in"))
+    for _ in range(3):
+        before = s3.objects["out/model.safetensors"]
+        s3.put(LOCK, b"another-machine 0 v2 0")
+        s3.clock_ahead += 3600
+        ckavg(*average("in"))
+        after = s3.objects["out/model.safetensors"]
+        assert after.data == before.data and after.etag != before.etag

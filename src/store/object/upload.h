@@ -89,6 +89,9 @@ class Upload {
   /// Starts afresh with parts of this size. Even an empty object has one part.
   void divide_into(uint64_t part_size);
 
+  /// Keeps the bytes in memory until `publish`. The object must have one part.
+  void hold() { object_.most_held = object_.size; }
+
   /// Notes that the server copies a part, so that `finish` does not send the part.
   void leave_to_server(size_t number) { parts_[number].is_posted = true; }
 

@@ -74,14 +74,8 @@ class S3Upload final : public objects::Upload {
       copying_ = Copying::relayed;
       return;
     }
-    const uint64_t size = object().size;
-    divide_into(std::max(kCopiedPartSize, divide_up(size, kFewParts)));
-    // To avoid the ETag of `unlike`, use a different number of parts. That gives even equal bytes a
-    // different ETag.
-    if (object().unlike && parts_in(*object().unlike) == part_count()) {
-      divide_into(std::max(kSmallestPart, divide_up(size, part_count() + 1)));
-      if (size <= kSmallestPart) copying_ = Copying::whole;
-    }
+    if (!divide_unlike_old(std::max(kCopiedPartSize, divide_up(object().size, kFewParts))))
+      copying_ = Copying::whole;
     for (size_t number = 0; number < part_count(); ++number) {
       outbox().post(0, [this, number] { copy_part_of_original(number); });
     }
@@ -178,6 +172,18 @@ class S3Upload final : public objects::Upload {
     objects::ServerRun of;
     std::atomic<size_t> parts_left;
   };
+
+  // Divides the object into parts of about `part_size`, whose number differs from that of `unlike`.
+  // Even equal bytes then get another ETag. Returns false if the object is too small for that, and
+  // so must be sent in one request.
+  bool divide_unlike_old(uint64_t part_size) {
+    divide_into(part_size);
+    const uint64_t count = part_count();
+    if (!object().unlike || parts_in(*object().unlike) != count) return true;
+    divide_into(std::max(kSmallestPart, divide_up(object().size, count + 1)));
+    if (part_count() == count && count > 1) divide_into(divide_up(object().size, count - 1));
+    return part_count() != count;
+  }
 
   [[nodiscard]] std::string mark_header() const {
     return fmt::format("{}: {}", kMarkHeader, object().mark);
@@ -310,7 +316,7 @@ class S3Upload final : public objects::Upload {
     }
     copying_ = Copying::by_parts;
     id_.clear();
-    divide_into(part_size_for(object().size));
+    if (!divide_unlike_old(part_size_for(object().size))) hold();
     for (size_t number = 0; number < part_count(); ++number) {
       write(start_of_part(number), source->read(start_of_part(number), size_of_part(number)));
     }
