@@ -12,7 +12,7 @@ std::string model_type_in(const Json& config) { return text_at(config, "model_ty
 
 bool is_encoder_decoder(const Json& config) {
   return at_path(config, "is_encoder_decoder") == true ||
-         at_path(language_config_of(config), "is_encoder_decoder") == true;
+         language_setting(config, "is_encoder_decoder") == true;
 }
 
 }  // namespace
@@ -36,16 +36,16 @@ bool is_in_input_tower(std::string_view name) {
   return towers.occurs_in(name);
 }
 
-const Json& language_config_of(const Json& config) {
+const Json& language_setting(const Json& config, std::string_view key) {
   for (const char* path :
        {"text_config", "llm_config", "language_config", "thinker_config/text_config", "decoder"}) {
-    if (const Json& part = at_path(config, path); part.is_object()) return part;
+    if (const Json& part = at_path(config, path); part.is_object()) return at_path(part, key);
   }
-  return config;
+  return at_path(config, key);
 }
 
 bool may_tie_head(const Json& config) {
-  const Json& inner = at_path(language_config_of(config), "tie_word_embeddings");
+  const Json& inner = language_setting(config, "tie_word_embeddings");
   const Json& stated = at_path(config, "tie_word_embeddings");
   return config.is_object() && (inner == true || (stated.is_null() ? inner : stated) != false);
 }

@@ -21,9 +21,9 @@ bool is_token_head(std::string_view name);
 /// an encoder. Such a network may have an embedding of its own.
 bool is_in_input_tower(std::string_view name);
 
-/// Returns the part of a model's config that describes its language model, such as "text_config".
-/// That is the whole config for a model of text alone.
-const Json& language_config_of(const Json& config);
+/// Returns a setting of the language model, or null. A model of several parts has that setting in a
+/// part of its config such as "text_config", and a model of text alone has it at the top level.
+const Json& language_setting(const Json& config, std::string_view key);
 
 /// Whether a loader may tie the head to the embedding. A config omits the setting if the setting
 /// has its default, and many models tie by default.

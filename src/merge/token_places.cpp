@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <nlohmann/json.hpp>
 
 #include "base/pattern.h"
 #include "base/text.h"
@@ -33,9 +34,9 @@ std::optional<size_t> if_single(const std::vector<size_t>& found) {
 // A model may have several embeddings, as Gemma 3n has for audio, images and text. An embedding
 // with an unknown name is recognised by the size of the vocabulary.
 std::optional<size_t> find_embedding(const std::vector<Place>& places, const Json& config) {
-  const std::optional<double> tokens = number_at(language_config_of(config), "vocab_size");
+  const Json& tokens = language_setting(config, "vocab_size");
   const auto has_all_tokens = [&](const Place& place) {
-    return tokens == static_cast<double>(place.value->shape.front());
+    return tokens == place.value->shape.front();
   };
   const std::vector<size_t> named =
       places_where(places, 2, [](const Place& place) { return is_token_embedding(place.name); });
