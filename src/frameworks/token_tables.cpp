@@ -84,6 +84,7 @@ bool confuses_trained_tokens(const Json& config) {
 
 bool is_stored_for_several_modules(std::string_view name, const Json& config) {
   if (model_type_in(config) == "fsmt") return name.ends_with(".output_projection.weight");
+  if (model_type_in(config).starts_with("zamba")) return contains(name, ".shared_transf");
   return is_encoder_decoder(config) &&
          (name == "shared.weight" || name.ends_with(".shared.weight"));
 }

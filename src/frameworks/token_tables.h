@@ -51,7 +51,7 @@ bool ties_more_than_head(const Json& config);
 /// the tables that the model ties.
 bool confuses_trained_tokens(const Json& config);
 
-/// Whether the model's files store this table once for several modules, whatever the config says.
+/// Whether the model's files store this tensor once for several modules, whatever the config says.
 /// An example is "shared.weight", which both the encoder and the decoder of T5 use.
 bool is_stored_for_several_modules(std::string_view name, const Json& config);
 

@@ -120,12 +120,12 @@ class MergePlanner {
   // if the model has no use for a head.
   void settle_tie(const Tie& tie) {
     Place& head = base_.places[tie.head];
-    const bool has_head = !head.name.empty() || std::ranges::any_of(tasks_, [&](const Json& task) {
+    has_head_ = !head.name.empty() || std::ranges::any_of(tasks_, [&](const Json& task) {
       return has_token_head(base_.config, task);
     });
     const auto settle = [&](Variant& variant) {
       const ValuePtr embedding = base_.value_in(variant, tie.embedding);
-      if (!has_head || same_elements(embedding, base_.value_in(variant, tie.head))) {
+      if (!has_head_ || same_elements(embedding, base_.value_in(variant, tie.head))) {
         variant[tie.head] = embedding;
       } else {
         changes_.unties_head = true;
@@ -322,7 +322,8 @@ class MergePlanner {
   void check_tables(uint64_t before, uint64_t after) const {
     for (size_t place = 0; place < base_.places.size(); ++place) {
       const auto& [name, entry, own] = base_.places[place];
-      const bool is_other_table = contains(name, "embed") && !contains(name, "pos");
+      const bool is_other_table =
+          own && own->shape.size() == 2 && contains(name, "embed") && !contains(name, "pos");
       const std::optional<size_t> axis = is_other_table ? 0 : vocabulary_axis(name);
       if (!own || !merged_[place] || !axis || *axis >= own->shape.size() ||
           own->shape[*axis] != before || merged_[place]->shape[*axis] == after)
@@ -340,7 +341,7 @@ class MergePlanner {
   // A new tensor in the shape of the embedding may be the tied head under an unknown name. A loader
   // would then overwrite the tensor with the embedding.
   void warn_if_like_head(size_t place) {
-    if (!base_.tie || changes_.unties_head || base_.tokens.head ||
+    if (!base_.tie || !has_head_ || changes_.unties_head || base_.tokens.head ||
         merged_[place]->shape != merged_[base_.tie->embedding]->shape)
       return;
     plan_.diagnostics.add(Code::tied_head,
@@ -449,6 +450,7 @@ class MergePlanner {
   std::vector<Json> tasks_;       // Each input's config.
   std::vector<ValuePtr> merged_;  // By place. Null for a tensor that is not written anew.
   ConfigChanges changes_;
+  bool has_head_ = false;  // Whether the output uses the head that the base ties.
   std::vector<std::string> differing_arrays_;
 };
 

@@ -6,6 +6,7 @@
 
 #include "base/pattern.h"
 #include "base/text.h"
+#include "engine/measuring.h"
 #include "frameworks/token_tables.h"
 
 namespace ckavg::merging {
@@ -47,8 +48,11 @@ std::optional<size_t> find_embedding(const std::vector<Place>& places, const Jso
   });
 }
 
-// A head with an unknown name is recognised by having the embedding's shape.
-std::optional<size_t> find_head(const std::vector<Place>& places, const Place& embedding) {
+// A head with an unknown name is recognised by having the embedding's shape. If the model may tie
+// its head, then the values must be equal too, since a table of positions can have that shape by
+// chance.
+std::optional<size_t> find_head(const std::vector<Place>& places, const Place& embedding,
+                                const Json& config) {
   const std::vector<size_t> named =
       places_where(places, 2, [](const Place& place) { return is_token_head(place.name); });
   const auto is_alike = [&](const Place& place) {
@@ -58,7 +62,8 @@ std::optional<size_t> find_head(const std::vector<Place>& places, const Place& e
     return *std::ranges::max_element(named, {}, [&](size_t i) { return is_alike(places[i]); });
   return if_single(places_where(places, 2, [&](const Place& place) {
     return &place != &embedding && is_alike(place) && !is_in_a_layer(place.name) &&
-           !is_token_embedding(place.name) && !contains(place.name, "embed");
+           !is_token_embedding(place.name) && !contains(place.name, "embed") &&
+           (!may_tie_head(config) || same_elements(place.value, embedding.value));
   }));
 }
 
@@ -93,7 +98,7 @@ TokenPlaces find_token_places(const std::vector<Place>& places, const Json& conf
   TokenPlaces found{.embedding = find_embedding(places, config)};
   if (!found.embedding) return found;
   const Place& embedding = places[*found.embedding];
-  found.head = find_head(places, embedding);
+  found.head = find_head(places, embedding, config);
   found.lone_bias = find_lone_bias(places, embedding);
   found.head_name = unusual_head_name(config).value_or(
       found.lone_bias ? head_beside(places[*found.lone_bias], places)

@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from architectures import TRAININGS, class_names, differing_tensors, save_base
+from architectures import TRAININGS, WIDTHS, class_names, differing_tensors, save_base
 from command import ckavg, codes, run
 
 UNTYING = {"embedding", "embedding-with-tables", "head", "saved-embedding", "saved-head"}
@@ -23,6 +23,7 @@ UNTYING = {"embedding", "embedding-with-tables", "head", "saved-embedding", "sav
 FAMILIES = {
     "Qwen3ForCausalLM": set(),
     "Gemma2ForCausalLM": set(),
+    "GPT2LMHeadModel": set(),
     "FalconMambaForCausalLM": set(),
     "PhimoeForCausalLM": set(),
     "GraniteMoeForCausalLM": set(),
@@ -96,6 +97,14 @@ def test_a_base_that_stores_every_tied_name(name):
     torch.save(base.from_pretrained("base").state_dict(), "base/pytorch_model.bin")
     os.remove("base/model.safetensors")
     outcomes_for(name, base)
+
+
+@pytest.mark.parametrize("name", [*TIED, "GPT2LMHeadModel", "DistilBertForMaskedLM"])
+def test_shapes_that_are_equal_by_chance(name):
+    """The vocabulary, the positions and every layer have one size, so no shape shows a role."""
+    smaller = {39: 31, 40: 32, 48: 32, 128: 32}
+    widths = {key: smaller.get(size, size) for key, size in WIDTHS.items()}
+    outcomes_for(name, save_base(name, widths))
 
 
 @pytest.mark.parametrize("name", [*TIED, "WhisperForConditionalGeneration", "Qwen3ForCausalLM"])

@@ -70,9 +70,9 @@ def _move(parameters, distance):
             parameter.data += distance * torch.randn_like(parameter)
 
 
-def save_base(name):
+def save_base(name, widths=WIDTHS):
     """Saves a tiny model as "base" and returns its class, or None if no shrunken config works."""
-    for limits in ({**DEPTHS, **HEADS, **WIDTHS}, {**HEADS, **WIDTHS}, {**DEPTHS, **WIDTHS}):
+    for limits in ({**DEPTHS, **HEADS, **widths}, {**HEADS, **widths}, {**DEPTHS, **widths}):
         try:
             kind = getattr(transformers, name)
             config = _shrink(kind.config_class(), limits)
