@@ -17,6 +17,7 @@ import conformance
 from checkpoints import fairseq_state, load, save, save_models, sequential_mean
 from command import BUILD, CKAVG, snapshot
 from layouts import EVERY_FORM
+from merge_inputs import WEIGHT, factors, normal, write_adapter, write_model
 
 ARM = BUILD / "aarch64"
 EMULATED = ["qemu-aarch64", "-L", os.environ["CKAVG_SYSROOT"], ARM / "bin/ckavg"]
@@ -112,7 +113,17 @@ def test_choosing_and_weighing_in_a_run_with_a_name_beyond_ascii(weighting):
 
 def test_exact_lora():
     for rank in (2, 3):
-        factors = {"lora_down": torch.randn(rank, 70), "lora_up": torch.randn(50, rank)}
-        tensors = {f"lora_unet_q.{name}.weight": factor for name, factor in factors.items()}
+        pair = {"lora_down": torch.randn(rank, 70), "lora_up": torch.randn(50, rank)}
+        tensors = {f"lora_unet_q.{name}.weight": factor for name, factor in pair.items()}
         save_file({**tensors, "lora_unet_q.alpha": torch.tensor(7.0)}, f"{rank}.safetensors")
     on_both("2.safetensors", "3.safetensors", "--lora", "exact", "-o", "out")
+
+
+@pytest.mark.parametrize("method", ["mean", "slerp", "model-stock", "ties", "dare-ties"])
+def test_a_merge_of_a_fine_tune_and_an_adapter(method):
+    weight = normal(0, 300, 257)
+    for name, moved in ("base", 0), ("tuned", 0.1):
+        write_model(name, {WEIGHT: (weight + moved * normal(1, 300, 257)).bfloat16()})
+    write_adapter("lora", factors(2, rows=300, columns=257), lora_alpha=0.1)
+    density = ["--density", 0.4] if "ties" in method else []
+    on_both("tuned", "lora", "--base", "base", "--method", method, *density, "-o", "out")
