@@ -111,7 +111,7 @@ def _adapt(model, undetermined, folder, save_embedding_layers="auto", **settings
         saved = " ".join(peft.load_peft_weights(folder))
         _untie(adapted)
         tensors = adapted.merge_and_unload().state_dict()
-    except (ValueError, TypeError, AttributeError, RuntimeError):
+    except (ValueError, TypeError, AttributeError, IndexError, RuntimeError):
         return None
     return type(model), {n: t for n, t in tensors.items() if n not in undetermined or n in saved}
 
@@ -171,7 +171,7 @@ def grown(kind, folder):
         model.resize_token_embeddings(44, mean_resizing=False)
         model.save_pretrained("resized")  # Some models cannot be loaded again after a resize.
         kind.from_pretrained("resized")
-    except (ValueError, TypeError, AttributeError, RuntimeError):
+    except Exception:  # Each architecture checks its config with errors of its own.
         return None
     return _adapt(model, undetermined, folder, True, target_modules=_one_layer(model))
 
