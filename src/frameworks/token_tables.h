@@ -1,4 +1,4 @@
-// What models call their embedding of tokens and their head, and what else they tie to those two.
+// The names that models give to their embedding of tokens and to their head, and their other ties.
 // The test of every architecture in transformers shows when a list of model types here is
 // incomplete.
 #pragma once

@@ -1,4 +1,4 @@
-// What an output needs if the inputs change a tied head and its embedding differently.
+// Gives an output its own head, if the inputs change a tied head and its embedding differently.
 #pragma once
 
 #include <string>
