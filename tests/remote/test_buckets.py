@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 
 import ckavg as package
 from buckets import each_service, in_services
@@ -20,6 +21,7 @@ from command import BUILD, CKAVG, ckavg, codes, refused, run, snapshot, wait_unt
 from conformance import MODELS, as_the_others, check, read, write
 from formats import FORMATS
 from layouts import LAYOUTS
+from merge_inputs import PAIR, SMALL, WEIGHT, tensors_in, update_of, write_model
 
 ODD = "my run/lr=0.1 é+ü&模型%20"
 each_format = pytest.mark.parametrize("form", FORMATS)
@@ -419,3 +421,15 @@ def test_a_merge_gives_the_local_bytes(bucket, proxy, method):
     ckavg(*inputs, "--base", remote_base, *options, "-o", bucket.url("out"))
     assert len(proxy.requests) < 100
     assert snapshot(bucket.download("out")) == snapshot("out")
+
+
+@each_service
+@pytest.mark.parametrize("name", ["lora", "lora/pytorch_lora_weights.safetensors"])
+def test_the_scale_of_a_diffusers_adapter_is_read_from_its_metadata(bucket, name):
+    write_model("base", SMALL)
+    Path("lora").mkdir()
+    settings = {"lora_adapter_metadata": '{"r": 2, "lora_alpha": 6}'}
+    save_file(PAIR, "lora/pytorch_lora_weights.safetensors", settings)
+    ckavg(bucket.upload(name), "--base", bucket.upload("base"), "-o", bucket.url("out"), "--strict")
+    expected = {**SMALL, WEIGHT: SMALL[WEIGHT] + update_of(PAIR, 3)}
+    torch.testing.assert_close(tensors_in(bucket.download("out")), expected)
