@@ -46,7 +46,8 @@ std::vector<std::string> copy_headers(const objects::CopySource& original) {
 }
 
 // Servers disagree on how to decode the header that names a copy's source. SeaweedFS takes "+" for
-// a space. Ceph decodes the header twice, and can crash on a "%".
+// a space. Ceph decodes the header twice, and can crash on a "%". After that second decoding, a
+// "?" would start the header's "versionId".
 bool can_be_named_in_copy(const objects::CopySource& original) {
   return original.key.find_first_of("+%?") == std::string::npos;
 }
@@ -117,7 +118,7 @@ class S3Upload final : public objects::Upload {
     if (copying_ != Copying::by_parts && abort()) id_.clear();
     if (copying_ == Copying::relayed) relay_original();
     http::Response response = send();
-    // One request may not copy an object of over 5 GiB, and a policy may forbid any copy.
+    // AWS refuses to copy over 5 GiB in a single request, and a policy may forbid any copy.
     if (copying_ == Copying::whole &&
         (is_not_implemented(response) || (is_declined(response) && !is_conflict(response)))) {
       relay_original();
